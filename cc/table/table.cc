@@ -1,0 +1,1 @@
+#include "cc/table/error.h"

@@ -1,0 +1,68 @@
+"""Builds what pyproject.toml cannot describe: the native libraries and the protobuf stubs."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import tempfile
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
+
+ROOT = Path(__file__).resolve().parent
+
+# protoc's own Python output refuses any runtime older than itself, and TensorFlow pins old ones.
+STUB = """# Generated from protos/{name}.proto by setup.py.
+from google.protobuf import descriptor_pool
+from google.protobuf.internal import builder
+
+DESCRIPTOR = descriptor_pool.Default().AddSerializedFile({descriptor!r})
+builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, globals())
+builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, __name__, globals())
+"""
+
+
+def build_stubs(destination: Path) -> None:
+    from google.protobuf.descriptor_pb2 import FileDescriptorSet
+
+    destination.mkdir(parents=True, exist_ok=True)
+    for proto in sorted((ROOT / "protos").glob("*.proto")):
+        with tempfile.NamedTemporaryFile() as descriptors:
+            protoc = [sys.executable, "-m", "grpc_tools.protoc", f"-I{proto.parent}"]
+            outputs = [f"--descriptor_set_out={descriptors.name}", f"--pyi_out={destination}"]
+            subprocess.run([*protoc, *outputs, proto.name], check=True)
+            (file,) = FileDescriptorSet.FromString(Path(descriptors.name).read_bytes()).file
+        stub = STUB.format(name=proto.stem, descriptor=file.SerializeToString())
+        (destination / f"{proto.stem}_pb2.py").write_text(stub)
+
+
+class BuildWithMake(build_ext):
+    def run(self) -> None:
+        import nanobind
+
+        for program in ("make", os.environ.get("CXX", "c++").split()[0]):
+            if shutil.which(program) is None:
+                sys.exit(f"tf_ps needs make and a C++17 compiler, and `{program}` was not found.")
+        extension = Path(self.get_ext_fullpath("tf_ps._native")).resolve()
+        # make cannot handle spaces in a path, so it sees relative ones only.
+        objects = ROOT / "build" / f"native-{sys.implementation.cache_tag}-{nanobind.__version__}"
+        shutil.copytree(Path(nanobind.__file__).parent, objects / "nanobind", dirs_exist_ok=True)
+        subprocess.run(
+            [
+                *("make", "--no-print-directory", "-C", "cc", f"-j{os.cpu_count()}", "libraries"),
+                f"OUT=../build/{objects.name}",
+                f"PYTHON_INCLUDE={sysconfig.get_path('include')}",
+            ],
+            cwd=ROOT,
+            check=True,
+        )
+        build_stubs(extension.parent / "protos")
+        for name in ("libtf_ps_core.so", "libtf_ps_ops.so", "_native.so"):
+            target = extension if name == "_native.so" else extension.with_name(name)
+            # Replaced, not rewritten: a running process may have the old file mapped.
+            os.replace(shutil.copy(objects / name, target.with_suffix(".new")), target)
+
+
+setup(ext_modules=[Extension("tf_ps._native", [])], cmdclass={"build_ext": BuildWithMake})

@@ -1,0 +1,9 @@
+"""What tf_ps raises, beside ValueError and TypeError for bad arguments and bad data."""
+
+
+class TableError(RuntimeError):
+    """A table, a server or a saved file is not in the state that the call needs."""
+
+
+class ServerUnavailableError(TableError, ConnectionError):
+    """A server did not answer in time."""

@@ -1,0 +1,22 @@
+"""Loads the native op library into TensorFlow."""
+
+from pathlib import Path
+from typing import Any
+
+import tensorflow as tf
+
+SUPPORTED_TENSORFLOW = "2.18 to 2.22"
+
+
+def load(path: Path) -> Any:
+    try:
+        return tf.load_op_library(str(path))
+    except tf.errors.OpError as error:
+        raise ImportError(
+            f"tf_ps's ops do not load in TensorFlow {tf.__version__}: {error.message}\n"
+            f"They are tested with TensorFlow {SUPPORTED_TENSORFLOW} on Linux. Install one of "
+            "those, or reinstall tf_ps if the file is missing."
+        ) from None
+
+
+native_ops = load(Path(__file__).parent.parent / "libtf_ps_ops.so")
