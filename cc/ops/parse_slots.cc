@@ -1,0 +1,79 @@
+#include <algorithm>
+
+#include "cc/ops/kernel.h"
+#include "cc/slots/slot_parser.h"
+
+namespace tf_ps::ops {
+namespace {
+
+// The outputs are the members of slots::Parsed, flat.
+class ParseSlots {
+ public:
+  explicit ParseSlots(const Attributes& attributes)
+      : syntax_(static_cast<slots::Syntax>(attributes.Int("syntax"))),
+        leading_(attributes.Int("leading")) {}
+
+  static void InferShapes(Shapes& shapes) {
+    for (int input = 0; input < 4; ++input) shapes.RequireRank(input, 1);
+    for (int output = 0; output < 11; ++output) shapes.Set(output, {kUnknown});
+    shapes.Set(11, {2});
+  }
+
+  void Compute(Call& call) const {
+    const auto text = call.Input<char>(0);
+    const slots::Parsed parsed =
+        slots::ParseSlots({text.data, text.size}, syntax_, Fields(call), leading_);
+    Copy(call, 0, parsed.lines);
+    Copy(call, 1, parsed.ids);
+    Copy(call, 2, parsed.id_weights);
+    Copy(call, 3, parsed.id_counts);
+    Copy(call, 4, parsed.dense);
+    Copy(call, 5, parsed.floats);
+    Copy(call, 6, parsed.float_counts);
+    Copy(call, 7, parsed.text_spans);
+    Copy(call, 8, parsed.bad_lines);
+    CopyStrings(call, 9, parsed.problems);
+    CopyStrings(call, 10, std::vector(!parsed.unknown_name.empty(), parsed.unknown_name));
+    Copy(call, 11, std::vector<int32_t>{int32_t(parsed.bytes_read), parsed.lines_read});
+  }
+
+ private:
+  static std::vector<slots::Field> Fields(Call& call) {
+    const auto names = call.Input<TF_TString>(1);
+    const auto kinds = call.Input<int32_t>(2), widths = call.Input<int32_t>(3);
+    Require(kinds.size == names.size && widths.size == names.size,
+            "`names`, `kinds` and `widths` must have one length");
+    std::vector<slots::Field> fields;
+    for (size_t i = 0; i < names.size; ++i) {
+      fields.push_back({{TF_StringGetDataPointer(&names[i]), TF_StringGetSize(&names[i])},
+                        static_cast<slots::Kind>(kinds[i]),
+                        widths[i]});
+    }
+    return fields;
+  }
+
+  template <class T>
+  static void Copy(Call& call, int index, const std::vector<T>& values) {
+    std::copy(values.begin(), values.end(), call.Output<T>(index, {int64_t(values.size())}).data);
+  }
+
+  static void CopyStrings(Call& call, int index, const std::vector<std::string>& values) {
+    const auto out = call.Output<TF_TString>(index, {int64_t(values.size())});
+    for (size_t i = 0; i < out.size; ++i)
+      TF_StringCopy(&out[i], values[i].data(), values[i].size());
+  }
+
+  slots::Syntax syntax_;
+  int leading_;
+};
+
+const bool registered = Register<ParseSlots>(
+    {"TfPsParseSlots",
+     {"text: uint8", "names: string", "kinds: int32", "widths: int32"},
+     {"lines: int32", "ids: int64", "id_weights: float", "id_counts: int32", "dense: float",
+      "floats: float", "float_counts: int32", "text_spans: int32", "bad_lines: int32",
+      "problems: string", "unknown_names: string", "bytes_and_lines_read: int32"},
+     {"syntax: int", "leading: int"}});
+
+}  // namespace
+}  // namespace tf_ps::ops

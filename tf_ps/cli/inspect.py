@@ -1,0 +1,143 @@
+"""`tf-ps inspect`: how click logs are read, what they hold, and how large their table will be."""
+
+import contextlib
+import json
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tf_ps.cli.data_options import DataOptions, data_options
+
+if TYPE_CHECKING:
+    from tf_ps.data import Layout, Progress
+    from tf_ps.data.summary import Summary
+
+_ROW_HEADER_BYTES = 36
+_INDEX_BYTES = 9
+# The wide weight, and an accumulator each for it and for the vector.
+_FLOATS_BESIDE_VECTOR = 3
+
+
+@click.command()
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--dim", default=16, type=click.IntRange(1), show_default=True, help="Vector width.")
+@click.option("--limit", type=click.IntRange(1), help="Read no more than this many examples.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@data_options(trains=False)
+def inspect(
+    files: Sequence[str], dim: int, limit: int | None, as_json: bool, data: DataOptions
+) -> None:
+    """Show how FILE is read, what it holds, and the memory that its table will need."""
+    layout = data.detect(files)
+    report = _report(layout, *_summarise(files, layout, data, limit), dim)
+    if as_json:
+        click.echo(json.dumps(report))
+    else:
+        _print(layout, report)
+
+
+def _summarise(
+    files: Sequence[str], layout: "Layout", data: DataOptions, limit: int | None
+) -> tuple["Summary", "Progress"]:
+    import rich.console
+    import rich.progress
+
+    from tf_ps.data.passes import Passes
+    from tf_ps.data.summary import Summary
+
+    labels = layout.label is not None
+    passes = Passes(files, layout, labels=labels, skip_bad_lines=data.skip_bad_lines, **data.access)
+    summary, console = Summary(layout), rich.console.Console(stderr=True)
+    bar = rich.progress.Progress(console=console, transient=True, disable=not console.is_terminal)
+    with bar, contextlib.closing(passes.read(passes.next_random(), mix=False)) as pieces:
+        task = bar.add_task("Reading", total=passes.progress.total_bytes)
+        for examples in pieces:
+            summary.add(examples if limit is None else examples[: limit - summary.examples])
+            bar.update(task, completed=passes.progress.bytes_read)
+            if summary.examples == limit:
+                break
+    return summary, passes.progress
+
+
+def _report(layout: "Layout", summary: "Summary", progress: "Progress", dim: int) -> dict[str, Any]:
+    examples, keys = summary.examples, summary.keys.count()
+    per_key = _ROW_HEADER_BYTES + 4 * (dim + _FLOATS_BESIDE_VECTOR) + _INDEX_BYTES
+    return {
+        "format": layout.format,
+        "label": layout.label,
+        "examples": examples,
+        "skipped_lines": progress.skipped_lines,
+        "label_rate": None if layout.label is None else summary.positives / examples,
+        "slots": [
+            {
+                "name": slot.name,
+                "coverage": slot.examples / examples,
+                "values_per_example": slot.values / examples,
+                "distinct": slot.distinct.count(),
+                "distinct_is_exact": slot.distinct.exact,
+            }
+            for slot in summary.slots
+        ],
+        "numeric": [
+            {
+                "name": column.name,
+                "coverage": column.examples / examples,
+                "min": column.minimum,
+                "max": column.maximum,
+            }
+            for column in summary.numbers
+        ],
+        "keys": keys,
+        "keys_is_exact": summary.keys.exact,
+        "dim": dim,
+        "table_bytes": keys * per_key,
+        "layout": json.loads(layout.to_json()),
+    }
+
+
+def _print(layout: "Layout", report: dict[str, Any]) -> None:
+    from rich.console import Console
+    from rich.filesize import decimal
+    from rich.table import Column, Table
+
+    def table(*headings: str) -> Table:
+        numbers = (Column(heading, justify="right") for heading in headings[1:])
+        return Table(Column(headings[0], overflow="fold"), *numbers, box=None, pad_edge=False)
+
+    slots = table("slot", "coverage", "values/example", "distinct")
+    for slot in report["slots"]:
+        distinct = _count(slot["distinct"], slot["distinct_is_exact"])
+        slots.add_row(
+            slot["name"], f"{slot['coverage']:.1%}", f"{slot['values_per_example']:.2f}", distinct
+        )
+    numbers = table("numeric", "coverage", "min", "max")
+    for column in report["numeric"]:
+        bounds = ("" if column[end] is None else f"{column[end]:.7g}" for end in ("min", "max"))
+        numbers.add_row(column["name"], f"{column['coverage']:.1%}", *bounds)
+
+    click.echo(layout.describe())
+    # Names are the user's text, not markup.
+    console = Console(markup=False, emoji=False, highlight=False)
+    for each in (slots, numbers):
+        if each.row_count:
+            console.line()
+            console.print(each)
+    click.echo(f"\nexamples:    {report['examples']:,}")
+    if report["skipped_lines"]:
+        click.echo(f"skipped:     {report['skipped_lines']:,} bad lines")
+    click.echo(f"label rate:  {_label_rate(report['label_rate'])}")
+    click.echo(f"keys:        {_count(report['keys'], report['keys_is_exact'])}")
+    click.echo(f"table:       about {decimal(report['table_bytes'])} at width {report['dim']}")
+
+
+def _count(count: int, exact: bool) -> str:
+    return f"{count:,}" if exact else f"~{count:,}"
+
+
+def _label_rate(rate: float | None) -> str:
+    if rate is None:
+        return "no label was found; name it with --label"
+    if rate in (0, 1):
+        return f"{rate:.0%}: there is only one class, and training needs both"
+    return f"{100 * rate:.4g}%"

@@ -1,0 +1,23 @@
+"""Click logs as `tf.data` datasets of packed tensors."""
+
+from tf_ps.data.batches import error_message
+from tf_ps.data.detection import detect
+from tf_ps.data.in_memory import InMemoryDataset
+from tf_ps.data.layout import Column, Layout
+from tf_ps.data.numeric_features import NumericFeatures
+from tf_ps.data.progress import Progress
+from tf_ps.data.reader import read
+from tf_ps.data.time_splits import time_folders, wait_for_marker
+
+__all__ = [
+    "Column",
+    "InMemoryDataset",
+    "Layout",
+    "NumericFeatures",
+    "Progress",
+    "detect",
+    "error_message",
+    "read",
+    "time_folders",
+    "wait_for_marker",
+]

@@ -1,0 +1,88 @@
+"""Reads a CSV or TSV file under a layout, whatever its delimiter and its order of columns."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from tf_ps.data.cells import Cells
+from tf_ps.data.dialect import Sample, take_sample
+from tf_ps.data.layout import Layout, listing
+from tf_ps.data.names import Header
+from tf_ps.data.numbers import NumberStyle, find_decimal_mark
+from tf_ps.data.progress import BadLines
+from tf_ps.data.records import Records
+from tf_ps.data.text_blocks import Block
+
+_ROWS_ABOVE_HEADER = 50
+_ROWS_FOR_DECIMAL_MARK = 500
+
+
+def read_delimited(
+    blocks: Iterator[Block], layout: Layout, wanted: Sequence[str], bad: BadLines
+) -> Iterator[Cells]:
+    first = next((block for block in blocks if not block.text.isspace()), None)
+    if first is None:
+        return
+    sample = take_sample(
+        first.text.decode(),
+        layout.delimiter,
+        layout.quotes,
+        lambda sample: _find_header(sample, wanted) is not None,
+        _ROWS_FOR_DECIMAL_MARK,
+    )
+    if not sample.rows:
+        yield from read_delimited(blocks, layout, wanted, bad)
+        return
+
+    header = _find_header(sample, wanted)
+    if header is None and layout.header:
+        header = sample.header()
+    if header is None:
+        names = _names_by_position(layout, wanted, sample.width, bad.file)
+        above, width = sample.titles(), len(names)
+    else:
+        names = sample.rows[header].cells
+        above, width = header + 1, sample.width_below(header)
+    positions = Header(names, bad.file).positions(wanted)
+
+    numeric = [c for c in layout.columns if c.role in ("dense", "floats", "weight")]
+    numbers = (
+        value
+        for row in sample.rows[above:]
+        if len(row.cells) == width
+        for column in numeric
+        if column.name in positions
+        for value in row.cells[positions[column.name]].split(layout.separator)
+    )
+    records = Records(
+        sample.delimiter,
+        layout.quotes,
+        width,
+        None if header is None else names,
+        positions,
+        frozenset(c.name for c in numeric if c.role != "floats" and c.width == 1),
+        NumberStyle(layout.decimal or find_decimal_mark(numbers), sample.delimiter == ";"),
+        bad,
+    )
+    skipped = sample.rows[above - 1].last_line if above else 0
+    data = Block(first.text.split(b"\n", skipped)[-1], first.first_line + skipped)
+    yield from records.read(itertools.chain([data], blocks))
+
+
+def _find_header(sample: Sample, wanted: Sequence[str]) -> int | None:
+    for index, row in enumerate(sample.rows[:_ROWS_ABOVE_HEADER]):
+        header = Header(row.cells, "")
+        if all(name in header for name in wanted):
+            return index
+    return None
+
+
+def _names_by_position(layout: Layout, wanted: Sequence[str], width: int, file: str) -> list[str]:
+    names = [column.name for column in layout.columns]
+    if layout.label is not None and width == len(names) - 1:
+        if layout.label in wanted:
+            raise ValueError(
+                f"{file} has {width} fields, one fewer than expected ({listing(names)}), so it "
+                "seems to have no labels. Training and validation need them."
+            )
+        names.remove(layout.label)
+    return names

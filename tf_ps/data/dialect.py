@@ -1,0 +1,113 @@
+"""Finds the delimiter and the header of a CSV or TSV file, below whatever title it has."""
+
+import csv
+import io
+import itertools
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tf_ps.data.numbers import readings
+from tf_ps.data.text_blocks import MAX_LINE_BYTES
+
+_DELIMITERS = "\t;,|"
+_ROWS_TO_COMPARE = 200
+
+
+class Row(NamedTuple):
+    last_line: int
+    cells: list[str]
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The first rows of a file that are not blank, and the number of fields that most have."""
+
+    delimiter: str
+    rows: list[Row]
+    width: int
+
+    def header(self) -> int:
+        """The index of the first row with about as many values as there are columns in use."""
+        full = [row.cells for row in self.rows if len(row.cells) == self.width]
+        in_use = sum(any(map(str.strip, column)) for column in zip(*full, strict=True))
+        # An index column has no name.
+        enough = max(in_use - 1, min(in_use, 2))
+        return next((i for i, row in enumerate(self.rows) if filled(row.cells) >= enough), 0)
+
+    def titles(self) -> int:
+        """How many rows of a file without a header come before its data."""
+        if self.width < 3:
+            return 0
+        return len(list(itertools.takewhile(lambda row: _is_title(row.cells), self.rows)))
+
+    def width_below(self, header: int) -> int:
+        """The header's width, unless it and the rows differ only by a delimiter at their end."""
+        names, rows = self.rows[header].cells, [row.cells for row in self.rows[header + 1 :]]
+        widths = {len(cells) for cells in rows}
+        if len(widths) == 1:
+            (width,) = widths
+            if not filled(names[width:]) and not any(filled(row[len(names) :]) for row in rows):
+                return width
+        return len(names)
+
+
+def csv_reader(lines: Any, delimiter: str, quotes: bool, strict: bool) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+    return csv.reader(
+        lines,
+        delimiter=delimiter,
+        quoting=csv.QUOTE_MINIMAL if quotes else csv.QUOTE_NONE,
+        skipinitialspace=delimiter != " ",
+        strict=strict,
+    )
+
+
+def filled(cells: Sequence[str]) -> int:
+    return sum(1 for cell in cells if cell.strip())
+
+
+def take_sample(
+    text: str,
+    delimiter: str | None,
+    quotes: bool,
+    recognises: Callable[[Sample], bool],
+    rows: int = _ROWS_TO_COMPARE,
+) -> Sample:
+    """Splits at a delimiter under which the caller `recognises` the file, else the steadiest."""
+    if delimiter is None and (declared := re.match(r'"?sep=(.)"?\n', text)):
+        delimiter = declared[1] if declared[1].isascii() else None
+    if delimiter is None:
+        samples = [_split(text, each, quotes, _ROWS_TO_COMPARE) for each in _DELIMITERS]
+        delimiter = max(
+            samples,
+            key=lambda sample: (
+                sample.width > 1 and recognises(sample),
+                sum(len(row.cells) == sample.width > 1 for row in sample.rows),
+                # One column alone: a comma leaves its quoted cells whole.
+                sample.width == 1 and sample.delimiter == ",",
+            ),
+        ).delimiter
+    return _split(text, delimiter, quotes, rows)
+
+
+def _split(text: str, delimiter: str, quotes: bool, most: int) -> Sample:
+    reader = csv_reader(io.StringIO(text), delimiter, quotes, strict=False)
+    rows = []
+    try:
+        for cells in reader:
+            if filled(cells) and not (reader.line_num == 1 and cells[0].startswith("sep=")):
+                rows.append(Row(reader.line_num, cells))
+            if len(rows) == most:
+                break
+    except csv.Error:
+        pass  # An endless quoted cell. Reading the file will report its line.
+    widths = Counter(len(row.cells) for row in rows)
+    return Sample(delimiter, rows, max(widths, key=lambda w: (widths[w], w), default=0))
+
+
+def _is_title(cells: Sequence[str]) -> bool:
+    first = cells[0].strip()
+    return first.startswith("#") or (filled(cells) == 1 and bool(first) and not readings(first))

@@ -1,0 +1,96 @@
+"""Holds a worker's examples in memory, to train on them several times."""
+
+import contextlib
+import threading
+from collections.abc import Iterable
+from concurrent.futures import Future
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ps.data.batches import to_dataset
+from tf_ps.data.examples import Array, Examples, concatenate, in_order
+from tf_ps.data.files import Paths
+from tf_ps.data.layout import Layout
+from tf_ps.data.passes import Passes
+
+
+class InMemoryDataset:
+    """Takes the arguments of `read`, except for `batch_size` and `shuffle_buffer`.
+
+    After `preload`, whatever needs the examples waits for them, and raises what reading raised.
+    """
+
+    def __init__(self, files: Paths, layout: Layout | None = None, **options: Any) -> None:
+        self._passes = Passes(files, layout, **options)
+        self._loading: Future[Examples | None] | None = None
+        self._cancelled = threading.Event()
+        self._order: Array | None = None
+
+    @property
+    def layout(self) -> Layout:
+        return self._passes.layout
+
+    def preload(self) -> None:
+        """Starts to load in the background, unless that has been done."""
+        if self._loading is None:
+            self._loading, self._cancelled = Future(), threading.Event()
+            arguments = (self._loading, self._cancelled, self._passes.next_random())
+            threading.Thread(target=self._load, args=arguments, name="tf_ps preload").start()
+
+    def load(self) -> None:
+        """Returns when all examples are in memory."""
+        self.preload()
+        try:
+            self._examples()
+        except BaseException:
+            self.release()
+            raise
+
+    def __len__(self) -> int:
+        return len(self._examples() or ()) if self._loading else 0
+
+    def shuffle(self) -> None:
+        """Puts this worker's examples in a new, uniformly random order."""
+        self._order = self._passes.next_random().permutation(len(self._examples() or ()))
+
+    def batches(self, batch_size: int) -> tf.data.Dataset:
+        """Batches like those of `read`. Each pass has the order of the latest `shuffle`."""
+        self._examples()
+
+        def one_pass() -> Iterable[Examples]:
+            examples, order = self._examples(), self._order
+            if examples is None:
+                return ()
+            return in_order(examples, np.arange(len(examples)) if order is None else order)
+
+        return to_dataset(one_pass, self._passes.spec(), batch_size)
+
+    def release(self) -> None:
+        """Frees the examples, and stops a load in the background."""
+        self._cancelled.set()
+        self._loading = self._order = None
+
+    def _examples(self) -> Examples | None:
+        if self._loading is None:
+            raise ValueError("The examples are not in memory. Call load() or preload() first.")
+        return self._loading.result()
+
+    def _load(
+        self,
+        result: "Future[Examples | None]",
+        cancelled: threading.Event,
+        random: np.random.Generator,
+    ) -> None:
+        try:
+            pieces = []
+            with contextlib.closing(self._passes.read(random, mix=False)) as reading:
+                for piece in reading:
+                    # A daemon thread would be killed within native code when the program ends.
+                    if cancelled.is_set() or not threading.main_thread().is_alive():
+                        raise ValueError("Loading was stopped.")
+                    pieces.append(piece)
+            result.set_result(concatenate(pieces) if pieces else None)
+        except Exception as error:
+            result.set_exception(error)

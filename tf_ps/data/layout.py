@@ -1,0 +1,196 @@
+"""The format of a click log and the role of each column. It is stored with users' models."""
+
+import dataclasses
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ps.data import raw_inputs
+
+VERSION = 1
+TABULAR_FORMATS = ("criteo", "csv", "tsv", "parquet")
+SLOT_FORMATS = ("multislot", "slot:value", "value:slot", "libsvm")
+ROLES = ("label", "weight", "id", "slot", "dense", "floats", "ignored")
+MAX_SLOT_VALUES = 1_000_000
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column of a table, or a slot of a slot file.
+
+    Attributes:
+        role: "slot" (categories or keys), "dense" (`width` numbers), "floats" (any count of
+            numbers), "label", "weight", "id" or "ignored".
+        multi_value: Whether a table's cell is a list, or text to split at the layout's separator.
+    """
+
+    name: str
+    role: str = "slot"
+    width: int = 1
+    multi_value: bool = False
+
+    def __post_init__(self) -> None:
+        if self.role not in ROLES:
+            raise ValueError(f"The role of {self.name!r} is {self.role!r}. Use one of {ROLES}.")
+        if not 1 <= self.width <= (MAX_SLOT_VALUES if self.role == "dense" else 1):
+            raise ValueError(
+                f"The width of {self.name!r} is {self.width}. It must be 1, or for a dense column "
+                f"up to {MAX_SLOT_VALUES:,}."
+            )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How to read a click log. `detect` makes one.
+
+    A layout of one tabular format reads the others too, with the columns in any order.
+
+    Attributes:
+        ragged: Whether `ids` is `[batch, slots, None]` rather than `[batch, slots]`.
+        positive, negative: The two labels, unless they are 1 and 0, 1 and -1, or true and false.
+        header: False if tables may come without a header, with the columns in this order.
+        leading: The column of a first token without a colon, in the formats of pairs.
+        ignore_other_slots: Whether a slot that is not listed here is dropped without a warning.
+        separator: What stands between the values of a multi-value cell.
+        delimiter, decimal, encoding: Found for each file where None.
+        quotes: False if a quotation mark in a table is an ordinary character.
+    """
+
+    format: str
+    columns: tuple[Column, ...]
+    ragged: bool = False
+    positive: str | None = None
+    negative: str | None = None
+    header: bool = True
+    leading: str | None = None
+    ignore_other_slots: bool = False
+    separator: str = "|"
+    delimiter: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+    quotes: bool = True
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "columns", tuple(self.columns))
+        check_format(self.format)
+        check_marks(self.delimiter, self.decimal, self.separator)
+        names = Counter(column.name for column in self.columns)
+        if repeated := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"Two columns are named {repeated[0]!r}. Rename one.")
+        for role in ("label", "weight", "id"):
+            if len(self.names(role)) > 1:
+                raise ValueError(f"Only one column can be the {role}: {listing(self.names(role))}.")
+        if self.leading is not None and self.leading not in names:
+            raise ValueError(f"`leading` is {self.leading!r}, which is not among the columns.")
+        if not self.slots:
+            raise ValueError(
+                f"None of the columns ({listing(list(names))}) holds categories or ids. "
+                "Name those that do with --categorical."
+            )
+        if self.format == "libsvm" and (len(self.slots) > 1 or not self.ragged):
+            raise ValueError("A libsvm layout has one slot, and is ragged.")
+        if not self.ragged and any(c.multi_value and c.role == "slot" for c in self.columns):
+            raise ValueError("A layout with multi-value columns must be ragged.")
+
+    def names(self, role: str) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns if column.role == role)
+
+    @property
+    def tabular(self) -> bool:
+        return self.format in TABULAR_FORMATS
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        """The names along axis 1 of `ids`."""
+        return self.names("slot")
+
+    @property
+    def dense(self) -> tuple[str, ...]:
+        """The names along axis 1 of `dense`. A column of several numbers gives `name[0]`, ..."""
+        return tuple(
+            column.name if column.width == 1 else f"{column.name}[{i}]"
+            for column in self.columns
+            if column.role == "dense"
+            for i in range(column.width)
+        )
+
+    @property
+    def floats(self) -> tuple[str, ...]:
+        """The names along axis 1 of `floats`."""
+        return self.names("floats")
+
+    @property
+    def label(self) -> str | None:
+        return next(iter(self.names("label")), None)
+
+    @property
+    def weight(self) -> str | None:
+        return next(iter(self.names("weight")), None)
+
+    @property
+    def id(self) -> str | None:
+        return next(iter(self.names("id")), None)
+
+    def feature_spec(self) -> dict[str, tf.TypeSpec]:
+        """The features that `read` gives, with any batch size."""
+        return raw_inputs.feature_spec(self)
+
+    def input_signature(self) -> dict[str, tf.TypeSpec]:
+        """What `features` takes: a tensor for each column of a table, else the packed tensors."""
+        return raw_inputs.input_signature(self)
+
+    def features(self, raw: Mapping[str, Any]) -> dict[str, Any]:
+        """The features that `read` gives for the same values, in stock ops, for an export."""
+        return raw_inputs.features(self, raw)
+
+    def to_json(self) -> str:
+        return json.dumps({"version": VERSION, **dataclasses.asdict(self)})
+
+    @classmethod
+    def from_json(cls, text: str) -> "Layout":
+        try:
+            fields = dict(json.loads(text))
+            if (version := fields.pop("version")) > VERSION:
+                raise ValueError(f"it has version {version}, and needs a newer tf_ps")
+            return cls(**{**fields, "columns": [Column(**each) for each in fields["columns"]]})
+        except (KeyError, TypeError, ValueError) as error:
+            raise ValueError(f"Cannot read the layout: {error}") from None
+
+    def describe(self) -> str:
+        """A few lines that tell a user how the files are read."""
+        label = self.label or "none"
+        if self.positive is not None:
+            label += f" (positive: {self.positive})"
+        lines = {"format": self.format, "label": label, "weight": self.weight, "id": self.id}
+        groups = {
+            "slots": self.slots,
+            "multi-value": [c.name for c in self.columns if c.multi_value],
+            "numeric": self.dense + self.floats,
+            "ignored": self.names("ignored"),
+        }
+        lines |= {key: f"{listing(names)} ({len(names)})" for key, names in groups.items() if names}
+        return "\n".join(f"{key + ':':<13}{value}" for key, value in lines.items() if value)
+
+
+def listing(names: Sequence[str], most: int = 40) -> str:
+    shown = names if len(names) <= most else [*names[: most // 4], "...", names[-1]]
+    return ", ".join(name if len(name) <= 40 else name[:40] + "..." for name in shown)
+
+
+def check_format(name: str) -> None:
+    if name not in TABULAR_FORMATS + SLOT_FORMATS:
+        known = listing(TABULAR_FORMATS + SLOT_FORMATS)
+        raise ValueError(f"The format {name!r} is unknown. Use one of {known}.")
+
+
+def check_marks(delimiter: str | None, decimal: str | None, separator: str) -> None:
+    if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n\0'):
+        raise ValueError(f"The delimiter must be one ASCII character, but is {delimiter!r}.")
+    if decimal not in (None, ".", ","):
+        raise ValueError(f"The decimal mark must be '.' or ',', but is {decimal!r}.")
+    if not separator:
+        raise ValueError("The separator of multi-value cells cannot be empty.")

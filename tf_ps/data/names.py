@@ -1,0 +1,49 @@
+"""Finds a column by its name, however a header spells it."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from tf_ps.data.layout import listing
+from tf_ps.data.progress import quote
+
+
+def plain(name: str) -> str:
+    """One spelling for "Site ID", "site-id" and "site_id"."""
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+class Header:
+    def __init__(self, names: Sequence[str], file: str) -> None:
+        self.names, self._file = [name.strip() for name in names], file
+        self._positions: dict[str, list[int]] = {}
+        for position, name in enumerate(self.names):
+            self._positions.setdefault(plain(name), []).append(position)
+
+    def __contains__(self, name: str) -> bool:
+        return plain(name) in self._positions
+
+    def position(self, name: str) -> int:
+        alike = self._positions.get(plain(name), [])
+        found = [i for i in alike if self.names[i] == name] or alike
+        if not found:
+            raise ValueError(
+                f"{self._file} has no column {quote(name)}. Its columns are {listing(self.names)}."
+            )
+        if len(found) > 1:
+            raise ValueError(
+                f"{self._file}: columns {found[0] + 1} and {found[1] + 1} are both named "
+                f"{quote(name)}. Rename one."
+            )
+        return found[0]
+
+    def positions(self, names: Sequence[str]) -> dict[str, int]:
+        found = {name: self.position(name) for name in names}
+        taken: dict[int, str] = {}
+        for name, position in found.items():
+            if (other := taken.setdefault(position, name)) != name:
+                raise ValueError(
+                    f"{self._file} has one column for both {quote(other)} and {quote(name)}. "
+                    "Add the other."
+                )
+        return found

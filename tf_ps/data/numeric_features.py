@@ -1,0 +1,109 @@
+"""Prepares raw numbers for a wide&deep model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_ps.ops.feature_keys import column_salts
+
+_MANTISSA_BITS = 23
+_MISSING_BUCKET = 1 << 32
+
+
+@keras.saving.register_keras_serializable(package="tf_ps")
+class NumericFeatures(keras.layers.Layer):
+    """Scales the numbers of a batch from `read`, and adds a slot of buckets for each column.
+
+    `dense` becomes sign(x) * log(1 + |x|), and 0 where x is missing. A bucket is a range on a log
+    scale; zero and missing have buckets of their own. A slot of `floats` is first averaged into one
+    more column of `dense`. Other entries pass through.
+
+    Args:
+        columns: `layout.dense + layout.floats`. The names keep the columns' buckets apart.
+        bits: Each doubling has `2 ** bits` buckets: with 1, they start at 1, 1.5, 2, 3, 4, 6, ...
+    """
+
+    def __init__(self, columns: Sequence[str], bits: int = 1, **kwargs: Any) -> None:
+        # Half precision would move values into other buckets.
+        super().__init__(**{**kwargs, "dtype": "float32"})
+        if isinstance(columns, str) or not 0 <= bits <= _MANTISSA_BITS:
+            raise ValueError(
+                f"`columns` must be a list of names and `bits` from 0 to {_MANTISSA_BITS}, but "
+                f"they are {columns!r} and {bits}."
+            )
+        self.columns, self.bits = tuple(columns), bits
+        self.supports_jit = False
+
+    def call(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        self._check(inputs)
+        outputs = dict(inputs)
+        if not self.columns:
+            return outputs
+        parts = [tf.cast(outputs.pop("dense"), tf.float32)] if "dense" in outputs else []
+        if "floats" in outputs:
+            means = tf.reduce_mean(outputs.pop("floats").values, axis=1)
+            parts.append(
+                tf.reshape(means, [-1, len(self.columns) - sum(p.shape[1] for p in parts)])
+            )
+        numbers = tf.concat(parts, axis=1)
+        missing = tf.math.is_nan(numbers)
+        # The comparison also turns -0.0 into 0.0.
+        numbers = tf.where(missing | tf.equal(numbers, 0), 0.0, numbers)
+        outputs["dense"] = tf.sign(numbers) * tf.math.log1p(tf.abs(numbers))
+        outputs["ids"] = _append_slots(inputs["ids"], self._bucket_keys(numbers, missing))
+        if "id_weights" in inputs:
+            outputs["id_weights"] = _append_slots(inputs["id_weights"], tf.ones_like(numbers))
+        return outputs
+
+    def compute_output_spec(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        self._check(inputs)
+        outputs = {name: each for name, each in inputs.items() if name != "floats"}
+        added = len(self.columns)
+        for name, each in outputs.items():
+            shape = list(each.shape)
+            if name in ("ids", "id_weights"):
+                shape[1] += added
+            outputs[name] = keras.KerasTensor(shape, each.dtype, ragged=each.ragged)
+        if added:
+            outputs["dense"] = keras.KerasTensor([inputs["ids"].shape[0], added], "float32")
+        return outputs
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), "columns": list(self.columns), "bits": self.bits}
+
+    def _check(self, inputs: Mapping[str, Any]) -> None:
+        widths = [inputs[name].shape[1] for name in ("dense", "floats") if name in inputs]
+        if None not in widths and sum(widths) != len(self.columns):
+            raise ValueError(
+                f"NumericFeatures has {len(self.columns)} column names, but `dense` and `floats` "
+                f"have {sum(widths)} columns. Pass layout.dense + layout.floats."
+            )
+
+    def _bucket_keys(self, numbers: tf.Tensor, missing: tf.Tensor) -> tf.Tensor:
+        # A float's top bits are a log scale, and unlike a logarithm the same on every processor.
+        bits = tf.cast(tf.bitcast(numbers, tf.int32), tf.int64)
+        shift = tf.constant(_MANTISSA_BITS - self.bits, tf.int64)
+        buckets = tf.bitwise.right_shift(bits, shift)
+        buckets = tf.where(missing, tf.constant(_MISSING_BUCKET, tf.int64), buckets)
+        return tf.bitwise.bitwise_xor(buckets, column_salts(self.columns))
+
+
+def _append_slots(slots: tf.Tensor | tf.RaggedTensor, extra: tf.Tensor) -> Any:
+    """Adds a slot of one value for each column of `extra`."""
+    if not isinstance(slots, tf.RaggedTensor):
+        return tf.concat([slots, extra], axis=1)
+    # Several times faster than tf.concat, which gathers ragged rows twice.
+    rows, added = slots.nrows(tf.int64), extra.shape[1]
+    by_example = slots.with_row_splits_dtype(tf.int64).merge_dims(1, 2)
+    old = tf.range(tf.size(slots.flat_values, tf.int64)) + by_example.value_rowids() * added
+    new = by_example.row_limits()[:, None] + tf.reshape(tf.range(rows * added), [-1, added])
+    values = tf.dynamic_stitch(
+        [tf.cast(old, tf.int32), tf.cast(new, tf.int32)], [slots.flat_values, extra]
+    )
+    count = slots.shape[1] or tf.reduce_max(tf.concat([slots.row_lengths(), [0]], 0))
+    lengths = tf.reshape(tf.cast(slots.values.row_lengths(), tf.int64), [rows, count])
+    lengths = tf.concat([lengths, tf.ones_like(new)], axis=1)
+    lists = tf.RaggedTensor.from_row_lengths(values, tf.reshape(lengths, [-1]), validate=False)
+    return tf.RaggedTensor.from_uniform_row_length(lists, count + added, validate=False)

@@ -1,0 +1,94 @@
+"""A layout's features from raw column values, in stock ops, so that an export reads as we do."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import tensorflow as tf
+
+from tf_ps.ops.feature_keys import PADDING_KEY, column_salts, feature_keys
+
+if TYPE_CHECKING:
+    from tf_ps.data.layout import Layout
+
+# The twin of CleanCell in cc/slots/cell_text.h.
+_CLEANING = (
+    (r"^[ \t\n\r\x{A0}]+|[ \t\n\r\x{A0}]+$", ""),
+    (r"^(-?[0-9]+)[.,](00?|0000+)$", r"\1"),
+    (r"^(True|TRUE)$", "true"),
+    (r"^(False|FALSE)$", "false"),
+)
+
+
+def feature_spec(layout: "Layout") -> dict[str, tf.TypeSpec]:
+    slots = len(layout.slots)
+    spec = {"ids": tf.TensorSpec([None, slots], tf.int64, "ids")}
+    if layout.ragged:
+        spec["ids"] = tf.RaggedTensorSpec([None, slots, None], tf.int64)
+    if layout.format == "libsvm":
+        spec["id_weights"] = tf.RaggedTensorSpec([None, slots, None], tf.float32)
+    if layout.dense:
+        spec["dense"] = tf.TensorSpec([None, len(layout.dense)], tf.float32, "dense")
+    if layout.floats:
+        spec["floats"] = tf.RaggedTensorSpec([None, len(layout.floats), None], tf.float32)
+    return spec
+
+
+def input_signature(layout: "Layout") -> dict[str, tf.TypeSpec]:
+    if not layout.tabular:
+        return feature_spec(layout)
+    signature = {}
+    for column in layout.columns:
+        if column.role == "slot":
+            signature[column.name] = tf.TensorSpec([None], tf.string, column.name)
+        elif column.role == "dense":
+            shape = [None] if column.width == 1 else [None, column.width]
+            signature[column.name] = tf.TensorSpec(shape, tf.float32, column.name)
+        elif column.role == "floats":
+            signature[column.name] = tf.RaggedTensorSpec([None, None], tf.float32)
+    return signature
+
+
+def features(layout: "Layout", raw: Mapping[str, Any]) -> dict[str, Any]:
+    if missing := [name for name in input_signature(layout) if name not in raw]:
+        raise ValueError(f"The inputs lack {', '.join(missing)}. See layout.input_signature().")
+    if not layout.tabular:
+        return {name: raw[name] for name in feature_spec(layout)}
+    packed = {"ids": _ids(layout, raw)}
+    if layout.dense:
+        columns = [column for column in layout.columns if column.role == "dense"]
+        parts = [tf.reshape(tf.cast(raw[c.name], tf.float32), [-1, c.width]) for c in columns]
+        packed["dense"] = tf.concat(parts, axis=1)
+    if layout.floats:
+        packed["floats"] = _stack([tf.cast(raw[name], tf.float32) for name in layout.floats])
+    return packed
+
+
+def _ids(layout: "Layout", raw: Mapping[str, Any]) -> tf.Tensor | tf.RaggedTensor:
+    salts = column_salts(layout.slots)
+    if not layout.ragged:
+        return _keys(tf.stack([raw[name] for name in layout.slots], axis=1), salts)
+    cells = _stack(
+        [
+            tf.strings.split(raw[column.name], layout.separator)
+            if column.multi_value
+            else tf.RaggedTensor.from_tensor(tf.expand_dims(raw[column.name], 1))
+            for column in layout.columns
+            if column.role == "slot"
+        ]
+    )
+    lists = cells.values
+    keys = _keys(lists.values, tf.gather(salts, lists.value_rowids() % len(layout.slots)))
+    present = lists.with_values(tf.not_equal(keys, PADDING_KEY))
+    return cells.with_values(tf.ragged.boolean_mask(lists.with_values(keys), present))
+
+
+def _keys(cells: tf.Tensor, salts: tf.Tensor) -> tf.Tensor:
+    for pattern, replacement in _CLEANING:
+        cells = tf.strings.regex_replace(cells, pattern, replacement)
+    return feature_keys(cells, salts)
+
+
+def _stack(columns: Sequence[tf.RaggedTensor]) -> tf.RaggedTensor:
+    """`[batch, columns, None]`, with a middle axis whose size is known."""
+    lists = tf.ragged.stack(list(columns), axis=1).values
+    return tf.RaggedTensor.from_uniform_row_length(lists, len(columns), validate=False)

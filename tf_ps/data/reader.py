@@ -1,0 +1,74 @@
+"""Streams click logs."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ps.data.batches import to_dataset
+from tf_ps.data.examples import Examples, shuffled
+from tf_ps.data.files import Paths
+from tf_ps.data.layout import Layout
+from tf_ps.data.passes import FILES_AT_ONCE, Passes
+from tf_ps.data.progress import Progress
+
+
+def read(
+    files: Paths,
+    layout: Layout | None = None,
+    *,
+    batch_size: int,
+    shuffle_buffer: int = 0,
+    seed: int = 0,
+    labels: bool = True,
+    text: Sequence[str] = (),
+    negative_rate: float = 1.0,
+    worker: int = 0,
+    workers: int = 1,
+    pipe_command: str | None = None,
+    files_at_once: int = FILES_AT_ONCE,
+    skip_bad_lines: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress | None = None,
+) -> tf.data.Dataset:
+    """Batches of `(x, label)` or `(x, label, weight)`; `layout.feature_spec()` describes `x`.
+
+    Bad input raises `tf.errors.InvalidArgumentError` when its batch is due; see `error_message`.
+
+    Args:
+        files: Files, folders, globs or URLs.
+        layout: Detected if None. Give validation and prediction the layout of training.
+        shuffle_buffer: How many examples to shuffle among, anew on each pass. 0 keeps their order.
+        labels: If False, a batch is just `x`, and the files need no label or weight.
+        text: Id or ignored columns to pass on as strings, in `x["text"]`.
+        negative_rate: The share of negatives to keep. Each gets the weight `1 / negative_rate`.
+        worker, workers: Which share of the files to read.
+        pipe_command: A shell command that gets each file on its standard input and converts it.
+        files_at_once: How many files are open, and so how many converters run.
+        storage_options: Arguments for pyarrow's S3, GCS or HDFS file system.
+        progress: Is kept up to date while the files are read.
+    """
+    if shuffle_buffer < 0:
+        raise ValueError(f"`shuffle_buffer` cannot be negative, but is {shuffle_buffer}.")
+    passes = Passes(
+        files,
+        layout,
+        seed=seed,
+        labels=labels,
+        text=text,
+        negative_rate=negative_rate,
+        worker=worker,
+        workers=workers,
+        pipe_command=pipe_command,
+        files_at_once=files_at_once,
+        skip_bad_lines=skip_bad_lines,
+        storage_options=storage_options,
+        progress=progress,
+    )
+
+    def one_pass() -> Iterable[Examples]:
+        random = passes.next_random()
+        examples = passes.read(random, mix=shuffle_buffer > 0)
+        return shuffled(examples, shuffle_buffer, random) if shuffle_buffer else examples
+
+    return to_dataset(one_pass, passes.spec(), batch_size)

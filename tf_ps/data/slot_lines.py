@@ -1,0 +1,129 @@
+"""Reads the slot text formats through the native parser."""
+
+import itertools
+import logging
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from tf_ps.data.cells import Cells
+from tf_ps.data.examples import Array, Lists
+from tf_ps.data.layout import MAX_SLOT_VALUES, Column, Layout
+from tf_ps.data.progress import BadLines
+from tf_ps.data.text_blocks import Block
+from tf_ps.ops.parse import Field, Kind, SlotParser, Syntax
+
+_logger = logging.getLogger("tf_ps")
+
+_SYNTAX = {
+    "multislot": Syntax.COUNTED,
+    "slot:value": Syntax.NAME_VALUE,
+    "value:slot": Syntax.VALUE_NAME,
+    "libsvm": Syntax.LIBSVM,
+}
+
+
+def read_slot_lines(
+    blocks: Iterator[Block], layout: Layout, wanted: Sequence[str], bad: BadLines
+) -> Iterator[tuple[dict[str, Any], Cells]]:
+    """The features of each block, and as text those `wanted` columns that are not features."""
+    first = next((block for block in blocks if not block.text.isspace()), None)
+    if first is None:
+        return
+    fields = [_field(column, layout, wanted) for column in layout.columns]
+    if layout.format == "multislot" and layout.label not in wanted and _lacks_one(first, fields):
+        fields = [field for field in fields if field.name != layout.label]
+    names = [field.name for field in fields]
+    with tf.device("CPU"):
+        leading = names.index(layout.leading) if layout.leading in names else -1
+        parse = SlotParser(_SYNTAX[layout.format], fields, leading)
+    text_names = [field.name for field in fields if field.kind == Kind.TEXT]
+
+    warn = not layout.ignore_other_slots
+    for block in itertools.chain([first], blocks):
+        text, line = np.frombuffer(block.text, np.uint8), block.first_line
+        while len(text):
+            with tf.device("CPU"):
+                parsed = parse(text)
+            for index, problem in zip(
+                parsed.bad_lines.numpy(), parsed.problems.numpy(), strict=True
+            ):
+                bad.report(line + index, problem.decode(errors="replace"))
+            if warn and parsed.unknown_names.shape[0]:
+                warn = False
+                _logger.warning(
+                    "%s has slots that the layout does not know, such as %s, and they are left "
+                    "out. To train on them, list all slots with --slots.",
+                    bad.file,
+                    parsed.unknown_names.numpy()[0].decode(errors="replace"),
+                )
+            if parsed.lines.shape[0]:
+                yield _features(parsed, layout), _text_cells(parsed, text, text_names, line)
+            bytes_read, lines_read = parsed.bytes_and_lines_read.numpy().tolist()
+            text, line = text[bytes_read:], line + lines_read
+
+
+def split_groups(line: str) -> list[list[str]] | None:
+    """The values of each slot of a MultiSlot line, or None if it is not one."""
+    tokens, groups, at = line.split(), [], 0
+    while at < len(tokens):
+        if not tokens[at].isdecimal() or len(tokens[at]) > 9:
+            return None
+        end = at + 1 + int(tokens[at])
+        groups.append(tokens[at + 1 : end])
+        at = end
+    return groups if at == len(tokens) else None
+
+
+def _lacks_one(block: Block, fields: Sequence[Field]) -> bool:
+    lines = block.text.lstrip().split(b"\n", 20)[:-1]
+    sizes = Counter(len(split_groups(line.decode()) or ()) for line in lines)
+    return sizes[len(fields) - 1] > sizes[len(fields)]
+
+
+def _field(column: Column, layout: Layout, wanted: Sequence[str]) -> Field:
+    if column.role == "slot":
+        return Field(column.name, Kind.IDS, MAX_SLOT_VALUES if layout.ragged else 1)
+    if column.role == "dense":
+        return Field(column.name, Kind.DENSE, column.width)
+    if column.role == "floats":
+        return Field(column.name, Kind.FLOATS, MAX_SLOT_VALUES)
+    return Field(column.name, Kind.TEXT if column.name in wanted else Kind.UNUSED)
+
+
+def _view(tensor: tf.Tensor) -> Array:
+    """Unlike `numpy()`, this makes no copy."""
+    return np.asarray(memoryview(tensor))
+
+
+def _features(parsed: Any, layout: Layout) -> dict[str, Any]:
+    rows = parsed.lines.shape[0]
+    ids, counts = _view(parsed.ids), _view(parsed.id_counts).reshape(rows, -1)
+    features: dict[str, Any] = {"ids": Lists(ids, counts)}
+    if not layout.ragged:
+        features["ids"] = np.zeros(counts.shape, np.int64)
+        features["ids"][counts > 0] = ids
+    if layout.format == "libsvm":
+        features["id_weights"] = Lists(_view(parsed.id_weights), counts)
+    if layout.dense:
+        features["dense"] = _view(parsed.dense).reshape(rows, -1)
+    if layout.floats:
+        float_counts = _view(parsed.float_counts).reshape(rows, -1)
+        features["floats"] = Lists(_view(parsed.floats), float_counts)
+    return features
+
+
+def _text_cells(parsed: Any, text: Array, names: Sequence[str], first_line: int) -> Cells:
+    lines = _view(parsed.lines).astype(np.int64) + first_line
+    spans = _view(parsed.text_spans).reshape(len(lines), len(names), 2)
+    columns = {}
+    for i, name in enumerate(names):
+        # With the spans as offsets, every second element is a value, and the others the gaps.
+        buffers = [None, pa.py_buffer(np.ascontiguousarray(spans[:, i])), pa.py_buffer(text)]
+        with_gaps = pa.Array.from_buffers(pa.binary(), 2 * len(lines) - 1, buffers)
+        columns[name] = with_gaps.take(np.arange(0, len(with_gaps), 2))
+    return Cells(columns, lambda: lines)

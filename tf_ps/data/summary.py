@@ -1,0 +1,104 @@
+"""Counts what a click log holds, in memory that does not grow with the log."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tf_ps.data.examples import Array, Examples, Lists, offsets_of
+from tf_ps.data.layout import Layout
+
+_KEPT_PER_SLOT = 1 << 14
+_KEPT_IN_ALL = 1 << 18
+
+
+class DistinctCounter:
+    """Keeps the `size` smallest hashes: exact below that, then within about 1 / sqrt(size)."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._smallest = np.zeros(0, np.uint64)
+
+    @property
+    def exact(self) -> bool:
+        return len(self._smallest) < self._size
+
+    def add(self, hashes: Array) -> None:
+        if not self.exact:
+            hashes = hashes[hashes < self._smallest[-1]]
+        if len(hashes):
+            merged = np.sort(np.concatenate([self._smallest, hashes]))
+            self._smallest = merged[np.append(True, merged[1:] != merged[:-1])][: self._size]
+
+    def count(self) -> int:
+        if self.exact:
+            return len(self._smallest)
+        return round((self._size - 1) * 2**64 / int(self._smallest[-1]))
+
+
+@dataclass
+class SlotSummary:
+    name: str
+    examples: int
+    values: int
+    distinct: DistinctCounter
+
+
+@dataclass
+class NumberSummary:
+    name: str
+    examples: int = 0
+    minimum: float | None = None
+    maximum: float | None = None
+
+    def add(self, numbers: Array, examples: int) -> None:
+        self.examples += examples
+        if len(known := numbers[~np.isnan(numbers)]):
+            low, high = float(known.min()), float(known.max())
+            self.minimum = low if self.minimum is None else min(self.minimum, low)
+            self.maximum = high if self.maximum is None else max(self.maximum, high)
+
+
+class Summary:
+    def __init__(self, layout: Layout) -> None:
+        self.examples = self.positives = 0
+        self.slots = [SlotSummary(n, 0, 0, DistinctCounter(_KEPT_PER_SLOT)) for n in layout.slots]
+        self.numbers = [NumberSummary(name) for name in layout.dense + layout.floats]
+        # Slot files may use one key in several slots, where it is one row of the table.
+        self.keys = DistinctCounter(_KEPT_IN_ALL)
+
+    def add(self, examples: Examples) -> None:
+        parts = examples.parts
+        self.examples += len(examples)
+        self.positives += int(np.count_nonzero(parts.get("label", 0)))
+        ids = parts["ids"]
+        if not isinstance(ids, Lists):
+            ids = Lists(ids[ids != 0], (ids != 0).astype(np.int32))
+        hashes = Lists(_mixed(ids.values), ids.counts)
+        self.keys.add(hashes.values)
+        for slot, (values, present) in zip(self.slots, _by_slot(hashes), strict=True):
+            slot.examples += present
+            slot.values += len(values)
+            slot.distinct.add(values)
+        dense = parts["dense"].T if "dense" in parts else ()
+        columns = [(column, int(np.count_nonzero(~np.isnan(column)))) for column in dense]
+        columns += _by_slot(parts["floats"]) if "floats" in parts else ()
+        for summary, (values, present) in zip(self.numbers, columns, strict=True):
+            summary.add(values, present)
+
+
+def _by_slot(lists: Lists) -> Iterable[tuple[Array, int]]:
+    """Each slot's values, and how many examples have any."""
+    rows, slots = lists.counts.shape
+    owners = np.repeat(np.tile(np.arange(slots), rows), lists.counts.ravel())
+    ordered = lists.values[np.argsort(owners.astype(np.min_scalar_type(slots)), kind="stable")]
+    values = np.split(ordered, offsets_of(lists.counts.sum(axis=0))[1:-1])
+    return zip(values, np.count_nonzero(lists.counts, axis=0).tolist(), strict=True)
+
+
+def _mixed(keys: Array) -> Array:
+    """Spreads keys evenly without merging any: each step can be undone."""
+    mixed = keys.view(np.uint64)
+    for _ in range(3):
+        mixed = (mixed ^ (mixed >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
+    return mixed

@@ -1,0 +1,60 @@
+"""The native ops behind the click-log readers."""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_ps.ops.library import native_ops
+
+
+class Syntax(IntEnum):
+    COUNTED = 0
+    NAME_VALUE = 1
+    VALUE_NAME = 2
+    LIBSVM = 3
+
+
+class Kind(IntEnum):
+    IDS = 0
+    DENSE = 1
+    FLOATS = 2
+    TEXT = 3
+    UNUSED = 4
+
+
+class Field(NamedTuple):
+    name: str
+    kind: Kind
+    width: int = 1
+
+
+class SlotParser:
+    """Parses slot text, given as a uint8 vector. cc/slots/slot_parser.h describes the outputs."""
+
+    def __init__(self, syntax: Syntax, fields: Sequence[Field], leading: int = -1) -> None:
+        self._attributes = {"syntax": int(syntax), "leading": leading}
+        self._fields = (
+            tf.constant([field.name for field in fields], tf.string),
+            tf.constant([int(field.kind) for field in fields], tf.int32),
+            tf.constant([field.width for field in fields], tf.int32),
+        )
+
+    def __call__(self, text: tf.Tensor) -> Any:
+        return native_ops.tf_ps_parse_slots(text, *self._fields, **self._attributes)
+
+
+def parse_cells(
+    text: tf.Tensor, offsets: tf.Tensor, column_sizes: tf.Tensor, salts: tf.Tensor
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Keys for the cells of an Arrow string array, which holds one column after the other.
+
+    Also the indices of the cells that look like 1.23457E+17.
+    """
+    return native_ops.tf_ps_parse_cells(text, offsets, column_sizes, salts)
+
+
+def fail_with(message: tf.Tensor) -> tf.Operation | None:
+    """Raises InvalidArgumentError with exactly `message`, unless that is empty."""
+    return native_ops.tf_ps_parse_failure(message)
