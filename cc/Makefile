@@ -26,23 +26,23 @@ test: $(OUT)/tests/run
 	TF_PS_SIMD=portable $<
 
 $(OUT)/libtf_ps_core.so: $(CORE)
-	$(LINK) -shared -Wl,-soname,libtf_ps_core.so $^ -o $@
+	@$(LINK) -shared -Wl,-soname,libtf_ps_core.so $^ -o $@
 
 # Linking against an empty library of TensorFlow's name records the need for it without its symbol
 # versions, which differ between releases.
 $(OUT)/libtf_ps_ops.so: $(OPS) $(OUT)/libtf_ps_core.so
-	$(CXX) -shared -Wl,-soname,libtensorflow_framework.so.2 -x c++ /dev/null -o $(OUT)/empty.so
-	$(LINK) -shared $(OPS) $(WITH_CORE) -Wl,--no-as-needed $(OUT)/empty.so -o $@
+	@$(CXX) -shared -Wl,-soname,libtensorflow_framework.so.2 -x c++ /dev/null -o $(OUT)/empty.so
+	@$(LINK) -shared $(OPS) $(WITH_CORE) -Wl,--no-as-needed $(OUT)/empty.so -o $@
 
 $(OUT)/_native.so: $(BINDINGS) $(OUT)/libtf_ps_core.so
-	$(LINK) -shared -Wl,--gc-sections $(BINDINGS) $(WITH_CORE) -o $@
+	@$(LINK) -shared -Wl,--gc-sections $(BINDINGS) $(WITH_CORE) -o $@
 
 $(BINDINGS): FLAGS += -O1 -fvisibility=hidden -fno-strict-aliasing -ffunction-sections -DNDEBUG \
     -isystem '$(PYTHON_INCLUDE)' -isystem $(OUT)/nanobind/include \
     -isystem $(OUT)/nanobind/ext/robin_map/include
 
 $(OUT)/nanobind.o:
-	$(CXX) $(FLAGS) -w -c $(OUT)/nanobind/src/nb_combined.cpp -o $@
+	@$(CXX) $(FLAGS) -w -c $(OUT)/nanobind/src/nb_combined.cpp -o $@
 
 $(OUT)/tests/run: $(TESTS) $(CORE)
 	$(LINK) $^ -o $@

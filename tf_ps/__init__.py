@@ -1,0 +1,71 @@
+"""Embedding tables with billions of 64-bit keys for Keras models.
+
+Names load on first use, so tables and servers never wait for TensorFlow.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from tf_ps import _keras_names
+from tf_ps.errors import ServerUnavailableError, TableError
+
+if TYPE_CHECKING:
+    from tf_ps import admission, data, layers, models, ops, optimizers
+    from tf_ps.cluster.cluster import Cluster, connect, embedded, local_cluster
+    from tf_ps.ops.step_context import step
+    from tf_ps.settings.retention import Retention, Score
+    from tf_ps.settings.snapshots import Snapshots
+    from tf_ps.table.table import Table
+    from tf_ps.training.exporting import export
+    from tf_ps.training.model import Model
+    from tf_ps.training.split_model import SplitModel
+
+__version__ = "0.1.0"
+__all__ = [
+    "Cluster",
+    "Model",
+    "Retention",
+    "Score",
+    "ServerUnavailableError",
+    "Snapshots",
+    "SplitModel",
+    "Table",
+    "TableError",
+    "admission",
+    "connect",
+    "data",
+    "embedded",
+    "export",
+    "layers",
+    "local_cluster",
+    "models",
+    "ops",
+    "optimizers",
+    "step",
+]
+
+_HOMES = {
+    **dict.fromkeys(("Cluster", "connect", "embedded", "local_cluster"), "cluster.cluster"),
+    "Model": "training.model",
+    "Retention": "settings.retention",
+    "Score": "settings.retention",
+    "Snapshots": "settings.snapshots",
+    "SplitModel": "training.split_model",
+    "Table": "table.table",
+    "export": "training.exporting",
+    "step": "ops.step_context",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'tf_ps' has no attribute '{name}'")
+    module = importlib.import_module(f"tf_ps.{_HOMES.get(name, name)}")
+    return getattr(module, name) if name in _HOMES else module
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+_keras_names.announce()

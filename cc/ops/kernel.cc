@@ -30,6 +30,12 @@ ShapeHandle InputShape(TF_ShapeInferenceContext* context, int input) {
 
 }  // namespace
 
+std::string ToString(const Shape& shape) {
+  std::string text;
+  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "[" + text + "]";
+}
+
 int64_t Attributes::Int(const char* name) const {
   Status status;
   int64_t value = 0;

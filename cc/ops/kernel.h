@@ -19,6 +19,8 @@ namespace tf_ps::ops {
 using Shape = std::vector<int64_t>;
 constexpr int64_t kUnknown = -1;
 
+std::string ToString(const Shape& shape);
+
 // Valid until Compute returns.
 template <class T>
 struct Tensor {

@@ -1,2 +1,53 @@
-#include <nanobind/nanobind.h>
-NB_MODULE(_native, module) { (void)module; }
+#include "cc/python/bindings.h"
+#include "cc/table/hash.h"
+#include "cc/table/simd.h"
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+namespace tf_ps::python {
+namespace {
+
+void TranslateError(const std::exception_ptr& thrown, void*) {
+  try {
+    std::rethrow_exception(thrown);
+  } catch (const Error& error) {
+    const bool late = error.code() == Code::kUnavailable || error.code() == Code::kDeadlineExceeded;
+    const nb::object type =
+        error.code() == Code::kInvalidArgument
+            ? nb::borrow(PyExc_ValueError)
+            : nb::module_::import_("tf_ps.errors").attr(late ? "ServerUnavailableError" : "TableError");
+    PyErr_SetString(type.ptr(), error.what());
+  }
+}
+
+// glibc returns a freed buffer of megabytes to the kernel, and the next request then pays a page
+// fault for every 4 KiB of it.
+void KeepFreedMemory() {
+#ifdef __GLIBC__
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);
+  mallopt(M_TRIM_THRESHOLD, 128 << 20);
+  mallopt(M_TOP_PAD, 64 << 20);
+#endif
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  nb::set_leak_warnings(false);  // tables in a user's globals live until the process ends
+  nb::register_exception_translator(TranslateError);
+  module.def("uses_avx2", UsesAvx2);
+  module.def("keep_freed_memory", KeepFreedMemory);
+  module.def(
+      "route",
+      [](Keys keys, uint32_t servers, Array<uint32_t> out) {
+        Require(out.size() == keys.size(), "`out` must be as long as `keys`");
+        for (size_t i = 0; i < keys.size(); ++i) out.data()[i] = ServerOf(keys.data()[i], servers);
+      },
+      WithoutGil());
+  BindTable(module);
+  BindClient(module);
+}
+
+}  // namespace tf_ps::python

@@ -1,1 +1,137 @@
-#include "cc/table/error.h"
+#include "cc/table/table.h"
+
+#include "cc/table/retention.h"
+#include "cc/table/shard_update.h"
+
+namespace tf_ps {
+namespace {
+
+void PullShard(const Rules& rules, const Shard& shard, const Probe* probes, size_t count,
+               const uint64_t* keys, PullOptions options, float* rows) {
+  Vectorised(rules.settings.dim, [&](size_t dim) {
+    const RowLayout layout = rules.layout;
+    const Precision precision = rules.settings.precision;
+    const bool wide = rules.settings.wide;
+    const bool initial =
+        options.training && rules.settings.admission.kind == Admission::Kind::kAlways;
+    const size_t stride = 2 * options.with_counts + wide + dim;
+    auto soon = [&](const Probe& probe) {
+      __builtin_prefetch(keys + probe.position);
+      PrefetchBytes(rows + probe.position * stride, stride * sizeof(float));
+    };
+    shard.Walk(probes, count, layout.vector_state, soon, [&](const Probe& probe) {
+      const uint64_t key = keys[probe.position];
+      Row* row = shard.Find(probe.hash, key);
+      const Stage stage = row ? row->stage : Stage::kCounted;
+      float* out = rows + probe.position * stride;
+      if (options.with_counts) {
+        *out++ = row ? row->show : 0;
+        *out++ = row ? row->click : 0;
+      }
+      if (wide && stage != Stage::kCounted) {
+        *out++ = *row->At<float>(layout.wide);
+      } else if (wide) {
+        *out++ = initial ? rules.InitialWide(key) : 0;
+      }
+      if (stage == Stage::kFull) {
+        LoadVector(precision, row->At<char>(layout.vector), dim, out);
+      } else if (initial) {
+        rules.InitialVector(key, dim, out);
+      } else {
+        std::fill_n(out, dim, 0.0f);
+      }
+    });
+  });
+}
+
+}  // namespace
+
+bool AllFinite(const float* values, size_t count) {
+  uint32_t largest = 0;
+  Vectorised([&] {
+    // As integers, magnitudes keep their order and NaN is above them all.
+    uint32_t local = 0;
+    for (size_t i = 0; i < count; ++i) {
+      local = std::max(local, BitCast<uint32_t>(values[i]) & 0x7FFFFFFF);
+    }
+    largest = local;
+  });
+  return largest <= BitCast<uint32_t>(kLargestGradient);
+}
+
+void CheckRatesAndCounts(const Update& update, const std::string& table) {
+  auto valid = [](float value) { return (value >= 0) & (value <= kLargestGradient); };
+  for (const float rate : {update.header.learning_rate, update.header.wide_learning_rate}) {
+    Require(valid(rate), "the learning rate of table '", table, "' must be 0 or more, not ", rate);
+  }
+  uint32_t invalid = 0;
+  for (size_t i = 0; i < 2 * update.count; ++i) invalid |= !valid(update.counts[i]);
+  Require(!invalid, "shows and clicks for table '", table, "' must be finite and not negative");
+}
+
+Table::Table(std::string name, const Settings& settings) : name_(std::move(name)) {
+  Require(settings.dim > 0, "a table's dim must be positive");
+  view_.rules = std::make_shared<Rules>(settings);
+  view_.rows = std::make_shared<Rows>(view_.rules->layout, 0);
+}
+
+Settings Table::settings() const { return view(true).rules->settings; }
+
+Table::View Table::view(bool any_state) const {
+  std::lock_guard lock(mutex_);
+  if (any_state || state_ == State::kReady) return view_;
+  if (state_ == State::kLoading) Fail(Code::kUnavailable, "table '", name_, "' is being loaded");
+  Fail(Code::kFailedPrecondition, "a load of table '", name_,
+       "' failed half way. Load it again, or clear it.");
+}
+
+Table::View Table::ViewOf(uint64_t epoch, bool any_state) const {
+  View now = view(any_state || epoch != view(true).rows->epoch);
+  if (now.rows->epoch == epoch) return now;
+  Fail(Code::kAborted, "table '", name_, "' was cleared or loaded after this request was prepared, so it was not applied");
+}
+
+void Table::SetPolicy(const Settings& settings) {
+  auto rules = std::make_shared<const Rules>(settings);
+  std::lock_guard lock(mutex_);
+  Require(std::memcmp(&rules->layout, &view_.rules->layout, sizeof(RowLayout)) == 0 &&
+              settings.dim == view_.rules->settings.dim,
+          "a change of policy cannot change the rows of table '", name_, "'");
+  view_.rules = std::move(rules);
+}
+
+uint64_t Table::Pull(const uint64_t* keys, size_t count, PullOptions options, float* out) const {
+  const View now = view();
+  now.rows->ForShardsOf(keys, count, sizeof *keys, [&](Shard& shard, const Probe* probes, size_t n) {
+    PullShard(*now.rules, shard, probes, n, keys, options, out);
+  });
+  return now.rows->epoch;
+}
+
+void Table::Push(const Update& update) {
+  const View now = ViewOf(update.header.epoch, false);
+  now.rows->ForShardsOf(update.keys, update.count, sizeof *update.keys,
+                        [&](Shard& shard, const Probe* probes, size_t count) {
+                          UpdateShard(*now.rules, update, shard, probes, count);
+                        });
+  uint64_t step = now.rows->step;
+  while (step < update.header.step &&
+         !now.rows->step.compare_exchange_weak(step, update.header.step)) {
+  }
+  EnforceBudget(now);
+}
+
+void Table::Reset(uint64_t epoch, bool loading) {
+  auto rows = std::make_shared<Rows>(view(true).rules->layout, epoch);
+  std::lock_guard lock(mutex_);
+  view_.rows.swap(rows);  // the old rows are freed after the lock is
+  state_ = loading ? State::kLoading : State::kReady;
+}
+
+void Table::EndLoad(bool complete, uint64_t step) {
+  std::lock_guard lock(mutex_);
+  view_.rows->step = step;
+  state_ = complete ? State::kReady : State::kIncomplete;
+}
+
+}  // namespace tf_ps

@@ -1,0 +1,1 @@
+"""The `tf-ps` command: argument parsing and printing."""

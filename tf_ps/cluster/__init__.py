@@ -1,0 +1,1 @@
+"""Where tables live: in this process, or on servers."""

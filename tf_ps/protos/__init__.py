@@ -1,0 +1,1 @@
+"""The messages of protos/tf_ps.proto. setup.py generates them."""

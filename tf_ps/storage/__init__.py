@@ -1,0 +1,1 @@
+"""Saved tables: checkpoints, serving exports and PaddlePaddle's format."""

@@ -1,0 +1,1 @@
+"""Models that train tables, and their export."""

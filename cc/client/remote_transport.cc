@@ -1,0 +1,184 @@
+#include "cc/client/remote_transport.h"
+
+namespace tf_ps {
+namespace {
+
+constexpr size_t kRequestBytes = 4 << 20;
+
+// Calls `send(server, piece)` for pieces that together hold every key once.
+template <class Send>
+void Split(const uint64_t* keys, size_t count, size_t servers, size_t width, Send send) {
+  const size_t most = kRequestBytes / (20 + 4 * width);
+  if (servers == 1) {
+    const size_t pieces = (count + most - 1) / most;
+    for (size_t i = 0; i < pieces; ++i) {
+      const size_t first = count * i / pieces;
+      send(0, Piece{first, count * (i + 1) / pieces - first, {}});
+    }
+    return;
+  }
+  std::vector<Buffer<uint32_t>> positions(servers);
+  for (auto& of_server : positions) of_server.reserve(std::min(most, count * 9 / 8 / servers + 16));
+  auto flush = [&](uint32_t server) {
+    const size_t size = positions[server].size();
+    if (size) send(server, Piece{0, size, std::exchange(positions[server], {})});
+  };
+  for (size_t i = 0; i < count; ++i) {
+    const uint32_t server = ServerOf(keys[i], servers);
+    positions[server].push_back(static_cast<uint32_t>(i));
+    if (positions[server].size() == most) flush(server);
+  }
+  for (size_t server = 0; server < servers; ++server) flush(server);
+}
+
+// What the requests of one pull share. They may outlive the caller's buffers, so they check.
+struct Gathering {
+  Buffer<uint64_t> keys;
+  PullOptions options;
+  size_t width;
+
+  std::mutex mutex;
+  std::condition_variable changed;
+  float* rows;  // null once the caller has gone
+  size_t outstanding = 0, writing = 0;
+  uint64_t epoch = ~uint64_t{0};  // the oldest: rows from before a load must not be pushed after it
+  std::exception_ptr failure;
+};
+
+class PullRpc : public Rpc {
+ public:
+  PullRpc(std::shared_ptr<Gathering> all, Piece piece)
+      : all_(std::move(all)), piece_(std::move(piece)) {}
+
+  bool is_push() const override { return false; }
+  size_t Write(char* out) const override {
+    return WritePullRequest(envelope, all_->options, all_->keys.data(), piece_, out);
+  }
+
+  void Succeed(std::string_view response) override {
+    std::unique_lock lock(all_->mutex);
+    float* const rows = all_->rows;
+    if (!rows) return;
+    ++all_->writing;
+    lock.unlock();
+    uint64_t epoch = ~uint64_t{0};
+    try {
+      epoch = ReadPullResponse(response, all_->width, piece_, rows);
+    } catch (const Error& error) {
+      Fail(error);
+    }
+    lock.lock();
+    all_->epoch = std::min(all_->epoch, epoch);
+    --all_->writing;
+    --all_->outstanding;
+    lock.unlock();
+    all_->changed.notify_all();
+  }
+
+  void Fail(const Error& error) override {
+    std::lock_guard lock(all_->mutex);
+    if (!all_->failure) all_->failure = std::make_exception_ptr(error);
+    all_->changed.notify_all();
+  }
+
+ private:
+  const std::shared_ptr<Gathering> all_;
+  const Piece piece_;
+};
+
+struct RemotePull : PendingPull {
+  ~RemotePull() override {
+    std::unique_lock lock(all->mutex);
+    all->rows = nullptr;
+    all->changed.wait(lock, [&] { return all->writing == 0; });
+  }
+
+  uint64_t Wait() override {
+    std::unique_lock lock(all->mutex);
+    all->changed.wait(lock, [&] { return all->outstanding == 0 || all->failure; });
+    if (all->failure) std::rethrow_exception(all->failure);
+    return all->epoch;
+  }
+
+  const std::shared_ptr<Gathering> all = std::make_shared<Gathering>();
+};
+
+class RemoteTransport : public Transport, public std::enable_shared_from_this<RemoteTransport> {
+ public:
+  RemoteTransport(std::shared_ptr<Channel> channel, uint64_t id, std::string name, size_t width)
+      : channel_(std::move(channel)), id_(id), name_(std::move(name)), width_(width) {}
+
+  std::unique_ptr<PendingPull> StartPull(const uint64_t* keys, size_t count, PullOptions options,
+                                         float* rows) override {
+    auto pull = std::make_unique<RemotePull>();
+    Gathering& all = *pull->all;
+    all.keys.resize(count);
+    std::copy_n(keys, count, all.keys.data());
+    all.options = options;
+    all.width = width_ + 2 * options.with_counts;
+    all.rows = rows;
+    if (count == 0) all.epoch = epoch();
+    Split(keys, count, channel_->servers(), width_, [&](uint32_t server, Piece piece) {
+      {
+        std::lock_guard lock(all.mutex);
+        ++all.outstanding;
+      }
+      channel_->SendPull(Address(std::make_shared<PullRpc>(pull->all, std::move(piece)), server));
+    });
+    return pull;
+  }
+
+  void Push(std::shared_ptr<const OwnedUpdate> update) override {
+    const auto& keys = update->keys;
+    Split(keys.data(), keys.size(), channel_->servers(), width_, [&](uint32_t server, Piece piece) {
+      auto rpc = std::make_shared<PushRpc>(shared_from_this(), update, std::move(piece));
+      channel_->SendPush(Address(std::move(rpc), server));
+    });
+  }
+
+  void Drain() override { channel_->Drain(id_); }
+
+ private:
+  class PushRpc : public Rpc {
+   public:
+    PushRpc(std::shared_ptr<RemoteTransport> sender, std::shared_ptr<const OwnedUpdate> update,
+            Piece piece)
+        : sender_(std::move(sender)), update_(std::move(update)), piece_(std::move(piece)) {}
+
+    bool is_push() const override { return true; }
+    size_t Write(char* out) const override {
+      return WritePushRequest(envelope, update_->view(), sender_->width_, piece_, out);
+    }
+    void Succeed(std::string_view) override { sender_->channel_->Settle(envelope); }
+    void Fail(const Error& error) override {
+      const std::string message = "a queued update of table '" + envelope.table_name + "' failed: ";
+      sender_->NoteFailedPush(std::make_exception_ptr(Error(error.code(), message + error.what())));
+      sender_->channel_->Settle(envelope);
+    }
+
+   private:
+    const std::shared_ptr<RemoteTransport> sender_;
+    const std::shared_ptr<const OwnedUpdate> update_;
+    const Piece piece_;
+  };
+
+  std::shared_ptr<Rpc> Address(std::shared_ptr<Rpc> rpc, uint32_t server) const {
+    rpc->envelope = {id_, name_, server};
+    return rpc;
+  }
+
+  const std::shared_ptr<Channel> channel_;
+  const uint64_t id_;
+  const std::string name_;
+  const size_t width_;
+};
+
+}  // namespace
+
+std::shared_ptr<Transport> MakeRemoteTransport(std::shared_ptr<Channel> channel, uint64_t table_id,
+                                               std::string table_name, size_t width) {
+  return std::make_shared<RemoteTransport>(std::move(channel), table_id, std::move(table_name),
+                                           width);
+}
+
+}  // namespace tf_ps

@@ -1,0 +1,80 @@
+#ifndef CC_CLIENT_TRANSPORT_H_
+#define CC_CLIENT_TRANSPORT_H_
+
+#include <atomic>
+#include <exception>
+#include <memory>
+#include <mutex>
+#include <utility>
+
+#include "cc/client/buffer.h"
+#include "cc/table/table.h"
+
+namespace tf_ps {
+
+// A push that owns its data, so that it can wait in a queue. Its keys are distinct.
+struct OwnedUpdate {
+  UpdateHeader header;
+  Buffer<uint64_t> keys;
+  Buffer<float> gradients;  // empty to count only
+  Buffer<float> counts;
+  Buffer<int32_t> slots;  // may be empty
+
+  Update view() const {
+    return {header,        keys.size(),
+            keys.data(),   gradients.empty() ? nullptr : gradients.data(),
+            counts.data(), slots.empty() ? nullptr : slots.data()};
+  }
+};
+
+// Destroying it abandons the pull: its buffers are not touched afterwards.
+class PendingPull {
+ public:
+  virtual ~PendingPull() = default;
+  // Returns the epoch of the rows, or throws.
+  virtual uint64_t Wait() = 0;
+};
+
+// The way to one table. Thread-safe. A pull sees every push that was made before it began.
+class Transport {
+ public:
+  virtual ~Transport() = default;
+
+  // `keys` and `rows` must outlive the result.
+  virtual std::unique_ptr<PendingPull> StartPull(const uint64_t* keys, size_t count,
+                                                 PullOptions options, float* rows) = 0;
+  // Queues the update. Blocks only while the queue is full.
+  virtual void Push(std::shared_ptr<const OwnedUpdate> update) = 0;
+  // Waits until every queued push is applied or has failed.
+  virtual void Drain() = 0;
+
+  // Throws, once, the first failure of a queued push.
+  void RaiseFailedPush() {
+    std::lock_guard lock(failure_mutex_);
+    if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  }
+
+  void NoteFailedPush(std::exception_ptr failure) {
+    std::lock_guard lock(failure_mutex_);
+    if (!failure_) failure_ = failure;
+  }
+
+  // The newest epoch that this process has heard of.
+  uint64_t epoch() const { return epoch_; }
+  void NoteEpoch(uint64_t epoch) {
+    for (uint64_t known = epoch_; known < epoch && !epoch_.compare_exchange_weak(known, epoch);) {
+    }
+  }
+
+  // The number of updates that the table has had, as far as this process knows.
+  std::atomic<uint64_t> steps{0};
+
+ private:
+  std::atomic<uint64_t> epoch_{0};
+  std::mutex failure_mutex_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace tf_ps
+
+#endif  // CC_CLIENT_TRANSPORT_H_

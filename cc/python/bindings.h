@@ -1,0 +1,59 @@
+#ifndef CC_PYTHON_BINDINGS_H_
+#define CC_PYTHON_BINDINGS_H_
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+
+#include <memory>
+#include <string_view>
+
+#include "cc/table/error.h"
+#include "cc/table/settings.h"
+
+namespace tf_ps::python {
+
+namespace nb = nanobind;
+
+template <class T>
+using Array = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
+using Keys = Array<const uint64_t>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+// nanobind's own conversion to shared_ptr would need the GIL to let go, which a helper thread or a
+// kernel may then wait for at exit. So Python holds a share, and C++ the object.
+template <class T>
+struct Shared {
+  std::shared_ptr<T> pointer;
+  T& operator*() const { return *pointer; }
+  T* operator->() const { return pointer.get(); }
+};
+
+inline std::string_view ViewOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+// A new bytes object that `write(char*)` fills in, without the GIL.
+template <class Write>
+nb::bytes MakeBytes(size_t size, Write write) {
+  auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, size));
+  if (!bytes.is_valid()) throw nb::python_error();
+  char* out = PyBytes_AS_STRING(bytes.ptr());
+  {
+    // Taking the GIL back can take longer than a small request does.
+    std::optional<nb::gil_scoped_release> released;
+    if (size > 16 << 10) released.emplace();
+    write(out);
+  }
+  return bytes;
+}
+
+// From the dictionary of tf_ps.settings.TableSettings.to_native().
+Settings ToSettings(const nb::dict& fields);
+
+void BindTable(nb::module_& module);
+void BindClient(nb::module_& module);
+
+}  // namespace tf_ps::python
+
+#endif  // CC_PYTHON_BINDINGS_H_

@@ -1,0 +1,120 @@
+// What a client needs: transports, the channel that grpcio drains, and the table's handle.
+
+#include "cc/client/embedded_transport.h"
+#include "cc/client/registry.h"
+#include "cc/client/remote_transport.h"
+#include "cc/python/bindings.h"
+
+namespace tf_ps::python {
+namespace {
+
+PyObject* attach_in_python = nullptr;
+
+void AttachThroughPython(uint64_t handle, const std::string& description) {
+  nb::gil_scoped_acquire gil;
+  try {
+    nb::handle{attach_in_python}(handle, description);
+  } catch (const nb::python_error& error) {
+    throw Error(Code::kFailedPrecondition, nb::str(error.value()).c_str());
+  }
+}
+
+void Lookup(Shared<TableClient>& self, Keys keys, bool training, Array<float> out) {
+  Require(out.size() == keys.size() * self->settings().width(), "`out` has the wrong size");
+  self->Lookup(keys.data(), keys.size(), {training, false}, out.data());
+}
+
+void Push(Shared<TableClient>& self, Keys keys, Array<const float> gradients,
+          Array<const float> counts, Array<const int32_t> slots, std::pair<double, uint64_t> rate,
+          std::pair<double, uint64_t> wide_rate) {
+  const size_t count = keys.size(), width = self->settings().width();
+  Require(gradients.size() == count * width && counts.size() == 2 * count &&
+              (slots.size() == 0 || slots.size() == count),
+          "the arrays of a push differ in length");
+  PushOptions options;
+  options.scheduled = {float(rate.first), rate.second};
+  options.wide_scheduled = {float(wide_rate.first), wide_rate.second};
+  self->Push({{count, keys.data(), gradients.data(), width, counts.data(),
+               slots.size() ? slots.data() : nullptr}},
+             options);
+}
+
+void BindChannel(nb::module_& module) {
+  using Self = Shared<Rpc>;
+  nb::class_<Self>(module, "Rpc")
+      .def_prop_ro("server", [](Self& self) { return self->envelope.server; })
+      .def_prop_ro("is_push", [](Self& self) { return self->is_push(); })
+      .def("request",
+           [](Self& self) { return MakeBytes(self->Write(nullptr), [&](char* out) { self->Write(out); }); })
+      .def("succeed",
+           [](Self& self, const nb::bytes& response) {
+             const std::string_view bytes = ViewOf(response);
+             nb::gil_scoped_release released;
+             self->Succeed(bytes);
+           })
+      .def(
+          "fail", [](Self& self, int code, const std::string& message) { self->Fail(Error(Code(code), message)); },
+          WithoutGil());
+
+  nb::class_<Shared<Channel>>(module, "Channel")
+      .def("__init__",
+           [](Shared<Channel>* self, size_t servers) { new (self) Shared<Channel>{Channel::Make(servers)}; })
+      .def(
+          "take",
+          [](Shared<Channel>& self) -> std::optional<Self> {
+            if (auto rpc = self->Take()) return Self{rpc};
+            return std::nullopt;
+          },
+          WithoutGil())
+      .def("check_process", [](Shared<Channel>& self) { self->CheckProcess(); })
+      .def("close", [](Shared<Channel>& self) { self->Close(); }, WithoutGil());
+}
+
+void BindTransport(nb::module_& module) {
+  using Self = Shared<Transport>;
+  nb::class_<Self>(module, "Transport")
+      .def_static("embedded",
+                  [](Shared<Table>& table) { return Self{MakeEmbeddedTransport(table.pointer)}; })
+      .def_static("remote",
+                  [](Shared<Channel>& channel, uint64_t id, const std::string& name, size_t width) {
+                    return Self{MakeRemoteTransport(channel.pointer, id, name, width)};
+                  })
+      .def("flush", [](Self& self) { self->Drain(), self->RaiseFailedPush(); }, WithoutGil())
+      .def("note_epoch", [](Self& self, uint64_t epoch) { self->NoteEpoch(epoch); })
+      .def_prop_ro("epoch", [](Self& self) { return self->epoch(); })
+      .def_prop_rw(
+          "steps", [](Self& self) { return self->steps.load(); },
+          [](Self& self, uint64_t steps) { self->steps = steps; });
+}
+
+}  // namespace
+
+void BindClient(nb::module_& module) {
+  BindChannel(module);
+  BindTransport(module);
+  using Self = Shared<TableClient>;
+  using PlainRate = std::pair<double, uint64_t>;
+  nb::class_<Self>(module, "TableClient")
+      .def("__init__",
+           [](Self* self, const std::string& name, const nb::dict& settings, Shared<Transport>& transport) {
+             new (self) Self{std::make_shared<TableClient>(name, ToSettings(settings), transport.pointer)};
+           })
+      .def("register", [](Self& self, uint64_t handle) { RegisterClient(handle, self.pointer); })
+      .def("set_policy",
+           [](Self& self, const nb::dict& settings, PlainRate rate, PlainRate wide) {
+             self->SetPolicy(ToSettings(settings), {float(rate.first), rate.second},
+                             {float(wide.first), wide.second});
+           })
+      .def("lookup", Lookup, WithoutGil())
+      .def("push", Push, WithoutGil())
+      .def("forget_prefetched", [](Self& self) { self->ForgetPrefetched(); }, WithoutGil())
+      .def_prop_ro("skipped_steps", [](Self& self) { return self->skipped_steps.load(); })
+      .def_prop_ro("prefetch_hits", [](Self& self) { return self->prefetch_hits.load(); });
+
+  module.def("set_attach", [](nb::callable attach) {
+    attach_in_python = attach.release().ptr();
+    SetAttach(AttachThroughPython);
+  });
+}
+
+}  // namespace tf_ps::python

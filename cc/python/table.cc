@@ -1,0 +1,132 @@
+// What a server needs: the table, its maintenance, and received requests.
+
+#include "cc/client/messages.h"
+#include "cc/python/bindings.h"
+#include "cc/table/publishing.h"
+#include "cc/table/records.h"
+#include "cc/table/retention.h"
+
+namespace tf_ps::python {
+namespace {
+
+using Self = Shared<Table>;
+
+// The bytes of the container that `produce()` returns, which runs without the GIL.
+template <class Produce>
+nb::bytes Pack(Produce produce) {
+  const auto values = [&] {
+    nb::gil_scoped_release released;
+    return produce();
+  }();
+  return nb::bytes(values.data(), values.size() * sizeof values[0]);
+}
+
+nb::dict Describe(Self& table, bool with_totals) {
+  const Stats stats = [&] {
+    nb::gil_scoped_release released;
+    return Measure(*table, with_totals);
+  }();
+  nb::dict out;
+  out["rows"] = stats.rows;
+  out["full_rows"] = stats.full_rows;
+  out["row_bytes"] = stats.row_bytes;
+  out["allocated_bytes"] = stats.allocated_bytes;
+  out["evicted_for_memory"] = stats.evicted_for_memory;
+  out["epoch"] = stats.epoch;
+  out["step"] = stats.step;
+  out["show"] = stats.show;
+  out["click"] = stats.click;
+  return out;
+}
+
+nb::tuple ScanRecords(Self& table, uint64_t epoch, uint64_t cursor, uint64_t end, size_t bytes,
+                      bool with_state, const Selection& selection) {
+  std::vector<uint64_t> withdrawn;
+  const nb::bytes records = Pack([&] {
+    const Table::View now = table->ViewOf(epoch, false);
+    std::string out;
+    out.reserve(bytes * 5 / 4);
+    const size_t limit = bytes / RecordBytes(*now.rules, with_state) + 1;
+    cursor = Scan(*now.rows, cursor, end, limit, [&](Row& row) {
+      if (Selects(selection, now.rules->settings.score, row, withdrawn)) {
+        AppendRecord(*now.rules, row, with_state, out);
+      }
+    });
+    return out;
+  });
+  return nb::make_tuple(records, cursor, Pack([&] { return withdrawn; }));
+}
+
+template <class Request>
+nb::class_<Request> BindRequest(nb::module_& module, const char* name) {
+  return nb::class_<Request>(module, name)
+      .def(
+          "__init__", [](Request* self, const nb::bytes& message) { new (self) Request(ViewOf(message)); },
+          nb::keep_alive<1, 2>())
+      .def_prop_ro("envelope", [](const Request& self) {
+        const Envelope& e = self.envelope;
+        const auto name = nb::steal(PyUnicode_DecodeUTF8(e.table_name.data(), e.table_name.size(), "replace"));
+        return nb::make_tuple(e.table_id, name, e.server, e.session, e.sequence, e.settled);
+      });
+}
+
+}  // namespace
+
+void BindTable(nb::module_& module) {
+  module.attr("END_OF_SCAN") = kEndOfScan;
+  nb::class_<Selection>(module, "Selection")
+      .def("__init__", [](Selection* self, int kind, double score, uint32_t days, double delta, double show) {
+        Require(kind >= 0 && kind <= int(Selection::Kind::kDelta), "unknown kind of selection");
+        new (self) Selection{Selection::Kind(kind), float(score), days, float(delta), show};
+      });
+
+  nb::class_<Self>(module, "Table")
+      .def("__init__",
+           [](Self* self, const std::string& name, const nb::dict& settings) {
+             new (self) Self{std::make_shared<Table>(name, ToSettings(settings))};
+           })
+      .def("set_policy",
+           [](Self& self, const nb::dict& fields) {
+             const Settings settings = ToSettings(fields);
+             nb::gil_scoped_release released;
+             self->SetPolicy(settings);
+             EnforceBudget(self->view(true));
+           })
+      .def("describe", Describe)
+      .def("check_epoch", [](Self& self, uint64_t epoch) { self->ViewOf(epoch, true); })
+      .def("reset", [](Self& self, uint64_t epoch, bool loading) { self->Reset(epoch, loading); }, WithoutGil())
+      .def("end_load", [](Self& self, bool complete, uint64_t step) { self->EndLoad(complete, step); }, WithoutGil())
+      .def("age", [](Self& self) { return Age(*self); }, WithoutGil())
+      .def("decay_and_evict", [](Self& self) { return DecayAndEvict(*self); }, WithoutGil())
+      .def("scan", ScanRecords)
+      .def("read",
+           [](Self& self, Keys keys, bool with_state) {
+             return Pack([&] { return ReadRecords(*self, keys.data(), keys.size(), with_state); });
+           })
+      .def("write",
+           [](Self& self, uint64_t epoch, const nb::bytes& records, bool with_state, int mode) {
+             Require(mode >= 0 && mode <= int(Write::kAssign), "unknown mode of writing");
+             const std::string_view bytes = ViewOf(records);
+             nb::gil_scoped_release released;
+             WriteRecords(self->ViewOf(epoch, Write(mode) == Write::kRestore), bytes.data(),
+                          bytes.size(), with_state, Write(mode));
+           })
+      .def(
+          "erase", [](Self& self, Keys keys) { return EraseKeys(*self, keys.data(), keys.size()); },
+          WithoutGil())
+      .def("begin_export", [](Self& self) { return Pack([&] { return BeginExport(*self); }); })
+      .def("commit_export", [](Self& self) { return CommitExport(*self); }, WithoutGil())
+      .def("pending_deletions", [](Self& self) { return Pack([&] { return PendingDeletions(*self); }); })
+      .def(
+          "add_pending_deletions",
+          [](Self& self, Keys keys) { AddPendingDeletions(*self, keys.data(), keys.size()); },
+          WithoutGil());
+
+  BindRequest<ReceivedPull>(module, "ReceivedPull")
+      .def("respond", [](const ReceivedPull& self, Self& table, uint32_t servers) {
+        return MakeBytes(self.ResponseSize(*table), [&](char* out) { self.Respond(*table, servers, out); });
+      });
+  BindRequest<ReceivedPush>(module, "ReceivedPush").def("apply", [](const ReceivedPush& self, Self& table, uint32_t servers) { self.Apply(*table, servers); }, WithoutGil());
+}
+
+}  // namespace tf_ps::python

@@ -1,0 +1,145 @@
+#ifndef CC_TABLE_KEY_INDEX_H_
+#define CC_TABLE_KEY_INDEX_H_
+
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "cc/table/hash.h"
+#include "cc/table/page_pool.h"
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+namespace tf_ps {
+
+// Maps a hash to row references. It holds no keys, only eight bits of each hash, so a lookup reads
+// one cache line here and then checks the key in the row that it was going to read anyway.
+//
+// Buckets are in the order of PositionOf(hash) at any size, which lets a scan resume after growth.
+class KeyIndex {
+ public:
+  static constexpr size_t kEntriesPerBucket = 10;  // on average, when it is full
+
+  explicit KeyIndex(PagePool& pool) : pool_(pool) {
+    while ((sizeof(Bucket) << page_shift_) < pool.page_bytes()) ++page_shift_;
+  }
+
+  bool full() const { return inserted_ >= bucket_count_ * kEntriesPerBucket; }
+
+  // Empties the index. If memory runs out, it stays as it was.
+  void Reset(size_t bucket_count) {
+    const size_t per_page = size_t{1} << page_shift_;
+    const size_t page_count = (bucket_count + per_page - 1) / per_page;
+    while (pages_.size() < page_count) pages_.push_back(pool_.Allocate());
+    for (; pages_.size() > page_count; pages_.pop_back()) pool_.Free(pages_.back());
+    for (size_t i = 0; i < page_count; ++i) {
+      std::memset(pages_[i], 0, std::min(per_page, bucket_count - i * per_page) * sizeof(Bucket));
+    }
+    bucket_count_ = bucket_count;
+    inserted_ = 0;
+  }
+
+  size_t bucket_count() const { return bucket_count_; }
+
+  void Prefetch(uint64_t hash) const { __builtin_prefetch(&At(Home(PositionOf(hash)))); }
+
+  // The likeliest reference for `hash`, or null. Only good for a prefetch.
+  const uint32_t* Guess(uint64_t hash) const {
+    const size_t home = Home(PositionOf(hash));
+    const Bucket& bucket = At(home);
+    if (const uint32_t matches = bucket.Match(Tag(hash))) {
+      return &bucket.refs[__builtin_ctz(matches)];
+    }
+    if (bucket.overflow & OverflowBit(hash)) __builtin_prefetch(&At(After(home)));
+    return nullptr;
+  }
+
+  // The entry whose reference `is_it` accepts, or null.
+  template <class IsIt>
+  uint32_t* Find(uint64_t hash, IsIt is_it) const {
+    size_t i = Home(PositionOf(hash));
+    for (size_t probes = 0; probes < bucket_count_; ++probes, i = After(i)) {
+      Bucket& bucket = At(i);
+      for (uint32_t matches = bucket.Match(Tag(hash)); matches; matches &= matches - 1) {
+        if (uint32_t* entry = &bucket.refs[__builtin_ctz(matches)]; is_it(*entry)) return entry;
+      }
+      if (!(bucket.overflow & OverflowBit(hash))) break;
+    }
+    return nullptr;
+  }
+
+  // The index must not be full.
+  void Insert(uint64_t hash, uint32_t ref) {
+    ++inserted_;
+    for (size_t i = Home(PositionOf(hash));; i = After(i)) {
+      Bucket& bucket = At(i);
+      if (const uint32_t vacant = bucket.Match(kVacant)) {
+        bucket.tags[__builtin_ctz(vacant)] = Tag(hash);
+        bucket.refs[__builtin_ctz(vacant)] = ref;
+        return;
+      }
+      bucket.overflow |= OverflowBit(hash);
+    }
+  }
+
+  // An erased entry counts towards full() until the next Reset, which also clears overflow bits.
+  void Erase(uint32_t* entry) {
+    auto* bucket = reinterpret_cast<Bucket*>(reinterpret_cast<uintptr_t>(entry) & ~uintptr_t{63});
+    bucket->tags[entry - bucket->refs] = kVacant;
+  }
+
+  // Calls `visit(ref)` once for every entry with a position in [first, last], and for some others.
+  template <class Visit>
+  void Scan(uint32_t first, uint32_t last, Visit visit) const {
+    const size_t homes = Home(last) - Home(first) + 1;
+    size_t i = Home(first);
+    for (size_t seen = 1; seen <= bucket_count_; ++seen, i = After(i)) {
+      const Bucket& bucket = At(i);
+      for (size_t slot = 0; slot < kSlots; ++slot) {
+        if (bucket.tags[slot] != kVacant) visit(bucket.refs[slot]);
+      }
+      if (seen >= homes && !bucket.overflow) break;
+    }
+  }
+
+ private:
+  static constexpr size_t kSlots = 12;
+  static constexpr uint8_t kVacant = 0;
+
+  struct alignas(64) Bucket {
+    uint8_t tags[kSlots];
+    uint32_t overflow;  // a Bloom filter of the hashes that found it full and went on
+    uint32_t refs[kSlots];
+
+    uint32_t Match(uint8_t tag) const {
+#ifdef __SSE2__
+      const __m128i all = _mm_load_si128(reinterpret_cast<const __m128i*>(this));
+      return _mm_movemask_epi8(_mm_cmpeq_epi8(all, _mm_set1_epi8(tag))) & ((1 << kSlots) - 1);
+#else
+      uint32_t matches = 0;
+      for (size_t slot = 0; slot < kSlots; ++slot) matches |= (tags[slot] == tag) << slot;
+      return matches;
+#endif
+    }
+  };
+  static_assert(sizeof(Bucket) == 64);
+
+  static uint8_t Tag(uint64_t hash) { return std::max<uint8_t>(hash >> 6, 1); }
+  static uint32_t OverflowBit(uint64_t hash) { return 1u << (hash >> 14 & 31); }
+  size_t Home(uint32_t position) const { return (position * uint64_t{bucket_count_}) >> 32; }
+  size_t After(size_t i) const { return i + 1 == bucket_count_ ? 0 : i + 1; }
+  Bucket& At(size_t i) const {
+    return reinterpret_cast<Bucket*>(pages_[i >> page_shift_])[i & ((1u << page_shift_) - 1)];
+  }
+
+  PagePool& pool_;
+  uint32_t page_shift_ = 0;
+  size_t bucket_count_ = 0, inserted_ = 0;
+  std::vector<char*> pages_;
+};
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_KEY_INDEX_H_

@@ -1,0 +1,140 @@
+#include "cc/table/parallel.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "cc/table/simd.h"
+
+namespace tf_ps {
+namespace {
+
+class Helpers {
+ public:
+  // Never destroyed: its threads may outlive main().
+  static Helpers*& Get() {
+    static Helpers* helpers = [] {
+      // A child must not inherit a shard that a helper had locked.
+      pthread_atfork([] { Get()->LockWhenIdle(); }, [] { Get()->mutex_.unlock(); },
+                     [] { Get() = new Helpers; });
+      return new Helpers;
+    }();
+    return helpers;
+  }
+
+  void Offer(std::function<void()> task) {
+    {
+      std::lock_guard lock(mutex_);
+      tasks_.push_back(std::move(task));
+      if (running_ + tasks_.size() > started_ && started_ + 1 < ThreadCount()) {
+        std::thread(&Helpers::Work, this).detach();
+        ++started_;
+      }
+    }
+    offered_.notify_one();
+  }
+
+ private:
+  void Work() {
+    pthread_setname_np(pthread_self(), "tf_ps_helper");
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      offered_.wait(lock, [&] { return !tasks_.empty(); });
+      std::function<void()> task = std::move(tasks_.front());
+      tasks_.pop_front();
+      ++running_;
+      lock.unlock();
+      std::exchange(task, nullptr)();
+      lock.lock();
+      if (--running_ == 0) idle_.notify_all();
+    }
+  }
+
+  void LockWhenIdle() {
+    std::unique_lock lock(mutex_);
+    idle_.wait(lock, [&] { return running_ == 0 && tasks_.empty(); });
+    lock.release();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable offered_, idle_;
+  std::deque<std::function<void()>> tasks_;
+  size_t started_ = 0, running_ = 0;
+};
+
+// Shared, because a helper may arrive after the loop has ended.
+struct Loop {
+  Loop(size_t count, const std::function<void(size_t)>& body) : count(count), body(body) {}
+
+  void Work() {
+    FlushSubnormals flush;
+    for (size_t i; (i = next.fetch_add(1)) < count;) {
+      try {
+        body(i);
+      } catch (...) {
+        std::lock_guard lock(mutex);
+        if (!error) error = std::current_exception();
+      }
+      if (done.fetch_add(1) + 1 == count) {
+        std::lock_guard lock(mutex);
+        finished.notify_one();
+      }
+    }
+  }
+
+  void Wait() {
+    // The last piece is usually microseconds from its end, and a sleep costs more than that.
+    for (int tries = 0; tries < 200 && done < count; ++tries) std::this_thread::yield();
+    std::unique_lock lock(mutex);
+    finished.wait(lock, [&] { return done == count; });
+    if (error) std::rethrow_exception(std::exchange(error, nullptr));
+  }
+
+  const size_t count;
+  const std::function<void(size_t)>& body;
+  std::atomic<size_t> next{0}, done{0};
+  std::mutex mutex;
+  std::condition_variable finished;
+  std::exception_ptr error;
+};
+
+}  // namespace
+
+size_t ThreadCount() {
+  static const size_t count = []() -> size_t {
+    if (const char* chosen = std::getenv("TF_PS_THREADS")) return std::max(1, std::atoi(chosen));
+    cpu_set_t allowed;
+    const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+    return std::clamp<int>(known ? CPU_COUNT(&allowed) : std::thread::hardware_concurrency(), 1, 16);
+  }();
+  return count;
+}
+
+void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& body) {
+  const size_t threads = share ? std::min(count, ThreadCount()) : 1;
+  if (threads <= 1) {
+    FlushSubnormals flush;
+    for (size_t i = 0; i < count; ++i) body(i);
+    return;
+  }
+  auto loop = std::make_shared<Loop>(count, body);
+  for (size_t i = 1; i < threads; ++i) Helpers::Get()->Offer([loop] { loop->Work(); });
+  loop->Work();
+  loop->Wait();
+}
+
+bool RunOnHelper(std::function<void()> task) {
+  if (ThreadCount() == 1) return false;
+  Helpers::Get()->Offer(std::move(task));
+  return true;
+}
+
+}  // namespace tf_ps

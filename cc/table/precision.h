@@ -1,0 +1,80 @@
+// Vectors stored in 16 bits.
+#ifndef CC_TABLE_PRECISION_H_
+#define CC_TABLE_PRECISION_H_
+
+#include <algorithm>
+
+#include "cc/table/hash.h"
+#include "cc/table/settings.h"
+#include "cc/table/simd.h"
+
+namespace tf_ps {
+
+// Each encoder takes 16 bits of `noise` and rounds up with the probability that keeps the mean
+// exact. kNearest in their place rounds to the nearest value.
+constexpr uint32_t kNearest = 0x8000;
+
+inline float FromBfloat16(uint16_t half) { return BitCast<float>(uint32_t{half} << 16); }
+
+inline uint16_t ToBfloat16(float value, uint32_t noise) {
+  const uint32_t bits = BitCast<uint32_t>(value);
+  const uint32_t magnitude = std::min((bits & 0x7FFFFFFF) + noise, 0x7F7FFFFFu);
+  return ((bits & 0x80000000) | magnitude) >> 16;
+}
+
+inline float FromFloat16(uint16_t half) {
+  const int32_t magnitude = half & 0x7FFF;
+  const uint32_t normal = (magnitude << 13) + (112 << 23);
+  const uint32_t subnormal = BitCast<uint32_t>(magnitude * 0x1p-24f);
+  return BitCast<float>((half & 0x8000u) << 16 | (magnitude < 0x400 ? subnormal : normal));
+}
+
+// Saturates at 65504.
+inline uint16_t ToFloat16(float value, uint32_t noise) {
+  const uint32_t bits = BitCast<uint32_t>(value);
+  const int32_t magnitude = std::min<int32_t>(bits & 0x7FFFFFFF, 0x477FE000);
+  constexpr int32_t kSmallestNormal = 113 << 23;
+  const int32_t normal = (magnitude - (112 << 23) + static_cast<int32_t>(noise >> 3)) >> 13;
+  const float small = BitCast<float>(std::min(magnitude, kSmallestNormal));
+  const int32_t subnormal = (static_cast<int32_t>(small * 0x1p40f) + noise) >> 16;
+  return (bits >> 16 & 0x8000) | (magnitude < kSmallestNormal ? subnormal : normal);
+}
+
+inline void LoadVector(Precision precision, const void* stored, size_t dim, float* __restrict out) {
+  const auto* halves = static_cast<const uint16_t*>(stored);
+  const auto* floats = static_cast<const float*>(stored);
+  if (precision == Precision::kFloat32) {
+    TF_PS_INDEPENDENT
+    for (size_t i = 0; i < dim; ++i) out[i] = floats[i];
+  } else if (precision == Precision::kFloat16) {
+    TF_PS_INDEPENDENT
+    for (size_t i = 0; i < dim; ++i) out[i] = FromFloat16(halves[i]);
+  } else {
+    TF_PS_INDEPENDENT
+    for (size_t i = 0; i < dim; ++i) out[i] = FromBfloat16(halves[i]);
+  }
+}
+
+// `noise(i)` gives the noise for the i-th value.
+template <class Noise>
+void StoreVector(Precision precision, const float* __restrict values, size_t dim, void* stored,
+                 Noise noise) {
+  auto* halves = static_cast<uint16_t*>(stored);
+  if (precision == Precision::kFloat32) {
+    std::memcpy(stored, values, dim * sizeof(float));
+  } else if (precision == Precision::kFloat16) {
+    TF_PS_INDEPENDENT
+    for (uint32_t i = 0; i < dim; ++i) halves[i] = ToFloat16(values[i], noise(i));
+  } else {
+    TF_PS_INDEPENDENT
+    for (uint32_t i = 0; i < dim; ++i) halves[i] = ToBfloat16(values[i], noise(i));
+  }
+}
+
+inline void StoreVector(Precision precision, const float* values, size_t dim, void* stored) {
+  StoreVector(precision, values, dim, stored, [](uint32_t) { return kNearest; });
+}
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_PRECISION_H_

@@ -1,0 +1,160 @@
+#include "cc/table/records.h"
+
+#include <cmath>
+
+#include "cc/table/retention.h"
+
+namespace tf_ps {
+namespace {
+
+constexpr size_t kUpdatesOffset = sizeof(Row), kWeightsOffset = kUpdatesOffset + 8;
+
+void CheckRecord(const Settings& settings, const char* record, Write mode) {
+  Row row;
+  std::memcpy(&row, record, sizeof row);
+  const uint64_t key = row.key;
+  Require(row.stage <= Stage::kFull, "the row of key ", key, " has an unknown stage");
+  Require(std::isfinite(row.show) && std::isfinite(row.click), "the counts of key ", key,
+          " are not finite");
+  if (mode != Write::kAssign) return;  // a saved table comes back as it was, even a diverged one
+  bool finite = true;
+  for (size_t i = 0; i < settings.width(); ++i) {
+    float weight;
+    std::memcpy(&weight, record + kWeightsOffset + 4 * i, 4);
+    finite &= std::isfinite(weight);
+  }
+  Require(finite, "the weights of key ", key, " are not finite");
+}
+
+void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, const char* record,
+                 bool with_state, Write mode, float* weights) {
+  const Settings& settings = rules.settings;
+  const RowLayout& layout = rules.layout;
+  Row given;
+  std::memcpy(&given, record, sizeof given);
+  const bool full = given.stage == Stage::kFull;
+  Row* row = shard.Find(hash, given.key);
+  if (!row) {
+    row = shard.Add(hash, given.key, full);
+  } else if (full != (row->stage == Stage::kFull)) {
+    row = shard.Resize(hash, given.key, full);
+  }
+  const uint8_t marks = mode == Write::kRestore ? given.marks & kStoredMarks
+                                                : (row->marks | kChanged | kRewritten) & ~kUntouched;
+  if (mode != Write::kAssign) *row = given;
+  row->stage = given.stage;
+  row->unseen_days = given.unseen_days;
+  row->marks = marks;
+
+  std::memcpy(weights, record + kWeightsOffset, 4 * settings.width());
+  if (settings.wide) rules.StartWide(*row, weights[0]);
+  if (full) rules.StartVector(*row, settings.dim, weights + settings.wide);
+  if (!with_state) return;
+  const char* state = record + kWeightsOffset + 4 * settings.width();
+  auto restore = [&](size_t offset, const char* from, size_t words) {
+    if (offset) std::memcpy(row->At<char>(offset), from, 4 * words);
+  };
+  restore(layout.wide_updates, record + kUpdatesOffset, 1);
+  restore(layout.wide_state, state, layout.wide_state_width);
+  if (!full) return;
+  restore(layout.vector_updates, record + kUpdatesOffset + 4, 1);
+  restore(layout.vector_state, state + 4 * layout.wide_state_width, layout.vector_state_width);
+}
+
+}  // namespace
+
+size_t RecordBytes(const Rules& rules, bool with_state) {
+  const size_t state = rules.layout.wide_state_width + rules.layout.vector_state_width;
+  return kWeightsOffset + 4 * (rules.settings.width() + (with_state ? state : 0));
+}
+
+void AppendRecord(const Rules& rules, Row& row, bool with_state, std::string& out) {
+  const Settings& settings = rules.settings;
+  const RowLayout& layout = rules.layout;
+  const size_t start = out.size();
+  out.resize(start + RecordBytes(rules, with_state));
+  Row* record = reinterpret_cast<Row*>(&out[start]);
+  *record = row;
+  record->marks &= kStoredMarks;
+  float* weights = record->At<float>(kWeightsOffset);
+  float* state = weights + settings.width();
+  auto copy = [&](void* to, size_t offset, size_t words) {
+    if (offset && with_state) std::memcpy(to, row.At<char>(offset), 4 * words);
+  };
+  if (settings.wide && row.stage != Stage::kCounted) {
+    weights[0] = *row.At<float>(layout.wide);
+    copy(record->At<char>(kUpdatesOffset), layout.wide_updates, 1);
+    copy(state, layout.wide_state, layout.wide_state_width);
+  }
+  if (row.stage == Stage::kFull) {
+    LoadVector(settings.precision, row.At<char>(layout.vector), settings.dim,
+               weights + settings.wide);
+    copy(record->At<char>(kUpdatesOffset + 4), layout.vector_updates, 1);
+    if (with_state) {
+      copy(state + layout.wide_state_width, layout.vector_state, layout.vector_state_width);
+    }
+  }
+}
+
+uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit, const std::function<void(Row&)>& visit) {
+  Require(cursor <= end && end <= kEndOfScan && limit > 0, "a scan's cursor or limit is out of range");
+  // A few thousand rows to a lock: requests wait little, and the rows are still cached when visited.
+  constexpr size_t kRowsPerLock = 2048;
+  for (size_t seen = 0; seen < limit && cursor < end;) {
+    Shard& shard = rows.shards[cursor >> 32];
+    std::lock_guard lock(shard.mutex);
+    const uint64_t first = static_cast<uint32_t>(cursor);
+    const uint64_t span = (uint64_t{std::min(limit - seen, kRowsPerLock)} << 32) / (shard.size() + 1);
+    const uint64_t last = std::min<uint64_t>(first + std::min(span, end - cursor - 1), ~0u);
+    const std::vector<Row*> found = shard.RowsBetween(first, last);
+    for (size_t i = 0; i < found.size(); ++i) {
+      if (i + 8 < found.size()) PrefetchBytes(found[i + 8], 192);
+      visit(*found[i]);
+    }
+    seen += found.size();
+    cursor += last - first + 1;
+  }
+  return cursor;
+}
+
+std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count, bool with_state) {
+  const Table::View now = table.view();
+  std::string out;
+  for (size_t i = 0; i < count; ++i) {
+    const uint64_t hash = Mix(keys[i]);
+    Shard& shard = now.rows->shards[ShardOf(hash)];
+    std::lock_guard lock(shard.mutex);
+    if (Row* row = shard.Find(hash, keys[i])) AppendRecord(*now.rules, *row, with_state, out);
+  }
+  return out;
+}
+
+void WriteRecords(const Table::View& now, const char* records, size_t bytes, bool with_state, Write mode) {
+  const Rules& rules = *now.rules;
+  const size_t stride = RecordBytes(rules, with_state);
+  Require(bytes % stride == 0, bytes, " bytes are not a whole number of records of ", stride);
+  for (size_t at = 0; at < bytes; at += stride) CheckRecord(rules.settings, records + at, mode);
+  auto write = [&](Shard& shard, const Probe* probes, size_t count) {
+    std::vector<float> weights(rules.settings.width());
+    auto record = [&](const Probe& probe) { return records + probe.position * stride; };
+    shard.Walk(
+        probes, count, rules.layout.full_bytes,
+        [&](const Probe& probe) { PrefetchBytes(record(probe), stride); },
+        [&](const Probe& probe) {
+          WriteRecord(rules, shard, probe.hash, record(probe), with_state, mode, weights.data());
+        });
+  };
+  now.rows->ForShardsOf(records, bytes / stride, stride, write);
+  EnforceBudget(now);
+}
+
+uint64_t EraseKeys(Table& table, const uint64_t* keys, size_t count) {
+  std::atomic<uint64_t> erased = 0;
+  table.view().rows->ForShardsOf(
+      keys, count, sizeof *keys, [&](Shard& shard, const Probe* probes, size_t n) {
+        for (size_t i = 0; i < n; ++i) erased += shard.Erase(keys[probes[i].position]);
+      });
+  return erased;
+}
+
+}  // namespace tf_ps

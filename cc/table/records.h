@@ -1,0 +1,43 @@
+// Whole rows, in and out, as records of one size:
+//
+//   Row | wide updates, vector updates: uint32 | weights: float[width] | wide state | vector state
+//
+// What a row has not earned is zeros. tf_ps/storage/records.py has the same layout.
+#ifndef CC_TABLE_RECORDS_H_
+#define CC_TABLE_RECORDS_H_
+
+#include <string>
+
+#include "cc/table/table.h"
+
+namespace tf_ps {
+
+// Without `with_state` a record ends after its weights.
+size_t RecordBytes(const Rules& rules, bool with_state);
+
+void AppendRecord(const Rules& rules, Row& row, bool with_state, std::string& out);
+
+constexpr uint64_t kEndOfScan = uint64_t{kShards} << 32;
+
+// Calls `visit` for about `limit` rows from `cursor` towards `end`, with their shard locked, and returns the
+// next cursor. From 0 to kEndOfScan it sees each key that stays in the table exactly once.
+uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit, const std::function<void(Row&)>& visit);
+
+// The records of those `keys` that have a row.
+std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count, bool with_state);
+
+enum class Write {
+  kRestore,  // the row becomes the record, marks and all
+  kMerge,    // the same, but the table's own serving copy is still to learn of it
+  kAssign,   // only the weights are taken; counts stay
+};
+
+// Records without state get fresh state. Throws, and changes nothing, if one is malformed.
+void WriteRecords(const Table::View& now, const char* records, size_t bytes, bool with_state, Write mode);
+
+// Returns how many of `keys` had a row.
+uint64_t EraseKeys(Table& table, const uint64_t* keys, size_t count);
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_RECORDS_H_

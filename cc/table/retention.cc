@@ -1,0 +1,101 @@
+#include "cc/table/retention.h"
+
+#include <algorithm>
+
+namespace tf_ps {
+namespace {
+
+// Rows go in this order: by score, then the longest unseen, then by lot.
+uint64_t Worth(const Settings& settings, const Row& row, uint64_t round) {
+  const uint32_t bits = BitCast<uint32_t>(settings.score.Of(row.show, row.click));
+  const uint64_t score = bits >> 31 ? ~bits : bits | 1u << 31;
+  const uint64_t recency = 255 - std::min<uint64_t>(row.unseen_days, 255);
+  return score << 32 | recency << 24 | Draw(Purpose::kEviction, settings.seed, row.key, round) >> 40;
+}
+
+// The worth up to which rows must go to free `share` of the bytes. Exact for a small table, and from
+// a sample for a large one.
+uint64_t Cutoff(const Table::View& table, double share, uint64_t round) {
+  constexpr size_t kSampledPerShard = 2048;
+  const RowLayout& layout = table.rules->layout;
+  std::vector<std::pair<uint64_t, size_t>> sample;
+  double sampled_bytes = 0;
+  table.rows->ForEachShard([&](const Shard& shard) {
+    const double part = std::min(1.0, kSampledPerShard / (shard.size() + 1.0));
+    for (const Row* row : shard.RowsBetween(0, static_cast<uint32_t>(part * ~0u))) {
+      const size_t bytes = row->stage == Stage::kFull ? layout.full_bytes : layout.short_bytes;
+      sample.emplace_back(Worth(table.rules->settings, *row, round), bytes);
+      sampled_bytes += bytes;
+    }
+  });
+  std::sort(sample.begin(), sample.end());
+  double to_free = share * sampled_bytes;
+  for (const auto& [worth, bytes] : sample) {
+    if ((to_free -= bytes) <= 0) return worth;
+  }
+  return ~uint64_t{0};
+}
+
+}  // namespace
+
+Stats Measure(const Table& table, bool with_totals) {
+  const auto rows = table.view(true).rows;
+  Stats stats;
+  rows->ForEachShard([&](const Shard& shard) {
+    stats.rows += shard.size();
+    stats.full_rows += shard.full_rows();
+    stats.row_bytes += shard.bytes();
+    if (!with_totals) return;
+    shard.ForEach([&](const Row& row) {
+      stats.show += row.show;
+      stats.click += row.click;
+    });
+  });
+  stats.allocated_bytes = rows->pool.bytes_handed_out();
+  stats.evicted_for_memory = rows->evicted_for_memory;
+  stats.epoch = rows->epoch;
+  stats.step = rows->step;
+  return stats;
+}
+
+void Age(Table& table) {
+  table.view().rows->ForEachShard([](Shard& shard) {
+    shard.ForEach([](Row& row) { row.unseen_days += row.unseen_days != 0xFFFF; });
+  });
+}
+
+uint64_t DecayAndEvict(Table& table) {
+  const Table::View now = table.view();
+  const Settings& settings = now.rules->settings;
+  const Retention& retention = settings.retention;
+  uint64_t evicted = 0;
+  now.rows->ForEachShard([&](Shard& shard) {
+    evicted += shard.Sweep([&](Row& row) {
+      if (retention.decay != 1) {
+        row.show *= retention.decay;
+        row.click *= retention.decay;
+        row.marks = (row.marks | kChanged) & ~kUntouched;
+      }
+      return settings.score.Of(row.show, row.click) >= retention.min_score &&
+             row.unseen_days <= retention.max_unseen_days;
+    });
+  });
+  return evicted;
+}
+
+void EnforceBudget(const Table::View& table) {
+  const Settings& settings = table.rules->settings;
+  const uint64_t budget = settings.retention.max_bytes;
+  if (budget == Retention().max_bytes || table.rows->bytes() <= budget) return;
+  std::lock_guard lock(table.rows->eviction);
+  for (size_t bytes; (bytes = table.rows->bytes()) > budget;) {
+    const uint64_t round = table.rows->evicted_for_memory;
+    const uint64_t cutoff = Cutoff(table, 1 - 0.9 * budget / bytes, round);
+    table.rows->ForEachShard([&](Shard& shard) {
+      table.rows->evicted_for_memory +=
+          shard.Sweep([&](const Row& row) { return Worth(settings, row, round) > cutoff; });
+    });
+  }
+}
+
+}  // namespace tf_ps

@@ -1,0 +1,28 @@
+// Keeping a table bounded, and saying how large it is. Each pass locks one shard at a time.
+#ifndef CC_TABLE_RETENTION_H_
+#define CC_TABLE_RETENTION_H_
+
+#include "cc/table/table.h"
+
+namespace tf_ps {
+
+struct Stats {
+  uint64_t rows = 0, full_rows = 0, row_bytes = 0, allocated_bytes = 0, evicted_for_memory = 0;
+  uint64_t epoch = 0, step = 0;
+  double show = 0, click = 0;  // only `with_totals`, which reads every row
+};
+
+Stats Measure(const Table& table, bool with_totals);
+
+// Every row has gone unseen for one more day.
+void Age(Table& table);
+
+// Decays the counts, evicts by score and by unseen days, and returns the number evicted.
+uint64_t DecayAndEvict(Table& table);
+
+// If the rows outgrow their budget, evicts the lowest scores until a tenth of it is free.
+void EnforceBudget(const Table::View& table);
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_RETENTION_H_

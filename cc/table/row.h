@@ -1,0 +1,74 @@
+// The bytes of a row.
+//
+//   short: header | wide update count | wide weight | its state
+//   full:  the same | vector | its state | its update count
+//
+// A part that the schema does not need takes no room.
+#ifndef CC_TABLE_ROW_H_
+#define CC_TABLE_ROW_H_
+
+#include <utility>
+
+#include "cc/table/settings.h"
+
+namespace tf_ps {
+
+// What a key has earned. Checkpoints hold these numbers.
+enum class Stage : uint8_t { kCounted = 0, kWide = 1, kFull = 2, kFree = 0xFF };
+
+// The first three are stored in checkpoints. The others last for one export.
+enum Mark : uint8_t {
+  kPublished = 1,  // serving has this key
+  kChanged = 2,    // since it was last published
+  kRewritten = 4,  // by assign or copy: the next delta takes it whatever its delta score
+  kStoredMarks = 7,
+  kExported = 8,
+  kUntouched = 16,  // since it was exported
+  kWithdrawn = 32,
+};
+
+#pragma pack(push, 4)
+struct Row {
+  uint64_t key;
+  double show, click;  // a float would stop counting at 2^24
+  float delta_score;
+  int32_t slot;
+  uint16_t unseen_days;
+  Stage stage;
+  uint8_t marks;
+
+  template <class T>
+  T* At(size_t offset) {
+    return reinterpret_cast<T*>(reinterpret_cast<char*>(this) + offset);
+  }
+};
+#pragma pack(pop)
+static_assert(sizeof(Row) == 36);
+
+struct RowLayout {
+  explicit RowLayout(const Settings& s)
+      : wide_state_width(s.wide_optimizer.StateWidth(s.wide)),
+        vector_state_width(s.optimizer.StateWidth(s.dim)) {
+    constexpr auto kAdam = OptimizerSettings::Kind::kAdam;
+    size_t end = sizeof(Row);
+    auto take = [&](size_t bytes) { return std::exchange(end, end + (bytes + 3) / 4 * 4); };
+    // Two counts, because a vector that is admitted late starts its bias correction then.
+    if (s.wide && s.wide_optimizer.kind == kAdam) wide_updates = take(4);
+    wide = take(4 * s.wide);
+    wide_state = take(4 * wide_state_width);
+    short_bytes = end;
+    vector = take(s.dim * (s.precision == Precision::kFloat32 ? 4 : 2));
+    vector_state = take(4 * vector_state_width);
+    if (s.optimizer.kind == kAdam) vector_updates = take(4);
+    full_bytes = end;
+  }
+
+  size_t wide_state_width, vector_state_width;
+  size_t wide_updates = 0, vector_updates = 0;  // offsets, or 0 where there is no count
+  size_t wide, wide_state, vector, vector_state;
+  size_t short_bytes, full_bytes;
+};
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_ROW_H_

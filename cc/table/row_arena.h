@@ -1,0 +1,98 @@
+#ifndef CC_TABLE_ROW_ARENA_H_
+#define CC_TABLE_ROW_ARENA_H_
+
+#include <cstring>
+#include <vector>
+
+#include "cc/table/error.h"
+#include "cc/table/page_pool.h"
+#include "cc/table/row.h"
+
+namespace tf_ps {
+
+// Rows of one size, named by 31-bit references. A row moves only in Compact().
+class RowArena {
+ public:
+  RowArena(PagePool& pool, size_t row_bytes)
+      : pool_(pool), row_bytes_(row_bytes), rows_per_page_(pool.page_bytes() / row_bytes) {
+    while ((1u << slot_bits_) < rows_per_page_) ++slot_bits_;
+  }
+
+  size_t size() const { return size_; }
+  size_t bytes() const { return size_ * row_bytes_; }
+
+  Row* Get(uint32_t ref) const {
+    const uint32_t slot = ref & ((1u << slot_bits_) - 1);
+    return reinterpret_cast<Row*>(pages_[ref >> slot_bits_] + slot * row_bytes_);
+  }
+
+  uint32_t Allocate() {
+    uint32_t ref = first_free_;
+    if (ref != kNone) {
+      first_free_ = Get(ref)->key;
+    } else {
+      if (end_ >> slot_bits_ == pages_.size()) AddPage();
+      ref = std::exchange(end_, Next(end_));
+      // The next rows will be wanted soon, and the hardware does not follow 64 such streams.
+      __builtin_prefetch(Get(ref)->At<char>(0) + 4 * row_bytes_, 1);
+    }
+    ++size_;
+    return ref;
+  }
+
+  void Free(uint32_t ref) {
+    Get(ref)->stage = Stage::kFree;
+    Get(ref)->key = std::exchange(first_free_, ref);
+    --size_;
+  }
+
+  // Calls `visit(row, ref)` for every row.
+  template <class Visit>
+  void ForEach(Visit visit) const {
+    for (uint32_t ref = 0; ref != end_; ref = Next(ref)) {
+      if (Row* row = Get(ref); row->stage != Stage::kFree) visit(*row, ref);
+    }
+  }
+
+  // Drops the rows that `keep(row)` refuses, closes the gaps and gives spare pages back.
+  template <class Keep>
+  void Compact(Keep keep) {
+    uint32_t end = 0;
+    size_ = 0;
+    ForEach([&](Row& row, uint32_t ref) {
+      if (!keep(row)) return;
+      if (ref != end) std::memcpy(Get(end), &row, row_bytes_);
+      end = Next(end);
+      ++size_;
+    });
+    end_ = end;
+    first_free_ = kNone;
+    for (; pages_.size() * rows_per_page_ >= size_ + rows_per_page_; pages_.pop_back()) {
+      pool_.Free(pages_.back());
+    }
+  }
+
+ private:
+  static constexpr uint32_t kNone = ~0u;
+
+  uint32_t Next(uint32_t ref) const {
+    const uint32_t mask = (1u << slot_bits_) - 1;
+    return (ref & mask) + 1 == rows_per_page_ ? (ref | mask) + 1 : ref + 1;
+  }
+
+  __attribute__((noinline)) void AddPage() {
+    if (end_ >> 31) Fail(Code::kResourceExhausted, "the table is full; use more servers");
+    pages_.push_back(pool_.Allocate());
+  }
+
+  PagePool& pool_;
+  const size_t row_bytes_;
+  const uint32_t rows_per_page_;
+  uint32_t slot_bits_ = 0, end_ = 0, first_free_ = kNone;
+  size_t size_ = 0;
+  std::vector<char*> pages_;
+};
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_ROW_ARENA_H_

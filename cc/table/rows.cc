@@ -1,0 +1,53 @@
+#include "cc/table/rows.h"
+
+#include <array>
+#include <memory>
+
+#include "cc/table/parallel.h"
+
+namespace tf_ps {
+namespace {
+
+// Below this, waking a helper costs more than it saves.
+constexpr size_t kKeysWorthSharing = 4096;
+
+}  // namespace
+
+Rows::Rows(const RowLayout& layout, uint64_t epoch) : epoch(epoch), pool(layout.full_bytes) {
+  for (size_t i = 0; i < kShards; ++i) shards.emplace_back(pool, layout, i);
+}
+
+void Rows::ForShardsOf(const void* keys, size_t count, size_t stride, const Visit& visit) {
+  auto hash_of = [&](size_t i) {
+    uint64_t key;
+    std::memcpy(&key, static_cast<const char*>(keys) + i * stride, sizeof key);
+    return Mix(key);
+  };
+  // A counting sort by shard: each lock is then taken once.
+  std::array<size_t, kShards + 1> starts{};
+  for (size_t i = 0; i < count; ++i) ++starts[ShardOf(hash_of(i)) + 1];
+  for (size_t shard = 0; shard < kShards; ++shard) starts[shard + 1] += starts[shard];
+  const std::unique_ptr<Probe[]> probes(new Probe[count]);
+  auto next = starts;
+  for (size_t i = 0; i < count; ++i) {
+    const uint64_t hash = hash_of(i);
+    probes[next[ShardOf(hash)]++] = {hash, i};
+  }
+
+  // Requests start at different shards, or they would queue behind each other all the way.
+  const size_t first = count ? ShardOf(hash_of(count - 1)) : 0;
+  ParallelFor(kShards, count >= kKeysWorthSharing, [&](size_t turn) {
+    const size_t shard = (first + turn) % kShards;
+    if (starts[shard] == starts[shard + 1]) return;
+    std::lock_guard lock(shards[shard].mutex);
+    visit(shards[shard], &probes[starts[shard]], starts[shard + 1] - starts[shard]);
+  });
+}
+
+size_t Rows::bytes() {
+  size_t total = 0;
+  ForEachShard([&](const Shard& shard) { total += shard.bytes(); });
+  return total;
+}
+
+}  // namespace tf_ps

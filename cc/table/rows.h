@@ -1,0 +1,90 @@
+// What a table consists of at one moment.
+#ifndef CC_TABLE_ROWS_H_
+#define CC_TABLE_ROWS_H_
+
+#include <atomic>
+#include <deque>
+#include <functional>
+
+#include "cc/table/initializer.h"
+#include "cc/table/optimizer.h"
+#include "cc/table/precision.h"
+#include "cc/table/shard.h"
+
+namespace tf_ps {
+
+// The settings, and what follows from them. A change of policy makes a new one.
+struct Rules {
+  explicit Rules(const Settings& settings)
+      : settings(settings),
+        layout(settings),
+        optimizer(settings.optimizer, settings.dim),
+        wide_optimizer(settings.wide_optimizer, settings.wide) {}
+
+  float InitialWide(uint64_t key) const {
+    float weight;
+    Initialize(settings.wide_initializer, Purpose::kWide, settings.seed, key, 1, &weight);
+    return weight;
+  }
+
+  // As it is stored, so that a key reads the same before and after its row is made.
+  void InitialVector(uint64_t key, size_t dim, float* out) const {
+    Initialize(settings.initializer, Purpose::kVector, settings.seed, key, dim, out);
+    if (settings.precision == Precision::kFloat16) {
+      for (size_t i = 0; i < dim; ++i) out[i] = FromFloat16(ToFloat16(out[i], kNearest));
+    } else if (settings.precision == Precision::kBfloat16) {
+      for (size_t i = 0; i < dim; ++i) out[i] = FromBfloat16(ToBfloat16(out[i], kNearest));
+    }
+  }
+
+  // Set a part's weights, with fresh optimiser state.
+  void StartWide(Row& row, float weight) const {
+    *row.At<float>(layout.wide) = weight;
+    wide_optimizer.InitializeState(row.At<float>(layout.wide_state));
+    if (layout.wide_updates) *row.At<uint32_t>(layout.wide_updates) = 0;
+  }
+  void StartVector(Row& row, size_t dim, const float* weights) const {
+    StoreVector(settings.precision, weights, dim, row.At<char>(layout.vector));
+    optimizer.InitializeState(row.At<float>(layout.vector_state));
+    if (layout.vector_updates) *row.At<uint32_t>(layout.vector_updates) = 0;
+  }
+
+  const Settings settings;
+  const RowLayout layout;
+  const Optimizer optimizer, wide_optimizer;
+};
+
+// The rows of one epoch. `clear` and `load` start a new one, and a request that is under way
+// finishes on the old, so no request needs a lock on the whole table.
+class Rows {
+ public:
+  using Visit = std::function<void(Shard&, const Probe* probes, size_t count)>;
+
+  Rows(const RowLayout& layout, uint64_t epoch);
+
+  // Calls `visit` with each shard locked and the keys that belong there, in the order given. Large
+  // requests use several threads. `keys` are `stride` bytes apart.
+  void ForShardsOf(const void* keys, size_t count, size_t stride, const Visit& visit);
+
+  // Calls `visit` with each shard locked, one at a time.
+  template <class VisitShard>
+  void ForEachShard(VisitShard visit) {
+    for (Shard& shard : shards) {
+      std::lock_guard lock(shard.mutex);
+      visit(shard);
+    }
+  }
+
+  size_t bytes();
+
+  const uint64_t epoch;
+  PagePool pool;
+  std::deque<Shard> shards;
+  std::atomic<uint64_t> step{0};  // the highest that a push has carried
+  std::atomic<uint64_t> evicted_for_memory{0};
+  std::mutex eviction;
+};
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_ROWS_H_

@@ -1,0 +1,71 @@
+#include "cc/table/shard.h"
+
+#include <cmath>
+
+namespace tf_ps {
+
+Shard::Shard(PagePool& pool, const RowLayout& layout, size_t number)
+    : index_(pool),
+      short_(pool, layout.short_bytes),
+      full_(pool, layout.full_bytes),
+      short_bytes_(layout.short_bytes),
+      number_(number) {
+  RebuildIndex(0);
+}
+
+Row* Shard::Resize(uint64_t hash, uint64_t key, bool full) {
+  uint32_t* entry = Entry(hash, key);
+  const uint32_t moved = Allocate(full);
+  std::memcpy(Get(moved), Get(*entry), short_bytes_);
+  Free(std::exchange(*entry, moved));
+  return Get(moved);
+}
+
+bool Shard::Erase(uint64_t key) {
+  uint32_t* entry = Entry(Mix(key), key);
+  if (!entry) return false;
+  NoteDeletion(*Get(*entry));
+  Free(*entry);
+  index_.Erase(entry);
+  return true;
+}
+
+std::vector<Row*> Shard::RowsBetween(uint32_t first, uint32_t last) const {
+  std::vector<Row*> rows;
+  index_.Scan(first, last, [&](uint32_t ref) { rows.push_back(Get(ref)); });
+  size_t kept = 0;
+  for (size_t i = 0; i < rows.size(); ++i) {
+    if (i + 16 < rows.size()) __builtin_prefetch(rows[i + 16]);
+    const uint32_t position = PositionOf(Mix(rows[i]->key));
+    if (first <= position && position <= last) rows[kept++] = rows[i];
+  }
+  rows.resize(kept);
+  return rows;
+}
+
+// Takes the largest size of this shard's series that `capacity` rows would fill.
+//
+// Sizes double, and each shard's series starts a 64th of an octave above the last one's. Shards fill
+// at the same pace, so with one series they would all grow in the same step; this way they take
+// turns, and the table's bytes per key stay level.
+void Shard::RebuildIndex(size_t capacity) {
+  auto buckets = static_cast<size_t>(16 * std::exp2(static_cast<double>(number_) / kShards));
+  auto room = [&] { return buckets * KeyIndex::kEntriesPerBucket; };
+  while (2 * room() <= capacity || room() < size()) buckets *= 2;
+  index_.Reset(buckets);
+
+  constexpr size_t kLead = 16;
+  std::pair<uint64_t, uint32_t> waiting[kLead];
+  size_t count = 0;
+  auto insert = [&](size_t i) { index_.Insert(waiting[i % kLead].first, waiting[i % kLead].second); };
+  for (const uint32_t bit : {0u, kFullBit}) {
+    (bit ? full_ : short_).ForEach([&](const Row& row, uint32_t ref) {
+      if (count >= kLead) insert(count);
+      waiting[count++ % kLead] = {Mix(row.key), ref | bit};
+      index_.Prefetch(Mix(row.key));
+    });
+  }
+  for (size_t i = count - std::min(count, kLead); i < count; ++i) insert(i);
+}
+
+}  // namespace tf_ps

@@ -1,0 +1,116 @@
+#ifndef CC_TABLE_SHARD_H_
+#define CC_TABLE_SHARD_H_
+
+#include <mutex>
+#include <vector>
+
+#include "cc/table/key_index.h"
+#include "cc/table/row_arena.h"
+#include "cc/table/simd.h"
+
+namespace tf_ps {
+
+// A key of a request: its hash, and its place there.
+struct Probe {
+  uint64_t hash;
+  size_t position;
+};
+
+// The rows of one 64th of a table's keys. Callers hold `mutex` around every use.
+class alignas(64) Shard {
+ public:
+  Shard(PagePool& pool, const RowLayout& layout, size_t number);
+
+  size_t size() const { return short_.size() + full_.size(); }
+  size_t full_rows() const { return full_.size(); }
+  size_t bytes() const { return short_.bytes() + full_.bytes(); }
+
+  Row* Find(uint64_t hash, uint64_t key) const {
+    const uint32_t* entry = Entry(hash, key);
+    return entry ? Get(*entry) : nullptr;
+  }
+
+  // Calls `visit(probe)` for each probe in turn, having fetched its bucket and the first `bytes` of
+  // its row into the cache. `soon(probe)` can fetch more.
+  template <class Soon, class Visit>
+  void Walk(const Probe* probes, size_t count, size_t bytes, Soon soon, Visit visit) const {
+    constexpr size_t kLead = 12;
+    for (size_t i = 0; i < count + 2 * kLead; ++i) {
+      if (i < count) index_.Prefetch(probes[i].hash);
+      if (i - kLead < count) {
+        if (const uint32_t* ref = index_.Guess(probes[i - kLead].hash)) {
+          PrefetchBytes(Get(*ref), *ref & kFullBit ? bytes : short_bytes_);
+        }
+        soon(probes[i - kLead]);
+      }
+      if (i >= 2 * kLead) visit(probes[i - 2 * kLead]);
+    }
+  }
+
+  // A new row of stage kCounted, with room for a vector if `full`. The key must be absent.
+  Row* Add(uint64_t hash, uint64_t key, bool full) {
+    if (index_.full()) RebuildIndex(size() * 5 / 2);
+    const uint32_t ref = Allocate(full);
+    index_.Insert(hash, ref);
+    *Get(ref) = Row{key, 0, 0, 0, -1, 0, Stage::kCounted, 0};
+    return Get(ref);
+  }
+
+  // Moves a row into or out of room for a vector, and returns its new place.
+  Row* Resize(uint64_t hash, uint64_t key, bool full);
+
+  bool Erase(uint64_t key);
+
+  template <class Visit>
+  void ForEach(Visit visit) const {
+    for (const RowArena* arena : {&short_, &full_}) {
+      arena->ForEach([&](Row& row, uint32_t) { visit(row); });
+    }
+  }
+
+  // The rows whose position is in [first, last]. Ranges that tile give each key once, whatever
+  // happens to the shard between the calls.
+  std::vector<Row*> RowsBetween(uint32_t first, uint32_t last) const;
+
+  // Evicts the rows that `keep(row)` refuses, and returns their number.
+  template <class Keep>
+  size_t Sweep(Keep keep) {
+    const size_t before = size();
+    for (RowArena* arena : {&short_, &full_}) {
+      arena->Compact([&](Row& row) {
+        const bool kept = keep(row);
+        if (!kept) NoteDeletion(row);
+        return kept;
+      });
+    }
+    // Never larger than it is: with the rows moved, a failed allocation could not be undone.
+    RebuildIndex(std::min(2 * size(), index_.bucket_count() * KeyIndex::kEntriesPerBucket));
+    return before - size();
+  }
+
+  mutable std::mutex mutex;
+  std::vector<uint64_t> deletions;  // of keys that serving still has
+  size_t deletions_in_export = 0;   // how many of them, from the front
+
+ private:
+  static constexpr uint32_t kFullBit = 1u << 31;
+
+  Row* Get(uint32_t ref) const { return (ref & kFullBit ? full_ : short_).Get(ref & ~kFullBit); }
+  uint32_t Allocate(bool full) { return full ? full_.Allocate() | kFullBit : short_.Allocate(); }
+  void Free(uint32_t ref) { (ref & kFullBit ? full_ : short_).Free(ref & ~kFullBit); }
+  uint32_t* Entry(uint64_t hash, uint64_t key) const {
+    return index_.Find(hash, [&](uint32_t ref) { return Get(ref)->key == key; });
+  }
+  void NoteDeletion(const Row& row) {
+    if (row.marks & (kPublished | kExported)) deletions.push_back(uint64_t{row.key});
+  }
+  __attribute__((noinline)) void RebuildIndex(size_t capacity);
+
+  KeyIndex index_;
+  RowArena short_, full_;
+  size_t short_bytes_, number_;
+};
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_SHARD_H_

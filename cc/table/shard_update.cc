@@ -1,0 +1,131 @@
+#include "cc/table/shard_update.h"
+
+#include "cc/table/admission.h"
+
+namespace tf_ps {
+namespace {
+
+// Collects rows, so that the optimisers run in tight loops over a few that are still in the cache.
+class Batch {
+ public:
+  Batch(const Rules& rules, const UpdateHeader& header)
+      : rules_(rules),
+        layout_(rules.layout),
+        header_(header),
+        dim_(rules.settings.dim),
+        precision_(rules.settings.precision),
+        decoded_(precision_ == Precision::kFloat32 ? 0 : kRows * dim_) {}
+
+  void AddWide(Row& row, const float* gradient, float show) {
+    wides_[wide_count_++] = {row.At<float>(layout_.wide), row.At<float>(layout_.wide_state),
+                             gradient, show, CountUpdate(row, layout_.wide_updates)};
+  }
+
+  void AddVector(Row& row, const float* gradient, float show) {
+    float* weights = row.At<float>(layout_.vector);
+    if (precision_ != Precision::kFloat32) {
+      weights = &decoded_[vector_count_ * dim_];
+      LoadVector(precision_, row.At<char>(layout_.vector), dim_, weights);
+      rows_[vector_count_] = &row;
+    }
+    vectors_[vector_count_++] = {weights, row.At<float>(layout_.vector_state), gradient, show,
+                                 CountUpdate(row, layout_.vector_updates)};
+  }
+
+  bool full() const { return wide_count_ == kRows || vector_count_ == kRows; }
+
+  __attribute__((noinline)) void Apply() {
+    rules_.wide_optimizer.Apply(header_.wide_learning_rate, wides_, wide_count_);
+    rules_.optimizer.Apply(header_.learning_rate, vectors_, vector_count_);
+    if (precision_ != Precision::kFloat32) Vectorised(dim_, [&](size_t dim) { Encode(dim); });
+    wide_count_ = vector_count_ = 0;
+  }
+
+ private:
+  static constexpr size_t kRows = 16;
+
+  static uint32_t CountUpdate(Row& row, size_t offset) {
+    if (offset == 0) return 0;
+    uint32_t& updates = *row.At<uint32_t>(offset);
+    return updates += updates != ~0u;
+  }
+
+  void Encode(size_t dim) {
+    for (size_t i = 0; i < vector_count_; ++i) {
+      Row& row = *rows_[i];
+      const uint64_t draw = Draw(Purpose::kRounding, rules_.settings.seed, row.key, header_.step);
+      StoreVector(precision_, vectors_[i].weights, dim, row.At<char>(layout_.vector),
+                  [&](uint32_t j) { return Expand(draw, j) >> 16; });
+    }
+  }
+
+  const Rules& rules_;
+  const RowLayout layout_;
+  const UpdateHeader header_;
+  const size_t dim_;
+  const Precision precision_;
+  std::vector<float> decoded_;
+  RowUpdate wides_[kRows], vectors_[kRows];
+  Row* rows_[kRows];
+  size_t wide_count_ = 0, vector_count_ = 0;
+};
+
+}  // namespace
+
+void UpdateShard(const Rules& rules, const Update& update, Shard& shard, const Probe* probes,
+                 size_t count) {
+  const Settings& settings = rules.settings;
+  const size_t width = settings.width();
+  Batch batch(rules, update.header);
+  std::vector<float> initial(settings.dim);
+
+  auto soon = [&](const Probe& probe) {
+    __builtin_prefetch(update.keys + probe.position);
+    __builtin_prefetch(update.counts + 2 * probe.position);
+    if (update.gradients) PrefetchBytes(update.gradients + probe.position * width, 4 * width);
+  };
+  auto visit = [&](const Probe& probe) {
+    const size_t i = probe.position;
+    const uint64_t key = update.keys[i];
+    const float show = update.counts[2 * i], click = update.counts[2 * i + 1];
+    Row* row = shard.Find(probe.hash, key);
+    bool trains_vector = true;
+    if (!row || row->stage != Stage::kFull) {
+      if (!row && !DeservesRow(settings, key, show, update.header.step)) return;
+      const Stage earned = row ? EarnedStage(settings, row->show + show, row->click + click)
+                               : EarnedStage(settings, show, click);
+      if (!row) {
+        row = shard.Add(probe.hash, key, earned == Stage::kFull);
+      } else if (earned == Stage::kFull) {
+        batch.Apply();  // it may point into the row that is about to move
+        row = shard.Resize(probe.hash, key, true);
+      }
+      if (settings.wide && row->stage == Stage::kCounted && earned != Stage::kCounted) {
+        rules.StartWide(*row, rules.InitialWide(key));
+      }
+      if (earned == Stage::kFull) {
+        rules.InitialVector(key, settings.dim, initial.data());
+        rules.StartVector(*row, settings.dim, initial.data());
+      }
+      row->stage = std::max(row->stage, earned);
+      // Paddle's rule: the push that earns the vector only initialises it.
+      trains_vector = earned == Stage::kFull && settings.admission.kind != Admission::Kind::kScore;
+    }
+    row->show += show;
+    row->click += click;
+    row->delta_score += settings.score.Of(show, click);
+    row->unseen_days = 0;
+    row->marks = (row->marks | kChanged) & ~kUntouched;
+    if (update.slots) row->slot = update.slots[i];
+
+    if (!update.gradients || row->stage == Stage::kCounted) return;
+    const float* gradient = update.gradients + i * width;
+    if (settings.wide) batch.AddWide(*row, gradient, show);
+    if (trains_vector) batch.AddVector(*row, gradient + settings.wide, show);
+    if (batch.full()) batch.Apply();
+  };
+  Vectorised([&] { shard.Walk(probes, count, rules.layout.full_bytes, soon, visit); });
+  batch.Apply();
+}
+
+}  // namespace tf_ps

@@ -1,0 +1,14 @@
+#ifndef CC_TABLE_SHARD_UPDATE_H_
+#define CC_TABLE_SHARD_UPDATE_H_
+
+#include "cc/table/table.h"
+
+namespace tf_ps {
+
+// Applies the keys of `update` that `probes` name: counts them, admits them, and steps their weights.
+void UpdateShard(const Rules& rules, const Update& update, Shard& shard, const Probe* probes,
+                 size_t count);
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_SHARD_UPDATE_H_

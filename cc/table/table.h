@@ -1,0 +1,86 @@
+#ifndef CC_TABLE_TABLE_H_
+#define CC_TABLE_TABLE_H_
+
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "cc/table/rows.h"
+
+namespace tf_ps {
+
+struct PullOptions {
+  bool training = false;     // what has no row yet reads as its initial value, not as zeros
+  bool with_counts = false;  // show and click come before the weights
+};
+
+struct UpdateHeader {
+  uint64_t epoch = 0;
+  uint64_t step = 0;  // feeds the random draws
+  float learning_rate = 0, wide_learning_rate = 0;
+};
+
+// A view of one push.
+struct Update {
+  UpdateHeader header;
+  size_t count = 0;
+  const uint64_t* keys = nullptr;
+  const float* gradients = nullptr;  // [count, width], or null to count only
+  const float* counts = nullptr;     // [count, 2]: show, click
+  const int32_t* slots = nullptr;    // may be null
+};
+
+// The square of anything larger overflows the optimisers' state.
+constexpr float kLargestGradient = 1e18f;
+
+// Whether every value is within kLargestGradient of zero, which NaN is not.
+bool AllFinite(const float* values, size_t count);
+
+// Throws unless the learning rates, shows and clicks are finite and not negative.
+void CheckRatesAndCounts(const Update& update, const std::string& table);
+
+// A collision-free table of rows under uint64 keys. Every method is thread-safe, and a row is never
+// seen half updated.
+class Table {
+ public:
+  struct View {
+    std::shared_ptr<const Rules> rules;
+    std::shared_ptr<Rows> rows;
+  };
+
+  Table(std::string name, const Settings& settings);
+
+  const std::string& name() const { return name_; }
+  Settings settings() const;
+
+  // The schema must stay the same.
+  void SetPolicy(const Settings& settings);
+
+  // Writes [count, 2 * with_counts + width] floats, changes nothing, and returns the epoch.
+  uint64_t Pull(const uint64_t* keys, size_t count, PullOptions options, float* out) const;
+
+  // Throws, and changes nothing, if the update is from another epoch.
+  void Push(const Update& update);
+
+  // Drops every row. With `loading`, pulls throw kUnavailable until EndLoad.
+  void Reset(uint64_t epoch, bool loading);
+  // After a load that was not `complete`, the table refuses requests until the next Reset.
+  void EndLoad(bool complete, uint64_t step);
+
+  // The table as it is now. Throws while it is loading or half loaded, unless `any_state`.
+  View view(bool any_state = false) const;
+  // The same, for work that spans several calls. Throws if the table has left `epoch`.
+  View ViewOf(uint64_t epoch, bool any_state) const;
+
+ private:
+  enum class State { kReady, kLoading, kIncomplete };
+
+  const std::string name_;
+  mutable std::mutex mutex_;
+  View view_;
+  State state_ = State::kReady;
+};
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_TABLE_H_

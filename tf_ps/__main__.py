@@ -1,0 +1,3 @@
+from tf_ps.cli.main import main
+
+main()

@@ -1,0 +1,5 @@
+"""Policies for when a key earns its weights."""
+
+from tf_ps.settings.admission import Count, Probability, ScoreThreshold
+
+__all__ = ["Count", "Probability", "ScoreThreshold"]

@@ -1,0 +1,43 @@
+"""Keeps TensorFlow's own words from burying a command's."""
+
+import importlib
+import os
+import re
+import sys
+import tempfile
+
+import click
+
+from tf_ps.errors import TableError
+
+
+def import_tensorflow() -> None:
+    """Imports it without its start-up messages, unless TF_CPP_MIN_LOG_LEVEL asks for them."""
+    quiet = "TF_CPP_MIN_LOG_LEVEL" not in os.environ
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+    os.environ["KERAS_BACKEND"] = "tensorflow"
+    # Some are written before that variable is read.
+    real_stderr = os.dup(2)
+    with tempfile.TemporaryFile() as held:
+        try:
+            if quiet:
+                os.dup2(held.fileno(), 2)
+            importlib.import_module("tensorflow").config.list_logical_devices()
+            importlib.import_module("tf_ps.ops")
+        except ImportError as error:
+            raise click.ClickException(f"This command needs TensorFlow: {error}") from None
+        finally:
+            os.dup2(real_stderr, 2)
+            os.close(real_stderr)
+
+
+def message_of(error: Exception) -> str | None:
+    """What to tell the user, or None if the error is a fault of tf_ps's."""
+    tensorflow = sys.modules.get("tensorflow")
+    if tensorflow and isinstance(error, tensorflow.errors.OpError):
+        from tf_ps.data import error_message
+
+        # Before it comes the stack of the op's definition, and after it the op's name.
+        last = re.search(r"([^\n]+)\n\s*\[\[", error.message)
+        return error_message(error) or (last[1] if last else error.message).strip()
+    return str(error) if isinstance(error, ValueError | OSError | TableError) else None

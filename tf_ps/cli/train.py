@@ -1,0 +1,171 @@
+"""`tf-ps train` and `tf-ps demo`."""
+
+import json
+import os
+import tempfile
+import time
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+import tf_ps
+from tf_ps.cli.data_options import DataOptions, data_options
+from tf_ps.cli.tensorflow_output import import_tensorflow
+
+if TYPE_CHECKING:
+    from tf_ps.models.click_model import ClickModel
+
+_SHUFFLE_BUFFER = 100_000
+_POSITIVE = click.IntRange(1)
+
+_servers = click.option(
+    "--servers",
+    metavar="N|ADDRESSES",
+    help="Start N servers on this machine, or use those at HOST:PORT,HOST:PORT. By default, "
+    "TF_PS_SERVERS or none: the table is in this process.",
+)
+_json = click.option("--json", "as_json", is_flag=True, help="Print the summary as one JSON object.")
+
+
+def _sizes(_context: click.Context, _flag: click.Parameter, given: str) -> list[int]:
+    return [_POSITIVE(size) for size in given.split(",") if size.strip()]
+
+
+def _cluster(servers: str | None) -> "tf_ps.Cluster":
+    servers = servers or os.environ.get("TF_PS_SERVERS") or "0"
+    if not servers.isdecimal():
+        return tf_ps.connect(servers)
+    return tf_ps.local_cluster(int(servers)) if int(servers) else tf_ps.embedded()
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--validation", multiple=True, metavar="FILE", help="Scored after training.")
+@_servers
+@click.option("--table", "name", default="features", help="The table's name on the servers.")
+@click.option("--epochs", default=1, type=_POSITIVE, help="Click models overfit beyond one.")
+@click.option("--batch-size", default=256, type=_POSITIVE)
+@click.option("--dim", default=16, type=_POSITIVE, help="The width of a key's vector.")
+@click.option("--tower", default="256,128,64", callback=_sizes, help="The hidden layers' sizes.")
+@click.option("--learning-rate", default=1e-3, type=click.FloatRange(0), help="The tower's.")
+@click.option("--table-learning-rate", type=click.FloatRange(0), help="By default, a Table's.")
+@click.option(
+    "--precision",
+    default="float32",
+    type=click.Choice(["float32", "float16", "bfloat16"]),
+    help="Of the stored vectors.",
+)
+@click.option("--cvm", is_flag=True, help="Show the model each key's past shows and clicks.")
+@click.option("--seed", default=0, type=click.IntRange(0, 2**32 - 1))
+@click.option(
+    "--out",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Save the model there, for `predict` and `export`.",
+)
+@_json
+@data_options()
+def train(
+    files: Sequence[str],
+    validation: Sequence[str],
+    servers: str | None,
+    name: str,
+    out: Path | None,
+    as_json: bool,
+    data: DataOptions,
+    **options: Any,
+) -> None:
+    """Train wide&deep on the click logs in FILE, which are streamed."""
+    import_tensorflow()
+    import keras
+
+    from tf_ps.cli.training_output import print_summary, report_skipped
+    from tf_ps.data import Progress
+    from tf_ps.models.click_model import ClickModel
+
+    if options["cvm"] and options["epochs"] > 1:
+        warnings.warn(
+            "With --cvm, from the second epoch on an example's own click is in its features.",
+            stacklevel=1,
+        )
+    layout = data.detect(files)
+    click.echo(layout.describe(), err=True)
+    scoring = Progress()
+    held_out = validation and data.read(validation, layout, batch_size=4096, progress=scoring)
+    # Mistakes in these two should not wait for the end of training.
+    if validation:
+        next(iter(data.read(validation, layout, batch_size=1)), None)
+    if out:
+        out.mkdir(parents=True, exist_ok=True)
+
+    with _cluster(servers) as cluster:
+        keras.utils.set_random_seed(options["seed"])
+        fixed = {key: options[key] for key in ("dim", "seed", "precision")}
+        table = tf_ps.Table(name, wide=True, cluster=cluster, **fixed)
+        if options["table_learning_rate"] is not None:
+            table.learning_rate = options["table_learning_rate"]
+        model = ClickModel.build(
+            layout, table, options["tower"], options["cvm"], options["learning_rate"]
+        )
+        result = _fit(model, files, data, options)
+        if out:
+            model.save(out)
+        result |= model.evaluate(held_out if validation else [])
+        report_skipped(scoring)
+        result |= {key: table.stats()[key] for key in ("rows", "row_bytes")}
+    if as_json:
+        click.echo(json.dumps(result))
+    else:
+        print_summary(result)
+
+
+def _fit(
+    model: "ClickModel", files: Sequence[str], data: DataOptions, options: dict[str, Any]
+) -> dict[str, Any]:
+    from tf_ps.cli.training_output import ProgressBar, report_skipped
+    from tf_ps.data import Progress
+
+    reading = Progress()
+    batches = data.read(
+        files,
+        model.layout,
+        training=True,
+        batch_size=options["batch_size"],
+        shuffle_buffer=_SHUFFLE_BUFFER,
+        seed=options["seed"],
+        progress=reading,
+    )
+    progress, start = ProgressBar(reading), time.monotonic()
+    with progress.bar, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Your input ran out of data")  # a stream has no length
+        model.model.fit(
+            batches, epochs=options["epochs"], shuffle=False, verbose=0, callbacks=[progress]
+        )
+    seconds = time.monotonic() - start
+    report_skipped(reading)
+    return {
+        "examples": progress.examples,
+        "examples_per_s": round(progress.examples / seconds),
+        "skipped_lines": reading.skipped_lines,
+    }
+
+
+@click.command()
+@_servers
+@_json
+def demo(servers: str | None, as_json: bool) -> None:
+    """Train wide&deep on a generated click log."""
+    import_tensorflow()
+    from tf_ps.models import generated_log
+
+    click.echo("This click log is generated. `tf-ps train FILE` takes a real one.", err=True)
+    with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
+        training, validation = Path(scratch, "train.csv"), Path(scratch, "validation.csv")
+        generated_log.write(training, 200_000, seed=0)
+        generated_log.write(validation, 20_000, seed=1)
+        arguments = [str(training), f"--validation={validation}", "--table=demo"]
+        arguments += [f"--servers={servers}"] * bool(servers) + ["--json"] * as_json
+        train.main(arguments, standalone_mode=False)

@@ -1,0 +1,66 @@
+"""Carries the native client's Pull and Push requests over grpcio."""
+
+import threading
+from collections.abc import Sequence
+
+from tf_ps import _native
+from tf_ps.cluster.peer import Peer
+from tf_ps.server.status import status_of
+
+_THREADS_PER_SERVER = 24
+
+
+class Carrier:
+    """Threads that each take a request from the channel and block on its call.
+
+    One more starts whenever none is idle. Blocking calls cost grpcio less than futures do, for which
+    it starts a thread each time.
+    """
+
+    def __init__(self, peers: Sequence[Peer]) -> None:
+        self.channel = _native.Channel(len(peers))
+        self._peers = peers
+        self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._idle = 0
+        self._closed = False
+        with self._lock:
+            self._start_thread()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self.channel.close()
+        for peer in self._peers:
+            peer.close()
+        for thread in self._threads:
+            thread.join()
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._work, name="tf_ps_carrier", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the interpreter is exiting; the threads that exist finish the queue
+            return
+        self._threads.append(thread)
+        self._idle += 1
+
+    def _work(self) -> None:
+        while (rpc := self.channel.take()) is not None:
+            with self._lock:
+                self._idle -= 1
+                room = len(self._threads) < _THREADS_PER_SERVER * len(self._peers)
+                if self._idle == 0 and room and not self._closed:
+                    self._start_thread()
+            self._carry(rpc)
+            del rpc  # or its megabytes stay while this thread waits
+            with self._lock:
+                self._idle += 1
+
+    def _carry(self, rpc: _native.Rpc) -> None:
+        try:
+            response = self._peers[rpc.server].send("Push" if rpc.is_push else "Pull", rpc.request())
+        except Exception as error:
+            rpc.fail(status_of(error).value[0], str(error))
+        else:
+            rpc.succeed(response)

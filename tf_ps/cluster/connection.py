@@ -1,0 +1,98 @@
+"""The way to a cluster's servers, and to one table on them."""
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from tf_ps import _native
+from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.settings.table_settings import TableSettings
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def new_id() -> int:
+    """Not from `random`, which users seed. It fits an op's signed attribute."""
+    return secrets.randbits(62) + 1
+
+
+def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 64) -> list[R]:
+    """Results in order. After a failure nothing new starts, and what had started is awaited."""
+    items = list(items)
+    if len(items) <= 1:
+        return [work(item) for item in items]
+    pool = ThreadPoolExecutor(threads, "tf_ps_call")
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+class Connection(ABC):
+    addresses: tuple[str, ...] = ()
+    cluster_id = 0
+    servers = 1
+
+    @abstractmethod
+    def call(self, server: int, method: str, request: Any) -> Any:
+        """Makes one call of protos/tf_ps.proto, other than Pull and Push."""
+
+    @abstractmethod
+    def open(self, name: str, settings: TableSettings | None) -> "PlacedTable":
+        """Makes or finds a table. Without `settings` it must exist."""
+
+    @abstractmethod
+    def tables(self) -> list["PlacedTable"]: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def each(self, method: str, request: Callable[[int], Any]) -> list[Any]:
+        """Calls all servers at once."""
+        return in_parallel(lambda i: self.call(i, method, request(i)), range(self.servers))
+
+    def after_flush(self, table: "PlacedTable") -> None:  # noqa: B027
+        """Called when all of this process's pushes to `table` have been applied."""
+
+
+class PlacedTable:
+    """One table, as this process reaches it. All handles of the table share it."""
+
+    def __init__(self, connection: Connection, info: pb.TableInfo, transport: _native.Transport):
+        self.connection, self.transport = connection, transport
+        self.id, self.name = info.id, info.name
+        self.settings = TableSettings.from_json(json.loads(info.settings))
+
+    def ref(self, server: int) -> pb.TableRef:
+        return pb.TableRef(id=self.id, name=self.name, server=server)
+
+    def each(self, method: str, request_type: Any, **fields: Any) -> list[Any]:
+        return self.connection.each(method, lambda i: request_type(table=self.ref(i), **fields))
+
+    def flush(self) -> None:
+        self.transport.flush()
+        self.connection.after_flush(self)
+
+    def describe(self, with_totals: bool = False) -> list[pb.TableInfo]:
+        """Each server's part, after this process's pushes."""
+        self.flush()
+        infos = self.each("DescribeTable", pb.DescribeTableRequest, with_totals=with_totals)
+        self.transport.note_epoch(max(info.epoch for info in infos))
+        return infos
+
+    def set_policy(self, settings: TableSettings) -> None:
+        self.flush()
+        self.each("SetPolicy", pb.SetPolicyRequest, settings=json.dumps(settings.to_json()))
+        self.settings = settings
+
+    def reset(self, loading: bool) -> int:
+        """Drops every row, and returns the new epoch."""
+        epoch = max(info.epoch for info in self.describe()) + 1
+        self.each("Reset", pb.ResetRequest, epoch=epoch, loading=loading)
+        self.transport.note_epoch(epoch)
+        self.transport.steps = 0
+        return epoch

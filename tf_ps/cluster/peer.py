@@ -1,0 +1,90 @@
+"""One server, as grpcio reaches it."""
+
+import logging
+import time
+from typing import Any
+
+import grpc
+
+from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.handlers import SERVICE
+from tf_ps.server.serve import MESSAGE_OPTIONS
+
+logger = logging.getLogger("tf_ps")
+
+# These read or write every row. Their deadline is long, and pings notice a frozen server meanwhile.
+_LONG_CALLS = frozenset(
+    "SetPolicy DescribeTable DropTable Shrink Reset WriteRows BeginExport CommitExport SavePart "
+    "VerifyPart LoadPart".split()
+)
+_LONG_SECONDS = 6 * 3600
+_SILENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+
+
+class Peer:
+    def __init__(self, address: str, timeout: float) -> None:
+        self.address, self._timeout = address, timeout
+        half_ms = int(min(max(500 * timeout, 500), 2**30))
+        options = (
+            *MESSAGE_OPTIONS,
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.enable_retries", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+            ("grpc.keepalive_time_ms", half_ms),
+            ("grpc.keepalive_timeout_ms", 2 * half_ms),
+            ("grpc.http2.ping_timeout_ms", 2 * half_ms),
+            ("grpc.http2.max_pings_without_data", 0),
+        )
+        self._channel = grpc.insecure_channel(address, options)
+        self._methods = {
+            method.name: self._channel.unary_unary(f"/{SERVICE.full_name}/{method.name}")
+            for method in SERVICE.methods
+        }
+
+    def send(self, method: str, request: bytes) -> bytes:
+        """Repeats a call that is safe to repeat, until it is answered or the timeout has passed."""
+        deadline = time.monotonic() + self._timeout
+        attempts = 0
+        while True:
+            attempts += 1
+            pause = min(0.01 * attempts**2, 0.5)
+            try:
+                left = deadline - time.monotonic()
+                return self._methods[method](request, timeout=left)
+            except grpc.RpcError as error:
+                retry = error.code() == grpc.StatusCode.UNAVAILABLE
+                if not retry or time.monotonic() + 2 * pause > deadline:
+                    raise self._explain(error) from None
+            if attempts == 8:
+                logger.warning("Waiting for the table server at %s.", self.address)
+            time.sleep(pause)
+
+    def call(self, method: str, request: Any) -> Any:
+        response_type = getattr(pb, SERVICE.methods_by_name[method].output_type.name)
+        if method not in _LONG_CALLS:
+            return response_type.FromString(self.send(method, request.SerializeToString()))
+        self.send("Identify", b"")  # waits for the connection, which the call below does not
+        try:
+            response = self._methods[method](request.SerializeToString(), timeout=_LONG_SECONDS)
+        except grpc.RpcError as error:
+            raise self._explain(error) from None
+        return response_type.FromString(response)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _explain(self, error: Any) -> Exception:
+        code, details = error.code(), error.details()
+        if code == grpc.StatusCode.INVALID_ARGUMENT:
+            return ValueError(details)
+        if code in _SILENT:
+            return ServerUnavailableError(
+                f"The table server at {self.address} did not answer within {self._timeout:g} s "
+                f"({details}). Check that `tf-ps server` is running there, or raise `timeout`."
+            )
+        if code == grpc.StatusCode.UNIMPLEMENTED:
+            return TableError(f"{self.address} is not a tf_ps server, or is too old: {details}")
+        return TableError(f"Server {self.address}: {details}")

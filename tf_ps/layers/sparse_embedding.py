@@ -1,0 +1,98 @@
+"""The embedding layer."""
+
+import warnings
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_ps.layers import table_config
+from tf_ps.layers.table_layer import TableLayer
+from tf_ps.ops.filling import check_combiner, fill_cvm
+from tf_ps.ops.ids import as_ids
+from tf_ps.table.table import Table
+
+
+@keras.saving.register_keras_serializable("tf_ps")
+class SparseEmbedding(TableLayer):
+    """Looks dense, ragged or sparse ids up in a table, which learns from the gradient.
+
+    >>> layer = SparseEmbedding(Table("words", dim=4), combiner="sum")
+    >>> layer(tf.ragged.constant([[7, 9], []], tf.int64)).shape
+    TensorShape([2, 4])
+
+    Call it as `layer(ids, weights=None)`. The output has the shape of the ids, less a pooled axis,
+    plus one of width `dim`, or `2 + dim` with `cvm`. It is ragged only for unpooled ragged ids.
+
+    Args:
+        combiner: "sum", "mean" or "sqrtn" pools the last axis. Unpooled, padding is masked.
+        cvm: Puts ln(show+1) and ln(click+1) - ln(show+1) before the vector.
+        return_wide: Returns `(deep, wide)`, where `wide` has width 1.
+        loss_reduction: "sum" if the loss is summed over the batch and not averaged, which
+            ShowAdagrad must know and cannot see.
+    """
+
+    def __init__(
+        self,
+        table: Table,
+        combiner: str | None = None,
+        cvm: bool = False,
+        return_wide: bool = False,
+        *,
+        loss_reduction: str = "mean",
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(table, cvm, loss_reduction, **kwargs)
+        check_combiner(combiner)
+        if return_wide and not table.wide:
+            raise ValueError(f"`return_wide` needs Table('{table.name}', ..., wide=True).")
+        self.combiner, self.return_wide = combiner, return_wide
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, ids: Any, weights: Any = None, training: bool | None = None) -> Any:
+        filled = fill_cvm(self._pull(ids, training), self.combiner, cvm=self.cvm, weights=weights)
+        return self._outputs(*(x if x is None else tf.cast(x, self.compute_dtype) for x in filled))
+
+    def _outputs(self, deep: Any, wide: Any) -> Any:
+        return (deep, wide) if self.return_wide else deep
+
+    def compute_mask(self, ids: Any, mask: Any = None) -> Any:
+        if self.combiner or self.table.padding_id is None:
+            return None
+        if isinstance(ids, keras.KerasTensor):
+            present = None if ids.ragged or ids.sparse else keras.KerasTensor(ids.shape, "bool")
+        elif isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
+            present = None
+        else:
+            present = tf.not_equal(as_ids(ids), np.uint64(self.table.padding_id).astype(np.int64))
+        return None if present is None else self._outputs(present, present)
+
+    def compute_output_spec(self, ids: Any, weights: Any = None, training: Any = None) -> Any:
+        if ids.dtype == "int32":
+            warnings.warn(
+                f"The ids of layer '{self.name}' are int32, which cuts larger ones short without a "
+                'word. Declare the input with dtype="int64".',
+                stacklevel=2,
+            )
+        shape = ids.shape[:-1] if self.combiner else ids.shape
+        ragged = ids.ragged and not self.combiner
+        deep, wide = (
+            keras.KerasTensor((*shape, width), self.compute_dtype, ragged=ragged)
+            for width in (2 * self.cvm + self.table.dim, 1)
+        )
+        return self._outputs(deep, wide)
+
+    def get_config(self) -> dict[str, Any]:
+        return {
+            **super().get_config(),
+            "table": table_config.describe(self.table),
+            "combiner": self.combiner,
+            "cvm": self.cvm,
+            "return_wide": self.return_wide,
+            "loss_reduction": self.loss_reduction,
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
+        return cls(**{**config, "table": table_config.revive(config["table"], config["name"])})

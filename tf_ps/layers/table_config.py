@@ -1,0 +1,57 @@
+"""A table in a layer's config, and the table that such a config brings back."""
+
+from dataclasses import asdict, replace
+from typing import Any
+
+import keras
+
+from tf_ps.cluster.cluster import default_cluster
+from tf_ps.layers.table_state import Revival, revivals, version
+from tf_ps.settings.snapshots import Snapshots
+from tf_ps.settings.table_settings import TableSettings
+from tf_ps.table.table import Table
+
+_RULES = ("optimizer", "wide_optimizer")
+
+
+def describe(table: Table) -> dict[str, Any]:
+    """Without the servers' addresses: a model opens wherever its reader is connected."""
+    rates = {name: getattr(getattr(table._settings, name), "learning_rate", 0) for name in _RULES}
+    return {
+        "name": table.name,
+        "id": f"{table._handle.id:x}",
+        "settings": table._settings.to_json(),
+        "schedules": {
+            name: keras.saving.serialize_keras_object(rate)
+            for name, rate in rates.items()
+            if callable(rate)
+        },
+        "read_only": table.read_only,
+        "snapshots": asdict(table.snapshots),
+    }
+
+
+def revive(config: dict[str, Any], user: str) -> Table:
+    """Layers that shared a table share its successor.
+
+    Keras does not say where one model's configs end. The next begins when a `user` asks again, or
+    once the table has been loaded or trained.
+    """
+    connection = default_cluster()._connection
+    for table, revival in reversed(list(revivals.items())):
+        if revival.config_id != config["id"]:
+            continue
+        untouched = revival.version == version(table) and table.cluster._connection is connection
+        if untouched and user not in revival.users:
+            revival.users.add(user)
+            return table
+        break
+
+    settings = TableSettings.from_json(config["settings"])
+    for name, schedule in config["schedules"].items():
+        rate = keras.saving.deserialize_keras_object(schedule)
+        settings = replace(settings, **{name: replace(getattr(settings, name), learning_rate=rate)})
+    table = Table._from_settings(config["name"], settings, None, config["read_only"])
+    table.snapshots = Snapshots(**config["snapshots"])
+    revivals[table] = Revival(config["id"], version(table), len(table) > 0, {user})
+    return table

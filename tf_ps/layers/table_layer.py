@@ -1,0 +1,57 @@
+"""What every layer over a table has in common."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_ps.layers.table_state import TableState
+from tf_ps.ops import frozen, private_api, step_context
+from tf_ps.ops.pulling import Pulled, pull
+from tf_ps.ops.training_pull import attach_gradient
+from tf_ps.table.table import Table
+
+
+class TableLayer(keras.Layer):
+    def __init__(self, table: Table, cvm: bool, loss_reduction: str, **kwargs: Any) -> None:
+        # Without autocast, ids that arrive as floats are seen, and per-id weights stay float32.
+        super().__init__(**{**kwargs, "autocast": False})
+        if not isinstance(table, Table):
+            raise TypeError(f"`table` must be a tf_ps.Table, but is {table!r}.")
+        if loss_reduction not in ("mean", "sum"):
+            raise ValueError(f'`loss_reduction` must be "mean" or "sum", not {loss_reduction!r}.')
+        self.table, self.cvm, self.loss_reduction = table, cvm, loss_reduction
+        self.supports_jit = False
+        self.table_state = TableState.of(table)
+        # Keras differentiates only towards weights, and the rows are not among them.
+        self.anchor = self.add_weight(
+            name="anchor",
+            shape=(),
+            initializer="zeros",
+            dtype="float32",
+            autocast=False,
+            trainable=not table.read_only,
+        )
+
+    def build(self, ids_shape: Any = None) -> None:
+        """There is nothing to size."""
+
+    def _pull(self, ids: Any, training: bool | None) -> Pulled:
+        if frozen.is_frozen(self.table):
+            return frozen.pull(self.table, ids)
+        # None is what `fit` leaves when a model's own `call` has no `training` argument.
+        if training is False or not self.trainable or self.table.read_only:
+            return pull(self.table, ids, training=False, counts=self.cvm)
+        training = bool(training) or step_context.current() is not None
+        return attach_gradient(
+            pull(self.table, ids, training=training, counts=self.cvm),
+            tf.convert_to_tensor(self.anchor),
+            needs_clicks=self.cvm or self.table._settings.needs_clicks,
+            loss_is_mean=self.loss_reduction == "mean",
+            may_be_scaled=self.compute_dtype == "float16",
+            add_loss=self.add_loss,
+        )
+
+
+def table_layers(model: keras.Layer) -> list[TableLayer]:
+    return [layer for layer in private_api.all_layers(model) if isinstance(layer, TableLayer)]

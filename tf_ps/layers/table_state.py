@@ -1,0 +1,129 @@
+"""Carries a table's rows through Keras' and TensorFlow's saving."""
+
+import base64
+import warnings
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_ps.errors import TableError
+from tf_ps.table import snapshots
+from tf_ps.table.table import Table
+
+_states: weakref.WeakValueDictionary[int, "TableState"] = weakref.WeakValueDictionary()
+
+
+@dataclass
+class Revival:
+    """A table that a config has just brought back, and whose saved rows may follow."""
+
+    config_id: str
+    version: float
+    is_live: bool
+    users: set[str]
+
+
+revivals: weakref.WeakKeyDictionary[Table, Revival] = weakref.WeakKeyDictionary()
+
+
+class TableState(keras.Layer):
+    """One for each table, inside all of its layers. Keras saves a shared layer only once."""
+
+    def __init__(self, table: Table) -> None:
+        super().__init__(name=f"{table.name}_rows", dtype="float32")
+        self.table = table
+        self.stand_in = _RowsVariable(table)
+        self.checkpointed = _CheckpointedRows(table)
+        self.built = True
+
+    @classmethod
+    def of(cls, table: Table) -> "TableState":
+        state = _states.get(table._handle.id)
+        if state is None:
+            state = _states[table._handle.id] = cls(table)
+        return state
+
+    def save_own_variables(self, store: Any) -> None:
+        store["rows"] = np.frombuffer(snapshots.pack(self.table), np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        if "rows" not in store.keys():  # noqa: SIM118 (a store is not a dict)
+            raise ValueError(f"This file has no rows for table '{self.table.name}'.")
+        revival = revivals.pop(self.table, None)
+        if revival and revival.is_live and revival.version == version(self.table):
+            warnings.warn(
+                f"Table '{self.table.name}' is live on the servers, so the model is attached to it "
+                "and the saved rows are not loaded. To rewind it, call load_weights now.",
+                stacklevel=2,
+            )
+            return
+        snapshots.unpack(self.table, np.asarray(store["rows"]).tobytes())
+
+
+def version(table: Table) -> float:
+    """Changes when this process trains, clears or loads the table."""
+    transport = table._placed.transport
+    return float(hash((table._placed.id, transport.epoch, transport.steps)) % 2**24)
+
+
+class _WithRows(np.ndarray[Any, Any]):
+    rows: snapshots.Temporary | None = None
+
+    def __array_finalize__(self, source: Any) -> None:
+        self.rows = getattr(source, "rows", None)
+
+    def __array_wrap__(self, result: Any, *_: Any, **__: Any) -> Any:
+        return np.asarray(result)  # an average of two models' weights has neither one's rows
+
+
+class _RowsVariable(keras.Variable):
+    """The table among a model's weights: `get_weights` takes a snapshot, `set_weights` restores it."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        super().__init__("zeros", (), "float32", trainable=False, autocast=False, name="rows")
+
+    def numpy(self) -> Any:
+        value = np.array(version(self._table), np.float32).view(_WithRows)
+        try:
+            value.rows = snapshots.Temporary(self._table)
+        except TableError as error:  # the other weights are still worth having
+            warnings.warn(f"These weights lack table '{self._table.name}': {error}", stacklevel=2)
+        return value
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        warnings.warn(
+            f"The rows of table '{self._table.name}' cannot be turned into an array, so a legacy "
+            ".h5 file will lack them. Save as .keras or .weights.h5.",
+            stacklevel=2,
+        )
+        return np.array(version(self._table), np.float32)
+
+    def assign(self, value: Any) -> Any:
+        if rows := getattr(value, "rows", None):
+            self._table.load(rows.path)
+        elif isinstance(value, np.ndarray | np.generic) and value != version(self._table):
+            warnings.warn(
+                f"These weights do not carry the rows of table '{self._table.name}', which stays "
+                "as it is. Use the arrays of get_weights() themselves, or a .keras or .weights.h5 "
+                "file.",
+                stacklevel=2,
+            )
+        return self.value
+
+
+class _CheckpointedRows(tf.train.experimental.PythonState):
+    """For tf.train.Checkpoint, which takes text."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def serialize(self) -> str:
+        return base64.b64encode(snapshots.pack(self._table)).decode()
+
+    def deserialize(self, text: str | bytes) -> None:
+        snapshots.unpack(self._table, base64.b64decode(text))

@@ -1,0 +1,88 @@
+"""Wide&deep together with the layout of its click logs: what `tf-ps train` makes and saves."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+from numpy.typing import NDArray
+
+from tf_ps.data import Layout, NumericFeatures
+from tf_ps.errors import TableError
+from tf_ps.models.wide_deep import WideDeep
+from tf_ps.settings.snapshots import Snapshots
+from tf_ps.table.table import Table
+from tf_ps.training.click_metrics import ClickMetrics
+from tf_ps.training.exporting import export
+
+_MODEL, _LAYOUT, _TABLES = "model.keras", "layout.json", "tables"
+_STEPS_PER_CALL = 16
+
+
+@dataclass(frozen=True)
+class ClickModel:
+    layout: Layout
+    model: WideDeep
+
+    @classmethod
+    def build(
+        cls, layout: Layout, table: Table, tower: Sequence[int], cvm: bool, learning_rate: float
+    ) -> "ClickModel":
+        numbers = layout.dense + layout.floats
+        features = NumericFeatures(numbers) if numbers else None
+        model = WideDeep(table, tower=tower, cvm=cvm, features=features, name="wide_deep")
+        optimizer = keras.optimizers.Adam(learning_rate)
+        model.compile(optimizer, "binary_crossentropy", steps_per_execution=_STEPS_PER_CALL)
+        return cls(layout, model)
+
+    @property
+    def table(self) -> Table:
+        return self.model.tables[0]
+
+    def _predictor(self) -> Any:
+        return tf.function(
+            lambda x: self.model(x, training=False),
+            input_signature=[self.layout.feature_spec()],
+            autograph=False,
+        )
+
+    def predict(self, batches: tf.data.Dataset) -> Iterator[NDArray[np.float32]]:
+        return (probabilities.numpy()[:, 0] for probabilities in map(self._predictor(), batches))
+
+    def evaluate(self, batches: tf.data.Dataset) -> dict[str, float | None]:
+        metrics, predict = ClickMetrics(), self._predictor()
+        for x, label, *weight in batches:
+            metrics.add(label, predict(x), *weight)
+        return metrics.result()
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.table.snapshots = Snapshots(directory=str(folder.resolve() / _TABLES))
+        # Written aside and moved, so that a failure leaves an earlier model whole.
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
+            self.model.save(Path(scratch, _MODEL))
+            Path(scratch, _LAYOUT).write_text(self.layout.to_json(), encoding="utf-8")
+            for name in (_MODEL, _LAYOUT):
+                os.replace(Path(scratch, name), folder / name)
+        for series in (folder / _TABLES).glob(f"{self.table.name}-" + "[0-9a-f]" * 16):
+            if not series.name.endswith(f"{self.table._placed.id:016x}"):
+                shutil.rmtree(series)  # of the model that was just replaced
+
+    @classmethod
+    def load(cls, folder: Path) -> "ClickModel":
+        for name in (_MODEL, _LAYOUT):
+            if not (folder / name).is_file():
+                raise TableError(f"{folder} has no {name}. Name the --out folder of `tf-ps train`.")
+        os.environ.setdefault("TF_PS_SNAPSHOTS", str(folder / _TABLES))
+        layout = Layout.from_json((folder / _LAYOUT).read_text(encoding="utf-8"))
+        return cls(layout, keras.models.load_model(folder / _MODEL, compile=False))
+
+    def export(self, path: str, tower_only: bool) -> None:
+        signature, features = self.layout.input_signature(), self.layout.features
+        export(self.model, path, input_signature=signature, preprocess=features, tower_only=tower_only)

@@ -1,0 +1,102 @@
+"""The FillCvm op and its gradient."""
+
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+
+from tf_ps.ops import frozen
+from tf_ps.ops.ids import arrange, no_splits, pooling_splits, values_of, weights_like
+from tf_ps.ops.library import native_ops
+from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.pulling import Pulled
+
+COMBINERS = (None, "sum", "mean", "sqrtn")
+_ATTRIBUTES = ("combiner", "weighted", "has_counts", "cvm", "has_wide", "dim", "slots")
+
+
+class Filled(NamedTuple):
+    deep: Any
+    wide: Any  # None if the table has no wide weight
+
+
+def check_combiner(combiner: str | None) -> None:
+    if combiner not in COMBINERS:
+        raise ValueError(f"`combiner` must be one of {COMBINERS}, but is {combiner!r}.")
+
+
+@tf.autograph.experimental.do_not_convert
+def fill_cvm(
+    pulled: Pulled, combiner: str | None = None, *, cvm: bool = False, weights: Any = None
+) -> Filled:
+    """Puts each id's row in the id's place. Differentiable in `pulled.rows` and `weights`.
+
+    Args:
+        combiner: "sum", "mean" or "sqrtn" pools the last axis. Padding does not count.
+        cvm: Puts ln(show+1) and ln(click+1) - ln(show+1) before the vector. Pooled, they are of the
+            plainly summed counts. Without it, counts that were pulled stay hidden.
+        weights: One for each id, in a tensor of the same kind.
+
+    Returns:
+        `deep` of shape `ids.shape + [dim]`, less the pooled axis and plus 2 for `cvm`, and `wide`
+        of the same shape with width 1.
+    """
+    with on_cpu():
+        deep, wide = fill_lines(pulled, combiner, cvm, weights)
+        pooled = combiner is not None
+        return Filled(
+            arrange(pulled.index, deep, pooled),
+            arrange(pulled.index, wide, pooled) if pulled.table.wide else None,
+        )
+
+
+def fill_lines(
+    pulled: Pulled,
+    combiner: str | None,
+    cvm: bool,
+    weights: Any = None,
+    slots: int = 1,
+    extra: tf.Tensor | None = None,
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """Lines of `slots` bags side by side and then `extra`'s columns; and each line's wide sum."""
+    check_combiner(combiner)
+    if cvm and not pulled.has_counts:
+        raise ValueError("`cvm=True` needs the counts. Pull with `counts=True`.")
+    index, table = pulled.index, pulled.table
+    if combiner and index.shape.rank < 2:
+        raise ValueError(
+            f"A combiner pools the last axis of each example, but the ids have shape {index.shape}. "
+            "Add an axis, or leave the combiner out."
+        )
+    op = frozen.fill_cvm if frozen.is_frozen(table) else native_ops.tf_ps_fill_cvm
+    deep, wide = op(
+        pulled.rows,
+        values_of(index),
+        pooling_splits(index) if combiner else no_splits(),
+        tf.zeros([0]) if weights is None else weights_like(index, weights),
+        tf.zeros([0, 0]) if extra is None else extra,
+        combiner=combiner or "none",
+        weighted=weights is not None,
+        has_counts=pulled.has_counts,
+        cvm=cvm,
+        has_wide=table.wide,
+        dim=table.dim,
+        slots=slots,
+    )
+    deep.set_shape([None, slots * (2 * cvm + table.dim) + (0 if extra is None else extra.shape[1])])
+    wide.set_shape([None, int(table.wide)])
+    return deep, wide
+
+
+@tf.RegisterGradient("TfPsFillCvm")
+def _gradient(op: Any, d_deep: Any, d_wide: Any) -> list[Any]:
+    attributes = {name: op.get_attr(name) for name in _ATTRIBUTES}
+    # Gradients do not inherit the forward op's device.
+    with on_cpu():
+        given = [*op.inputs, tf.convert_to_tensor(d_deep), tf.convert_to_tensor(d_wide)]
+        d_rows = native_ops.tf_ps_fill_cvm_grad(*given, **attributes)
+        d_weights = d_extra = None
+        if attributes["weighted"]:
+            d_weights = native_ops.tf_ps_fill_cvm_weights_grad(*given, **attributes)
+        if extra_width := op.inputs[4].shape[1]:
+            d_extra = given[-2][:, -extra_width:]
+    return [d_rows, None, None, d_weights, d_extra]

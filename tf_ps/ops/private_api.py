@@ -1,0 +1,35 @@
+"""Every private member of Keras and TensorFlow that tf_ps uses. A test watches each."""
+
+from typing import Any
+
+import keras
+import tensorflow as tf
+from keras.src.backend.common import global_state
+from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.models.functional import Functional
+from keras.src.models.model import functional_init_arguments
+
+__all__ = ["Functional", "all_layers", "functional_init_arguments", "in_symbolic_scope", "outermost_layer", "trace"]
+
+
+def outermost_layer() -> keras.Layer | None:
+    """The layer or model whose call is under way in this thread."""
+    context = global_state.get_global_attribute("current_call_ctx")
+    return None if context is None else context.entry_layer
+
+
+def all_layers(model: keras.Layer) -> list[keras.Layer]:
+    return model._flatten_layers()
+
+
+def trace(*, through_control_flow: bool = False) -> Any:
+    """The graph that is being traced, or None in eager mode.
+
+    With `through_control_flow`, the one around any tf.cond or tf.while_loop.
+    """
+    if tf.executing_eagerly():
+        return None
+    graph = tf.compat.v1.get_default_graph()
+    while through_control_flow and getattr(graph, "is_control_flow_graph", False):
+        graph = graph.outer_graph
+    return graph

@@ -1,0 +1,85 @@
+"""A pull whose gradient updates the table."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_ps.ops import private_api, step_context
+from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.pulling import Pulled
+from tf_ps.ops.pushing import Contribution, count_keys, examples_in, is_finite, push_all
+from tf_ps.ops.step_context import Step
+
+
+def scales_loss(optimizer: Any) -> bool:
+    factor = getattr(optimizer, "loss_scale_factor", None)
+    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or bool(factor)
+
+
+def attach_gradient(
+    pulled: Pulled,
+    anchor: tf.Tensor,
+    *,
+    needs_clicks: bool,
+    loss_is_mean: bool,
+    may_be_scaled: bool,
+    add_loss: Callable[[tf.Tensor], None],
+) -> Pulled:
+    """Makes the rows depend on `anchor`, a trainable scalar, so that every backward pass gets here.
+
+    Within a step context the gradient is recorded, and otherwise it is pushed at once. With no
+    context to state a loss scale, a zero is added to the loss, and its gradient is the scale.
+    """
+    table, step = pulled.table, _usable(step_context.current())
+    optimizer = getattr(private_api.outermost_layer(), "optimizer", None)
+    probes = step is None and (may_be_scaled or scales_loss(optimizer))
+    given = step or Step(None, None, None, None)
+    # A gradient inside tf.cond or a nested tf.function cannot hand its tensors to the outer graph.
+    records = step is not None and step.graph is private_api.trace()
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    with on_cpu():
+        strict = needs_clicks or not given.click_is_guess
+        counts = count_keys(pulled, given.show, given.click, strict)
+        batch = examples_in(pulled) if given.examples is None else given.examples
+        examples = tf.cast(batch * replicas if loss_is_mean else 1, tf.float32)
+        stated_scale = None if given.loss_scale is None else tf.identity(given.loss_scale)
+
+    def backward(d_rows: Any, d_probe: Any) -> tf.Tensor:
+        if needs_clicks and given.click is None:
+            raise ValueError(
+                f"Table '{table.name}' needs clicks, for its CVM columns or its score policy, and "
+                "this step has none. Use tf_ps.Model with one label for each example or with "
+                "`click=...`, or put your own step inside `with tf_ps.step(click=...)`."
+            )
+        with on_cpu():
+            d_rows = tf.convert_to_tensor(d_rows)
+            part = Contribution(pulled.keys, d_rows, counts, examples, pulled.epoch)
+            loss_scale = d_probe * replicas if probes else stated_scale
+            if records and step_context.current() is given:
+                given.record(table, backward, part)
+                zero = tf.zeros([])
+            else:
+                zero = push_all(table, [part], loss_scale)
+            if loss_scale is None or not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+                return zero
+            # The optimiser then skips the step too, and lowers the scale.
+            return zero + tf.where(is_finite(d_rows), 0.0, float("nan"))
+
+    @tf.custom_gradient
+    def forward(anchor: tf.Tensor) -> Any:
+        return (tf.identity(pulled.rows), tf.zeros([])), backward
+
+    with on_cpu():
+        rows, probe = forward(anchor)
+    if probes:
+        add_loss(probe)
+    return replace(pulled, rows=rows)
+
+
+def _usable(step: Step | None) -> Step | None:
+    """A tf.function called from an eager step would keep the first step's labels for ever."""
+    stale = step is not None and step.graph is None and private_api.trace() is not None
+    return None if stale else step

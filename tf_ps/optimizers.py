@@ -1,0 +1,5 @@
+"""The update rules of tables."""
+
+from tf_ps.settings.optimizers import SGD, Adagrad, Adam, Ftrl, ShowAdagrad
+
+__all__ = ["SGD", "Adagrad", "Adam", "Ftrl", "ShowAdagrad"]

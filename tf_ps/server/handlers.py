@@ -1,0 +1,97 @@
+"""Turns gRPC calls into calls on the tables, and their errors into statuses."""
+
+import asyncio
+import logging
+import os
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
+
+import grpc
+
+from tf_ps import _native
+from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.service import Service
+from tf_ps.server.sessions import Sessions
+from tf_ps.server.status import status_of
+
+logger = logging.getLogger("tf_ps")
+
+SERVICE = pb.DESCRIPTOR.services_by_name["TableService"]
+
+# Smaller requests finish sooner than a thread could take them over.
+_INLINE_PULL_BYTES, _INLINE_PUSH_BYTES = 32 << 10, 256 << 10
+
+T = TypeVar("T")
+Handler = Callable[[bytes], Awaitable[bytes]]
+
+
+class Handlers:
+    def __init__(self, service: Service) -> None:
+        self._service = service
+        self._sessions = Sessions()
+        # Two pools, so that long saves never keep a pull waiting.
+        self._steps = ThreadPoolExecutor(os.cpu_count(), "tf_ps_step")
+        self._maintenance = ThreadPoolExecutor(32, "tf_ps_maintenance")
+
+    async def pull(self, message: bytes) -> bytes:
+        request = _native.ReceivedPull(message)
+        table_id, name, server, session, after_push, settled = request.envelope
+        hosted = self._service.hosted
+        table = hosted.find(table_id, name, server).native
+        if after_push:
+            await self._sessions.get(session, settled).wait_for(after_push)
+        respond = partial(request.respond, table, hosted.identity.count)
+        return await self._run(respond, inline=len(message) <= _INLINE_PULL_BYTES)
+
+    async def push(self, message: bytes) -> bytes:
+        request = _native.ReceivedPush(message)
+        table_id, name, server, session, number, settled = request.envelope
+        hosted = self._service.hosted
+
+        def apply() -> None:
+            request.apply(hosted.find(table_id, name, server).native, hosted.identity.count)
+
+        run = partial(self._run, apply, inline=len(message) <= _INLINE_PUSH_BYTES)
+        await self._sessions.get(session, settled).push(number, run)
+        return b""
+
+    async def maintain(self, method: Any, message: bytes) -> bytes:
+        def call() -> bytes:
+            request = getattr(pb, method.input_type.name).FromString(message)
+            return getattr(self._service, method.name)(request).SerializeToString()
+
+        return await asyncio.get_running_loop().run_in_executor(self._maintenance, call)
+
+    async def tidy(self) -> None:
+        self._sessions.forget_idle()
+        for table in list(self._service.hosted.tables.values()):
+            if table.settings.retention.max_bytes is not None:
+                await self._run(table.report_evictions, inline=False)
+
+    async def _run(self, work: Callable[[], T], inline: bool) -> T:
+        if inline:
+            return work()
+        return await asyncio.get_running_loop().run_in_executor(self._steps, work)
+
+    def for_grpc(self) -> grpc.GenericRpcHandler:
+        handlers: dict[str, Handler] = {m.name: partial(self.maintain, m) for m in SERVICE.methods}
+        handlers.update(Pull=self.pull, Push=self.push)
+        return grpc.method_handlers_generic_handler(
+            SERVICE.full_name,
+            {name: grpc.unary_unary_rpc_method_handler(_guard(h)) for name, h in handlers.items()},
+        )
+
+
+def _guard(handler: Handler) -> Any:
+    async def handle(message: bytes, context: Any) -> bytes:
+        try:
+            return await handler(message)
+        except Exception as error:
+            if (status := status_of(error)) == grpc.StatusCode.INTERNAL:
+                logger.exception("A request failed.")
+            await context.abort(status, str(error)[:2000] or type(error).__name__)
+            raise
+
+    return handle

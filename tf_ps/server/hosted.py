@@ -1,0 +1,95 @@
+"""The tables of one server, and its place in its cluster."""
+
+import json
+import logging
+import threading
+from dataclasses import dataclass
+
+from tf_ps import _native
+from tf_ps.errors import TableError
+from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.settings.table_settings import TableSettings
+
+logger = logging.getLogger("tf_ps")
+
+RESTARTED = "It was restarted or replaced, and the rows that it held are gone"
+
+
+@dataclass
+class HostedTable:
+    id: int
+    name: str
+    settings: TableSettings
+    native: _native.Table
+    complete: bool = False
+    last_export: str = ""
+    last_applied: str = ""
+    export_under_way: str = ""
+    deletions: bytes = b""  # the list that ReadDeletions is paging through
+    evictions_reported: int = 0
+
+    def info(self, with_totals: bool = False) -> pb.TableInfo:
+        return pb.TableInfo(
+            id=self.id,
+            name=self.name,
+            settings=json.dumps(self.settings.to_json()),
+            complete=self.complete,
+            last_export=self.last_export,
+            last_applied=self.last_applied,
+            **self.native.describe(with_totals),
+        )
+
+    def check_schema(self, settings: TableSettings) -> None:
+        if difference := self.settings.schema_difference(settings):
+            raise ValueError(
+                f"Table '{self.name}' already has another schema: its {difference}. Use the same "
+                "settings, choose another name, or drop the table."
+            )
+
+    def check_export(self, export_id: str) -> None:
+        if not export_id or export_id != self.export_under_way:
+            raise TableError(f"Another export, a load or a clear of '{self.name}' overtook this one.")
+
+    def report_evictions(self) -> None:
+        if self.settings.retention.max_bytes is None:
+            return
+        evicted = self.native.describe(False)["evicted_for_memory"]
+        if evicted > self.evictions_reported:
+            logger.warning(
+                "Table '%s' reached its memory budget and evicted its %d lowest-scoring rows.",
+                self.name,
+                evicted - self.evictions_reported,
+            )
+        self.evictions_reported = evicted
+
+
+class Hosted:
+    def __init__(self) -> None:
+        self.identity = pb.Identity()
+        self.tables: dict[int, HostedTable] = {}
+        self.lock = threading.Lock()
+
+    def check_identity(self, expected: pb.Identity) -> None:
+        mine = self.identity
+        if not mine.cluster_id:
+            raise TableError(f"This server belongs to no cluster. {RESTARTED}.")
+        if (mine.cluster_id, mine.index) != (expected.cluster_id, expected.index):
+            raise TableError("Another server than before now answers at this address.")
+
+    def add(self, table_id: int, name: str, settings: TableSettings) -> HostedTable:
+        native = _native.Table(name, settings.to_native(self.identity.count))
+        table = self.tables[table_id] = HostedTable(table_id, name, settings, native)
+        return table
+
+    def find(self, table_id: int, name: str, server: int) -> HostedTable:
+        table = self.tables.get(table_id)
+        if table is None and not self.identity.cluster_id:
+            raise TableError(f"This server has no table '{name}'. {RESTARTED}.")
+        if table is None:
+            raise TableError(f"Table '{name}' is unknown here: it was dropped, or never made.")
+        if server != self.identity.index:
+            raise TableError(f"This is server {self.identity.index} of its cluster, not {server}.")
+        return table
+
+    def __getitem__(self, ref: pb.TableRef) -> HostedTable:
+        return self.find(ref.id, ref.name, ref.server)

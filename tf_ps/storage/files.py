@@ -1,0 +1,76 @@
+"""Files that are written whole or not at all, and checked when they are read."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from pyarrow import fs
+
+from tf_ps.errors import TableError
+from tf_ps.storage.filesystem import resolve
+
+StorageOptions = Mapping[str, Any] | None
+
+
+class DigestingWriter:
+    """A binary file that knows the size and the SHA-256 of what it was given."""
+
+    closed = False
+
+    def __init__(self, stream: Any) -> None:
+        self._stream = stream
+        self._digest = hashlib.sha256()
+        self.size = 0
+
+    def write(self, data: Any) -> int:
+        self._digest.update(data)
+        self.size += memoryview(data).nbytes
+        return self._stream.write(data)
+
+    @property
+    def sha256(self) -> str:
+        return self._digest.hexdigest()
+
+
+@contextmanager
+def create(path: str, options: StorageOptions) -> Iterator[DigestingWriter]:
+    """When the block ends, the file is on the disk or in the store."""
+    filesystem, inside = resolve(path, options)
+    try:
+        with filesystem.open_output_stream(inside, compression=None) as stream:
+            yield DigestingWriter(stream)
+        sync(filesystem, inside)
+    except OSError as error:
+        raise OSError(f"Cannot write {path}: {error}") from None
+
+
+def sync(filesystem: fs.FileSystem, path: str) -> None:
+    if isinstance(filesystem, fs.LocalFileSystem):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def verify(path: str, size: int, sha256: str, options: StorageOptions) -> None:
+    filesystem, inside = resolve(path, options)
+    found = filesystem.get_file_info(inside)
+    if found.type != fs.FileType.File:
+        raise TableError(f"{path} is missing.")
+    if found.size != size:
+        raise TableError(f"{path} is truncated or altered: it has {found.size} bytes, not {size}.")
+    digest = hashlib.sha256()
+    with filesystem.open_input_stream(inside, compression=None) as stream:
+        while (chunk := stream.read_buffer(4 << 20)).size:
+            digest.update(chunk)
+    if digest.hexdigest() != sha256:
+        raise TableError(f"{path} is damaged or altered: its checksum is not the manifest's.")
+
+
+def read(path: str, options: StorageOptions) -> bytes:
+    filesystem, inside = resolve(path, options)
+    with filesystem.open_input_stream(inside, compression=None) as stream:
+        return stream.read()

@@ -1,0 +1,91 @@
+"""The JSON file that makes a folder of parts a checkpoint or an export. docs/saving.md has it."""
+
+import hashlib
+import json
+import re
+from dataclasses import asdict, dataclass, field
+from datetime import datetime, timezone
+from typing import Any
+
+from tf_ps.errors import TableError
+from tf_ps.settings.table_settings import TableSettings
+
+# pandas and pyarrow skip names that start with "_" when they read a folder.
+FILE_NAME = "_manifest.json"
+FORMAT, VERSION = "tf_ps", 1
+
+
+@dataclass(frozen=True)
+class File:
+    name: str
+    rows: int
+    bytes: int
+    sha256: str
+    # It holds keys of server `server` of `servers` only.
+    server: int = 0
+    servers: int = 1
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"\w[\w.-]*", self.name):
+            raise ValueError(f"{self.name!r} is not the name of a file in the folder")
+
+    def overlaps(self, server: int, servers: int) -> bool:
+        starts_before_end = self.server * servers < (server + 1) * self.servers
+        return starts_before_end and server * self.servers < (self.server + 1) * servers
+
+
+@dataclass(frozen=True)
+class Manifest:
+    kind: str  # checkpoint, base, delta or hot
+    id: str
+    table: str
+    settings: TableSettings
+    created: str = field(default_factory=lambda: datetime.now(timezone.utc).isoformat())
+    parts: list[File] = field(default_factory=list)
+    deletions: File | None = None
+    parent: str = ""  # of a delta
+    step: int = 0
+    last_export: str = ""
+    last_applied: str = ""
+
+    @property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    def encode(self) -> bytes:
+        fields = {
+            "format": FORMAT,
+            "version": VERSION,
+            **vars(self),
+            "settings": self.settings.to_json(),
+            "rows": self.rows,
+            "parts": [asdict(part) for part in self.parts],
+            "deletions": self.deletions and asdict(self.deletions),
+        }
+        return json.dumps({**fields, "sha256": _checksum(fields)}, indent=1).encode() + b"\n"
+
+    @classmethod
+    def decode(cls, data: bytes, path: str) -> "Manifest":
+        try:
+            fields = json.loads(data)
+            if fields["format"] != FORMAT:
+                raise ValueError(f"its format is {fields['format']!r}")
+            if fields["version"] > VERSION:
+                raise TableError(
+                    f"{path} has format version {fields['version']}, which is newer than the "
+                    f"version {VERSION} that this tf_ps reads. Upgrade tf_ps."
+                )
+            if fields.pop("sha256") != _checksum(fields):
+                raise TableError(f"{path} is damaged or altered: its checksum does not match.")
+            del fields["format"], fields["version"], fields["rows"]
+            fields["settings"] = TableSettings.from_json(fields["settings"])
+            fields["parts"] = [File(**part) for part in fields["parts"]]
+            fields["deletions"] = fields["deletions"] and File(**fields["deletions"])
+            return cls(**fields)
+        except (KeyError, TypeError, ValueError) as error:
+            raise TableError(f"{path} is damaged, or not a tf_ps manifest: {error}") from None
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()

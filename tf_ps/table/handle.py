@@ -1,0 +1,81 @@
+"""A table's settings in this process, and its link to the ops."""
+
+import json
+from typing import Any
+
+from tf_ps import _native
+from tf_ps.cluster.cluster import cluster_at
+from tf_ps.cluster.connection import PlacedTable, new_id
+from tf_ps.errors import TableError
+from tf_ps.settings.optimizers import Optimizer
+from tf_ps.settings.table_settings import TableSettings
+
+# For graphs that were traced in another process. Nothing else here would keep their tables alive.
+_attached_for_graphs: dict[int, "Handle"] = {}
+
+
+class Handle:
+    def __init__(self, placed: PlacedTable, settings: TableSettings, handle_id: int = 0) -> None:
+        self.placed, self.id = placed, handle_id or new_id()
+        self.client = _native.TableClient(placed.name, settings.to_native(), placed.transport)
+        self.client.register(self.id)
+        # Schedules stay referenced, so that no two ever share a number.
+        self._schedules: list[Any] = []
+        self.use(settings)
+
+    def use(self, settings: TableSettings) -> None:
+        """Sets what each push carries. The servers are not told."""
+        self.settings = settings
+        rates = [
+            (0.0, number) if number else (rule.learning_rate, 0)
+            for rule, number in zip(self.rules(), self.schedule_numbers(), strict=True)
+        ]
+        self.client.set_policy(settings.to_native(), *rates)  # type: ignore[arg-type]
+
+    def rules(self) -> tuple[Optimizer, Optimizer]:
+        return self.settings.optimizer, self.settings.wide_rule
+
+    def schedule_numbers(self) -> list[int]:
+        """For the deep and the wide rule: 0 for a plain rate, or a number for its schedule."""
+        rates = [rule.learning_rate for rule in self.rules()]
+        self._schedules += [r for r in rates if callable(r) and r not in self._schedules]
+        return [self._schedules.index(rate) + 1 if callable(rate) else 0 for rate in rates]
+
+    def rates_now(self) -> list[tuple[float, int]]:
+        step = self.placed.transport.steps
+        return [
+            (float(rate(step) if callable(rate := rule.learning_rate) else rate), number)
+            for rule, number in zip(self.rules(), self.schedule_numbers(), strict=True)
+        ]
+
+    def op_attributes(self) -> dict[str, Any]:
+        """What an op needs to find the table, also from another process."""
+        description = {
+            "name": self.placed.name,
+            "id": self.placed.id,
+            "servers": self.placed.connection.addresses,
+            "settings": self.settings.to_json(),
+            "schedules": self.schedule_numbers(),
+        }
+        return {"handle": self.id, "table": json.dumps(description)}
+
+
+def _attach_for_graph(handle_id: int, description: str) -> None:
+    wanted = json.loads(description)
+    name = wanted["name"]
+    if not wanted["servers"]:
+        raise TableError(
+            f"This graph uses the embedded table '{name}', which lives in another process or no "
+            "longer exists. Put the table on servers, or serve it through tf_ps.export."
+        )
+    placed = cluster_at(wanted["servers"])._connection.open(name, None)
+    if placed.id != wanted["id"]:
+        raise TableError(f"Table '{name}' was dropped and made anew since this graph was traced.")
+    settings = TableSettings.from_json(wanted["settings"])
+    handle = Handle(placed, settings, handle_id)
+    rates = [(now, n) for (now, _), n in zip(handle.rates_now(), wanted["schedules"], strict=True)]
+    handle.client.set_policy(settings.to_native(), *rates)
+    _attached_for_graphs.setdefault(handle_id, handle).client.register(handle_id)
+
+
+_native.set_attach(_attach_for_graph)

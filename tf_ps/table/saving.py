@@ -1,0 +1,166 @@
+"""Writes a table's checkpoints and serving exports."""
+
+import math
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tf_ps import _native
+from tf_ps.cluster.connection import PlacedTable, in_parallel
+from tf_ps.errors import TableError
+from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server import streaming
+from tf_ps.settings.checks import integer, number
+from tf_ps.settings.table_settings import TableSettings
+from tf_ps.storage import files, parts, records
+from tf_ps.storage.folder import Folder
+from tf_ps.storage.manifest import File, Manifest
+from tf_ps.storage.records import Records
+from tf_ps.table import transfer
+
+_PART_BYTES = 256 << 20
+_PARTS_AT_ONCE = 2  # for each process that does the work; each holds a few blocks
+
+
+def servers_reach(table: PlacedTable, folder: Folder) -> bool:
+    answers = table.connection.each("CanReach", lambda _: pb.CanReachRequest(path=folder.path))
+    return all(answer.reachable for answer in answers)
+
+
+def parts_at_once(table: PlacedTable, on_servers: bool) -> int:
+    return _PARTS_AT_ONCE * (table.connection.servers if on_servers else 1)
+
+
+def live_rows(min_score: float, max_unseen_days: int | None, **fields: Any) -> pb.Selection:
+    days = 2**32 - 1 if max_unseen_days is None else max_unseen_days
+    return pb.Selection(
+        min_score=number("min_score", min_score),
+        max_unseen_days=integer("max_unseen_days", days, 0, 2**32 - 1),
+        **fields,
+    )
+
+
+def save_checkpoint(table: PlacedTable, settings: TableSettings, folder: Folder) -> None:
+    with folder.saving(table.name, "checkpoint") as save_id:
+        infos = table.describe()
+        written, _ = _write_parts(table, folder, save_id, infos, pb.Selection())
+        manifest = Manifest(
+            "checkpoint",
+            save_id,
+            table.name,
+            settings,
+            parts=written,
+            deletions=_write_deletions(folder, save_id, _read_deletions(table, "")),
+            step=max(table.transport.steps, *(info.step for info in infos)),
+            last_export=_common(info.last_export for info in infos),
+            last_applied=_common(info.last_applied for info in infos),
+        )
+        folder.commit(manifest)
+
+
+def publish(
+    table: PlacedTable, settings: TableSettings, folder: Folder, selection: pb.Selection
+) -> None:
+    """Writes a base or a delta, and only then lets the table note what serving has."""
+    infos = table.describe()
+    kind = "delta" if selection.kind == pb.Selection.DELTA else "base"
+    parent = _common(info.last_export for info in infos) if kind == "delta" else ""
+    if kind == "delta" and not parent:
+        raise TableError(f"Table '{table.name}' has no base for a delta to follow. Save one first.")
+    with folder.saving(table.name, kind, parent) as save_id:
+        selection.export_id = save_id
+        table.each("BeginExport", pb.ExportRequest, id=save_id)
+        written, withdrawn = _write_parts(table, folder, save_id, infos, selection)
+        gone = withdrawn + _read_deletions(table, save_id) if kind == "delta" else b""
+        deletions = _write_deletions(folder, save_id, gone)
+        manifest = Manifest(
+            kind, save_id, table.name, settings, parts=written, deletions=deletions, parent=parent
+        )
+        folder.commit(manifest)
+    table.each("CommitExport", pb.ExportRequest, id=save_id)
+
+
+def save_hot(table: PlacedTable, settings: TableSettings, folder: Folder, count: int) -> None:
+    rows = transfer.most_shown(table, count, live_rows(0, None, kind=pb.Selection.LIVE))
+    step = records.BLOCK_BYTES // rows.itemsize
+    blocks = (rows[start : start + step] for start in range(0, len(rows), step))
+    save_blocks(folder, "hot", table.name, settings, blocks)
+
+
+def save_blocks(
+    folder: Folder, kind: str, name: str, settings: TableSettings, blocks: Iterable[Records]
+) -> None:
+    """Saves rows that are at hand, as one part."""
+    with folder.saving(name, kind) as save_id:
+        file_name, with_state = _part_name(save_id, 0), kind == "checkpoint"
+        part = parts.write(folder.draft(file_name), blocks, settings, with_state, folder.options)
+        file = File(file_name, part.rows, part.bytes, part.sha256)
+        folder.commit(Manifest(kind, save_id, name, settings, parts=[file]))
+
+
+def _common(ids: Any) -> str:
+    """Servers differ if an export's commit reached only some. The chain then starts anew."""
+    distinct = set(ids)
+    return distinct.pop() if len(distinct) == 1 else ""
+
+
+def _part_name(save_id: str, number: int) -> str:
+    return f"part-{save_id}-{number:05d}.parquet"
+
+
+def _write_parts(
+    table: PlacedTable,
+    folder: Folder,
+    save_id: str,
+    infos: list[pb.TableInfo],
+    selection: pb.Selection,
+) -> tuple[list[File], bytes]:
+    """Returns the parts, and the keys that a delta withdraws."""
+    connection, on_servers = table.connection, servers_reach(table, folder)
+    count = math.ceil(max(info.row_bytes for info in infos) / _PART_BYTES) or 1
+
+    def write(number: int) -> tuple[File, bytes]:
+        # Neighbouring numbers are on different servers, so that all are busy at once.
+        piece, server = divmod(number, connection.servers)
+        scan = pb.ReadRowsRequest(
+            table=table.ref(server),
+            epoch=infos[server].epoch,
+            with_state=selection.kind == pb.Selection.ALL,
+            cursor=_native.END_OF_SCAN * piece // count,
+            end=_native.END_OF_SCAN * (piece + 1) // count,
+            selection=selection,
+        )
+        name = _part_name(save_id, number)
+        request = pb.SavePartRequest(scan=scan, path=folder.draft(name))
+        if on_servers:
+            saved = connection.call(server, "SavePart", request)
+        else:
+            read_rows = partial(connection.call, server, "ReadRows")
+            saved = streaming.save_part(read_rows, request, table.settings, folder.options)
+        part = saved.part
+        file = File(name, part.rows, part.bytes, part.sha256, server, connection.servers)
+        return file, saved.withdrawn
+
+    done = in_parallel(write, range(count * connection.servers), parts_at_once(table, on_servers))
+    return [file for file, _ in done], b"".join(withdrawn for _, withdrawn in done)
+
+
+def _read_deletions(table: PlacedTable, export_id: str) -> bytes:
+    pages = []
+    for server in range(table.connection.servers):
+        request = pb.ReadDeletionsRequest(table=table.ref(server), export_id=export_id)
+        while page := table.connection.call(server, "ReadDeletions", request).keys:
+            pages.append(page)
+            request.offset += len(page) // 8
+    return b"".join(pages)
+
+
+def _write_deletions(folder: Folder, save_id: str, packed: bytes) -> File | None:
+    if not packed:
+        return None
+    name, keys = f"_deleted-{save_id}.keys", np.unique(records.unpack_keys(packed))
+    with files.create(folder.draft(name), folder.options) as file:
+        file.write(keys.tobytes())
+    return File(name, len(keys), file.size, file.sha256)

@@ -1,0 +1,107 @@
+"""A table's rows as one blob that another library's file can hold.
+
+The blob is a zip: of a checkpoint's folder, or of one file, `reference.json`, that names a checkpoint.
+"""
+
+import io
+import json
+import logging
+import os
+import shutil
+import tempfile
+import time
+import weakref
+import zipfile
+from contextlib import suppress
+from pathlib import Path
+
+from tf_ps.cluster.connection import new_id
+from tf_ps.errors import TableError
+from tf_ps.storage.folder import Folder
+from tf_ps.table.table import Table
+
+logger = logging.getLogger("tf_ps")
+
+_REFERENCE = "reference.json"
+
+
+def _is_small(table: Table) -> bool:
+    return sum(info.row_bytes for info in table._placed.describe()) <= table.snapshots.inline_bytes
+
+
+def pack(table: Table) -> bytes:
+    blob = io.BytesIO()
+    with zipfile.ZipFile(blob, "w") as archive:
+        if not _is_small(table):
+            archive.writestr(_REFERENCE, json.dumps(_save_beside(table)))
+        else:
+            with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
+                table.save(scratch)
+                for file in sorted(Path(scratch).iterdir()):
+                    archive.write(file, file.name)
+    return blob.getvalue()
+
+
+def unpack(table: Table, blob: bytes) -> None:
+    try:
+        with zipfile.ZipFile(io.BytesIO(blob)) as archive:
+            if _REFERENCE in archive.namelist():
+                table.load(_find(table, json.loads(archive.read(_REFERENCE))))
+                return
+            with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
+                archive.extractall(scratch)
+                table.load(scratch)
+    except zipfile.BadZipFile as error:
+        raise TableError(f"The saved rows of table '{table.name}' are damaged: {error}") from None
+
+
+def _save_beside(table: Table) -> dict[str, str]:
+    # By the table's id too, so that one run never retires another's checkpoints.
+    series = f"{table.name}-{table._placed.id:016x}"
+    parent = table._folder(f"{table.snapshots.directory}/{series}")
+    name = f"{time.time_ns():020d}"
+    table.save(parent.file(name))
+    logger.warning(
+        "Table '%s' is too large to go inside the saved file, which refers to %s instead.",
+        table.name,
+        parent.file(name),
+    )
+    if table.snapshots.keep is not None:
+        older = [other for other in parent.names() if other != name and other.isdigit()]
+        for old in older[: max(0, len(older) + 1 - table.snapshots.keep)]:
+            table._folder(parent.file(old)).delete()
+    return {"path": parent.file(name), "name": f"{series}/{name}"}
+
+
+def _find(table: Table, reference: dict[str, str]) -> str:
+    moved_to = (os.environ.get("TF_PS_SNAPSHOTS"), table.snapshots.directory)
+    for path in (reference["path"], *(f"{top}/{reference['name']}" for top in moved_to if top)):
+        if table._folder(path).has_manifest():
+            return path
+    raise TableError(
+        f"The rows of table '{table.name}' were too large for this file, and the checkpoint that "
+        f"it refers to, {reference['path']}, is gone. Only the newest Snapshots(keep=...) are kept. "
+        f"If it was moved, set TF_PS_SNAPSHOTS to the folder that now holds {reference['name']}."
+    )
+
+
+class Temporary:
+    """A checkpoint that lasts as long as this object does."""
+
+    def __init__(self, table: Table) -> None:
+        if _is_small(table):
+            self.path = tempfile.mkdtemp(prefix="tf_ps-")
+            weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+        else:
+            folder = table._folder(f"{table.snapshots.directory}/weights-{new_id():016x}")
+            self.path = folder.path
+            weakref.finalize(self, _delete, folder)
+        table.save(self.path)
+
+    def __deepcopy__(self, memo: object) -> "Temporary":
+        return self
+
+
+def _delete(folder: Folder) -> None:
+    with suppress(OSError):
+        folder.delete()

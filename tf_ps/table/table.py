@@ -1,0 +1,251 @@
+"""tf_ps.Table."""
+
+import os
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from tf_ps.cluster.cluster import Cluster
+from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.settings.checks import integer, number
+from tf_ps.settings.table_settings import TableSettings
+from tf_ps.storage import paddle, records
+from tf_ps.storage.files import StorageOptions
+from tf_ps.storage.folder import Folder
+from tf_ps.table import loading, saving, transfer
+from tf_ps.table.arrays import as_keys, as_rows, per_key
+from tf_ps.table.configured import ConfiguredTable
+
+Path = str | os.PathLike[str]
+_SUMMED = ("rows", "full_rows", "row_bytes", "allocated_bytes", "evicted_for_memory")
+
+
+class Table(ConfiguredTable):
+    """Rows of weights under 64-bit keys, in this process or on servers.
+
+    >>> table = Table("ads", dim=2, optimizer="sgd", initializer="zeros")
+    >>> table.push([7, 7], [[100, 0], [0, -200]])
+    >>> table.lookup([7, 8]).tolist()
+    [[-1.0, 2.0], [0.0, 0.0]]
+
+    Args:
+        name: On servers, the table's identity: the same name attaches to the same rows. Policy
+            arguments that are left out then stay as they are.
+        dim: The width of the vector.
+        wide: Adds one scalar weight to each row. In arrays of rows it is the first column.
+        optimizer: From tf_ps.optimizers, or the matching Keras optimiser or its name.
+        wide_optimizer: For the wide weight. By default, `optimizer`.
+        initializer: Keras' zeros, constant, uniform or normal. By default uniform within 0.01.
+        wide_initializer: By default zeros.
+        seed: With the key, it decides a row's first values and every random draw.
+        padding_id: The id that reads as zeros and never has a row. None makes every id a key.
+        precision: How vectors are stored: "float32", "float16" or "bfloat16".
+        admission: From tf_ps.admission. By default a key has its weights from its first push.
+        retention: Which rows `shrink` and the memory budget evict. By default none.
+        score: How shows and clicks make the score that those policies use.
+        read_only: This handle cannot train or edit the rows. It can still `load` and `apply`.
+        snapshots: How Keras' saving carries the table.
+        storage_options: For pyarrow's file system, when a path is an object store's URL.
+        cluster: By default the last one connected, or this process.
+    """
+
+    @classmethod
+    def attach(cls, name: str, *, read_only: bool = False, cluster: Cluster | None = None) -> "Table":
+        """A table that exists on the servers, with the settings that it has there."""
+        table = cls.__new__(cls)
+        table._open(name, None, {}, cluster, read_only)
+        return table
+
+    @classmethod
+    def open(
+        cls,
+        path: Path,
+        *,
+        name: str | None = None,
+        storage_options: StorageOptions = None,
+        cluster: Cluster | None = None,
+    ) -> "Table":
+        """A table with the settings and the rows of a checkpoint, a base or a hot subset."""
+        manifest = Folder(path, storage_options).manifest()
+        table = cls._from_settings(name or manifest.table, manifest.settings, cluster)
+        table.storage_options = storage_options
+        (table.load if manifest.kind == "checkpoint" else table.apply)(path)
+        return table
+
+    @classmethod
+    def _from_settings(
+        cls, name: str, settings: TableSettings, cluster: Cluster | None, read_only: bool = False
+    ) -> "Table":
+        """A table that exists already keeps its admission, retention and score."""
+        table = cls.__new__(cls)
+        optimizers = {key: getattr(settings, key) for key in ("optimizer", "wide_optimizer")}
+        table._open(name, settings, optimizers, cluster, read_only)
+        return table
+
+    def lookup(self, keys: Any, training: bool = False) -> NDArray[np.float32]:
+        """The keys' weights. An unknown key reads as zeros, or if `training` as its first values."""
+        keys = as_keys(keys)
+        rows = np.empty((*keys.shape, self._settings.width), np.float32)
+        self._handle.client.lookup(keys, bool(training), rows)
+        return rows
+
+    def push(
+        self, keys: Any, gradients: Any, show: Any = None, click: Any = None, *, slot: Any = None
+    ) -> None:
+        """Queues one update. Repeated keys are summed; each has 1 show and no click by default."""
+        self._check_writable()
+        keys = as_keys(keys)
+        gradients = as_rows("gradients", gradients, keys, self._settings.width)
+        counts = np.empty((keys.size, 2), np.float32)
+        counts[:, 0] = 1 if show is None else per_key("show", show, keys, np.float32)
+        counts[:, 1] = 0 if click is None else per_key("click", click, keys, np.float32)
+        slots = np.zeros(0, np.int32) if slot is None else per_key("slot", slot, keys, np.int32)
+        rates = self._handle.rates_now()
+        self._handle.client.push(keys, gradients, counts, np.ascontiguousarray(slots), *rates)
+
+    def flush(self) -> None:
+        """Returns when this process's pushes are acknowledged, and raises what they raised."""
+        self._placed.flush()
+
+    def __len__(self) -> int:
+        return sum(info.rows for info in self._placed.describe())
+
+    def __bool__(self) -> bool:
+        return True
+
+    def stats(self) -> dict[str, Any]:
+        """Sizes and totals. docs/tables.md explains each."""
+        infos = self._placed.describe(with_totals=True)
+        return {
+            **{name: sum(getattr(i, name) for i in infos) for name in (*_SUMMED, "show", "click")},
+            "rows_by_server": [info.rows for info in infos],
+            "steps": max(self._placed.transport.steps, *(info.step for info in infos)),
+            "skipped_steps": self._handle.client.skipped_steps,
+            "prefetch_hits": self._handle.client.prefetch_hits,
+        }
+
+    def rows(self, keys: Any = None) -> pa.Table:
+        """All rows, or those that `keys` have, in the order of their keys."""
+        dtype = records.record_type(self._settings, False)
+        return records.in_key_order(self._blocks(keys, with_state=False), dtype)
+
+    def top(self, count: int) -> pa.Table:
+        """The rows with the most shows, most first."""
+        rows = transfer.most_shown(self._placed, integer("count", count, 1, 2**31), pb.Selection())
+        return records.to_arrow(rows, False)
+
+    def assign(self, keys: Any, rows: Any) -> None:
+        """Sets weights, such as pretrained ones, and resets their optimiser state. Counts stay."""
+        self._check_writable()
+        keys = as_keys(keys)
+        block = np.zeros(keys.size, records.record_type(self._settings, False))
+        block["weights"] = as_rows("rows", rows, keys, self._settings.width)
+        block["key"], block["stage"] = keys.reshape(-1), records.STAGE_FULL
+        if self.padding_id is not None:
+            block = records.select(block, block["key"] != self.padding_id)
+        if len(bad := block["key"][~np.isfinite(block["weights"]).all(1)]):
+            raise ValueError(f"The row for key {bad[0]} is not finite, so none was assigned.")
+        self._write(block, pb.WriteRowsRequest.ASSIGN, with_state=False)
+
+    def shrink(self) -> int:
+        """The once-a-day step: ages every row, decays its counts, and returns the number evicted."""
+        return self._shrink(age=True, evict=True)
+
+    def _shrink(self, age: bool, evict: bool) -> int:
+        self._check_writable()
+        self.flush()
+        counts = self._placed.each("Shrink", pb.ShrinkRequest, age=age, evict=evict)
+        self._handle.client.forget_prefetched()
+        return sum(answer.count for answer in counts)
+
+    def clear(self) -> None:
+        """Removes every row."""
+        self._check_writable()
+        self._placed.reset(loading=False)
+
+    def copy_to(self, other: "Table", keys: Any = None) -> None:
+        """Writes all rows, or those of `keys`, over `other`'s. Its other rows stay.
+
+        The optimiser state goes along if both tables have the same kinds of optimiser.
+        """
+        other._check_writable()
+        if difference := self._settings.schema_difference(other._settings, ("dim", "wide")):
+            raise ValueError(f"Table '{self.name}' does not fit '{other.name}': its {difference}.")
+        rules = ("optimizer", "wide_optimizer")
+        with_state = not self._settings.schema_difference(other._settings, rules)
+        for block in self._blocks(keys, with_state):
+            other._write(block, pb.WriteRowsRequest.MERGE, with_state)
+
+    def _blocks(self, keys: Any, with_state: bool) -> Any:
+        if keys is None:
+            return transfer.scan(self._placed, with_state)
+        return transfer.read(self._placed, as_keys(keys), with_state)
+
+    def _write(self, block: records.Records, mode: Any, with_state: bool) -> None:
+        epoch = max(info.epoch for info in self._placed.describe())
+        transfer.write(self._placed, block, epoch, mode, with_state)
+        self._handle.client.forget_prefetched()
+
+    def _folder(self, path: Path) -> Folder:
+        return Folder(path, self.storage_options)
+
+    def save(self, path: Path) -> None:
+        """Writes a checkpoint, exact to the bit. One that is there stays whole until this one is."""
+        saving.save_checkpoint(self._placed, self._settings, self._folder(path))
+
+    def load(self, path: Path, *, weights_only: bool = False) -> None:
+        """Replaces the rows with a checkpoint's. The table keeps its own policy.
+
+        With `weights_only` the optimisers start afresh, and only `dim` and `wide` must match.
+        """
+        loading.load(self._placed, self._folder(path), weights_only)
+
+    def load_paddle(
+        self, path: Path, *, rule: str | None = None, wide_rule: str | None = None
+    ) -> None:
+        """Replaces the rows with those of a sparse table that PaddlePaddle saved as text.
+
+        `rule` and `wide_rule` name what wrote it: naive, adagrad, std_adagrad, adam or shared_adam.
+        By default they are the equivalents of this table's optimisers; if they are not, the
+        optimisers start afresh.
+        """
+        saved = paddle.SavedTable(path, self._settings, rule, wide_rule, self.storage_options)
+        loading.load_paddle(self._placed, saved)
+
+    def save_base(
+        self, path: Path, *, min_score: float = 0, max_unseen_days: int | None = None
+    ) -> None:
+        """Exports, for serving, the rows that reach `min_score` and were seen lately enough."""
+        self._publish(path, saving.live_rows(min_score, max_unseen_days, kind="BASE"))
+
+    def save_delta(
+        self,
+        path: Path,
+        *,
+        min_score: float = 0,
+        max_unseen_days: int | None = None,
+        min_delta_score: float = 0,
+    ) -> None:
+        """Exports what changed since the last base or delta, deletions included.
+
+        A row that serving has waits until it has gained `min_delta_score`.
+        """
+        gain = number("min_delta_score", min_delta_score)
+        rows = saving.live_rows(min_score, max_unseen_days, kind="DELTA", min_delta_score=gain)
+        self._publish(path, rows)
+
+    def _publish(self, path: Path, selection: pb.Selection) -> None:
+        self._check_writable()
+        saving.publish(self._placed, self._settings, self._folder(path), selection)
+
+    def save_hot(self, path: Path, count: int) -> None:
+        """Exports the `count` most shown rows, for a cache. The chain of deltas is not affected."""
+        count = integer("count", count, 1, 2**31)
+        saving.save_hot(self._placed, self._settings, self._folder(path), count)
+
+    def apply(self, path: Path) -> None:
+        """Takes in a serving export. A base replaces the rows; a delta must be the next in line."""
+        loading.apply(self._placed, self._folder(path))
+        self._handle.client.forget_prefetched()

@@ -1,0 +1,146 @@
+"""tf_ps.Model."""
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_ps.layers.table_layer import table_layers
+from tf_ps.ops import private_api, step_context
+from tf_ps.ops.ids import size_of_axis
+from tf_ps.ops.training_pull import scales_loss
+from tf_ps.table.table import Table
+from tf_ps.training import signatures
+from tf_ps.training.exporting import export
+
+Source = str | Callable[[Any, Any, Any], Any] | None
+
+
+class Model(keras.Model):
+    """A keras.Model that gives its tables their shows and clicks, and one update for each step.
+
+    Build it from inputs and outputs, or subclass it. A subclass's own `train_step` should call this
+    one, or use `tf_ps.step`.
+
+    Args:
+        show: Each example's shows; by default 1. The name of an entry of `y` or `x`,
+            "sample_weight", or a function of `(x, y, sample_weight)`.
+        click: Likewise. By default the label, within 0 and 1, if there is one for each example.
+    """
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Model":
+        if cls is Model and private_api.functional_init_arguments(args, kwargs):
+            return Functional.__new__(Functional, *args, **kwargs)
+        return super().__new__(cls)
+
+    def __init__(self, *args: Any, show: Source = None, click: Source = None, **kwargs: Any) -> None:
+        is_graph = isinstance(self, private_api.Functional)
+        if private_api.functional_init_arguments(args, kwargs) and not is_graph:
+            # Keras would instead rewrite the bases of this class, for every other model too.
+            self.__class__ = _as_functional(type(self))
+        super().__init__(*args, **kwargs)
+        self._show_source, self._click_source = (
+            keras.saving.deserialize_keras_object(s) if isinstance(s, dict) else s
+            for s in (show, click)
+        )
+        # Also here: Keras looks for the flag before a model's `build` has made its layers.
+        self.supports_jit = False
+        self._last_inputs: signatures.InputRecord | None = None
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if args and not isinstance(self, private_api.Functional):
+            self._last_inputs = signatures.InputRecord.of(args[0]) or self._last_inputs
+        return super().__call__(*args, **kwargs)
+
+    def get_build_config(self) -> Any:
+        """With dtypes and raggedness, where Keras keeps shapes alone."""
+        if self._last_inputs is None:
+            return super().get_build_config()
+        return {"inputs": self._last_inputs.to_json()}
+
+    def build_from_config(self, config: Any) -> None:
+        if not config or "inputs" not in config:
+            return super().build_from_config(config)
+        record = signatures.InputRecord.from_json(config["inputs"])
+        tf.function(functools.partial(self, training=False), autograph=False).get_concrete_function(record.specs)
+
+    def export(self, filepath: Any, format: str = "tf_saved_model", **kwargs: Any) -> None:
+        """Keras' own export would need tf_ps and the table wherever it is loaded."""
+        if format != "tf_saved_model":
+            raise ValueError(f"A model with tables exports as a SavedModel only, not as {format}.")
+        export(self, filepath, input_signature=(kwargs.get("input_signature") or [None])[0])
+
+    @property
+    def tables(self) -> list[Table]:
+        """The tables of this model's layers."""
+        return list(dict.fromkeys(layer.table for layer in table_layers(self)))
+
+    def train_step(self, data: Any) -> Any:
+        if step_context.current() is not None:
+            return super().train_step(data)
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
+        click = _choose("click", self._click_source, x, y, weight)
+        first = next(value for value in keras.tree.flatten(x) if value is not None)
+        step = step_context.Step(
+            show=_choose("show", self._show_source, x, y, weight),
+            click=self._click_from_label(y) if click is None else click,
+            loss_scale=self._loss_scale(),
+            examples=size_of_axis(first, 0),
+            click_is_guess=click is None,
+        )
+        with step_context.entered(step):
+            logs = super().train_step(data)
+            if step.loss_scale is not None:
+                # The scale falls exactly when the optimiser has skipped the step.
+                step.is_finite = self._loss_scale() >= step.loss_scale
+        return logs
+
+    def _loss_scale(self) -> Any:
+        return self.optimizer.scale_loss(tf.ones([])) if scales_loss(self.optimizer) else None
+
+    def _click_from_label(self, y: Any) -> Any:
+        labels = keras.tree.flatten(y)
+        if len(labels) != 1 or not isinstance(labels[0], tf.Tensor) or labels[0].dtype == tf.string:
+            return None
+        if labels[0].shape[1:] not in ([], [1]):
+            return None
+        return tf.clip_by_value(tf.cast(labels[0], tf.float32), 0.0, 1.0)
+
+    @functools.wraps(keras.Model.fit)
+    def fit(self, *args: Any, **kwargs: Any) -> Any:
+        history = super().fit(*args, **kwargs)
+        for table in self.tables:
+            table.flush()
+        return history
+
+    def get_config(self) -> dict[str, Any]:
+        return {**super().get_config(), **self._sources_config()}
+
+    def _sources_config(self) -> dict[str, Any]:
+        sources = {"show": self._show_source, "click": self._click_source}
+        return {k: keras.saving.serialize_keras_object(v) for k, v in sources.items() if v}
+
+
+@keras.saving.register_keras_serializable("tf_ps")
+class Functional(Model, private_api.Functional):
+    """What `tf_ps.Model(inputs, outputs)` makes."""
+
+
+@functools.cache
+def _as_functional(cls: type) -> type:
+    functional = type(cls.__name__, (cls, private_api.Functional), {"__module__": cls.__module__})
+    package, _, name = keras.saving.get_registered_name(cls).rpartition(">")
+    return keras.saving.register_keras_serializable(package, name)(functional) if package else functional
+
+
+def _choose(what: str, source: Source, x: Any, y: Any, weight: Any) -> Any:
+    if source is None or callable(source):
+        return source and source(x, y, weight)
+    entries = {} if weight is None else {"sample_weight": weight}
+    for part in (x, y):
+        entries.update(part if isinstance(part, Mapping) else {})
+    if source not in entries:
+        raise ValueError(f"`{what}={source!r}` is not in the batch, which has {sorted(entries)}.")
+    return entries[source]
