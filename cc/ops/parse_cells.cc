@@ -1,6 +1,4 @@
-#include <algorithm>
-
-#include "cc/ops/kernel.h"
+#include "cc/ops/parse_outputs.h"
 #include "cc/slots/cell_text.h"
 
 namespace tf_ps::ops {
@@ -30,14 +28,16 @@ class ParseCells {
     for (size_t column = 0; column < salts.size; first += column_sizes[column++]) {
       const size_t count = column_sizes[column];
       Require(count <= keys.size - first, kWrongSizes);
-      for (int32_t cell : slots::CellKeys({text.data, text.size}, offsets.data + first, count,
-                                          salts[column], keys.data + first)) {
-        rounded.push_back(first + cell);
+      for (size_t i = first; i < first + count; ++i) {
+        const int32_t begin = offsets[i], end = offsets[i + 1];
+        Require(0 <= begin && begin <= end && size_t(end) <= text.size,
+                "`offsets` must rise, and stay within `text`");
+        const std::string_view cell(text.data + begin, end - begin);
+        if (!slots::CellKey(cell, salts[column], keys[i])) rounded.push_back(i);
       }
     }
     Require(first == keys.size, kWrongSizes);
-    std::copy(rounded.begin(), rounded.end(),
-              call.Output<int32_t>(1, {int64_t(rounded.size())}).data);
+    CopyToOutput(call, 1, rounded);
   }
 };
 

@@ -1,6 +1,4 @@
-#include <algorithm>
-
-#include "cc/ops/kernel.h"
+#include "cc/ops/parse_outputs.h"
 #include "cc/slots/slot_parser.h"
 
 namespace tf_ps::ops {
@@ -23,18 +21,18 @@ class ParseSlots {
     const auto text = call.Input<char>(0);
     const slots::Parsed parsed =
         slots::ParseSlots({text.data, text.size}, syntax_, Fields(call), leading_);
-    Copy(call, 0, parsed.lines);
-    Copy(call, 1, parsed.ids);
-    Copy(call, 2, parsed.id_weights);
-    Copy(call, 3, parsed.id_counts);
-    Copy(call, 4, parsed.dense);
-    Copy(call, 5, parsed.floats);
-    Copy(call, 6, parsed.float_counts);
-    Copy(call, 7, parsed.text_spans);
-    Copy(call, 8, parsed.bad_lines);
+    CopyToOutput(call, 0, parsed.lines);
+    CopyToOutput(call, 1, parsed.ids);
+    CopyToOutput(call, 2, parsed.id_weights);
+    CopyToOutput(call, 3, parsed.id_counts);
+    CopyToOutput(call, 4, parsed.dense);
+    CopyToOutput(call, 5, parsed.floats);
+    CopyToOutput(call, 6, parsed.float_counts);
+    CopyToOutput(call, 7, parsed.text_spans);
+    CopyToOutput(call, 8, parsed.bad_lines);
     CopyStrings(call, 9, parsed.problems);
     CopyStrings(call, 10, std::vector(!parsed.unknown_name.empty(), parsed.unknown_name));
-    Copy(call, 11, std::vector<int32_t>{int32_t(parsed.bytes_read), parsed.lines_read});
+    CopyToOutput(call, 11, std::vector<int32_t>{int32_t(parsed.bytes_read), parsed.lines_read});
   }
 
  private:
@@ -50,11 +48,6 @@ class ParseSlots {
                         widths[i]});
     }
     return fields;
-  }
-
-  template <class T>
-  static void Copy(Call& call, int index, const std::vector<T>& values) {
-    std::copy(values.begin(), values.end(), call.Output<T>(index, {int64_t(values.size())}).data);
   }
 
   static void CopyStrings(Call& call, int index, const std::vector<std::string>& values) {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "cc/slots/fingerprint.h"
-#include "cc/table/error.h"
 
 namespace tf_ps::slots {
 namespace {
@@ -44,6 +43,13 @@ std::string_view WithoutZeroFraction(std::string_view text) {
   return AllDigits(text.substr(sign, mark - sign)) ? text.substr(0, mark) : text;
 }
 
+bool IsRoundedNumber(std::string_view cell) {
+  const size_t size = cell.size();
+  if (size < 7 || cell[size - 3] != '+' || (cell[size - 4] | 0x20) != 'e') return false;
+  return AllDigits(cell.substr(0, 1)) && IsDecimalMark(cell[1]) &&
+         AllDigits(cell.substr(2, size - 6)) && AllDigits(cell.substr(size - 2));
+}
+
 }  // namespace
 
 std::string_view CleanCell(std::string_view cell) {
@@ -55,25 +61,10 @@ std::string_view CleanCell(std::string_view cell) {
   return cell.back() == '0' ? WithoutZeroFraction(cell) : cell;
 }
 
-bool IsRoundedNumber(std::string_view cell) {
-  const size_t size = cell.size();
-  if (size < 7 || cell[size - 3] != '+' || (cell[size - 4] | 0x20) != 'e') return false;
-  return AllDigits(cell.substr(0, 1)) && IsDecimalMark(cell[1]) &&
-         AllDigits(cell.substr(2, size - 6)) && AllDigits(cell.substr(size - 2));
-}
-
-std::vector<int32_t> CellKeys(std::string_view text, const int32_t* offsets, size_t count,
-                              uint64_t salt, uint64_t* keys) {
-  std::vector<int32_t> rounded;
-  for (size_t i = 0; i < count; ++i) {
-    const int32_t begin = offsets[i], end = offsets[i + 1];
-    Require(0 <= begin && begin <= end && size_t(end) <= text.size(),
-            "`offsets` must rise, and stay within `text`");
-    const std::string_view cell = CleanCell({text.data() + begin, size_t(end - begin)});
-    if (IsRoundedNumber(cell)) rounded.push_back(i);
-    keys[i] = cell.empty() ? 0 : Fingerprint(cell) ^ salt;
-  }
-  return rounded;
+bool CellKey(std::string_view cell, uint64_t salt, uint64_t& key) {
+  cell = CleanCell(cell);
+  key = cell.empty() ? 0 : Fingerprint(cell) ^ salt;
+  return !IsRoundedNumber(cell);
 }
 
 }  // namespace tf_ps::slots

@@ -4,7 +4,6 @@
 
 #include <cstdint>
 #include <string_view>
-#include <vector>
 
 namespace tf_ps::slots {
 
@@ -14,13 +13,9 @@ namespace tf_ps::slots {
 // Stored keys depend on this function, and tf_ps/data/raw_inputs.py repeats it in stock ops.
 std::string_view CleanCell(std::string_view cell);
 
-// Whether `cell` looks like 1.23457E+17: a long id after a trip through a float.
-bool IsRoundedNumber(std::string_view cell);
-
-// Writes the key of tf_ps/ops/feature_keys.py for each of `count` cleaned cells; cell i lies
-// between offsets[i] and offsets[i + 1] in `text`. Returns the cells that are rounded numbers.
-std::vector<int32_t> CellKeys(std::string_view text, const int32_t* offsets, size_t count,
-                              uint64_t salt, uint64_t* keys);
+// Sets `key` as tf_ps/ops/feature_keys.py would for the cleaned cell. False if that looks like
+// 1.23457E+17: a long id after a trip through a float.
+bool CellKey(std::string_view cell, uint64_t salt, uint64_t& key);
 
 }  // namespace tf_ps::slots
 

@@ -52,16 +52,17 @@ void ExampleBuilder::Start(std::string_view line) {
 }
 
 uint64_t ExampleBuilder::Id(size_t field, std::string_view token) const {
-  if (const auto id = ParseId(token)) return *id;
+  if (uint64_t id; ParseId(token, id)) return id;
+  float number;
   Fail(Code::kInvalidArgument, "slot ", Quote(fields_[field].name), " has ", Quote(token),
        ", but an id is a whole number below 2^64",
-       ParseFloat(token) && token.find('.') != token.npos
+       ParseFloat(token, number) && token.find('.') != token.npos
            ? ". If the slot holds numbers, name it with --numeric"
            : "");
 }
 
 float ExampleBuilder::Float(size_t field, std::string_view token) const {
-  if (const auto value = ParseFloat(token)) return *value;
+  if (float value; ParseFloat(token, value)) return value;
   Fail(Code::kInvalidArgument, "slot ", Quote(fields_[field].name), " has ", Quote(token),
        ", which is not a finite number");
 }

@@ -42,7 +42,9 @@ class ExampleBuilder {
       std::fill(counts_.begin(), counts_.end(), 0);
     }
     void Add(size_t list, T value) {
-      values_.push_back({list, value});
+      auto& entry = values_.emplace_back();
+      entry.first = list;
+      entry.second = value;
       ++counts_[list];
     }
     void AppendTo(std::vector<T>& values, std::vector<int32_t>& counts) {

@@ -1,23 +1,15 @@
 #include "cc/slots/fingerprint.h"
 
-#include <cstring>
 #include <utility>
+
+#include "cc/slots/words.h"
 
 namespace tf_ps::slots {
 namespace {
 
-static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
-
 constexpr uint64_t kPrime0 = 0xc3a5c85c97cb3127;
 constexpr uint64_t kPrime1 = 0xb492b66fbe98f273;
 constexpr uint64_t kPrime2 = 0x9ae16a3b2f90404f;
-
-template <class Word = uint64_t>
-uint64_t Load(const char* at) {
-  Word word;
-  std::memcpy(&word, at, sizeof word);
-  return word;
-}
 
 uint64_t Rotate(uint64_t x, int bits) { return x >> bits | x << (64 - bits); }
 uint64_t Fold(uint64_t x) { return x ^ x >> 47; }

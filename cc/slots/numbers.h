@@ -1,4 +1,7 @@
-// The numbers of slot files. Each function takes a whole token, or nothing.
+// The numbers of slot files. Each function takes a whole token, or returns false.
+//
+// They do not return std::optional: GCC passes one through memory in a way that stalls the
+// processor, which cost a third of the parsers' time.
 #ifndef CC_SLOTS_NUMBERS_H_
 #define CC_SLOTS_NUMBERS_H_
 
@@ -6,42 +9,59 @@
 #include <cmath>
 #include <cstdint>
 #include <cstdlib>
-#include <optional>
 #include <string>
 #include <string_view>
 
+#include "cc/slots/words.h"
+
 namespace tf_ps::slots {
 
-inline std::optional<uint64_t> ParseUnsigned(std::string_view token) {
-  constexpr size_t kDigitsThatAlwaysFit = 19;
-  if (token.empty()) return std::nullopt;
-  uint64_t value = 0;
-  for (size_t i = 0; i < token.size(); ++i) {
-    const unsigned digit = static_cast<unsigned char>(token[i]) - unsigned{'0'};
-    if (digit > 9) return std::nullopt;
-    if (i >= kDigitsThatAlwaysFit && value > (UINT64_MAX - digit) / 10) return std::nullopt;
-    value = value * 10 + digit;
+// The value of the digits in the lowest `count` bytes of `word`, or above 10^8 if one is no digit.
+inline uint64_t DigitsOfWord(uint64_t word, size_t count) {
+  uint64_t digits = (word ^ EveryByte('0')) << (64 - 8 * count);
+  if ((digits | (digits + EveryByte(0x80 - 10))) & EveryByte(0x80)) return UINT64_MAX;
+  digits = (digits * 10 + (digits >> 8)) & 0x00FF00FF00FF00FF;
+  digits = (digits * 100 + (digits >> 16)) & 0x0000FFFF0000FFFF;
+  return (digits * 10000 + (digits >> 32)) & 0xFFFFFFFF;
+}
+
+// Eight digits at a time: a loop over single digits mispredicts its end at almost every id.
+inline bool ParseUnsigned(std::string_view token, uint64_t& value) {
+  constexpr uint64_t kWordBase = 100'000'000;
+  if (token.empty()) return false;
+  const size_t head = (token.size() - 1) % 8 + 1;
+  value = DigitsOfWord(LoadStart(token), head);
+  if (value >= kWordBase) return false;
+  for (size_t at = head; at < token.size(); at += 8) {
+    const uint64_t next = DigitsOfWord(Load(token.data() + at), 8);
+    if (next >= kWordBase || __builtin_mul_overflow(value, kWordBase, &value) ||
+        __builtin_add_overflow(value, next, &value)) {
+      return false;
+    }
   }
-  return value;
+  return true;
 }
 
 // A negative id is a key that was printed as an int64, and has that int64's bits.
-inline std::optional<uint64_t> ParseId(std::string_view token) {
-  if (token.empty() || token[0] != '-') return ParseUnsigned(token);
-  const auto magnitude = ParseUnsigned(token.substr(1));
-  if (!magnitude || *magnitude > uint64_t{1} << 63) return std::nullopt;
-  return -*magnitude;
+inline bool ParseId(std::string_view token, uint64_t& id) {
+  if (token.empty() || token[0] != '-') return ParseUnsigned(token, id);
+  if (!ParseUnsigned(token.substr(1), id) || id > uint64_t{1} << 63) return false;
+  id = -id;
+  return true;
 }
 
 // "nan" is a missing value. Infinities, and numbers too large for a float, are refused.
-inline std::optional<float> ParseFloat(std::string_view token) {
+inline bool ParseFloat(std::string_view token, float& value) {
   if (token.size() > 1 && token[0] == '+' && token[1] != '-') token.remove_prefix(1);
-  if (token.empty()) return std::nullopt;
-  float value = 0;
+  if (token.empty()) return false;
+  if (token.size() == 1 && token[0] >= '0' && token[0] <= '9') {
+    value = token[0] - '0';
+    return true;
+  }
   bool parsed = false;
 #ifdef __cpp_lib_to_chars
   const auto [end, error] = std::from_chars(token.data(), token.data() + token.size(), value);
-  if (end != token.data() + token.size()) return std::nullopt;
+  if (end != token.data() + token.size()) return false;
   parsed = error == std::errc();
 #endif
   // Older standard libraries have no from_chars for floats, and it refuses what rounds to zero.
@@ -49,10 +69,9 @@ inline std::optional<float> ParseFloat(std::string_view token) {
     const std::string terminated(token);
     char* stop = nullptr;
     value = std::strtof(terminated.c_str(), &stop);
-    if (stop != terminated.c_str() + terminated.size()) return std::nullopt;
+    if (stop != terminated.c_str() + terminated.size()) return false;
   }
-  if (std::isinf(value)) return std::nullopt;
-  return value;
+  return !std::isinf(value);
 }
 
 }  // namespace tf_ps::slots

@@ -4,6 +4,7 @@
 
 #include "cc/slots/example_builder.h"
 #include "cc/slots/numbers.h"
+#include "cc/slots/words.h"
 #include "cc/table/error.h"
 
 namespace tf_ps::slots {
@@ -21,6 +22,16 @@ class Tokens {
   std::string_view Next() {
     while (at_ != end_ && IsSpace(*at_)) ++at_;
     const char* begin = at_;
+    while (end_ - at_ >= 8) {
+      // The lowest mark is at the first byte up to a space; marks above it may be false.
+      const uint64_t word = Load(at_),
+                     marks = (word - EveryByte(' ' + 1)) & ~word & EveryByte(0x80);
+      if (marks != 0) {
+        at_ += __builtin_ctzll(marks) / 8;
+        break;
+      }
+      at_ += 8;
+    }
     while (at_ != end_ && !IsSpace(*at_)) ++at_;
     return {begin, static_cast<size_t>(at_ - begin)};
   }
@@ -31,16 +42,31 @@ class Tokens {
   const char *at_, *end_;
 };
 
+size_t FindColon(std::string_view token) {
+  const uint64_t word = LoadStart(token) ^ EveryByte(':');
+  const uint64_t marks = (word - EveryByte(1)) & ~word & EveryByte(0x80);
+  return marks != 0 ? __builtin_ctzll(marks) / 8 : token.find(':', 8);
+}
+
 class FieldNames {
  public:
   explicit FieldNames(const std::vector<Field>& fields) : fields_(fields) {
-    for (size_t i = 0; i < fields.size(); ++i) index_.emplace(fields[i].name, i);
+    for (const Field& field : fields) {
+      index_.emplace(field.name, starts_.size());
+      starts_.push_back(LoadStart(field.name));
+    }
   }
 
   // -1 for an unknown name. Most files repeat a slot or go on to the next, so try those first.
   int Find(std::string_view name) {
-    if (fields_[last_].name == name) return last_;
-    if (last_ + 1 < fields_.size() && fields_[last_ + 1].name == name) return ++last_;
+    const uint64_t start = LoadStart(name);
+    auto is = [&](size_t field) {
+      return starts_[field] == start && fields_[field].name.size() == name.size() &&
+             (name.size() <= 8 || fields_[field].name == name);
+    };
+    if (is(last_)) return last_;
+    if (const size_t next = last_ + 1 == fields_.size() ? 0 : last_ + 1; is(next))
+      return last_ = next;
     const auto found = index_.find(name);
     if (found == index_.end()) return -1;
     return last_ = found->second;
@@ -49,6 +75,7 @@ class FieldNames {
  private:
   const std::vector<Field>& fields_;
   std::unordered_map<std::string_view, size_t> index_;
+  std::vector<uint64_t> starts_;
   size_t last_ = 0;
 };
 
@@ -97,22 +124,22 @@ class Parser {
   void ReadGroups(Tokens tokens) {
     for (size_t field = 0; field < fields_.size(); ++field) {
       const std::string_view head = tokens.Next();
-      const auto count = ParseUnsigned(head);
+      uint64_t count;
       if (head.empty()) {
         Fail(Code::kInvalidArgument, "the line ends before slot ", Quote(fields_[field].name),
              ": expected ", fields_.size(), " slots, found ", field);
       }
-      if (!count) {
+      if (!ParseUnsigned(head, count)) {
         Fail(Code::kInvalidArgument, "slot ", Quote(fields_[field].name),
              " must start with the count of its values, but starts with ", Quote(head));
       }
-      for (uint64_t i = 0; i < *count; ++i) {
+      for (uint64_t i = 0; i < count; ++i) {
         const std::string_view token = tokens.Next();
         if (token.empty()) {
-          Fail(Code::kInvalidArgument, "slot ", Quote(fields_[field].name), " announces ", *count,
+          Fail(Code::kInvalidArgument, "slot ", Quote(fields_[field].name), " announces ", count,
                " values, but the line ends after ", i);
         }
-        if (*count == 1 && token == "0" && MayBeWrittenEmpty(fields_[field])) break;
+        if (count == 1 && token == "0" && MayBeWrittenEmpty(fields_[field])) break;
         example_.Add(field, token);
       }
     }
@@ -136,7 +163,11 @@ class Parser {
     std::string_view unknown;
     bool any_known = false;
     for (; !token.empty(); token = tokens.Next()) {
-      const auto [name, value] = Split(token);
+      const size_t colon = Colon(token), after = colon + 1;
+      const bool reversed = syntax_ == Syntax::kValueName;
+      const size_t left = colon, right = token.size() - after;
+      const std::string_view name(token.data() + (reversed ? after : 0), reversed ? right : left);
+      const std::string_view value(token.data() + (reversed ? 0 : after), reversed ? left : right);
       if (syntax_ == Syntax::kLibsvm) {
         if (name != "qid") example_.AddWeighted(libsvm_slot_, name, value);
       } else if (const int field = names_.Find(name); field >= 0) {
@@ -154,16 +185,16 @@ class Parser {
     if (out_.unknown_name.empty()) out_.unknown_name = Quote(unknown);
   }
 
-  std::pair<std::string_view, std::string_view> Split(std::string_view token) const {
+  size_t Colon(std::string_view token) const {
     const bool reversed = syntax_ == Syntax::kValueName;
-    const size_t colon = reversed ? token.find(':') : token.rfind(':');
+    // From the name's end: names are short, and hold no colon.
+    const size_t colon = reversed ? token.rfind(':') : FindColon(token);
     if (colon == token.npos || colon == (reversed ? token.size() - 1 : 0)) {
       Fail(Code::kInvalidArgument, "expected ",
            syntax_ == Syntax::kLibsvm ? "index:value" : (reversed ? "value:slot" : "slot:value"),
            ", found ", Quote(token));
     }
-    const std::string_view left = token.substr(0, colon), right = token.substr(colon + 1);
-    return reversed ? std::pair(right, left) : std::pair(left, right);
+    return colon;
   }
 
   const std::string_view text_;

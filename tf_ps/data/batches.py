@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_ps.data.allocator import reuse_freed_buffers
 from tf_ps.data.examples import Examples, Lists, in_multiples, offsets_of
 from tf_ps.ops.parse import fail_with
 
+# Handing a piece to TensorFlow takes a millisecond or two, whatever its size.
+_PIECE_BYTES = 4 << 20
 _ERROR_START = "Cannot read the click log: "
 
 
@@ -28,28 +31,33 @@ def to_dataset(
     flat_spec = {name: _flat_spec(each) for name, each in spec.items()}
 
     def pieces() -> Iterator[tuple[bytes, int, dict[str, Any]]]:
+        reuse_freed_buffers()
         try:
-            for piece in in_multiples(one_pass(), batch_size):
+            for piece in in_multiples(one_pass(), batch_size, _PIECE_BYTES):
                 yield b"", len(piece), {name: _flat(piece.parts[name]) for name in spec}
         except (OSError, ValueError) as error:
             message = _ERROR_START + re.sub("\n+", "\n", str(error).strip()) + "\n\n"
             yield message.encode(errors="replace"), 0, tf.nest.map_structure(_empty, flat_spec)
 
-    def cut(problem: tf.Tensor, size: tf.Tensor, parts: dict[str, Any]) -> tf.data.Dataset:
-        def batch(begin: tf.Tensor) -> Any:
-            x = {name: _rows(parts[name], spec[name], begin, begin + batch_size) for name in spec}
-            targets = [x.pop(name) for name in ("label", "weight") if name in x]
-            return (x, *targets) if targets else x
-
+    def once_per_batch(problem: tf.Tensor, size: tf.Tensor, parts: Any) -> tf.data.Dataset:
+        # No `map` in here: TensorFlow would set its function up again for every piece.
         with tf.control_dependencies([fail_with(problem)]):
-            return tf.data.Dataset.range(0, tf.identity(size), batch_size).map(batch)
+            begins = tf.data.Dataset.range(0, tf.identity(size), batch_size)
+        return tf.data.Dataset.zip(begins, tf.data.Dataset.from_tensors(parts).repeat())
+
+    def cut(begin: tf.Tensor, parts: dict[str, Any]) -> Any:
+        x = {name: _rows(parts[name], spec[name], begin, begin + batch_size) for name in spec}
+        targets = [x.pop(name) for name in ("label", "weight") if name in x]
+        return (x, *targets) if targets else x
 
     signature = (tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.int64), flat_spec)
     dataset = tf.data.Dataset.from_generator(pieces, output_signature=signature)
     options = tf.data.Options()
     # Workers share out the files themselves; a second split would drop examples.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF
-    return dataset.prefetch(2).flat_map(cut).prefetch(2).with_options(options)
+    # With the tuner on, the end of a pass waits for its thread to wake: up to as long again.
+    options.autotune.enabled = False
+    return dataset.prefetch(2).flat_map(once_per_batch).map(cut).prefetch(2).with_options(options)
 
 
 def _flat(part: Any) -> Any:

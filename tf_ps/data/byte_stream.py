@@ -10,8 +10,8 @@ from tf_ps.data.converter import Converter
 from tf_ps.data.files import Source
 from tf_ps.data.progress import Progress
 
-# About what stays in a core's cache along with its parsed form.
-CHUNK_BYTES = 1 << 20
+# Large enough to hide Python's work for each block, and small enough for the processor's cache.
+CHUNK_BYTES = 2 << 20
 
 _CODECS = {
     "gzip": rb"\x1f\x8b",

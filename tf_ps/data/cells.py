@@ -1,7 +1,9 @@
 """A block of a table, and the conversions of its columns. A bad cell is noted under its row."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -70,10 +72,16 @@ class Values:
             array = self.array if kind == pa.float32() else self.array.cast(pa.float32(), False)
             numbers = array.to_numpy(zero_copy_only=False)
         else:
-            numbers = self.parsed(style.parse)
+            numbers = self._numbers_from_text(style)
         if (infinite := np.isinf(numbers)).any():
             self.refuse(np.flatnonzero(infinite), lambda _: "is infinite, or too large for float32")
         return numbers
+
+    def _numbers_from_text(self, style: NumberStyle) -> Array:
+        if style.has_points:
+            with contextlib.suppress(pa.ArrowInvalid):
+                return self.text().cast(pa.float32()).to_numpy()
+        return self.parsed(style.parse)
 
     def _floats_as_text(self) -> pa.Array:
         numbers = self.array.to_numpy(zero_copy_only=False)
@@ -87,15 +95,20 @@ class Values:
 
 @dataclass
 class Cells:
-    """Some rows of a table, by column. `lines` gives their numbers, and may be slow."""
+    """Some rows of a table, by column.
+
+    `lines` gives their numbers, and may be slow. A native parser has made the `features` already,
+    and leaves only the other columns.
+    """
 
     columns: dict[str, pa.Array]
     lines: Callable[[], Sequence[int] | Array]
     style: NumberStyle = field(default_factory=NumberStyle)
+    features: dict[str, Any] | None = None
     problems: dict[int, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return len(next(iter(self.columns.values())))
+        return len(next(iter((self.features or self.columns).values())))
 
     def single(self, name: str) -> Values:
         return Values(name, _decoded(self.columns[name]), self.problems)
@@ -117,6 +130,18 @@ class Cells:
             lambda _: f"has more values than the limit of {MAX_SLOT_VALUES:,}",
         )
         return Values(column.name, _decoded(lists.flatten()), self.problems, counts)
+
+
+def columns_at(text: Array, spans: Array, names: Sequence[str]) -> dict[str, pa.Array]:
+    """Cuts columns out of `text`; `spans` has a begin and an end for each row and name."""
+    columns = {}
+    for i, name in enumerate(names):
+        offsets = spans.reshape(-1, len(names), 2)[:, i].ravel()
+        # With the spans as offsets, every second element is a value, and the others the gaps.
+        buffers = [None, pa.py_buffer(offsets), pa.py_buffer(text)]
+        with_gaps = pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+        columns[name] = with_gaps.take(np.arange(0, len(with_gaps), 2))
+    return columns
 
 
 def is_list(kind: pa.DataType) -> bool:

@@ -6,8 +6,9 @@ from collections.abc import Iterator, Sequence
 from tf_ps.data.cells import Cells
 from tf_ps.data.dialect import Sample, take_sample
 from tf_ps.data.layout import Layout, listing
-from tf_ps.data.names import Header
+from tf_ps.data.names import Header, plain
 from tf_ps.data.numbers import NumberStyle, find_decimal_mark
+from tf_ps.data.plain_rows import PlainRows
 from tf_ps.data.progress import BadLines
 from tf_ps.data.records import Records
 from tf_ps.data.text_blocks import Block
@@ -53,6 +54,10 @@ def read_delimited(
         if column.name in positions
         for value in row.cells[positions[column.name]].split(layout.separator)
     )
+    style = NumberStyle(layout.decimal or find_decimal_mark(numbers), sample.delimiter == ";")
+    skipped = sample.rows[above - 1].last_line if above else 0
+    *lines_above, rest = first.text.split(b"\n", skipped)
+    header_line = None if header is None else lines_above[-1] + b"\n"
     records = Records(
         sample.delimiter,
         layout.quotes,
@@ -60,18 +65,17 @@ def read_delimited(
         None if header is None else names,
         positions,
         frozenset(c.name for c in numeric if c.role != "floats" and c.width == 1),
-        NumberStyle(layout.decimal or find_decimal_mark(numbers), sample.delimiter == ";"),
+        style,
         bad,
+        PlainRows(layout, positions, sample.delimiter, width, style, header_line),
     )
-    skipped = sample.rows[above - 1].last_line if above else 0
-    data = Block(first.text.split(b"\n", skipped)[-1], first.first_line + skipped)
-    yield from records.read(itertools.chain([data], blocks))
+    yield from records.read(itertools.chain([Block(rest, first.first_line + skipped)], blocks))
 
 
 def _find_header(sample: Sample, wanted: Sequence[str]) -> int | None:
+    names = set(map(plain, wanted))
     for index, row in enumerate(sample.rows[:_ROWS_ABOVE_HEADER]):
-        header = Header(row.cells, "")
-        if all(name in header for name in wanted):
+        if len(row.cells) >= len(names) and names <= set(map(plain, row.cells)):
             return index
     return None
 

@@ -1,11 +1,10 @@
 """Finds the delimiter and the header of a CSV or TSV file, below whatever title it has."""
 
 import csv
-import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -94,11 +93,13 @@ def take_sample(
 
 
 def _split(text: str, delimiter: str, quotes: bool, most: int) -> Sample:
-    reader = csv_reader(io.StringIO(text), delimiter, quotes, strict=False)
+    reader = csv_reader(_lines(text), delimiter, quotes, strict=False)
     rows = []
     try:
         for cells in reader:
-            if filled(cells) and not (reader.line_num == 1 and cells[0].startswith("sep=")):
+            if any(map(str.strip, cells)) and not (
+                reader.line_num == 1 and cells[0].startswith("sep=")
+            ):
                 rows.append(Row(reader.line_num, cells))
             if len(rows) == most:
                 break
@@ -106,6 +107,13 @@ def _split(text: str, delimiter: str, quotes: bool, most: int) -> Sample:
         pass  # An endless quoted cell. Reading the file will report its line.
     widths = Counter(len(row.cells) for row in rows)
     return Sample(delimiter, rows, max(widths, key=lambda w: (widths[w], w), default=0))
+
+
+def _lines(text: str) -> Iterator[str]:
+    start = 0
+    while end := text.find("\n", start) + 1:
+        yield text[start:end]
+        start = end
 
 
 def _is_title(cells: Sequence[str]) -> bool:

@@ -21,6 +21,10 @@ class Lists:
     def __len__(self) -> int:
         return len(self.counts)
 
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes + self.counts.nbytes
+
     @cached_property
     def _starts(self) -> Array:
         return offsets_of(self.counts.sum(axis=1))
@@ -70,17 +74,18 @@ def concatenate(pieces: Sequence[Examples]) -> Examples:
     return Examples(parts)
 
 
-def in_multiples(pieces: Iterable[Examples], size: int) -> Iterator[Examples]:
+def in_multiples(pieces: Iterable[Examples], size: int, least_bytes: int) -> Iterator[Examples]:
     """The same examples in pieces whose lengths, but for the last, are multiples of `size`."""
     waiting: list[Examples] = []
-    count = 0
+    count = nbytes = 0
     for piece in pieces:
         waiting.append(piece)
         count += len(piece)
-        if count >= size:
+        nbytes += sum(part.nbytes for part in piece.parts.values())
+        if count >= size and nbytes >= least_bytes:
             joined, whole = concatenate(waiting), count - count % size
             yield joined[:whole]
-            count -= whole
+            count, nbytes = count - whole, 0
             waiting = [joined[whole:]] if count else []
     if count:
         yield concatenate(waiting)

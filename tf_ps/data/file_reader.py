@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -66,27 +65,21 @@ class FileReader:
         if layout.tabular and self._pipe_command is None and is_parquet(source):
             bad.unit = "row"
             tables = read_parquet(source, layout, wanted, progress)
-            yield self._examples(self._with_features(tables), source, bad)
+            yield self._examples(tables, source, bad)
             return
         with open_chunks(source, self._pipe_command, progress) as chunks:
             if self._pipe_command is not None:
                 bad.unit = "converted line"
             blocks = text_blocks(chunks, layout.encoding, bad)
-            if layout.tabular:
-                parsed = self._with_features(read_delimited(blocks, layout, wanted, bad))
-            else:
-                parsed = read_slot_lines(blocks, layout, wanted, bad)
-            yield self._examples(parsed, source, bad)
-
-    def _with_features(self, tables: Iterable[Cells]) -> Iterator[tuple[dict[str, Any], Cells]]:
-        features = TabularFeatures(self._layout)
-        return ((features(cells), cells) for cells in tables if len(cells))
+            split = read_delimited if layout.tabular else read_slot_lines
+            yield self._examples(split(blocks, layout, wanted, bad), source, bad)
 
     def _examples(
-        self, parsed: Iterable[tuple[dict[str, Any], Cells]], source: Source, bad: BadLines
+        self, blocks: Iterable[Cells], source: Source, bad: BadLines
     ) -> Iterator[Examples]:
-        labels, seen = Labels(self._layout), 0
-        for parts, cells in parsed:
+        features, labels, seen = TabularFeatures(self._layout), Labels(self._layout), 0
+        for cells in filter(len, blocks):
+            parts = cells.features or features(cells)
             if self._label is not None:
                 parts["label"] = cells.single(self._label).parsed(labels.parse)[:, None]
             if self._weight is not None:

@@ -3,11 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 
 from tf_ps.data.layout import listing
 from tf_ps.data.progress import quote
 
 
+@lru_cache(maxsize=4096)
 def plain(name: str) -> str:
     """One spelling for "Site ID", "site-id" and "site_id"."""
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())

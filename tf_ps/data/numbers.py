@@ -53,6 +53,10 @@ class NumberStyle:
     mark: str | None = "."
     doubt_points: bool = False
 
+    @property
+    def has_points(self) -> bool:
+        return self.mark == "." or (self.mark is None and not self.doubt_points)
+
     def parse(self, text: str) -> float:
         """NaN for a missing value. Raises ValueError with the end of a sentence about the cell."""
         if is_missing(text):

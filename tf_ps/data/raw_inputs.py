@@ -1,5 +1,7 @@
 """A layout's features from raw column values, in stock ops, so that an export reads as we do."""
 
+import keyword
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -37,12 +39,12 @@ def input_signature(layout: "Layout") -> dict[str, tf.TypeSpec]:
     if not layout.tabular:
         return feature_spec(layout)
     signature = {}
-    for column in layout.columns:
+    for column, name in zip(layout.columns, _tensor_names(layout), strict=True):
         if column.role == "slot":
-            signature[column.name] = tf.TensorSpec([None], tf.string, column.name)
+            signature[column.name] = tf.TensorSpec([None], tf.string, name)
         elif column.role == "dense":
             shape = [None] if column.width == 1 else [None, column.width]
-            signature[column.name] = tf.TensorSpec(shape, tf.float32, column.name)
+            signature[column.name] = tf.TensorSpec(shape, tf.float32, name)
         elif column.role == "floats":
             signature[column.name] = tf.RaggedTensorSpec([None, None], tf.float32)
     return signature
@@ -61,6 +63,19 @@ def features(layout: "Layout", raw: Mapping[str, Any]) -> dict[str, Any]:
     if layout.floats:
         packed["floats"] = _stack([tf.cast(raw[name], tf.float32) for name in layout.floats])
     return packed
+
+
+def _tensor_names(layout: "Layout") -> list[str]:
+    """A SavedModel's inputs need names that are identifiers, and that differ in more than case."""
+    names: dict[str, str] = {}
+    for position, column in enumerate(layout.columns, 1):
+        name = re.sub(r"\W+", "_", column.name, flags=re.ASCII).strip("_") or str(position)
+        if name[0].isdigit() or keyword.iskeyword(name):
+            name = f"column_{name}"
+        while name.lower() in names:
+            name = f"{name}_{position}"
+        names[name.lower()] = name
+    return list(names.values())
 
 
 def _ids(layout: "Layout", raw: Mapping[str, Any]) -> tf.Tensor | tf.RaggedTensor:

@@ -7,7 +7,7 @@ rows, so a block with anything unusual in it goes to Python's slower `csv` modul
 import csv
 import io
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -36,13 +36,14 @@ class Records:
     numeric: frozenset[str]
     style: NumberStyle
     bad: BadLines
+    short_cut: Callable[[Block], Cells | None]
 
     def read(self, blocks: Iterable[Block]) -> Iterator[Cells]:
         unfinished = None
         for block in blocks:
             if unfinished is not None:
                 block = Block(unfinished.text + block.text, unfinished.first_line)
-            cells, unfinished = self._split_quickly(block), None
+            cells, unfinished = self.short_cut(block) or self._split_quickly(block), None
             if cells is None:
                 cells, unfinished = self._split_carefully(block, is_last=False)
             yield cells

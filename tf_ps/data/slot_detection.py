@@ -24,7 +24,9 @@ def find_slot_format(lines: Sequence[str], file: str) -> str | None:
     rows = [line.partition(" #")[0].split() for line in lines]
     paired = [row for row in rows if _is_pairs(row)]
     has_header = bool(rows) and "\t" in lines[0] and ":" not in lines[0]
-    if 2 * len(paired) > len(rows) and not has_header:
+    # A libsvm line without features is just its label.
+    bare = sum(len(row) == 1 and is_usual_label(row[0]) for row in rows)
+    if 2 * len(paired) > len(rows) - bare and not has_header:
         return _pair_format(paired, file)
     sizes = Counter(len(groups) for line in lines if (groups := split_groups(line)))
     size, count = sizes.most_common(1)[0] if sizes else (0, 0)
@@ -81,9 +83,9 @@ def pair_columns(
         values = defaultdict(list)
         for token in line.split():
             if format == "slot:value":
-                name, colon, value = token.rpartition(":")
+                name, colon, value = token.partition(":")
             else:
-                value, colon, name = token.partition(":")
+                value, colon, name = token.rpartition(":")
             if name and colon:
                 values[name].append(value)
         for name, each in values.items():
@@ -111,11 +113,11 @@ def _is_pairs(tokens: Sequence[str]) -> bool:
 
 
 def _pair_format(rows: Sequence[Sequence[str]], file: str) -> str:
-    pairs = [token.rpartition(":") for row in rows for token in row if ":" in token]
+    pairs = [token.partition(":") for row in rows for token in row if ":" in token]
     left = {pair[0] for pair in pairs} - {"qid"}
     right = {pair[2] for pair in pairs}
     left_integers, right_integers = _mostly(_INTEGER, left), _mostly(_INTEGER, right)
-    if not _mostly(_NUMBER, left, 1):
+    if not _mostly(_NUMBER, left):
         return (
             "slot:value" if _mostly(_NUMBER, right, 0.5) or len(left) < len(right) else "value:slot"
         )

@@ -7,15 +7,14 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import tensorflow as tf
 
-from tf_ps.data.cells import Cells
+from tf_ps.data.cells import Cells, columns_at
 from tf_ps.data.examples import Array, Lists
 from tf_ps.data.layout import MAX_SLOT_VALUES, Column, Layout
 from tf_ps.data.progress import BadLines
 from tf_ps.data.text_blocks import Block
-from tf_ps.ops.parse import Field, Kind, SlotParser, Syntax
+from tf_ps.ops.parse import Field, Kind, SlotParser, Syntax, as_array
 
 _logger = logging.getLogger("tf_ps")
 
@@ -29,7 +28,7 @@ _SYNTAX = {
 
 def read_slot_lines(
     blocks: Iterator[Block], layout: Layout, wanted: Sequence[str], bad: BadLines
-) -> Iterator[tuple[dict[str, Any], Cells]]:
+) -> Iterator[Cells]:
     """The features of each block, and as text those `wanted` columns that are not features."""
     first = next((block for block in blocks if not block.text.isspace()), None)
     if first is None:
@@ -62,7 +61,7 @@ def read_slot_lines(
                     parsed.unknown_names.numpy()[0].decode(errors="replace"),
                 )
             if parsed.lines.shape[0]:
-                yield _features(parsed, layout), _text_cells(parsed, text, text_names, line)
+                yield _cells(parsed, layout, text, text_names, line)
             bytes_read, lines_read = parsed.bytes_and_lines_read.numpy().tolist()
             text, line = text[bytes_read:], line + lines_read
 
@@ -95,35 +94,24 @@ def _field(column: Column, layout: Layout, wanted: Sequence[str]) -> Field:
     return Field(column.name, Kind.TEXT if column.name in wanted else Kind.UNUSED)
 
 
-def _view(tensor: tf.Tensor) -> Array:
-    """Unlike `numpy()`, this makes no copy."""
-    return np.asarray(memoryview(tensor))
-
-
 def _features(parsed: Any, layout: Layout) -> dict[str, Any]:
     rows = parsed.lines.shape[0]
-    ids, counts = _view(parsed.ids), _view(parsed.id_counts).reshape(rows, -1)
+    ids, counts = as_array(parsed.ids), as_array(parsed.id_counts).reshape(rows, -1)
     features: dict[str, Any] = {"ids": Lists(ids, counts)}
     if not layout.ragged:
         features["ids"] = np.zeros(counts.shape, np.int64)
         features["ids"][counts > 0] = ids
     if layout.format == "libsvm":
-        features["id_weights"] = Lists(_view(parsed.id_weights), counts)
+        features["id_weights"] = Lists(as_array(parsed.id_weights), counts)
     if layout.dense:
-        features["dense"] = _view(parsed.dense).reshape(rows, -1)
+        features["dense"] = as_array(parsed.dense).reshape(rows, -1)
     if layout.floats:
-        float_counts = _view(parsed.float_counts).reshape(rows, -1)
-        features["floats"] = Lists(_view(parsed.floats), float_counts)
+        float_counts = as_array(parsed.float_counts).reshape(rows, -1)
+        features["floats"] = Lists(as_array(parsed.floats), float_counts)
     return features
 
 
-def _text_cells(parsed: Any, text: Array, names: Sequence[str], first_line: int) -> Cells:
-    lines = _view(parsed.lines).astype(np.int64) + first_line
-    spans = _view(parsed.text_spans).reshape(len(lines), len(names), 2)
-    columns = {}
-    for i, name in enumerate(names):
-        # With the spans as offsets, every second element is a value, and the others the gaps.
-        buffers = [None, pa.py_buffer(np.ascontiguousarray(spans[:, i])), pa.py_buffer(text)]
-        with_gaps = pa.Array.from_buffers(pa.binary(), 2 * len(lines) - 1, buffers)
-        columns[name] = with_gaps.take(np.arange(0, len(with_gaps), 2))
-    return Cells(columns, lambda: lines)
+def _cells(parsed: Any, layout: Layout, text: Array, names: Sequence[str], line: int) -> Cells:
+    lines = as_array(parsed.lines).astype(np.int64) + line
+    columns = columns_at(text, as_array(parsed.text_spans), names)
+    return Cells(columns, lambda: lines, features=_features(parsed, layout))

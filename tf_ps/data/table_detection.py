@@ -55,9 +55,14 @@ class TableDetector:
         if columns is None:
             header = sample.header()
             names = [name.strip() for name in sample.rows[header].cells]
-            if not recognises(sample):
-                self._require_header(names)
             rows = [row.cells for row in sample.rows[header + 1 :]]
+            has_labels = any(
+                plain(name) in LABEL_NAMES and is_usual_label(cell)
+                for row in rows[:10]
+                for name, cell in zip(names, row, strict=False)
+            )
+            if not (recognises(sample) if label else has_labels):
+                self._require_header(names)
             if not rows:
                 raise ValueError(f"{self.file} has a header, but no examples.")
         else:

@@ -12,7 +12,7 @@ from tf_ps.data.examples import Array, Lists, offsets_of
 from tf_ps.data.layout import Column, Layout
 from tf_ps.data.progress import quote
 from tf_ps.ops.feature_keys import PADDING_KEY, column_salts
-from tf_ps.ops.parse import parse_cells
+from tf_ps.ops.parse import as_array, parse_cells
 
 
 class TabularFeatures:
@@ -62,7 +62,7 @@ class TabularFeatures:
             for slot, text, start in zip(slots, texts, offsets_of(sizes), strict=False):
                 indices = rounded[(start <= rounded) & (rounded < start + len(text))] - start
                 _refuse_rounded(slot, text, indices)
-        return np.asarray(memoryview(keys))
+        return as_array(keys)
 
     def _dense(self, cells: Cells, column: Column) -> Array:
         """[width, rows]."""

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
+import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from tf_ps.ops.library import native_ops
 
@@ -53,6 +55,25 @@ def parse_cells(
     Also the indices of the cells that look like 1.23457E+17.
     """
     return native_ops.tf_ps_parse_cells(text, offsets, column_sizes, salts)
+
+
+def parse_plain_rows(
+    text: tf.Tensor,
+    columns: Sequence[tf.Tensor],
+    salts: tf.Tensor,
+    delimiter: str,
+    width: int,
+    decimal_points: bool,
+) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+    """See cc/slots/plain_rows.h. `columns` holds the positions of the slots, numbers and texts."""
+    return native_ops.tf_ps_parse_plain_rows(
+        text, *columns, salts, delimiter=ord(delimiter), width=width, decimal_points=decimal_points
+    )
+
+
+def as_array(tensor: tf.Tensor) -> NDArray[Any]:
+    """Unlike `tensor.numpy()`, this makes no copy."""
+    return np.asarray(memoryview(tensor))
 
 
 def fail_with(message: tf.Tensor) -> tf.Operation | None:
