@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from tf_ps.data.allocator import reuse_freed_buffers
 from tf_ps.data.examples import Examples, Lists, in_multiples, offsets_of
+from tf_ps.data.shutdown import until_exit
 from tf_ps.ops.parse import fail_with
 
 # Handing a piece to TensorFlow takes a millisecond or two, whatever its size.
@@ -51,7 +52,9 @@ def to_dataset(
         return (x, *targets) if targets else x
 
     signature = (tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.int64), flat_spec)
-    dataset = tf.data.Dataset.from_generator(pieces, output_signature=signature)
+    dataset = tf.data.Dataset.from_generator(
+        lambda: until_exit(pieces()), output_signature=signature
+    )
     options = tf.data.Options()
     # Workers share out the files themselves; a second split would drop examples.
     options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.OFF

@@ -9,6 +9,8 @@ import subprocess
 import threading
 from collections.abc import Callable, Generator
 
+from tf_ps.data.shutdown import kill_at_exit
+
 _CHUNK = 1 << 20
 _CHUNKS_AHEAD = 8
 _STDERR_KEPT = 2000
@@ -37,6 +39,7 @@ class Converter:
         self._feeder = _start(lambda: self._feed(chunks))
         self._stderr_reader = _start(self._keep_end_of_stderr)
         _start(self._collect_output)
+        kill_at_exit(self)
 
     def output(self) -> Generator[bytes, None, None]:
         while chunk := self._output.get():
@@ -54,12 +57,15 @@ class Converter:
                 + (f" Its standard error ends:\n{said}" if said else "")
             )
 
-    def close(self) -> None:
-        self._closed = True
+    def kill(self) -> None:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+
+    def close(self) -> None:
+        self._closed = True
+        self.kill()
+        self._process.wait()
         with contextlib.suppress(queue.Empty):
             while True:
                 self._output.get_nowait()
