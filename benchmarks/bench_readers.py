@@ -1,0 +1,181 @@
+"""Speed and memory of the readers beside stock `tf.data` pipelines, on generated logs.
+
+    python benchmarks/bench_readers.py [speed] [memory] [training]
+
+Each measurement runs in a process of its own and prints one JSON line. `speed` uses one core.
+"""
+
+import argparse
+import gzip
+import json
+import os
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+BATCH = 4096
+ROWS = 20_000
+COUNTS = [f"I{i}" for i in range(1, 14)]
+CATEGORIES = [f"C{i}" for i in range(1, 27)]
+FORMATS = ("criteo", "criteo.gz", "parquet", "multislot", "slot-value", "value-slot", "libsvm")
+
+
+def generate(folder: Path, name: str, copies: int) -> Path:
+    """`copies` times the same rows, which are shaped like Criteo's."""
+    random = np.random.default_rng(0)
+    labels = (random.random(ROWS) < 0.25).astype(int).tolist()
+    counts = random.lognormal(2, 2, (ROWS, 13)).astype(int).tolist()
+    ranks = random.zipf(1.2, (ROWS, 26)).astype(np.uint64) * np.uint64(26)
+    keys = ((ranks + np.arange(26, dtype=np.uint64)) * np.uint64(0x9E3779B97F4A7C15)).tolist()
+    empty = (random.random((ROWS, 39)) < 0.1).tolist()
+
+    def criteo(label, numbers, ids, gaps):
+        cells = [*map(str, numbers), *(f"{key >> 32:08x}" for key in ids)]
+        return "\t".join([str(label), *("" if g else c for c, g in zip(cells, gaps, strict=True))])
+
+    def multislot(label, numbers, ids, _):
+        floats = " ".join(f"{x / 100}" for x in numbers)
+        return f"1 {label} 13 {floats} " + " ".join(f"1 {key}" for key in ids)
+
+    def slot_value(label, numbers, ids, _):
+        tokens = [f"dense:{x / 100}" for x in numbers]
+        tokens += [f"{slot}:{key % 1_000_001}" for slot, key in enumerate(ids, 1)]
+        return f"click:{label} " + " ".join(tokens)
+
+    def value_slot(label, _, ids, __):
+        return f"{label}:1 " + " ".join(f"{key}:{slot}" for slot, key in enumerate(ids, 2))
+
+    def libsvm(label, _, ids, __):
+        return f"{label} " + " ".join(f"{index}:1" for index in sorted(k >> 40 for k in ids))
+
+    writers = {"multislot": multislot, "slot-value": slot_value, "value-slot": value_slot}
+    write = (writers | {"libsvm": libsvm}).get(name, criteo)
+    rows = zip(labels, counts, keys, empty, strict=True)
+    text = "".join(write(*row) + "\n" for row in rows).encode()
+    path = folder / f"{copies}.{name}"
+    if name == "parquet":
+        write_parquet(text, path, copies)
+        return path
+    text = gzip.compress(text, 6) if name.endswith(".gz") else text
+    with path.open("wb") as file:
+        for _ in range(copies):
+            file.write(text)
+    return path
+
+
+def write_parquet(criteo: bytes, path: Path, copies: int) -> None:
+    import pyarrow as pa
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(criteo),
+        pyarrow.csv.ReadOptions(column_names=["label", *COUNTS, *CATEGORIES]),
+        pyarrow.csv.ParseOptions(delimiter="\t"),
+    )
+    pyarrow.parquet.write_table(pa.concat_tables([table] * copies), path)
+
+
+def detect(path: str):
+    from tf_ps import data
+
+    slots = ["click", "dense", *CATEGORIES] if path.endswith("multislot") else None
+    return data.detect(path, slots=slots)
+
+
+def ours(path: str, shuffle_buffer: int = 0):
+    from tf_ps import data
+
+    return data.read(path, detect(path), batch_size=BATCH, shuffle_buffer=shuffle_buffer)
+
+
+def stock(path: str):
+    """The same keys and numbers from stock ops, parsing whole batches."""
+    import tensorflow as tf
+
+    from tf_ps.ops.feature_keys import column_salts, feature_keys
+
+    def criteo(lines):
+        defaults = [[0.0]] + [[np.nan]] * 13 + [[""]] * 26
+        cells = tf.io.decode_csv(lines, defaults, "\t", use_quote_delim=False)
+        ids = feature_keys(tf.stack(cells[14:], 1), column_salts(CATEGORIES))
+        return {"ids": ids, "dense": tf.stack(cells[1:14], 1)}, cells[0][:, None]
+
+    def slot_value(lines):
+        # It relies on every line having the same tokens in the same order, which ours does not.
+        tokens = tf.strings.split(tf.strings.split(lines, " ").flat_values, ":").flat_values
+        values = tf.reshape(tokens[1::2], [-1, 40])
+        numbers = tf.strings.to_number(values[:, :14])
+        ids = tf.strings.to_number(values[:, 14:], tf.int64)
+        return {"ids": ids, "dense": numbers[:, 1:]}, numbers[:, :1]
+
+    parse = criteo if path.endswith("criteo") else slot_value
+    return tf.data.TextLineDataset(path).batch(BATCH).map(parse).prefetch(2)
+
+
+def timed(run) -> float:
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def count_rows(dataset) -> int:
+    return sum(len(labels) for _, labels in dataset)
+
+
+def measure_speed(path: str, reader: str) -> dict:
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    dataset = ours(path) if reader == "tf_ps" else stock(path)
+    rows = count_rows(dataset)
+    seconds = np.median([timed(lambda: count_rows(dataset)) for _ in range(5)])
+    megabytes = os.path.getsize(path) / 1e6
+    return {"rows_per_s": round(rows / seconds), "mb_per_s": round(megabytes / seconds)}
+
+
+def measure_memory(path: str, _: str) -> dict:
+    rows = count_rows(ours(path, shuffle_buffer=100_000))
+    return {"rows": rows, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024}
+
+
+def run(kind: str, path: Path, reader: str = "tf_ps") -> None:
+    command = [sys.executable, __file__, "--measure", kind, str(path), reader]
+    quiet = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
+    result = subprocess.run(command, env=quiet, check=True, stdout=subprocess.PIPE, text=True)
+    name = path.name.partition(".")[2]
+    print(json.dumps({"kind": kind, "format": name, "reader": reader, **json.loads(result.stdout)}))
+
+
+def main() -> None:
+    measures = {"speed": measure_speed, "memory": measure_memory}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kinds", nargs="*", help=f"any of {', '.join(measures)}; by default all")
+    parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
+    parser.add_argument("--measure", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.measure:
+        kind, path, reader = arguments.measure
+        print(json.dumps(measures[kind](path, reader)))
+        return
+    if unknown := set(arguments.kinds) - set(measures):
+        parser.error(f"unknown: {', '.join(unknown)}")
+
+    kinds = arguments.kinds or list(measures)
+    for name in arguments.formats:
+        with tempfile.TemporaryDirectory() as folder:
+            path = generate(Path(folder), name, 50)
+            if "speed" in kinds:
+                run("speed", path)
+            if "speed" in kinds and name in ("criteo", "slot-value"):
+                run("speed", path, "stock")
+            if "memory" in kinds and name in ("criteo", "parquet", "multislot"):
+                run("memory", path)
+                run("memory", generate(Path(folder), name, 500))
+
+
+if __name__ == "__main__":
+    main()

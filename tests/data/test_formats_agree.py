@@ -1,0 +1,123 @@
+"""The same rows give the same batches, whichever format they are written in."""
+
+import dataclasses
+import gzip
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from tests.data.logs import collect, key, parse, shared, write
+from tf_ps import data
+
+COUNTS = [f"I{i}" for i in range(1, 14)]
+CATEGORIES = [f"C{i}" for i in range(1, 27)]
+
+
+def generated_rows(count=300):
+    random = np.random.default_rng(0)
+
+    def row():
+        cells = [str(x) for x in random.integers(-2, 5000, 13)]
+        cells += [f"{x:08x}" for x in random.integers(2**32, size=26)]
+        return [str(random.integers(2))] + ["" if random.random() < 0.2 else c for c in cells]
+
+    return [row() for _ in range(count)]
+
+
+@pytest.fixture(scope="module", params=["generated", "real"])
+def log(request, tmp_path_factory):
+    if request.param == "real":
+        lines = shared("criteo/test.tsv").read_text().splitlines()[:1500]
+        rows = [line.split("\t") for line in lines]
+    else:
+        rows = generated_rows()
+    path = write(
+        tmp_path_factory.mktemp("criteo") / "day", "".join("\t".join(r) + "\n" for r in rows)
+    )
+    return rows, path, collect(data.read(path, batch_size=128))
+
+
+def test_criteo_has_the_stock_keys_and_raw_numbers(log):
+    rows, path, batches = log
+    layout = data.detect(path)
+    assert (layout.format, list(layout.slots), list(layout.dense)) == ("criteo", CATEGORIES, COUNTS)
+    assert batches["label"] == [[float(row[0])] for row in rows]
+    assert batches["dense"] == [[float(c) if c else None for c in row[1:14]] for row in rows]
+    assert batches["ids"][:5] == [list(map(key, CATEGORIES, row[14:])) for row in rows[:5]]
+
+
+@pytest.mark.parametrize("form", ["csv", "quoted", "semicolons", "tsv", "parquet", "gzip"])
+def test_tables_give_criteos_batches(log, tmp_path, form):
+    _, criteo, expected = log
+    names, path = ["label", *COUNTS, *CATEGORIES], tmp_path / "log"
+    # The counts become floats here, as they do for anyone who uses pandas.
+    frame = pd.read_csv(criteo, sep="\t", names=names, dtype=dict.fromkeys(CATEGORIES, str))
+    if form == "parquet":
+        frame.to_parquet(path)
+    elif form == "gzip":
+        write(path, gzip.compress(criteo.read_bytes()))
+    else:
+        options = {"quoted": {"quoting": 1}, "semicolons": {"sep": ";", "decimal": ","}}
+        frame.to_csv(path, index=False, **(options | {"csv": {}, "tsv": {"sep": "\t"}})[form])
+    assert parse(path) == expected
+    assert parse(path, data.detect(criteo)) == expected
+
+
+def slot_line(form, label, numbers, keys):
+    numbers = ["nan" if x is None else str(x) for x in numbers]
+    keys = [k % 2**64 for k in keys]
+    if form == "multislot":
+        return f"1 {label} 13 {' '.join(numbers)} " + " ".join(f"1 {k}" for k in keys)
+    pairs = [("click", label), *(("I", x) for x in numbers)]
+    pairs += [(name, k) for name, k in zip(CATEGORIES, keys, strict=True) if k]
+    return " ".join(f"{n}:{v}" if form == "slot:value" else f"{v}:{n}" for n, v in pairs)
+
+
+@pytest.mark.parametrize("form", ["multislot", "slot:value", "value:slot"])
+def test_slot_files_give_criteos_batches(log, tmp_path, form):
+    _, criteo, expected = log
+    rows = zip(expected["label"], expected["dense"], expected["ids"], strict=True)
+    path = write(tmp_path / "log", "\n".join(slot_line(form, int(y), *x) for (y,), *x in rows))
+    layout = data.detect(path, slots=["click", "I", *CATEGORIES] if form == "multislot" else None)
+    assert layout.format == form
+    dense = dataclasses.replace(layout, ragged=False)
+    assert collect(data.read(path, dense, batch_size=128)) == expected
+    assert parse(path, layout) == parse(criteo, data.detect(criteo, ragged=True))
+
+
+def test_libsvm_gives_criteos_keys_in_one_slot(log, tmp_path):
+    _, _, expected = log
+    keys = [[k for k in row if k] for row in expected["ids"]]
+    lines = [
+        f"{2 * int(y) - 1:+d} " + " ".join(f"{k % 2**64}:1" for k in row)
+        for (y,), row in zip(expected["label"], keys, strict=True)
+    ]
+    result = parse(write(tmp_path / "log", "\n".join(lines)))
+    assert (result["ids"], result["label"]) == ([[row] for row in keys], expected["label"])
+
+
+def test_criteo_without_labels_can_be_predicted_but_not_trained_on(log, tmp_path):
+    rows, criteo, expected = log
+    path = write(tmp_path / "log", "".join("\t".join(row[1:]) + "\n" for row in rows))
+    layout, features = data.detect(criteo), {"ids": expected["ids"], "dense": expected["dense"]}
+    assert parse(path, layout, labels=False) == parse(criteo, layout, labels=False) == features
+    with pytest.raises(ValueError, match="seems to have no labels"):
+        parse(path, layout)
+
+
+@pytest.mark.parametrize(
+    ("name", "form", "label", "slots", "examples", "clicks"),
+    [
+        ("avazu/random10k_10days.csv", "csv", "click", 22, 10_000, 1616),
+        ("slots/wide_deep_sample_train.txt", "slot:value", "click", 26, 80, 23),
+        ("slots/slot_dnn_demo_10.txt", "value:slot", "1", 270, 10, 4),
+        ("slots/mind_valid_varlen.txt", "slot:value", None, 4, 499, 0),
+        ("slots/multislot_part-0000.txt", "multislot", "click", 100, 20, 10),
+    ],
+)
+def test_real_files_need_no_options(name, form, label, slots, examples, clicks):
+    layout, progress = data.detect(shared(name)), data.Progress()
+    assert (layout.format, layout.label, len(layout.slots)) == (form, label, slots)
+    parse(shared(name), layout, labels=label is not None, progress=progress)
+    assert (progress.examples, progress.positives) == (examples, clicks)
