@@ -14,6 +14,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -142,6 +143,32 @@ def measure_memory(path: str, _: str) -> dict:
     return {"rows": rows, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024}
 
 
+def measure_training(path: str, _: str) -> dict:
+    """Epochs of `tf-ps train`'s model, by turns from the file and from batches in memory."""
+    import tf_ps
+    from tf_ps import data
+    from tf_ps.models.click_model import ClickModel
+
+    warnings.filterwarnings("ignore", "Your input ran out of data")
+    layout, table = detect(path), tf_ps.Table("readers", 16, wide=True)
+    model = ClickModel.build(layout, table, (256, 128, 64), cvm=False, learning_rate=1e-3).model
+    disk = data.read(path, layout, batch_size=BATCH, shuffle_buffer=100_000)
+    memory = disk.cache()
+    rows = count_rows(memory)
+
+    def speed(dataset) -> float:
+        return rows / timed(lambda: model.fit(dataset, shuffle=False, verbose=0))
+
+    speed(memory)
+    from_disk, in_memory = np.median([(speed(disk), speed(memory)) for _ in range(3)], axis=0)
+    ratio = round(from_disk / in_memory, 2)
+    return {
+        "disk_rows_per_s": round(from_disk),
+        "memory_rows_per_s": round(in_memory),
+        "ratio": ratio,
+    }
+
+
 def run(kind: str, path: Path, reader: str = "tf_ps") -> None:
     command = [sys.executable, __file__, "--measure", kind, str(path), reader]
     quiet = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "3"}
@@ -151,7 +178,7 @@ def run(kind: str, path: Path, reader: str = "tf_ps") -> None:
 
 
 def main() -> None:
-    measures = {"speed": measure_speed, "memory": measure_memory}
+    measures = {"speed": measure_speed, "memory": measure_memory, "training": measure_training}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help=f"any of {', '.join(measures)}; by default all")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
@@ -175,6 +202,8 @@ def main() -> None:
             if "memory" in kinds and name in ("criteo", "parquet", "multislot"):
                 run("memory", path)
                 run("memory", generate(Path(folder), name, 500))
+            if "training" in kinds and name == "criteo":
+                run("training", generate(Path(folder), name, 25))
 
 
 if __name__ == "__main__":

@@ -64,6 +64,14 @@ def test_tables_give_criteos_batches(log, tmp_path, form):
     assert parse(path, data.detect(criteo)) == expected
 
 
+def test_criteo_with_a_title_and_a_delimiter_after_each_row(log, tmp_path):
+    _, criteo, expected = log
+    assert (
+        parse(write(tmp_path / "log", "Day 1\n" + criteo.read_text().replace("\n", "\t\n")))
+        == expected
+    )
+
+
 def slot_line(form, label, numbers, keys):
     numbers = ["nan" if x is None else str(x) for x in numbers]
     keys = [k % 2**64 for k in keys]

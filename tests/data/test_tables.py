@@ -52,6 +52,7 @@ SAME_DATA = {
     "windows-1252": CLEAN.encode("cp1252"),
     "integers as floats": CLEAN.replace("1,7,", "1.0,7.0,"),
     "true and false": CLEAN.replace("\n1,", "\nTRUE,").replace("\n0,", "\nfalse,"),
+    "exponents": CLEAN.replace("\n1,", "\n1E+00,").replace("1.5", "15e-1"),
     "minus one": CLEAN.replace("\n0,", "\n-1,"),
     "word for missing": CLEAN.replace("Orléans,", "Orléans,N/A"),
 }
@@ -142,6 +143,30 @@ def test_ambiguous_number_needs_the_decimal_mark(log, text):
     assert sorted(values) == pytest.approx([1.234, 1234])
 
 
+@pytest.mark.parametrize(
+    ("row", "warning"),
+    [
+        ("1,1500,2024-03-01,é", None),
+        ('1,"1,500",2024-03-01,é', "column 'item' has '1,500'"),
+        ("1,(7),2024-03-01,é", "column 'item' has '(7)'"),
+        ("1,7,01/03/2024,é", "column 'day' has '01/03/2024'"),
+        ("1,7,2024-03-01,e\u0301", "not NFC"),
+        ("1,7,2024-03-01,é\nTotal,7,,", "looks like a total"),
+    ],
+)
+def test_respelled_categories_get_a_warning(log, caplog, row, warning):
+    header = "click,item,day,name\n"
+    layout = data.detect(log(header + "1,7,2024-03-01,é"))
+    parse(log(header + row), layout, labels=False)
+    assert warning in caplog.text if warning else not caplog.text
+
+
+def test_numbers_in_disguise_do_not_silently_change_role(log, caplog):
+    assert "'price' has '$1.50'" in refusal(log("click,a,price\n1,x,$1.50\n0,y,$2.25\n"))
+    data.detect(log('click,a,item\n1,x,"1,500"\n0,y,7\n'))
+    assert "thousands separators" in caplog.text
+
+
 def test_mixed_encodings_are_refused_and_others_can_be_named(log):
     path = log("click,a\n1,é\n".encode() + "0,é\n".encode("cp1252"))
     assert "line 3" in refusal(path) and "--encoding" in refusal(path)
@@ -211,6 +236,11 @@ def test_roles_can_be_named(log):
 def test_wrong_option_is_explained(clean, options, message):
     with pytest.raises(ValueError, match=message):
         data.detect(clean, **options)
+
+
+def test_sparse_first_row_is_not_taken_for_a_title(log):
+    path = log("x,,\ny,z,w\n")
+    assert len(parse(path, data.detect(path, columns=list("abc")), labels=False)["ids"]) == 2
 
 
 def test_table_without_a_header_takes_the_given_names(clean, log):

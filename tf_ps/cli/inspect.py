@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from tf_ps.cli.data_options import DataOptions, data_options
+from tf_ps.cli.tensorflow_output import import_tensorflow
 
 if TYPE_CHECKING:
     from tf_ps.data import Layout, Progress
@@ -29,6 +30,7 @@ def inspect(
     files: Sequence[str], dim: int, limit: int | None, as_json: bool, data: DataOptions
 ) -> None:
     """Show how FILE is read, what it holds, and the memory that its table will need."""
+    import_tensorflow()
     layout = data.detect(files)
     report = _report(layout, *_summarise(files, layout, data, limit), dim)
     if as_json:

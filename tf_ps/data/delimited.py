@@ -11,6 +11,7 @@ from tf_ps.data.numbers import NumberStyle, find_decimal_mark
 from tf_ps.data.plain_rows import PlainRows
 from tf_ps.data.progress import BadLines
 from tf_ps.data.records import Records
+from tf_ps.data.spellings import warn_if_respelled, warn_of_total_row
 from tf_ps.data.text_blocks import Block
 
 _ROWS_ABOVE_HEADER = 50
@@ -39,22 +40,30 @@ def read_delimited(
         header = sample.header()
     if header is None:
         names = _names_by_position(layout, wanted, sample.width, bad.file)
-        above, width = sample.titles(), len(names)
+        above, width = sample.titles(layout.format == "criteo"), len(names)
+        width += sample.width == width + 1 and sample.ends_with_delimiter()
     else:
         names = sample.rows[header].cells
         above, width = header + 1, sample.width_below(header)
     positions = Header(names, bad.file).positions(wanted)
 
+    rows = [row.cells for row in sample.rows[above:] if len(row.cells) == width]
+    for column in layout.columns:
+        if column.form is not None and column.role == "slot":
+            cells = [row[positions[column.name]] for row in rows]
+            warn_if_respelled(column.name, column.form, cells, bad.file)
+
     numeric = [c for c in layout.columns if c.role in ("dense", "floats", "weight")]
     numbers = (
         value
-        for row in sample.rows[above:]
-        if len(row.cells) == width
         for column in numeric
         if column.name in positions
-        for value in row.cells[positions[column.name]].split(layout.separator)
+        for row in rows
+        for value in row[positions[column.name]].split(layout.separator)
     )
-    style = NumberStyle(layout.decimal or find_decimal_mark(numbers), sample.delimiter == ";")
+    # Criteo's numbers are whole, so 1.234 may be a thousand there too.
+    doubt_points = sample.delimiter == ";" or layout.format == "criteo"
+    style = NumberStyle(layout.decimal or find_decimal_mark(numbers), doubt_points)
     skipped = sample.rows[above - 1].last_line if above else 0
     *lines_above, rest = first.text.split(b"\n", skipped)
     header_line = None if header is None else lines_above[-1] + b"\n"
@@ -69,7 +78,8 @@ def read_delimited(
         bad,
         PlainRows(layout, positions, sample.delimiter, width, style, header_line),
     )
-    yield from records.read(itertools.chain([Block(rest, first.first_line + skipped)], blocks))
+    data = itertools.chain([Block(rest, first.first_line + skipped)], blocks)
+    yield from records.read(warn_of_total_row(data, bad.file))
 
 
 def _find_header(sample: Sample, wanted: Sequence[str]) -> int | None:

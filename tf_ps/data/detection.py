@@ -18,6 +18,7 @@ from tf_ps.data.layout import SLOT_FORMATS, Layout, check_format, check_marks, l
 from tf_ps.data.parquet import sample_parquet
 from tf_ps.data.progress import BadLines, Progress
 from tf_ps.data.roles import Found, assign_roles
+from tf_ps.data.spellings import warn_if_grouped
 from tf_ps.data.table_detection import SAMPLE_ROWS, TableDetector
 from tf_ps.data.text_blocks import text_blocks
 
@@ -104,6 +105,9 @@ def detect(
     named = {"label": label, "weight": weight, "id": id}
     groups = {"numeric": numeric, "slot": categorical, "ignored": ignore}
     found = assign_roles(found, {role: _names(x) for role, x in (named | groups).items()}, file)
+    for column in found if numeric is None and format in ("csv", "tsv") else ():
+        if column.role == "numeric":
+            warn_if_grouped(column.name, [value for row in column.rows for value in row], file)
     if ragged is None:
         ragged = format in SLOT_FORMATS or any(c.multi_value and c.role == "slot" for c in found)
     positive = None if positive is None else str(positive)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tf_ps.data.numbers import readings
+from tf_ps.data.numbers import is_missing, readings
 from tf_ps.data.text_blocks import MAX_LINE_BYTES
 
 _DELIMITERS = "\t;,|"
@@ -36,11 +36,17 @@ class Sample:
         enough = max(in_use - 1, min(in_use, 2))
         return next((i for i, row in enumerate(self.rows) if filled(row.cells) >= enough), 0)
 
-    def titles(self) -> int:
+    def titles(self, starts_with_number: bool) -> int:
         """How many rows of a file without a header come before its data."""
-        if self.width < 3:
-            return 0
-        return len(list(itertools.takewhile(lambda row: _is_title(row.cells), self.rows)))
+
+        def is_title(row: Row) -> bool:
+            may_be_data = len(row.cells) == self.width and not starts_with_number
+            return not may_be_data and _looks_like_title(row.cells)
+
+        return len(list(itertools.takewhile(is_title, self.rows)))
+
+    def ends_with_delimiter(self) -> bool:
+        return not any(row.cells[-1].strip() for row in self.rows if len(row.cells) == self.width)
 
     def width_below(self, header: int) -> int:
         """The header's width, unless it and the rows differ only by a delimiter at their end."""
@@ -116,6 +122,7 @@ def _lines(text: str) -> Iterator[str]:
         start = end
 
 
-def _is_title(cells: Sequence[str]) -> bool:
+def _looks_like_title(cells: Sequence[str]) -> bool:
     first = cells[0].strip()
-    return first.startswith("#") or (filled(cells) == 1 and bool(first) and not readings(first))
+    is_text = not is_missing(first) and not readings(first)
+    return is_text and (first.startswith("#") or filled(cells) == 1)

@@ -14,7 +14,7 @@ _NEGATIVE = ("0", "-1", "false", "no")
 def spelling(label: str) -> str:
     """One spelling for " TRUE" and "true", and for "+1", "1.0" and "1"."""
     label = label.strip().casefold().replace("\u2212", "-")
-    whole = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]0+(?:e\+?0+)?)?", label, re.ASCII)
+    whole = re.fullmatch(r"([+-]?\d{1,18})(?:[.,]0+)?(?:e\+?0+)?", label, re.ASCII)
     return str(int(whole[1])) if whole else label
 
 

@@ -26,12 +26,15 @@ class Column:
         role: "slot" (categories or keys), "dense" (`width` numbers), "floats" (any count of
             numbers), "label", "weight", "id" or "ignored".
         multi_value: Whether a table's cell is a list, or text to split at the layout's separator.
+        form: How a table wrote its categories, if all as whole numbers or as dates. A file that
+            writes them otherwise gets a warning.
     """
 
     name: str
     role: str = "slot"
     width: int = 1
     multi_value: bool = False
+    form: str | None = None
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
@@ -178,7 +181,7 @@ class Layout:
 
 def listing(names: Sequence[str], most: int = 40) -> str:
     shown = names if len(names) <= most else [*names[: most // 4], "...", names[-1]]
-    return ", ".join(name if len(name) <= 40 else name[:40] + "..." for name in shown)
+    return ", ".join(name if len(name) <= 300 else name[:40] + "..." for name in shown)
 
 
 def check_format(name: str) -> None:

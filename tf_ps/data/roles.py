@@ -19,12 +19,13 @@ class Found:
     rows: Sequence[Sequence[str]]
     multi_value: bool = False
     width: int | None = None
+    form: str | None = None
 
     def as_column(self) -> Column:
+        if self.role == "slot":
+            return Column(self.name, multi_value=self.multi_value, form=self.form)
         if self.role != "numeric":
-            return Column(
-                self.name, self.role, multi_value=self.multi_value and self.role == "slot"
-            )
+            return Column(self.name, self.role)
         widths = {self.width} if self.width else {len(row) for row in self.rows if row} or {1}
         if len(widths) > 1:
             return Column(self.name, "floats", multi_value=self.multi_value)

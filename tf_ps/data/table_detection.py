@@ -13,7 +13,9 @@ from tf_ps.data.layout import Column, listing
 from tf_ps.data.names import Header, plain
 from tf_ps.data.numbers import is_missing, readings
 from tf_ps.data.parquet import is_readable
+from tf_ps.data.progress import quote
 from tf_ps.data.roles import LABEL_NAMES, Found
+from tf_ps.data.spellings import common_form
 
 SAMPLE_ROWS = 2000
 
@@ -49,7 +51,7 @@ class TableDetector:
         if not sample.rows:
             raise ValueError(f"{self.file} is empty: it has only blank rows.")
         if columns is None and (format == "criteo" or _is_criteo(sample)):
-            format, columns = "criteo", _CRITEO[1:] if sample.width == 39 else _CRITEO
+            format, columns = "criteo", _CRITEO[1:] if _criteo_width(sample) == 39 else _CRITEO
         format = format or ("tsv" if sample.delimiter == "\t" else "csv")
 
         if columns is None:
@@ -67,7 +69,7 @@ class TableDetector:
                 raise ValueError(f"{self.file} has a header, but no examples.")
         else:
             names = list(columns)
-            rows = [row.cells for row in sample.rows[sample.titles() :]]
+            rows = [row.cells for row in sample.rows[sample.titles(format == "criteo") :]]
             if format != "criteo" and sample.width != len(names):
                 raise ValueError(
                     f"{self.file} has {sample.width} fields, but --columns names {len(names)}."
@@ -105,7 +107,7 @@ class TableDetector:
         else:
             split = plain(name) in map(plain, self.multi_value)
         rows = [(cell.split(self.separator) if split else [cell]) if cell else [] for cell in cells]
-        return Found(name, _likely_role(name, rows), rows, split)
+        return Found(name, _likely_role(name, rows), rows, split, form=common_form(cells))
 
     def _finish(self, found: list[Found]) -> list[Found]:
         header = Header([column.name for column in found], self.file)
@@ -126,7 +128,7 @@ class TableDetector:
     def _require_header(self, names: Sequence[str]) -> None:
         if len(names) == 1:
             raise ValueError(
-                f"{self.file} is in no known format: it begins with {listing(names)!r}, and has "
+                f"{self.file} is in no known format: it begins with {quote(names[0])}, and has "
                 "neither columns nor slots. Name --format or --delimiter, or use --pipe-command."
             )
         if any(is_usual_label(name) for name in (names[0], names[-1])) or readings(names[0]):
@@ -144,19 +146,25 @@ def _strings(array: pa.Array) -> list[str]:
     return [value.decode(errors="replace") for value in array.to_pylist()]
 
 
+def _criteo_width(sample: Sample) -> int:
+    return sample.width - (sample.width == 41 and sample.ends_with_delimiter())
+
+
 def _is_criteo(sample: Sample) -> bool:
-    if sample.width not in (39, 40):
+    width = _criteo_width(sample)
+    if width not in (39, 40):
         return False
 
     def fits(cells: list[str]) -> bool:
-        counts, categories = cells[-39:-26], cells[-26:]
+        counts, categories = cells[width - 39 : width - 26], cells[width - 26 :]
         return (
-            (len(cells) == 39 or (len(cells) == 40 and is_usual_label(cells[0])))
+            len(cells) == sample.width
+            and (width == 39 or is_usual_label(cells[0]))
             and all(is_missing(cell) or readings(cell) for cell in counts)
             and all(re.fullmatch(r"\w*", cell.strip()) for cell in categories)
         )
 
-    rows = [row.cells for row in sample.rows[sample.titles() :][:50]]
+    rows = [row.cells for row in sample.rows[sample.titles(True) :][:50]]
     full = [cells for cells in rows if len(cells) == sample.width]
     return bool(full) and fits(full[0]) and 2 * sum(map(fits, rows)) >= len(rows)
 
@@ -169,7 +177,9 @@ def _likely_role(name: str, rows: Sequence[Sequence[str]]) -> str:
         return "id"
     if not any("." in value or "," in value or "e-" in value.lower() for value in distinct):
         return "slot"
-    numbers = {value: found.values() for value in distinct if (found := readings(value))}
+    # Reading will refuse "$1.50" and "(1.5)", which is better than taking them for categories.
+    bare = {value: value.strip("$€£¥%()- \xa0") for value in distinct}
+    numbers = {value: found.values() for value in distinct if (found := readings(bare[value]))}
     # A typo among the numbers must be reported, and not turn them all into categories.
     present = [value for value in values if value in distinct]
     others = sum(value not in numbers for value in present)

@@ -3,6 +3,7 @@
 import codecs
 import itertools
 import logging
+import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import numpy as np
 from tf_ps.data.progress import BadLines
 
 MAX_LINE_BYTES = 16 << 20
+_SMALL_FILE_BYTES = 1 << 20
 
 _logger = logging.getLogger("tf_ps")
 
@@ -47,7 +49,14 @@ def text_blocks(chunks: Iterable[bytes], encoding: str | None, bad: BadLines) ->
     if encoding is not None and encoding.startswith(("utf-16", "utf-32")):
         chunks, encoding = _transcoded(chunks, encoding, bad.file), "utf-8"
     decoder = _Decoder(encoding, bad)
-    for block in _whole_lines(_with_line_feeds(chunks), bad):
+    blocks = _whole_lines(_with_line_feeds(chunks), bad)
+    first = next(blocks, None)
+    if first is None:
+        return
+    # Detection looks at the first block, which should have a small file's unterminated last line.
+    if len(first.text) < _SMALL_FILE_BYTES and (second := next(blocks, None)):
+        first = Block(first.text + second.text, first.first_line)
+    for block in itertools.chain([first], blocks):
         yield decoder.to_utf8(block)
 
 
@@ -115,7 +124,7 @@ class _Decoder:
 
     def __init__(self, encoding: str | None, bad: BadLines) -> None:
         self._encoding, self._bad = encoding, bad
-        self._guessed = False
+        self._guessed = self._decomposed = False
 
     def to_utf8(self, block: Block) -> Block:
         if block.text.isascii() and b"\0" not in block.text:
@@ -127,6 +136,13 @@ class _Decoder:
         except ValueError:
             lines = enumerate(block.text.split(b"\n"), block.first_line)
             text = "\n".join(self._decode_or_report(line, number) for number, line in lines)
+        if not self._decomposed and not unicodedata.is_normalized("NFC", text):
+            self._decomposed = True
+            _logger.warning(
+                "%s has characters that Unicode can write in two ways (it is not NFC). Such a "
+                "category gets another key than in a file that writes it the usual way.",
+                self._bad.file,
+            )
         # Joined files have a byte-order mark in the middle.
         return Block(text.replace("\ufeff", "").encode(), block.first_line)
 
