@@ -1,7 +1,7 @@
 """Lets `keras.models.load_model` find tf_ps's classes after a bare `import tf_ps`.
 
-Keras revives only registered classes, and registering them would import TensorFlow. So stand-ins are
-registered instead, once Keras is loaded, and each imports its class when a file asks for it.
+Keras revives only registered classes, and registering them would import TensorFlow. So stand-ins
+are registered instead, once Keras is loaded, and each imports its class when a file asks for it.
 """
 
 import importlib

@@ -59,7 +59,9 @@ class Place:
             with self.live(table) as live:
                 yield live
             return
-        opened = tf_ps.Table.open(table, storage_options=self.storage_options, cluster=tf_ps.embedded())
+        opened = tf_ps.Table.open(
+            table, storage_options=self.storage_options, cluster=tf_ps.embedded()
+        )
         yield opened
         if saves_back:
             opened.save(table)
@@ -97,7 +99,9 @@ def _as_text(result: dict[str, Any] | list[dict[str, Any]]) -> str:
             return " ".join(map(cell, value))
         return f"{value:.6g}" if isinstance(value, float) else str(value)
 
-    lines = result.items() if isinstance(result, dict) else [*result[:1], *(r.values() for r in result)]
+    lines = (
+        result.items() if isinstance(result, dict) else [*result[:1], *(r.values() for r in result)]
+    )
     cells = [list(map(cell, line)) for line in lines]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells) or "(none)"
@@ -177,7 +181,9 @@ def clear(place: Place, table: str | None, every: bool, yes: bool) -> Any:
     with place.editing(table) if table else place.cluster() as target:
         names = [table] if isinstance(target, tf_ps.Table) else target.tables()
         if not yes:
-            click.confirm(f"Remove every row of {', '.join(map(str, names))}?", abort=True, err=True)
+            click.confirm(
+                f"Remove every row of {', '.join(map(str, names))}?", abort=True, err=True
+            )
         target.clear()
         return {"cleared": names}
 
@@ -263,7 +269,9 @@ def _fill(place: Place, name: str, paths: Sequence[str], read: Callable[..., Non
 @click.option("--weights-only", is_flag=True, help="A warm start: the optimisers begin afresh.")
 def load(place: Place, table: str, path: str, weights_only: bool) -> Any:
     """Replace a table's rows on the servers with a checkpoint's."""
-    return _fill(place, table, [path], functools.partial(tf_ps.Table.load, weights_only=weights_only))
+    return _fill(
+        place, table, [path], functools.partial(tf_ps.Table.load, weights_only=weights_only)
+    )
 
 
 @_command("apply")

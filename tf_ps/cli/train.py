@@ -27,7 +27,9 @@ _servers = click.option(
     help="Start N servers on this machine, or use those at HOST:PORT,HOST:PORT. By default, "
     "TF_PS_SERVERS or none: the table is in this process.",
 )
-_json = click.option("--json", "as_json", is_flag=True, help="Print the summary as one JSON object.")
+_json = click.option(
+    "--json", "as_json", is_flag=True, help="Print the summary as one JSON object."
+)
 
 
 def _sizes(_context: click.Context, _flag: click.Parameter, given: str) -> list[int]:

@@ -13,8 +13,8 @@ _THREADS_PER_SERVER = 24
 class Carrier:
     """Threads that each take a request from the channel and block on its call.
 
-    One more starts whenever none is idle. Blocking calls cost grpcio less than futures do, for which
-    it starts a thread each time.
+    One more starts whenever none is idle. Blocking calls cost grpcio less than futures do, for
+    which it starts a thread each time.
     """
 
     def __init__(self, peers: Sequence[Peer]) -> None:
@@ -59,7 +59,9 @@ class Carrier:
 
     def _carry(self, rpc: _native.Rpc) -> None:
         try:
-            response = self._peers[rpc.server].send("Push" if rpc.is_push else "Pull", rpc.request())
+            response = self._peers[rpc.server].send(
+                "Push" if rpc.is_push else "Pull", rpc.request()
+            )
         except Exception as error:
             rpc.fail(status_of(error).value[0], str(error))
         else:

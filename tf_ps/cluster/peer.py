@@ -14,10 +14,19 @@ from tf_ps.server.serve import MESSAGE_OPTIONS
 logger = logging.getLogger("tf_ps")
 
 # These read or write every row. Their deadline is long, and pings notice a frozen server meanwhile.
-_LONG_CALLS = frozenset(
-    "SetPolicy DescribeTable DropTable Shrink Reset WriteRows BeginExport CommitExport SavePart "
-    "VerifyPart LoadPart".split()
-)
+_LONG_CALLS = {
+    "SetPolicy",
+    "DescribeTable",
+    "DropTable",
+    "Shrink",
+    "Reset",
+    "WriteRows",
+    "BeginExport",
+    "CommitExport",
+    "SavePart",
+    "VerifyPart",
+    "LoadPart",
+}
 _LONG_SECONDS = 6 * 3600
 _SILENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 

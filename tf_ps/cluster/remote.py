@@ -48,15 +48,22 @@ class RemoteConnection(Connection):
     def open(self, name: str, settings: TableSettings | None) -> PlacedTable:
         def open_on(server: int, table_id: int, create: bool, text: str) -> pb.TableInfo:
             request = pb.OpenTableRequest(
-                identity=self._identity(server), name=name, create=create, id=table_id, settings=text
+                identity=self._identity(server),
+                name=name,
+                create=create,
+                id=table_id,
+                settings=text,
             )
             return self.call(server, "OpenTable", request)
 
         first = open_on(0, new_id(), True, json.dumps(settings.to_json()) if settings else "")
-        infos = [first] + in_parallel(
-            lambda server: open_on(server, first.id, not first.complete, first.settings),
-            range(1, self.servers),
-        )
+        infos = [
+            first,
+            *in_parallel(
+                lambda server: open_on(server, first.id, not first.complete, first.settings),
+                range(1, self.servers),
+            ),
+        ]
         if any(info.id != first.id for info in infos):
             raise TableError(f"Table '{name}' was dropped on some servers only. Drop it again.")
         table = self._place(first)

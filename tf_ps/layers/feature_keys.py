@@ -36,8 +36,14 @@ class FeatureKeys(keras.Layer):
 
     def _names(self, values: Any) -> list[str]:
         if self.columns is None and not isinstance(values, Mapping):
-            raise ValueError('Name the columns, as in FeatureKeys(["user", "item"]), or pass a dict.')
-        return [self.columns] if isinstance(self.columns, str) else list(self.columns or sorted(values))
+            raise ValueError(
+                'Name the columns, as in FeatureKeys(["user", "item"]), or pass a dict.'
+            )
+        return (
+            [self.columns]
+            if isinstance(self.columns, str)
+            else list(self.columns or sorted(values))
+        )
 
     @tf.autograph.experimental.do_not_convert
     def call(self, values: Any) -> Any:

@@ -8,9 +8,9 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from tf_ps.errors import TableError
+from tf_ps.ops import private_api
 from tf_ps.table import snapshots
 from tf_ps.table.table import Table
 
@@ -116,7 +116,7 @@ class _RowsVariable(keras.Variable):
         return self.value
 
 
-class _CheckpointedRows(tf.train.experimental.PythonState):
+class _CheckpointedRows(private_api.WatchesSavedModel):
     """For tf.train.Checkpoint, which takes text."""
 
     def __init__(self, table: Table) -> None:
@@ -127,3 +127,10 @@ class _CheckpointedRows(tf.train.experimental.PythonState):
 
     def deserialize(self, text: str | bytes) -> None:
         snapshots.unpack(self._table, base64.b64decode(text))
+
+    def on_saved_model(self) -> None:
+        warnings.warn(
+            f"This SavedModel will read the live table '{self._table.name}' through tf_ps's ops, "
+            "and cannot be served without them. Use tf_ps.export(model, path).",
+            stacklevel=2,
+        )

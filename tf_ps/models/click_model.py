@@ -85,4 +85,6 @@ class ClickModel:
 
     def export(self, path: str, tower_only: bool) -> None:
         signature, features = self.layout.input_signature(), self.layout.features
-        export(self.model, path, input_signature=signature, preprocess=features, tower_only=tower_only)
+        export(
+            self.model, path, input_signature=signature, preprocess=features, tower_only=tower_only
+        )

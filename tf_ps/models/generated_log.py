@@ -7,7 +7,12 @@ import pyarrow as pa
 from pyarrow import csv
 
 # Each column's number of values, and how much they sway a click.
-_COLUMNS = {"user": (1_000_000, 0.6), "ad": (20_000, 0.8), "site": (2_000, 0.6), "device": (12, 0.3)}
+_COLUMNS = {
+    "user": (1_000_000, 0.6),
+    "ad": (20_000, 0.8),
+    "site": (2_000, 0.6),
+    "device": (12, 0.3),
+}
 
 
 def write(path: Path, examples: int, seed: int) -> None:

@@ -91,7 +91,9 @@ class WideDeep(SplitModel):
             **self._options,
             "table": table_config.describe(embed.deep.table),
             "wide_table": embed.wide and table_config.describe(embed.wide.table),
-            "tower": list(self.tower.sizes) if self.tower.sizes is not None else serialize(self.tower.hidden[0]),
+            "tower": list(self.tower.sizes)
+            if self.tower.sizes is not None
+            else serialize(self.tower.hidden[0]),
             "features": embed.features and serialize(embed.features),
         }
 
@@ -139,7 +141,9 @@ def _named(inputs: Any) -> Mapping[str, Any]:
             raise ValueError(f"A tuple is (ids, dense). Give more inputs as a dict of {_INPUTS}.")
         return dict(zip(_INPUTS, values, strict=False))
     if "ids" not in inputs or set(inputs) - {*_INPUTS, "show", "click"}:
-        raise ValueError(f"The inputs must be 'ids' and any of {_INPUTS[1:]}, not {sorted(inputs)}.")
+        raise ValueError(
+            f"The inputs must be 'ids' and any of {_INPUTS[1:]}, not {sorted(inputs)}."
+        )
     return inputs
 
 

@@ -64,7 +64,8 @@ def fill_lines(
     index, table = pulled.index, pulled.table
     if combiner and index.shape.rank < 2:
         raise ValueError(
-            f"A combiner pools the last axis of each example, but the ids have shape {index.shape}. "
+            f"A combiner pools the last axis of each example, but the ids have shape "
+            f"{index.shape}. "
             "Add an axis, or leave the combiner out."
         )
     op = frozen.fill_cvm if frozen.is_frozen(table) else native_ops.tf_ps_fill_cvm

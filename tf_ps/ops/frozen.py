@@ -27,7 +27,8 @@ class FrozenTable(tf.Module):
         self._padding_id, self._with_counts = table.padding_id, with_counts
         self._width = 2 * with_counts + table._settings.width
         per_variable = max(1, _VARIABLE_BYTES // (4 * self._width))
-        keys, self.blocks = [np.zeros(0, np.int64)], []
+        self.blocks: list[tf.Variable] = []
+        keys = [np.zeros(0, np.int64)]
         waiting = [np.zeros((1, self._width), np.float32)]  # row 0 is what an unknown key reads
         for block in transfer.scan(table._placed, with_state=False):
             keys.append(block["key"].astype(np.int64))

@@ -9,7 +9,27 @@ from keras.src.backend.common.symbolic_scope import in_symbolic_scope
 from keras.src.models.functional import Functional
 from keras.src.models.model import functional_init_arguments
 
-__all__ = ["Functional", "all_layers", "functional_init_arguments", "in_symbolic_scope", "outermost_layer", "trace"]
+__all__ = [
+    "Functional",
+    "WatchesSavedModel",
+    "all_layers",
+    "functional_init_arguments",
+    "in_symbolic_scope",
+    "outermost_layer",
+    "trace",
+]
+
+
+class WatchesSavedModel(tf.train.experimental.PythonState):
+    """State for tf.train.Checkpoint that also learns when it is put into a SavedModel."""
+
+    def on_saved_model(self) -> None:
+        """Called then."""
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> Any:
+        if save_type == "savedmodel":
+            self.on_saved_model()
+        return super()._trackable_children(save_type, **kwargs)
 
 
 def outermost_layer() -> keras.Layer | None:

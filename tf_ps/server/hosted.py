@@ -48,7 +48,9 @@ class HostedTable:
 
     def check_export(self, export_id: str) -> None:
         if not export_id or export_id != self.export_under_way:
-            raise TableError(f"Another export, a load or a clear of '{self.name}' overtook this one.")
+            raise TableError(
+                f"Another export, a load or a clear of '{self.name}' overtook this one."
+            )
 
     def report_evictions(self) -> None:
         if self.settings.retention.max_bytes is None:

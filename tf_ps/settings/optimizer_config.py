@@ -14,7 +14,7 @@ _WITHOUT_EFFECT = ("name", "ema_momentum", "ema_overwrite_frequency")
 
 
 def get(optimizer: Any) -> Optimizer:
-    if isinstance(optimizer, tuple(_TYPES.values())):
+    if isinstance(optimizer, Optimizer) and type(optimizer) in _TYPES.values():
         return optimizer
     if isinstance(optimizer, str) and optimizer.lower() == "adamw":
         return Adam(weight_decay=0.004)
@@ -54,8 +54,7 @@ def _from_keras(optimizer: Any) -> Optimizer:
 def to_json(optimizer: Optimizer) -> dict[str, Any]:
     """A schedule is code, so its first rate stands in for it."""
     fields = {field.name: getattr(optimizer, field.name) for field in dataclasses.fields(optimizer)}
-    if callable(optimizer.learning_rate):
-        fields["learning_rate"] = float(optimizer.learning_rate(0))
+    fields["learning_rate"] = vars(optimizer)["_first_rate"]
     return {"type": type(optimizer).__name__, **fields}
 
 

@@ -38,6 +38,9 @@ class Optimizer:
     def __post_init__(self) -> None:
         if not callable(self.learning_rate):
             self._check("learning_rate", low=0)
+        # Now, because a schedule that is called while a step is traced gives no number.
+        rate = self.learning_rate
+        store(self, _first_rate=float(rate(0) if callable(rate) else rate))
         if self.weight_decay is not None:
             self._check("weight_decay", low=0)
         if self.clipvalue is not None and self.clipnorm is not None:

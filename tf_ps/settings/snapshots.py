@@ -8,7 +8,8 @@ from tf_ps.settings.checks import integer, number, store
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshots:
-    """A small table goes inside the saved file. A larger one is checkpointed, and the file names it.
+    """A small table goes inside the saved file. A larger one is checkpointed, and the file names
+    it.
 
     Args:
         inline_bytes: Up to this many bytes of rows, the file is self-contained.

@@ -12,7 +12,7 @@ from tf_ps.settings.optimizers import Optimizer, ShowAdagrad
 from tf_ps.settings.retention import Retention, Score
 
 MAX_DIM = 16384
-DEFAULT_OPTIMIZER = ShowAdagrad(0.05, initial_g2sum=1.0, per_show=False)
+DEFAULT_OPTIMIZER = ShowAdagrad(0.1, initial_g2sum=0.3)
 DEFAULT_INITIALIZER = Initializer("uniform", -0.01, 0.01)
 
 # In the order of the native enumerations.
@@ -117,7 +117,7 @@ class TableSettings:
 
     @classmethod
     def from_json(cls, fields: Any) -> "TableSettings":
-        readers = {
+        readers: dict[str, Any] = {
             "initializer": Initializer.from_json,
             "wide_initializer": Initializer.from_json,
             "optimizer": optimizer_config.from_json,

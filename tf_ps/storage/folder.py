@@ -1,7 +1,7 @@
 """A folder that holds one saved table, and is replaced without a moment of being broken.
 
-A save writes parts under new names, replaces the manifest in one step, and only then deletes the old
-parts. Whenever it dies, the manifest names a whole set.
+A save writes parts under new names, replaces the manifest in one step, and only then deletes the
+old parts. Whenever it dies, the manifest names a whole set.
 """
 
 import fcntl
@@ -82,7 +82,10 @@ class Folder:
         if self.has_manifest():
             self._filesystem.delete_file(f"{self._inside}/{FILE_NAME}")
         self._delete_unlisted()
-        if not self.names() and self._filesystem.get_file_info(self._inside).type.name != "NotFound":
+        if (
+            not self.names()
+            and self._filesystem.get_file_info(self._inside).type.name != "NotFound"
+        ):
             self._filesystem.delete_dir(self._inside)
 
     def names(self) -> list[str]:

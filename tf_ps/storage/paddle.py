@@ -60,7 +60,8 @@ class _Block:
         state = values[:, self.weights :]
         if not isinstance(self._optimizer, Adam):
             return state, 0
-        # Paddle keeps beta ** (updates + 1). The first power is exact for longer, until it underflows.
+        # Paddle keeps beta ** (updates + 1). The first power is exact for longer, until it
+        # underflows.
         with np.errstate(divide="ignore", invalid="ignore"):
             first = np.log(state[:, -2]) / np.log(self._optimizer.beta_1)
             second = np.log(state[:, -1]) / np.log(self._optimizer.beta_2)

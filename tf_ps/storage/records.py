@@ -55,7 +55,9 @@ def to_arrow(records: Records, with_state: bool) -> pa.Table:
         # Not pa.array(), whose first call imports pandas.
         flat = pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), values.size, buffers)
         is_list = values.ndim == 2
-        columns[name] = pa.FixedSizeListArray.from_arrays(flat, values.shape[1]) if is_list else flat
+        columns[name] = (
+            pa.FixedSizeListArray.from_arrays(flat, values.shape[1]) if is_list else flat
+        )
     return pa.table(columns)
 
 

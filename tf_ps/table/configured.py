@@ -17,6 +17,9 @@ from tf_ps.table.handle import Handle
 
 
 class ConfiguredTable:
+    snapshots: Snapshots
+    storage_options: StorageOptions
+
     def __init__(
         self,
         name: str,
@@ -63,7 +66,7 @@ class ConfiguredTable:
             raise TypeError(f"`cluster` must come from tf_ps.connect(...), but is {cluster!r}.")
         self._cluster, self.read_only = cluster or default_cluster(), read_only
         self.snapshots = Snapshots()
-        self.storage_options: StorageOptions = None
+        self.storage_options = None
         self._placed = self._cluster._connection.open(check_name(name), settings)
         self._handle = Handle(self._placed, replace(self._placed.settings, **policy))
         if not read_only and self._settings.to_json() != self._placed.settings.to_json():

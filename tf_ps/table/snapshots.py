@@ -1,6 +1,7 @@
 """A table's rows as one blob that another library's file can hold.
 
-The blob is a zip: of a checkpoint's folder, or of one file, `reference.json`, that names a checkpoint.
+The blob is a zip: of a checkpoint's folder, or of one file, `reference.json`, that names a
+checkpoint.
 """
 
 import io
@@ -80,8 +81,9 @@ def _find(table: Table, reference: dict[str, str]) -> str:
             return path
     raise TableError(
         f"The rows of table '{table.name}' were too large for this file, and the checkpoint that "
-        f"it refers to, {reference['path']}, is gone. Only the newest Snapshots(keep=...) are kept. "
-        f"If it was moved, set TF_PS_SNAPSHOTS to the folder that now holds {reference['name']}."
+        f"it refers to, {reference['path']}, is gone. Only the newest Snapshots(keep=...) are "
+        f"kept. If it was moved, set TF_PS_SNAPSHOTS to the folder that now holds "
+        f"{reference['name']}."
     )
 
 

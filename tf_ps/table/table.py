@@ -52,7 +52,9 @@ class Table(ConfiguredTable):
     """
 
     @classmethod
-    def attach(cls, name: str, *, read_only: bool = False, cluster: Cluster | None = None) -> "Table":
+    def attach(
+        cls, name: str, *, read_only: bool = False, cluster: Cluster | None = None
+    ) -> "Table":
         """A table that exists on the servers, with the settings that it has there."""
         table = cls.__new__(cls)
         table._open(name, None, {}, cluster, read_only)

@@ -22,7 +22,7 @@ class ClickMetrics:
         buckets = ((np.log(p / (1 - p)) / _LOGIT_RANGE + 1) * (_BUCKETS / 2)).astype(int)
         np.add.at(self._histograms[0], buckets, w * (1 - y))
         np.add.at(self._histograms[1], buckets, w * y)
-        self._log_loss -= w @ (y * np.log(p) + (1 - y) * np.log1p(-p))
+        self._log_loss -= float(w @ (y * np.log(p) + (1 - y) * np.log1p(-p)))
         self._correct += w @ np.where(p > 0.5, y, 1 - y)
 
     def result(self) -> dict[str, float | None]:

@@ -38,7 +38,8 @@ def export(
         tower_only: For a SplitModel whose tables are too large to copy: exports the tower, with the
             outputs of `embed` as its inputs.
     """
-    specs = _inputs_of(model) if input_signature is None else input_signature
+    inputs = _inputs_of(model) if input_signature is None else input_signature
+    specs = keras.tree.map_structure(signatures.spec_of, inputs)
     prepare = preprocess or (lambda inputs: inputs)
     if tower_only:
         if not hasattr(model, "embed") or not hasattr(model, "tower"):
@@ -64,7 +65,7 @@ def export(
     graph = module.serve.get_concrete_function()
     _check_stock(graph.graph.as_graph_def())
     module.held = [*graph.variables, *_lookup_tables(model)]
-    _save(module, _by_name(predict, specs), path, storage_options)
+    _save(module, _by_name(predict, specs, _names(inputs)), path, storage_options)
 
 
 def _inputs_of(model: keras.Model) -> Any:
@@ -75,14 +76,15 @@ def _inputs_of(model: keras.Model) -> Any:
             f"The inputs of '{model.name}' are not known. Pass `input_signature`, such as "
             'tf.TensorSpec([None, 26], tf.int64, "ids"), in the structure that the model takes.'
         )
-    inputs = model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-    return keras.tree.map_structure(signatures.spec_of, inputs)
+    return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
 
 
 def _lookup_tables(model: keras.Model) -> list[Any]:
     """Such as a StringLookup's."""
     parts = tf.train.TrackableView(model).descendants()
-    return [part for part in parts if isinstance(part, tf.saved_model.experimental.TrackableResource)]
+    return [
+        part for part in parts if isinstance(part, tf.saved_model.experimental.TrackableResource)
+    ]
 
 
 def _check_stock(graph: Any) -> None:
@@ -94,17 +96,23 @@ def _check_stock(graph: Any) -> None:
         )
 
 
-def _by_name(predict: Callable[[Any], Any], specs: Any) -> Any:
-    flat = tf.nest.flatten(specs)
-    keys = sorted(specs) if isinstance(specs, Mapping) and len(specs) == len(flat) else None
-    unnamed = ["inputs"] if len(flat) == 1 else [f"inputs_{i}" for i in range(len(flat))]
-    given = keys or [getattr(spec, "name", None) or n for spec, n in zip(flat, unnamed, strict=True)]
+def _names(inputs: Any) -> list[str]:
+    flat = tf.nest.flatten(inputs)
+    if isinstance(inputs, Mapping) and len(inputs) == len(flat):
+        names = sorted(inputs)
+    else:
+        unnamed = ["inputs"] if len(flat) == 1 else [f"inputs_{i}" for i in range(len(flat))]
+        names = [
+            getattr(one, "name", None) or name for one, name in zip(flat, unnamed, strict=True)
+        ]
     # TensorFlow takes only identifiers here, and columns are called all sorts of things.
-    names = [re.sub(r"\W", "_", name, flags=re.ASCII) for name in given]
+    names = [re.sub(r"\W", "_", name, flags=re.ASCII) for name in names]
     names = [name if name[:1].isalpha() else f"x{name}" for name in names]
-    if len(set(names)) < len(names):
-        names = [f"{name}_{i}" for i, name in enumerate(names)]
-    pairs = list(zip(names, flat, strict=True))
+    return names if len(set(names)) == len(names) else [f"{n}_{i}" for i, n in enumerate(names)]
+
+
+def _by_name(predict: Callable[[Any], Any], specs: Any, names: list[str]) -> Any:
+    pairs = list(zip(names, tf.nest.flatten(specs), strict=True))
 
     def serving_default(**tensors: tf.Tensor) -> Any:
         inputs = [signatures.from_plain(name, spec, tensors) for name, spec in pairs]

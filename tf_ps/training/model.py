@@ -35,11 +35,14 @@ class Model(keras.Model):
             return Functional.__new__(Functional, *args, **kwargs)
         return super().__new__(cls)
 
-    def __init__(self, *args: Any, show: Source = None, click: Source = None, **kwargs: Any) -> None:
+    def __init__(
+        self, *args: Any, show: Source = None, click: Source = None, **kwargs: Any
+    ) -> None:
         is_graph = isinstance(self, private_api.Functional)
         if private_api.functional_init_arguments(args, kwargs) and not is_graph:
             # Keras would instead rewrite the bases of this class, for every other model too.
-            self.__class__ = _as_functional(type(self))
+            own_class: Any = type(self)
+            self.__class__ = _as_functional(own_class)
         super().__init__(*args, **kwargs)
         self._show_source, self._click_source = (
             keras.saving.deserialize_keras_object(s) if isinstance(s, dict) else s
@@ -64,7 +67,9 @@ class Model(keras.Model):
         if not config or "inputs" not in config:
             return super().build_from_config(config)
         record = signatures.InputRecord.from_json(config["inputs"])
-        tf.function(functools.partial(self, training=False), autograph=False).get_concrete_function(record.specs)
+        tf.function(functools.partial(self, training=False), autograph=False).get_concrete_function(
+            record.specs
+        )
 
     def export(self, filepath: Any, format: str = "tf_saved_model", **kwargs: Any) -> None:
         """Keras' own export would need tf_ps and the table wherever it is loaded."""
@@ -74,8 +79,9 @@ class Model(keras.Model):
 
     @property
     def tables(self) -> list[Table]:
-        """The tables of this model's layers."""
-        return list(dict.fromkeys(layer.table for layer in table_layers(self)))
+        """The tables of this model's layers, by name."""
+        tables = dict.fromkeys(layer.table for layer in table_layers(self))
+        return sorted(tables, key=lambda table: table.name)
 
     def train_step(self, data: Any) -> Any:
         if step_context.current() is not None:
@@ -132,7 +138,11 @@ class Functional(Model, private_api.Functional):
 def _as_functional(cls: type) -> type:
     functional = type(cls.__name__, (cls, private_api.Functional), {"__module__": cls.__module__})
     package, _, name = keras.saving.get_registered_name(cls).rpartition(">")
-    return keras.saving.register_keras_serializable(package, name)(functional) if package else functional
+    return (
+        keras.saving.register_keras_serializable(package, name)(functional)
+        if package
+        else functional
+    )
 
 
 def _choose(what: str, source: Source, x: Any, y: Any, weight: Any) -> Any:

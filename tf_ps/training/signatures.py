@@ -14,13 +14,15 @@ _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, keras.KerasTensor, np.n
 
 def spec_of(value: Any) -> tf.TypeSpec:
     """With any batch size."""
+    if isinstance(value, tf.TypeSpec):
+        return value
     shape = [None, *value.shape[1:]]
     dtype = tf.as_dtype(value.dtype)
     if isinstance(value, tf.RaggedTensor) or getattr(value, "ragged", False):
         return tf.RaggedTensorSpec(shape, dtype)
     if isinstance(value, tf.SparseTensor) or getattr(value, "sparse", False):
         return tf.SparseTensorSpec(shape, dtype)
-    return tf.TensorSpec(shape, dtype, value.name if isinstance(value, keras.KerasTensor) else None)
+    return tf.TensorSpec(shape, dtype)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,43 @@
+"""A real table server that waits before each pull and push, as a distant one seems to."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from contextlib import contextmanager
+
+
+@contextmanager
+def delayed_server(pull_seconds, push_seconds=None):
+    """Gives the server's address and process id."""
+    delays = [str(pull_seconds), str(pull_seconds if push_seconds is None else push_seconds)]
+    command = [sys.executable, __file__, *delays]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process.stdout.readline().strip(), process.pid
+        finally:
+            process.terminate()
+
+
+def main(pull_seconds, push_seconds):
+    from tf_ps.server.handlers import Handlers
+    from tf_ps.server.serve import serve
+    from tf_ps.server.service import Service
+
+    class Delayed(Handlers):
+        async def pull(self, message):
+            await asyncio.sleep(pull_seconds)
+            return await super().pull(message)
+
+        async def push(self, message):
+            await asyncio.sleep(push_seconds)
+            return await super().push(message)
+
+    def announce(address):
+        print(address, flush=True)
+
+    serve(Delayed(Service()), "127.0.0.1:0", parent_pid=os.getppid(), on_ready=announce)
+
+
+if __name__ == "__main__":
+    main(*map(float, sys.argv[1:]))

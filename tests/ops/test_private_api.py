@@ -1,0 +1,44 @@
+"""If one of these fails, Keras or TensorFlow has changed a private member that tf_ps uses."""
+
+import keras
+import tensorflow as tf
+
+from tf_ps.ops import private_api
+
+
+def test_the_outermost_layer_and_the_symbolic_scope_are_visible_from_a_call():
+    seen = []
+
+    class Spy(keras.Layer):
+        def call(self, x):
+            seen.append((private_api.outermost_layer(), private_api.in_symbolic_scope()))
+            return x
+
+    spy = Spy()
+    model = keras.Sequential([keras.Input((1,)), keras.Sequential([spy])])
+    assert seen[0][1]
+    model(tf.ones([1, 1]))
+    assert seen[-1] == (model, False)
+    assert private_api.outermost_layer() is None
+    assert spy in private_api.all_layers(model)
+
+
+def test_functional_models_are_recognised():
+    x = keras.Input((1,))
+    assert type(keras.Model(x, x + 1)) is private_api.Functional
+    assert private_api.functional_init_arguments((x,), {"outputs": x})
+    assert not private_api.functional_init_arguments((), {"name": "x"})
+
+
+def test_the_graph_around_a_branch_is_found():
+    graphs = []
+
+    def branch():
+        graphs.extend([private_api.trace(), private_api.trace(through_control_flow=True)])
+
+    outer = tf.function(lambda x: tf.cond(x, branch, lambda: None)).get_concrete_function(
+        tf.constant(True)
+    )
+    assert graphs[0] is not graphs[1]
+    assert graphs[1] is outer.graph
+    assert private_api.trace() is None

@@ -1,0 +1,44 @@
+"""What several test files need."""
+
+import subprocess
+import sys
+import textwrap
+
+import numpy as np
+
+from tf_ps.table import transfer
+
+EDGE_KEYS = [2**31, 2**53 + 1, 2**63, 2**64 - 1]
+
+
+def everything(table):
+    """Every byte of every row, optimiser state and marks included, in the order of the keys."""
+    blocks = list(transfer.scan(table._placed, with_state=True))
+    rows = np.concatenate(blocks)
+    return rows[np.argsort(rows["key"])].tobytes()
+
+
+def column(table, name):
+    rows = table.rows()
+    return dict(zip(rows["key"].to_pylist(), rows[name].to_pylist(), strict=True))
+
+
+def train_randomly(table, steps=5, keys=300, seed=0):
+    random = np.random.default_rng(seed)
+    for _ in range(steps):
+        ids = random.integers(1, keys, keys // 2)
+        gradients = random.normal(size=(len(ids), table.wide + table.dim))
+        table.push(ids, gradients, click=random.random(len(ids)) < 0.3)
+
+
+def run_python(code, *arguments, check=True, **options):
+    command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)
+    assert not check or done.returncode == 0, done.stderr
+    return done
+
+
+def run_cli(*arguments, check=True, **options):
+    done = run_python("from tf_ps.cli.main import main; main()", *arguments, check=check, **options)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done

@@ -1,0 +1,133 @@
+import gzip
+import shutil
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+
+import tf_ps
+from tests import paddle_recordings as paddle
+from tests.support import everything, train_randomly
+
+SAVED = paddle.GOLDEN / "paddle_saved_table"
+
+
+def assert_close(ours, theirs):
+    np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=1e-5)  # its text has six digits
+
+
+@pytest.mark.parametrize("name", paddle.NAMES)
+def test_shrinks_and_saves_in_all_modes_are_paddles(cluster, tmp_path, name):
+    record = paddle.recording(name)
+    config = record["config"]
+    table = paddle.table_like(config)
+    live = {"min_score": config["base_threshold"], "max_unseen_days": config["delta_keep_days"]}
+    table.save_base(tmp_path / "start")  # Paddle writes a delta with no base before it
+    for number, event in enumerate(record["events"]):
+        path = tmp_path / str(number)
+        if event["op"] == "train":
+            paddle.push_event(table, config, event)
+            continue
+        if event["op"] == "shrink":
+            table._shrink(age=False, evict=True)
+            continue
+        mode, theirs = event["mode"], paddle.parse_lines(event["rows"])
+        if mode in (0, 3):
+            table.save(path)
+            ours = paddle.as_paddle_lines(tf_ps.Table.open(path, cluster=tf_ps.embedded()))
+            table._shrink(age=mode == 3, evict=False)
+        else:
+            before = paddle.as_paddle_lines(table)
+            if mode == 1:
+                table.save_delta(path, min_delta_score=config["delta_threshold"], **live)
+            else:
+                table.save_base(path, **live)
+            written = pq.read_table(path).to_pylist()
+            ours = {row["key"]: before[row["key"]] for row in written}
+            for row in written:
+                assert row["weights"] == table.lookup([row["key"]])[0].tolist()
+                assert row["delta_score"] == ours[row["key"]][2]
+                if mode == 2:  # Paddle clears it before the write has succeeded; we do afterwards
+                    ours[row["key"]][2] = 0
+        assert ours.keys() == theirs.keys(), (number, mode)
+        for key, line in theirs.items():
+            show, click = line[3:5]
+            # Paddle drops a trained vector whose score has decayed; we keep it.
+            dropped = 0.1 * (show - click) + click < config["embedx_threshold"]
+            assert_close(ours[key][: len(line)] if dropped else ours[key], line)
+
+
+@pytest.mark.parametrize("name", [n for n in paddle.NAMES if "sparse_accessor" not in n])
+def test_an_imported_table_trains_on_as_paddles_did(cluster, name):
+    record = paddle.recording(name)
+    table = paddle.table_like(record["config"])
+    table.load_paddle(SAVED / f"{record['table_id']:03d}")
+    events = record["events"]
+    seventh = [i for i, event in enumerate(events) if event["op"] == "train"][6]
+    saved = paddle.parse_lines(events[seventh - 3]["rows"])
+    assert paddle.as_paddle_lines(table).keys() == saved.keys()
+    for key, line in paddle.as_paddle_lines(table).items():
+        assert_close(line, saved[key])
+    paddle.push_event(table, record["config"], events[seventh])
+    ours = paddle.as_paddle_lines(table)
+    for key, line in paddle.parse_lines(events[seventh + 2]["rows"]).items():
+        assert_close(ours[key][3:], line[3:])
+
+
+def test_other_rules_and_widths_import(tmp_path):
+    (tmp_path / "part-000-00000").write_text(
+        f"{2**64 - 1} 3 1 2 30 10 0.5 0.1 0.2 0.81 0.998001 1 2 0.3 0.4 0.729 0.997003\r\n\n"
+    )
+    adam = tf_ps.Table("t", 2, wide=True, optimizer="adam")
+    adam.load_paddle(tmp_path, rule="shared_adam")
+    state = [0.3, 0.3, 0.4, 0.4, 0.729, 0.997003]
+    assert_close(paddle.as_paddle_lines(adam)[2**64 - 1][10:], [1, 2, *state])
+    ftrl = tf_ps.Table("t", 2, wide=True, optimizer="ftrl")
+    ftrl.load_paddle(tmp_path, rule="shared_adam")
+    assert ftrl.lookup([2**64 - 1]).tolist() == [[0.5, 1, 2]]
+
+    (tmp_path / "part-000-00000").write_text("5 3 0 1 1 0 0.25 9\n6 3 0 1 1 0 0.75 9 0\n")
+    scalar = tf_ps.Table("t", 1)
+    scalar.load_paddle(tmp_path)
+    assert scalar.lookup([5, 6]).tolist() == [[0.25], [0.75]]
+
+
+def edit(folder, change):
+    part = folder / "part-000-00001.gz"
+    part.write_bytes(gzip.compress(change(gzip.decompress(part.read_bytes()))))
+
+
+def truncate(folder):
+    part = folder / "part-000-00001.gz"
+    part.write_bytes(part.read_bytes()[:-20])
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (
+            lambda f: edit(f, lambda t: b"\n1 2 3\n" + t),
+            "00001.gz, line 2: expected 8 or 12 fields",
+        ),
+        (lambda f: edit(f, lambda t: b"1 7 0 1 1 x 0 0\n" + t), "line 1: .*'x'"),
+        (lambda f: edit(f, lambda t: b"1 7 0 1 1 0 nan 0\n" + t), "line 1: .*not finite"),
+        (lambda f: edit(f, lambda t: t[:-3]), "ends inside"),
+        (truncate, "00001.gz is truncated"),
+        (lambda f: (f / "part-000-00000.gz").unlink(), "lacks shard 0"),
+    ],
+)
+def test_a_bad_paddle_file_is_named_and_changes_nothing(tmp_path, damage, message):
+    record = paddle.recording("ps_adagrad")
+    folder = shutil.copytree(SAVED / f"{record['table_id']:03d}", tmp_path / "table")
+    table = paddle.table_like(record["config"])
+    train_randomly(table)
+    before = everything(table)
+    damage(folder)
+    with pytest.raises((ValueError, tf_ps.TableError), match=message):
+        table.load_paddle(folder)
+    assert everything(table) == before
+
+
+def test_paddles_key_0_is_not_lost_as_padding():
+    with pytest.raises(ValueError, match="padding_id=None"):
+        tf_ps.Table("t", 3, wide=True).load_paddle(SAVED / "000")
