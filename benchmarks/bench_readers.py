@@ -9,7 +9,7 @@ import argparse
 import gzip
 import json
 import os
-import resource
+import re
 import subprocess
 import sys
 import tempfile
@@ -140,7 +140,8 @@ def measure_speed(path: str, reader: str) -> dict:
 
 def measure_memory(path: str, _: str) -> dict:
     rows = count_rows(ours(path, shuffle_buffer=100_000))
-    return {"rows": rows, "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss // 1024}
+    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
+    return {"rows": rows, "peak_mb": int(peak[1]) // 1024}
 
 
 def measure_training(path: str, _: str) -> dict:
@@ -200,8 +201,8 @@ def main() -> None:
             if "speed" in kinds and name in ("criteo", "slot-value"):
                 run("speed", path, "stock")
             if "memory" in kinds and name in ("criteo", "parquet", "multislot"):
-                run("memory", path)
-                run("memory", generate(Path(folder), name, 500))
+                for copies in (25, 250):
+                    run("memory", generate(Path(folder), name, copies))
             if "training" in kinds and name == "criteo":
                 run("training", generate(Path(folder), name, 25))
 

@@ -16,7 +16,7 @@
 
 namespace tf_ps::slots {
 
-// The value of the digits in the lowest `count` bytes of `word`, or above 10^8 if one is no digit.
+// The value of the digits in the lowest `count` bytes of `word`, or UINT64_MAX if one is no digit.
 inline uint64_t DigitsOfWord(uint64_t word, size_t count) {
   uint64_t digits = (word ^ EveryByte('0')) << (64 - 8 * count);
   if ((digits | (digits + EveryByte(0x80 - 10))) & EveryByte(0x80)) return UINT64_MAX;
@@ -50,14 +50,30 @@ inline bool ParseId(std::string_view token, uint64_t& id) {
   return true;
 }
 
+// Up to seven digits and a point. A float holds them and the power of ten exactly, so one division
+// rounds correctly.
+inline bool ParseShortDecimal(std::string_view token, float& value) {
+  static constexpr float kPowers[] = {1e0f, 1e1f, 1e2f, 1e3f, 1e4f, 1e5f, 1e6f, 1e7f};
+  if (token.size() > 8) return false;
+  uint64_t word = LoadStart(token);
+  size_t digits = token.size(), fraction = 0;
+  if (const size_t point = FindByte(word, '.'); point < 8) {
+    const uint64_t before = (uint64_t{1} << 8 * point) - 1;
+    word = (word & before) | (word >> 8 & ~before);
+    fraction = --digits - point;
+  }
+  if (digits == 0 || digits == 8) return false;
+  const uint64_t whole = DigitsOfWord(word, digits);
+  if (whole == UINT64_MAX) return false;
+  value = static_cast<int32_t>(whole) / kPowers[fraction];
+  return true;
+}
+
 // "nan" is a missing value. Infinities, and numbers too large for a float, are refused.
 inline bool ParseFloat(std::string_view token, float& value) {
   if (token.size() > 1 && token[0] == '+' && token[1] != '-') token.remove_prefix(1);
   if (token.empty()) return false;
-  if (token.size() == 1 && token[0] >= '0' && token[0] <= '9') {
-    value = token[0] - '0';
-    return true;
-  }
+  if (ParseShortDecimal(token, value)) return true;
   bool parsed = false;
 #ifdef __cpp_lib_to_chars
   const auto [end, error] = std::from_chars(token.data(), token.data() + token.size(), value);

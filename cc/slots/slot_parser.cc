@@ -20,32 +20,38 @@ class Tokens {
 
   // Empty at the end of the line.
   std::string_view Next() {
-    while (at_ != end_ && IsSpace(*at_)) ++at_;
-    const char* begin = at_;
-    while (end_ - at_ >= 8) {
-      // The lowest mark is at the first byte up to a space; marks above it may be false.
-      const uint64_t word = Load(at_),
-                     marks = (word - EveryByte(' ' + 1)) & ~word & EveryByte(0x80);
-      if (marks != 0) {
-        at_ += __builtin_ctzll(marks) / 8;
-        break;
-      }
-      at_ += 8;
+    const char* at = at_;
+    while (at != end_ && IsSpace(*at)) ++at;
+    const char* begin = at;
+    while (end_ - at >= 16) {
+      // Two words without a branch between them, since most tokens end in either.
+      const size_t first = FindLowByte(Load(at)), second = FindLowByte(Load(at + 8));
+      const size_t length = first + (second & -(first / 8));
+      at += length;
+      if (length == 16) continue;
+      if (*at != ' ') break;
+      at_ = at + 1;
+      return {begin, static_cast<size_t>(at - begin)};
     }
-    while (at_ != end_ && !IsSpace(*at_)) ++at_;
-    return {begin, static_cast<size_t>(at_ - begin)};
+    while (at != end_ && !IsSpace(*at)) ++at;
+    at_ = at;
+    return {begin, static_cast<size_t>(at - begin)};
   }
 
  private:
+  // The position of the first space or control character, or 8.
+  static size_t FindLowByte(uint64_t word) {
+    const uint64_t marks = (word - EveryByte(' ' + 1)) & ~word & EveryByte(0x80);
+    return (__builtin_ctzll(marks >> 7 | uint64_t{1} << 63) + 1) / 8;
+  }
   static bool IsSpace(unsigned char c) { return c <= ' ' && (c == ' ' || c == '\t' || c == '\r'); }
 
   const char *at_, *end_;
 };
 
 size_t FindColon(std::string_view token) {
-  const uint64_t word = LoadStart(token) ^ EveryByte(':');
-  const uint64_t marks = (word - EveryByte(1)) & ~word & EveryByte(0x80);
-  return marks != 0 ? __builtin_ctzll(marks) / 8 : token.find(':', 8);
+  const size_t early = FindByte(LoadStart(token), ':');
+  return early < 8 ? early : token.find(':', 8);
 }
 
 class FieldNames {

@@ -29,6 +29,13 @@ inline uint64_t LoadStart(std::string_view text) {
   return size == 0 ? 0 : Load<uint8_t>(at);
 }
 
+// The position of the first `byte` in `word`, or 8.
+inline size_t FindByte(uint64_t word, char byte) {
+  word ^= EveryByte(byte);
+  const uint64_t marks = (word - EveryByte(1)) & ~word & EveryByte(0x80);
+  return marks == 0 ? 8 : __builtin_ctzll(marks) / 8;
+}
+
 }  // namespace tf_ps::slots
 
 #endif  // CC_SLOTS_WORDS_H_

@@ -143,6 +143,24 @@ TEST_CASE("fuzz: plain rows are split as a simple loop splits them") {
   CHECK(accepted > Rounds() / 4);
 }
 
+TEST_CASE("fuzz: short decimals are rounded as strtof rounds them") {
+  Mutator mutator;
+  int accepted = 0;
+  for (int round = 0; round < Rounds(); ++round) {
+    std::string number = std::to_string(mutator.Below(100'000'000) >> mutator.Below(24));
+    number.insert(mutator.Below(number.size() + 1), mutator.Below(2), '.');
+    const std::string token(mutator.Damage(number));
+    float ours;
+    if (!ParseShortDecimal(token, ours)) continue;
+    ++accepted;
+    char* end;
+    CAPTURE(token);
+    REQUIRE(ours == std::strtof(token.c_str(), &end));
+    REQUIRE(end == token.c_str() + token.size());
+  }
+  CHECK(accepted > Rounds() / 5);
+}
+
 TEST_CASE("fuzz: whole numbers are read as the standard library reads them") {
   Mutator mutator;
   for (int round = 0; round < Rounds(); ++round) {
