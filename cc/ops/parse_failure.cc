@@ -9,19 +9,16 @@ class ParseFailure {
  public:
   explicit ParseFailure(const Attributes&) {}
 
-  static void InferShapes(Shapes& shapes) { shapes.RequireRank(0, 0); }
+  static void InferShapes(Shapes& shapes) { shapes.RequireRank(0, 1); }
 
   void Compute(Call& call) const {
-    const auto message = call.Input<TF_TString>(0);
-    Require(message.size == 1, "`message` must be a scalar");
-    const std::string_view text(TF_StringGetDataPointer(message.data),
-                                TF_StringGetSize(message.data));
-    Require(text.empty(), text);
+    const auto message = call.Input<char>(0);
+    Require(message.size == 0, std::string_view(message.data, message.size));
   }
 };
 
 const bool registered =
-    Register<ParseFailure>({"TfPsParseFailure", {"message: string"}, {}, {}, /*stateful=*/true});
+    Register<ParseFailure>({"TfPsParseFailure", {"message: uint8"}, {}, {}, /*stateful=*/true});
 
 }  // namespace
 }  // namespace tf_ps::ops

@@ -4,7 +4,8 @@
 namespace tf_ps::ops {
 namespace {
 
-// The outputs are the members of slots::Parsed, flat.
+// The outputs are the members of slots::Parsed, flat. Texts travel as lines of bytes, since
+// older TensorFlow releases do not export the C functions for string tensors to an op library.
 class ParseSlots {
  public:
   explicit ParseSlots(const Attributes& attributes)
@@ -30,30 +31,36 @@ class ParseSlots {
     CopyToOutput(call, 6, parsed.float_counts);
     CopyToOutput(call, 7, parsed.text_spans);
     CopyToOutput(call, 8, parsed.bad_lines);
-    CopyStrings(call, 9, parsed.problems);
-    CopyStrings(call, 10, std::vector(!parsed.unknown_name.empty(), parsed.unknown_name));
+    CopyLines(call, 9, parsed.problems);
+    CopyLines(call, 10, std::vector(!parsed.unknown_name.empty(), parsed.unknown_name));
     CopyToOutput(call, 11, std::vector<int32_t>{int32_t(parsed.bytes_read), parsed.lines_read});
   }
 
  private:
   static std::vector<slots::Field> Fields(Call& call) {
-    const auto names = call.Input<TF_TString>(1);
+    const auto joined = call.Input<char>(1);
     const auto kinds = call.Input<int32_t>(2), widths = call.Input<int32_t>(3);
-    Require(kinds.size == names.size && widths.size == names.size,
-            "`names`, `kinds` and `widths` must have one length");
+    std::string_view names(joined.data, joined.size);
+    Require(size_t(std::count(names.begin(), names.end(), '\n')) == kinds.size &&
+                widths.size == kinds.size,
+            "`names` must have one line for each of `kinds` and `widths`");
     std::vector<slots::Field> fields;
-    for (size_t i = 0; i < names.size; ++i) {
-      fields.push_back({{TF_StringGetDataPointer(&names[i]), TF_StringGetSize(&names[i])},
-                        static_cast<slots::Kind>(kinds[i]),
-                        widths[i]});
+    for (size_t i = 0; i < kinds.size; ++i) {
+      const size_t end = names.find('\n');
+      fields.push_back(
+          {std::string(names.substr(0, end)), static_cast<slots::Kind>(kinds[i]), widths[i]});
+      names.remove_prefix(end + 1);
     }
     return fields;
   }
 
-  static void CopyStrings(Call& call, int index, const std::vector<std::string>& values) {
-    const auto out = call.Output<TF_TString>(index, {int64_t(values.size())});
-    for (size_t i = 0; i < out.size; ++i)
-      TF_StringCopy(&out[i], values[i].data(), values[i].size());
+  static void CopyLines(Call& call, int index, const std::vector<std::string>& lines) {
+    std::vector<char> joined;
+    for (const std::string& line : lines) {
+      joined.insert(joined.end(), line.begin(), line.end());
+      joined.push_back('\n');
+    }
+    CopyToOutput(call, index, joined);
   }
 
   slots::Syntax syntax_;
@@ -62,10 +69,10 @@ class ParseSlots {
 
 const bool registered = Register<ParseSlots>(
     {"TfPsParseSlots",
-     {"text: uint8", "names: string", "kinds: int32", "widths: int32"},
+     {"text: uint8", "names: uint8", "kinds: int32", "widths: int32"},
      {"lines: int32", "ids: int64", "id_weights: float", "id_counts: int32", "dense: float",
       "floats: float", "float_counts: int32", "text_spans: int32", "bad_lines: int32",
-      "problems: string", "unknown_names: string", "bytes_and_lines_read: int32"},
+      "problems: uint8", "unknown_names: uint8", "bytes_and_lines_read: int32"},
      {"syntax: int", "leading: int"}});
 
 }  // namespace

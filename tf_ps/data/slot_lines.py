@@ -14,7 +14,7 @@ from tf_ps.data.examples import Array, Lists
 from tf_ps.data.layout import MAX_SLOT_VALUES, Column, Layout
 from tf_ps.data.progress import BadLines
 from tf_ps.data.text_blocks import Block
-from tf_ps.ops.parse import Field, Kind, SlotParser, Syntax, as_array
+from tf_ps.ops.parse import Field, Kind, SlotParser, Syntax, as_array, as_lines
 
 _logger = logging.getLogger("tf_ps")
 
@@ -49,16 +49,16 @@ def read_slot_lines(
             with tf.device("CPU"):
                 parsed = parse(text)
             for index, problem in zip(
-                parsed.bad_lines.numpy(), parsed.problems.numpy(), strict=True
+                parsed.bad_lines.numpy(), as_lines(parsed.problems), strict=True
             ):
-                bad.report(line + index, problem.decode(errors="replace"))
+                bad.report(line + index, problem)
             if warn and parsed.unknown_names.shape[0]:
                 warn = False
                 _logger.warning(
                     "%s has slots that the layout does not know, such as %s, and they are left "
                     "out. To train on them, list all slots with --slots.",
                     bad.file,
-                    parsed.unknown_names.numpy()[0].decode(errors="replace"),
+                    as_lines(parsed.unknown_names)[0],
                 )
             if parsed.lines.shape[0]:
                 yield _cells(parsed, layout, text, text_names, line)

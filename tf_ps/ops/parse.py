@@ -37,8 +37,9 @@ class SlotParser:
 
     def __init__(self, syntax: Syntax, fields: Sequence[Field], leading: int = -1) -> None:
         self._attributes = {"syntax": int(syntax), "leading": leading}
+        names = "".join(f"{field.name}\n" for field in fields)
         self._fields = (
-            tf.constant([field.name for field in fields], tf.string),
+            tf.constant(np.frombuffer(names.encode(), np.uint8)),
             tf.constant([int(field.kind) for field in fields], tf.int32),
             tf.constant([field.width for field in fields], tf.int32),
         )
@@ -76,6 +77,11 @@ def as_array(tensor: tf.Tensor) -> NDArray[Any]:
     return np.asarray(memoryview(tensor))
 
 
+def as_lines(text: tf.Tensor) -> list[str]:
+    """The parser's `problems` or `unknown_names`."""
+    return text.numpy().tobytes().decode(errors="replace").split("\n")[:-1]
+
+
 def fail_with(message: tf.Tensor) -> tf.Operation | None:
     """Raises InvalidArgumentError with exactly `message`, unless that is empty."""
-    return native_ops.tf_ps_parse_failure(message)
+    return native_ops.tf_ps_parse_failure(tf.io.decode_raw(message, tf.uint8))
