@@ -17,8 +17,7 @@ struct FinishedPull : PendingPull {
   uint64_t epoch;
 };
 
-class EmbeddedTransport : public Transport,
-                          public std::enable_shared_from_this<EmbeddedTransport> {
+class EmbeddedTransport : public Transport, public std::enable_shared_from_this<EmbeddedTransport> {
  public:
   explicit EmbeddedTransport(std::shared_ptr<Table> table) : table_(std::move(table)) {}
 
@@ -45,7 +44,7 @@ class EmbeddedTransport : public Transport,
   }
 
   void Drain() override {
-    std::lock_guard in_order(apply_mutex_);
+    const auto in_order = LockAndHelp(apply_mutex_);
     // Only what is queued now, or a busy pusher could keep a reader here for ever.
     std::deque<std::shared_ptr<const OwnedUpdate>> updates;
     {

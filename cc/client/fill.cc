@@ -31,8 +31,8 @@ bool IsPlainGather(const Bags& bags) { return !bags.splits && bags.length == 1 &
 void PrefetchRow(const Bags& bags, size_t i, const float* rows, size_t width) {
   if (i >= bags.ids) return;
   const float* row = rows + std::max(bags.index[i], 0) * width;
-  __builtin_prefetch(row);
-  __builtin_prefetch(row + width - 1);
+  PrefetchLine(row);
+  PrefetchLine(row + width - 1);
 }
 
 void WriteCvm(float show, float click, float* out) {
@@ -120,7 +120,8 @@ void Bags::Check(size_t rows) const {
     ordered &= steps == 0;
   });
   Require(ordered, "the row splits must rise from 0 to the number of ids, ", ids);
-  Require(highest < static_cast<int64_t>(rows), "index ", highest, " is not one of ", rows, " rows");
+  Require(highest < static_cast<int64_t>(rows), "index ", highest, " is not one of ", rows,
+          " rows");
 }
 
 void Fill(const FillLayout& given, const Bags& given_bags, const float* rows, const float* extra,
@@ -187,7 +188,8 @@ void WeightGradient(const FillLayout& layout, const Bags& bags, const float* row
     const size_t start = bags.Start(bag), end = bags.Start(bag + 1);
     const float normaliser = Normaliser(layout.combiner, bags, start, end);
     float along = 0;
-    for (size_t i = start; i < end; ++i) along += bags.index[i] < 0 ? 0 : bags.weights[i] * d_weights[i];
+    for (size_t i = start; i < end; ++i)
+      along += bags.index[i] < 0 ? 0 : bags.weights[i] * d_weights[i];
     for (size_t i = start; i < end; ++i) {
       if (bags.index[i] < 0) continue;
       const bool mean = layout.combiner == Combiner::kMean;

@@ -31,8 +31,8 @@ struct FillLayout {
   Combiner combiner = Combiner::kSum;
   // A bag's output is ln(show+1), ln(click+1) - ln(show+1) if `cvm`, and the pooled vector.
   bool cvm = false;
-  // A line of the deep output is `slots` bags and `extra` further columns. A line of the wide output
-  // is one value: the sum over those bags.
+  // A line of the deep output is `slots` bags and `extra` further columns. A line of the wide
+  // output is one value: the sum over those bags.
   size_t slots = 1, extra = 0;
 
   size_t row_width() const { return 2 * has_counts + wide + dim; }

@@ -4,6 +4,7 @@
 
 #include "cc/table/error.h"
 #include "cc/table/hash.h"
+#include "cc/table/simd.h"
 
 namespace tf_ps {
 namespace {
@@ -44,7 +45,7 @@ void KeySet::Add(const uint64_t* ids, size_t count, int32_t* index) {
     uint32_t homes[kBlock];
     for (size_t i = 0; i < length; ++i) {
       homes[i] = Mix(ids[start + i]) & mask;
-      __builtin_prefetch(slots + homes[i]);
+      PrefetchLine(slots + homes[i]);
     }
     int32_t size = size_;
     for (size_t i = 0; i < length; ++i) {

@@ -152,7 +152,8 @@ void ReceivedPull::Respond(const Table& table, uint32_t servers, char* out) cons
   const Column<uint64_t> keys(keys_, count, "keys");
   CheckRouting(keys.data, count, servers);
   protobuf::Writer writer(out);
-  auto* rows = reinterpret_cast<float*>(writer.Payload(response::kRows, RowBytes(table), kPaddingField));
+  auto* rows =
+      reinterpret_cast<float*>(writer.Payload(response::kRows, RowBytes(table), kPaddingField));
   writer.Fixed64(response::kEpoch, table.Pull(keys.data, count, options_, rows));
 }
 
@@ -178,7 +179,8 @@ void ReceivedPush::Apply(Table& table, uint32_t servers) const {
   const size_t count = keys_.size() / 8;
   const size_t values = gradients_.empty() ? 0 : count * table.settings().width();
   const Column<uint64_t> keys(keys_, count, "keys");
-  const Column<float> gradients(gradients_, values, "gradients"), counts(counts_, 2 * count, "counts");
+  const Column<float> gradients(gradients_, values, "gradients"),
+      counts(counts_, 2 * count, "counts");
   const Column<int32_t> slots(slots_, slots_.empty() ? 0 : count, "slots");
   const Update update{header_, count, keys.data, gradients.data, counts.data, slots.data};
   CheckRouting(keys.data, count, servers);

@@ -49,14 +49,17 @@ uint64_t TableClient::Pull(const uint64_t* ids, size_t count, PullOptions option
   transport_->RaiseFailedPush();
   const uint64_t step = transport_->steps;
   if (options.training && options.with_counts) trains_with_counts_ = true;
-  auto current = [&](const auto& batch) { return batch && Await(*batch->pull) == transport_->epoch(); };
+  auto current = [&](const auto& batch) {
+    return batch && Await(*batch->pull) == transport_->epoch();
+  };
   auto allocate_for = [&](const KeySet& keys) {
     const Outputs out = allocate(keys.size());
     std::copy_n(keys.keys(), keys.size(), out.keys);
     return out.rows;
   };
 
-  auto batch = options.training ? prefetched_.TakeExact(ids, count, options.with_counts, step) : nullptr;
+  auto batch =
+      options.training ? prefetched_.TakeExact(ids, count, options.with_counts, step) : nullptr;
   if (current(batch)) {
     std::copy(batch->index.begin(), batch->index.end(), index);
     std::copy(batch->rows.begin(), batch->rows.end(), allocate_for(batch->keys));
@@ -67,10 +70,12 @@ uint64_t TableClient::Pull(const uint64_t* ids, size_t count, PullOptions option
   const KeySet keys = Deduplicate(ids, count, index);
   float* rows = allocate_for(keys);
   Buffer<int32_t> numbers;
-  batch = options.training ? prefetched_.FindCovering(keys, options.with_counts, step, numbers) : nullptr;
+  batch = options.training ? prefetched_.FindCovering(keys, options.with_counts, step, numbers)
+                           : nullptr;
   if (current(batch)) {
     const size_t weights = settings().width();
-    const size_t width = weights + 2 * options.with_counts, stride = weights + 2 * batch->with_counts;
+    const size_t width = weights + 2 * options.with_counts,
+                 stride = weights + 2 * batch->with_counts;
     for (size_t i = 0; i < keys.size(); ++i) {
       std::copy_n(&batch->rows[(numbers[i] + size_t{1}) * stride - width], width, rows + i * width);
     }

@@ -15,10 +15,12 @@ size_t Product(Shape::const_iterator first, Shape::const_iterator last) {
 }
 
 // Bags by `splits` if there are any, and otherwise one for each place along the first `axes` axes.
-Bags MakeBags(const Tensor<const int32_t>& index, const Tensor<const int64_t>& splits, size_t axes) {
+Bags MakeBags(const Tensor<const int32_t>& index, const Tensor<const int64_t>& splits,
+              size_t axes) {
   if (splits.size) return {index.data, nullptr, index.size, splits.size - 1, splits.data};
   const auto cut = index.shape.begin() + axes;
-  return {index.data, nullptr, index.size, Product(index.shape.begin(), cut),
+  return {index.data, nullptr,
+          index.size, Product(index.shape.begin(), cut),
           nullptr,    Product(cut, index.shape.end())};
 }
 
@@ -55,7 +57,8 @@ class FillKernel {
     const auto weights = call.Input<float>(kWeights);
     const auto index = call.Input<int32_t>(kIndex);
     Require(rows.shape.size() == 2 && size_t(rows.shape[1]) == layout_.row_width(),
-            "the rows must be ", layout_.row_width(), " wide, but have shape ", ToString(rows.shape));
+            "the rows must be ", layout_.row_width(), " wide, but have shape ",
+            ToString(rows.shape));
     Require(!pooled_ || !index.shape.empty(), "a combiner needs ids with an axis to pool");
     Bags bags = MakeBags(index, call.Input<int64_t>(kSplits), index.shape.size() - pooled_);
     bags.Check(rows.shape[0]);
@@ -71,7 +74,12 @@ class FillKernel {
             "the dense features must have a line for each of ", lines, " examples, but have shape ",
             ToString(extra.shape));
     layout.extra = extra.shape[1];
-    return {rows, extra.data, bags, layout, {lines, int64_t(layout.line_width())}, {lines, layout.wide}};
+    return {rows,
+            extra.data,
+            bags,
+            layout,
+            {lines, int64_t(layout.line_width())},
+            {lines, layout.wide}};
   }
 
   static const float* Gradient(Call& call, int input, const Shape& shape) {
@@ -167,18 +175,21 @@ Signature FillSignature(const char* name, bool is_gradient, std::vector<const ch
       std::move(outputs),
       {"combiner: {'none', 'sum', 'mean', 'sqrtn'}", "weighted: bool", "has_counts: bool",
        "cvm: bool", "has_wide: bool", "dim: int >= 1", "slots: int >= 1"}};
-  if (is_gradient) signature.inputs.insert(signature.inputs.end(), {"d_deep: float", "d_wide: float"});
+  if (is_gradient)
+    signature.inputs.insert(signature.inputs.end(), {"d_deep: float", "d_wide: float"});
   return signature;
 }
 
 const bool kRegistered =
     Register<FillCvm>(FillSignature("TfPsFillCvm", false, {"deep: float", "wide: float"})) &&
     Register<FillCvmGrad>(FillSignature("TfPsFillCvmGrad", true, {"d_rows: float"})) &&
-    Register<FillCvmWeightsGrad>(FillSignature("TfPsFillCvmWeightsGrad", true, {"d_weights: float"})) &&
-    Register<CountKeys>({"TfPsCountKeys",
-                         {"keys: int64", "index: int32", "splits: int64", "show: float", "click: float"},
-                         {"counts: float"},
-                         {"strict: bool"}});
+    Register<FillCvmWeightsGrad>(
+        FillSignature("TfPsFillCvmWeightsGrad", true, {"d_weights: float"})) &&
+    Register<CountKeys>(
+        {"TfPsCountKeys",
+         {"keys: int64", "index: int32", "splits: int64", "show: float", "click: float"},
+         {"counts: float"},
+         {"strict: bool"}});
 
 }  // namespace
 }  // namespace tf_ps::ops

@@ -1,5 +1,6 @@
-// The ops that reach a table. Each takes a resource that it never reads: tf.function orders stateful
-// ops by their resource, so the ops of one table keep their order and other tables' overlap them.
+// The ops that reach a table. Each takes a resource that it never reads: tf.function orders
+// stateful ops by their resource, so the ops of one table keep their order and other tables'
+// overlap them.
 
 #include "cc/client/registry.h"
 #include "cc/ops/kernel.h"
@@ -94,7 +95,10 @@ class Push : TableKernel {
     const int64_t width = table->settings().width();
     const auto rates = call.Input<float>(kRates);
     Require(rates.size == 2, "`rates` must hold the deep and the wide learning rate");
-    PushOptions options{~uint64_t{0}, {rates[0], schedule_}, {rates[1], wide_schedule_}, {},
+    PushOptions options{~uint64_t{0},
+                        {rates[0], schedule_},
+                        {rates[1], wide_schedule_},
+                        {},
                         call.Input<bool>(kFinite).scalar()};
     if (loss_scaled_) options.loss_scale = call.Input<float>(kLossScale).scalar();
 
@@ -106,11 +110,14 @@ class Push : TableKernel {
       const auto counts = call.Input<float>(input(2));
       const int64_t count = keys.size;
       Require(gradients.shape == Shape{count, width} || gradients.shape == Shape{count, width + 2},
-              "the gradients for table '", table->name(), "' must have the shape of the pulled rows, [",
-              count, ", ", width, "], but have ", ToString(gradients.shape));
-      Require(counts.shape == Shape{count, 2}, "`counts` must hold a show and a click for each key");
-      parts.push_back({keys.size, keys.data, gradients.data, static_cast<size_t>(gradients.shape[1]),
-                       counts.data, nullptr, true, call.Input<float>(input(3)).scalar()});
+              "the gradients for table '", table->name(),
+              "' must have the shape of the pulled rows, [", count, ", ", width, "], but have ",
+              ToString(gradients.shape));
+      Require(counts.shape == Shape{count, 2},
+              "`counts` must hold a show and a click for each key");
+      parts.push_back({keys.size, keys.data, gradients.data,
+                       static_cast<size_t>(gradients.shape[1]), counts.data, nullptr, true,
+                       call.Input<float>(input(3)).scalar()});
       options.epoch = std::min(*options.epoch, call.Input<uint64_t>(input(4)).scalar());
     }
     table->Push(parts, options);
@@ -124,7 +131,8 @@ class Push : TableKernel {
   bool loss_scaled_;
 };
 
-constexpr const char *kOrder = "order: resource", *kHandle = "handle: int", *kTable = "table: string";
+constexpr const char *kOrder = "order: resource", *kHandle = "handle: int",
+                     *kTable = "table: string";
 
 const bool kRegistered =
     Register<Pull>({"TfPsPull",
@@ -137,15 +145,16 @@ const bool kRegistered =
                         {},
                         {kHandle, kTable, "max_staleness: int >= 0"},
                         /*stateful=*/true}) &&
-    Register<Steps>({"TfPsSteps", {kOrder}, {"steps: int64"}, {kHandle, kTable}, /*stateful=*/true}) &&
-    Register<Push>({"TfPsPush",
-                    {kOrder, "rates: float", "loss_scale: float", "step_is_finite: bool",
-                     "keys: N * int64", "gradients: N * float", "counts: N * float",
-                     "examples: N * float", "epochs: N * int64"},
-                    {"zero: float"},
-                    {kHandle, kTable, "N: int >= 1", "schedule: int", "wide_schedule: int",
-                     "loss_scaled: bool"},
-                    /*stateful=*/true});
+    Register<Steps>(
+        {"TfPsSteps", {kOrder}, {"steps: int64"}, {kHandle, kTable}, /*stateful=*/true}) &&
+    Register<Push>(
+        {"TfPsPush",
+         {kOrder, "rates: float", "loss_scale: float", "step_is_finite: bool", "keys: N * int64",
+          "gradients: N * float", "counts: N * float", "examples: N * float", "epochs: N * int64"},
+         {"zero: float"},
+         {kHandle, kTable, "N: int >= 1", "schedule: int", "wide_schedule: int",
+          "loss_scaled: bool"},
+         /*stateful=*/true});
 
 }  // namespace
 }  // namespace tf_ps::ops

@@ -45,7 +45,9 @@ void BindChannel(nb::module_& module) {
       .def_prop_ro("server", [](Self& self) { return self->envelope.server; })
       .def_prop_ro("is_push", [](Self& self) { return self->is_push(); })
       .def("request",
-           [](Self& self) { return MakeBytes(self->Write(nullptr), [&](char* out) { self->Write(out); }); })
+           [](Self& self) {
+             return MakeBytes(self->Write(nullptr), [&](char* out) { self->Write(out); });
+           })
       .def("succeed",
            [](Self& self, const nb::bytes& response) {
              const std::string_view bytes = ViewOf(response);
@@ -53,12 +55,15 @@ void BindChannel(nb::module_& module) {
              self->Succeed(bytes);
            })
       .def(
-          "fail", [](Self& self, int code, const std::string& message) { self->Fail(Error(Code(code), message)); },
+          "fail",
+          [](Self& self, int code, const std::string& message) {
+            self->Fail(Error(Code(code), message));
+          },
           WithoutGil());
 
   nb::class_<Shared<Channel>>(module, "Channel")
-      .def("__init__",
-           [](Shared<Channel>* self, size_t servers) { new (self) Shared<Channel>{Channel::Make(servers)}; })
+      .def("__init__", [](Shared<Channel>* self,
+                          size_t servers) { new (self) Shared<Channel>{Channel::Make(servers)}; })
       .def(
           "take",
           [](Shared<Channel>& self) -> std::optional<Self> {
@@ -79,7 +84,8 @@ void BindTransport(nb::module_& module) {
                   [](Shared<Channel>& channel, uint64_t id, const std::string& name, size_t width) {
                     return Self{MakeRemoteTransport(channel.pointer, id, name, width)};
                   })
-      .def("flush", [](Self& self) { self->Drain(), self->RaiseFailedPush(); }, WithoutGil())
+      .def(
+          "flush", [](Self& self) { self->Drain(), self->RaiseFailedPush(); }, WithoutGil())
       .def("note_epoch", [](Self& self, uint64_t epoch) { self->NoteEpoch(epoch); })
       .def_prop_ro("epoch", [](Self& self) { return self->epoch(); })
       .def_prop_rw(
@@ -96,8 +102,10 @@ void BindClient(nb::module_& module) {
   using PlainRate = std::pair<double, uint64_t>;
   nb::class_<Self>(module, "TableClient")
       .def("__init__",
-           [](Self* self, const std::string& name, const nb::dict& settings, Shared<Transport>& transport) {
-             new (self) Self{std::make_shared<TableClient>(name, ToSettings(settings), transport.pointer)};
+           [](Self* self, const std::string& name, const nb::dict& settings,
+              Shared<Transport>& transport) {
+             new (self)
+                 Self{std::make_shared<TableClient>(name, ToSettings(settings), transport.pointer)};
            })
       .def("register", [](Self& self, uint64_t handle) { RegisterClient(handle, self.pointer); })
       .def("set_policy",
@@ -107,7 +115,8 @@ void BindClient(nb::module_& module) {
            })
       .def("lookup", Lookup, WithoutGil())
       .def("push", Push, WithoutGil())
-      .def("forget_prefetched", [](Self& self) { self->ForgetPrefetched(); }, WithoutGil())
+      .def(
+          "forget_prefetched", [](Self& self) { self->ForgetPrefetched(); }, WithoutGil())
       .def_prop_ro("skipped_steps", [](Self& self) { return self->skipped_steps.load(); })
       .def_prop_ro("prefetch_hits", [](Self& self) { return self->prefetch_hits.load(); });
 

@@ -14,10 +14,10 @@ void TranslateError(const std::exception_ptr& thrown, void*) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     const bool late = error.code() == Code::kUnavailable || error.code() == Code::kDeadlineExceeded;
-    const nb::object type =
-        error.code() == Code::kInvalidArgument
-            ? nb::borrow(PyExc_ValueError)
-            : nb::module_::import_("tf_ps.errors").attr(late ? "ServerUnavailableError" : "TableError");
+    const nb::object type = error.code() == Code::kInvalidArgument
+                                ? nb::borrow(PyExc_ValueError)
+                                : nb::module_::import_("tf_ps.errors")
+                                      .attr(late ? "ServerUnavailableError" : "TableError");
     PyErr_SetString(type.ptr(), error.what());
   }
 }

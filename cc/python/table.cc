@@ -61,11 +61,13 @@ template <class Request>
 nb::class_<Request> BindRequest(nb::module_& module, const char* name) {
   return nb::class_<Request>(module, name)
       .def(
-          "__init__", [](Request* self, const nb::bytes& message) { new (self) Request(ViewOf(message)); },
+          "__init__",
+          [](Request* self, const nb::bytes& message) { new (self) Request(ViewOf(message)); },
           nb::keep_alive<1, 2>())
       .def_prop_ro("envelope", [](const Request& self) {
         const Envelope& e = self.envelope;
-        const auto name = nb::steal(PyUnicode_DecodeUTF8(e.table_name.data(), e.table_name.size(), "replace"));
+        const auto name =
+            nb::steal(PyUnicode_DecodeUTF8(e.table_name.data(), e.table_name.size(), "replace"));
         return nb::make_tuple(e.table_id, name, e.server, e.session, e.sequence, e.settled);
       });
 }
@@ -75,7 +77,8 @@ nb::class_<Request> BindRequest(nb::module_& module, const char* name) {
 void BindTable(nb::module_& module) {
   module.attr("END_OF_SCAN") = kEndOfScan;
   nb::class_<Selection>(module, "Selection")
-      .def("__init__", [](Selection* self, int kind, double score, uint32_t days, double delta, double show) {
+      .def("__init__", [](Selection* self, int kind, double score, uint32_t days, double delta,
+                          double show) {
         Require(kind >= 0 && kind <= int(Selection::Kind::kDelta), "unknown kind of selection");
         new (self) Selection{Selection::Kind(kind), float(score), days, float(delta), show};
       });
@@ -94,10 +97,17 @@ void BindTable(nb::module_& module) {
            })
       .def("describe", Describe)
       .def("check_epoch", [](Self& self, uint64_t epoch) { self->ViewOf(epoch, true); })
-      .def("reset", [](Self& self, uint64_t epoch, bool loading) { self->Reset(epoch, loading); }, WithoutGil())
-      .def("end_load", [](Self& self, bool complete, uint64_t step) { self->EndLoad(complete, step); }, WithoutGil())
-      .def("age", [](Self& self) { return Age(*self); }, WithoutGil())
-      .def("decay_and_evict", [](Self& self) { return DecayAndEvict(*self); }, WithoutGil())
+      .def(
+          "reset", [](Self& self, uint64_t epoch, bool loading) { self->Reset(epoch, loading); },
+          WithoutGil())
+      .def(
+          "end_load",
+          [](Self& self, bool complete, uint64_t step) { self->EndLoad(complete, step); },
+          WithoutGil())
+      .def(
+          "age", [](Self& self) { return Age(*self); }, WithoutGil())
+      .def(
+          "decay_and_evict", [](Self& self) { return DecayAndEvict(*self); }, WithoutGil())
       .def("scan", ScanRecords)
       .def("read",
            [](Self& self, Keys keys, bool with_state) {
@@ -115,8 +125,10 @@ void BindTable(nb::module_& module) {
           "erase", [](Self& self, Keys keys) { return EraseKeys(*self, keys.data(), keys.size()); },
           WithoutGil())
       .def("begin_export", [](Self& self) { return Pack([&] { return BeginExport(*self); }); })
-      .def("commit_export", [](Self& self) { return CommitExport(*self); }, WithoutGil())
-      .def("pending_deletions", [](Self& self) { return Pack([&] { return PendingDeletions(*self); }); })
+      .def(
+          "commit_export", [](Self& self) { return CommitExport(*self); }, WithoutGil())
+      .def("pending_deletions",
+           [](Self& self) { return Pack([&] { return PendingDeletions(*self); }); })
       .def(
           "add_pending_deletions",
           [](Self& self, Keys keys) { AddPendingDeletions(*self, keys.data(), keys.size()); },
@@ -124,9 +136,16 @@ void BindTable(nb::module_& module) {
 
   BindRequest<ReceivedPull>(module, "ReceivedPull")
       .def("respond", [](const ReceivedPull& self, Self& table, uint32_t servers) {
-        return MakeBytes(self.ResponseSize(*table), [&](char* out) { self.Respond(*table, servers, out); });
+        return MakeBytes(self.ResponseSize(*table),
+                         [&](char* out) { self.Respond(*table, servers, out); });
       });
-  BindRequest<ReceivedPush>(module, "ReceivedPush").def("apply", [](const ReceivedPush& self, Self& table, uint32_t servers) { self.Apply(*table, servers); }, WithoutGil());
+  BindRequest<ReceivedPush>(module, "ReceivedPush")
+      .def(
+          "apply",
+          [](const ReceivedPush& self, Self& table, uint32_t servers) {
+            self.Apply(*table, servers);
+          },
+          WithoutGil());
 }
 
 }  // namespace tf_ps::python

@@ -7,6 +7,7 @@
 
 #include "cc/table/hash.h"
 #include "cc/table/page_pool.h"
+#include "cc/table/simd.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>
@@ -43,7 +44,7 @@ class KeyIndex {
 
   size_t bucket_count() const { return bucket_count_; }
 
-  void Prefetch(uint64_t hash) const { __builtin_prefetch(&At(Home(PositionOf(hash)))); }
+  void Prefetch(uint64_t hash) const { PrefetchLine(&At(Home(PositionOf(hash)))); }
 
   // The likeliest reference for `hash`, or null. Only good for a prefetch.
   const uint32_t* Guess(uint64_t hash) const {
@@ -52,7 +53,7 @@ class KeyIndex {
     if (const uint32_t matches = bucket.Match(Tag(hash))) {
       return &bucket.refs[__builtin_ctz(matches)];
     }
-    if (bucket.overflow & OverflowBit(hash)) __builtin_prefetch(&At(After(home)));
+    if (bucket.overflow & OverflowBit(hash)) PrefetchLine(&At(After(home)));
     return nullptr;
   }
 

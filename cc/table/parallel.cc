@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -30,10 +31,10 @@ class Helpers {
     return helpers;
   }
 
-  void Offer(std::function<void()> task) {
+  void Offer(std::function<void()> task, bool is_loop) {
     {
       std::lock_guard lock(mutex_);
-      tasks_.push_back(std::move(task));
+      tasks_.push_back({std::move(task), is_loop});
       if (running_ + tasks_.size() > started_ && started_ + 1 < ThreadCount()) {
         std::thread(&Helpers::Work, this).detach();
         ++started_;
@@ -42,19 +43,37 @@ class Helpers {
     offered_.notify_one();
   }
 
+ // Runs a queued share of some loop, if there is one.
+  bool JoinLoop() {
+    std::unique_lock lock(mutex_);
+    const auto task = std::find_if(tasks_.begin(), tasks_.end(), [](auto& t) { return t.is_loop; });
+    if (task == tasks_.end()) return false;
+    Run(task, lock);
+    return true;
+  }
+
  private:
+  struct Task {
+    std::function<void()> run;
+    bool is_loop;
+  };
+
+  void Run(std::deque<Task>::iterator task, std::unique_lock<std::mutex>& lock) {
+    std::function<void()> run = std::move(task->run);
+    tasks_.erase(task);
+    ++running_;
+    lock.unlock();
+    std::exchange(run, nullptr)();
+    lock.lock();
+    if (--running_ == 0) idle_.notify_all();
+  }
+
   void Work() {
     pthread_setname_np(pthread_self(), "tf_ps_helper");
     std::unique_lock lock(mutex_);
     for (;;) {
       offered_.wait(lock, [&] { return !tasks_.empty(); });
-      std::function<void()> task = std::move(tasks_.front());
-      tasks_.pop_front();
-      ++running_;
-      lock.unlock();
-      std::exchange(task, nullptr)();
-      lock.lock();
-      if (--running_ == 0) idle_.notify_all();
+      Run(tasks_.begin(), lock);
     }
   }
 
@@ -66,7 +85,7 @@ class Helpers {
 
   std::mutex mutex_;
   std::condition_variable offered_, idle_;
-  std::deque<std::function<void()>> tasks_;
+  std::deque<Task> tasks_;
   size_t started_ = 0, running_ = 0;
 };
 
@@ -113,7 +132,8 @@ size_t ThreadCount() {
     if (const char* chosen = std::getenv("TF_PS_THREADS")) return std::max(1, std::atoi(chosen));
     cpu_set_t allowed;
     const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-    return std::clamp<int>(known ? CPU_COUNT(&allowed) : std::thread::hardware_concurrency(), 1, 16);
+    return std::clamp<int>(known ? CPU_COUNT(&allowed) : std::thread::hardware_concurrency(), 1,
+                           16);
   }();
   return count;
 }
@@ -126,14 +146,31 @@ void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& bo
     return;
   }
   auto loop = std::make_shared<Loop>(count, body);
-  for (size_t i = 1; i < threads; ++i) Helpers::Get()->Offer([loop] { loop->Work(); });
+  for (size_t i = 1; i < threads; ++i) Helpers::Get()->Offer([loop] { loop->Work(); }, true);
   loop->Work();
   loop->Wait();
 }
 
+std::unique_lock<std::mutex> LockAndHelp(std::mutex& mutex) {
+  std::unique_lock lock(mutex, std::defer_lock);
+  // The holder may be just about to start its loop, or just past it.
+  constexpr auto kPatience = std::chrono::microseconds(500);
+  for (auto idle_since = std::chrono::steady_clock::now(); !lock.try_lock();) {
+    if (Helpers::Get()->JoinLoop()) {
+      idle_since = std::chrono::steady_clock::now();
+    } else if (std::chrono::steady_clock::now() - idle_since < kPatience) {
+      std::this_thread::yield();
+    } else {
+      lock.lock();
+      break;
+    }
+  }
+  return lock;
+}
+
 bool RunOnHelper(std::function<void()> task) {
   if (ThreadCount() == 1) return false;
-  Helpers::Get()->Offer(std::move(task));
+  Helpers::Get()->Offer(std::move(task), false);
   return true;
 }
 

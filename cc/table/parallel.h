@@ -7,14 +7,19 @@
 
 #include <cstddef>
 #include <functional>
+#include <mutex>
 
 namespace tf_ps {
 
 // The caller and the helpers.
 size_t ThreadCount();
 
-// Calls `body(i)` for each i below `count`, with helpers if `share` is set. Rethrows the first error.
+// Calls `body(i)` for each i below `count`, with helpers if `share` is set. Rethrows the first
+// error.
 void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& body);
+
+// Locks `mutex`. While its holder runs a ParallelFor, takes part in that instead of sleeping.
+std::unique_lock<std::mutex> LockAndHelp(std::mutex& mutex);
 
 // Offers `task` to a helper. False if there is none, and then it does not run.
 bool RunOnHelper(std::function<void()> task);

@@ -62,10 +62,11 @@ std::vector<uint64_t> PendingDeletions(const Table& table) {
 }
 
 void AddPendingDeletions(Table& table, const uint64_t* keys, size_t count) {
-  table.view(true).rows->ForShardsOf(
-      keys, count, sizeof *keys, [&](Shard& shard, const Probe* probes, size_t n) {
-        for (size_t i = 0; i < n; ++i) shard.deletions.push_back(keys[probes[i].position]);
-      });
+  table.view(true).rows->ForShardsOf(keys, count, sizeof *keys,
+                                     [&](Shard& shard, const Probe* probes, size_t n) {
+                                       for (size_t i = 0; i < n; ++i)
+                                         shard.deletions.push_back(probes[i].key);
+                                     });
 }
 
 }  // namespace tf_ps

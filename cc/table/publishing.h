@@ -19,7 +19,7 @@ struct Selection {
   float min_score = -kInfinity;
   uint32_t max_unseen_days = ~0u;
   float min_delta_score = 0;  // for kDelta
-  double min_show = 0;  // for kAll and kLive
+  double min_show = 0;        // for kAll and kLive
 };
 
 // Forgets any earlier unfinished export, and returns the published keys that were since evicted.

@@ -26,21 +26,21 @@ void CheckRecord(const Settings& settings, const char* record, Write mode) {
   Require(finite, "the weights of key ", key, " are not finite");
 }
 
-void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, const char* record,
+void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, Row* row, const char* record,
                  bool with_state, Write mode, float* weights) {
   const Settings& settings = rules.settings;
   const RowLayout& layout = rules.layout;
   Row given;
   std::memcpy(&given, record, sizeof given);
   const bool full = given.stage == Stage::kFull;
-  Row* row = shard.Find(hash, given.key);
   if (!row) {
     row = shard.Add(hash, given.key, full);
   } else if (full != (row->stage == Stage::kFull)) {
     row = shard.Resize(hash, given.key, full);
   }
-  const uint8_t marks = mode == Write::kRestore ? given.marks & kStoredMarks
-                                                : (row->marks | kChanged | kRewritten) & ~kUntouched;
+  const uint8_t marks = mode == Write::kRestore
+                            ? given.marks & kStoredMarks
+                            : (row->marks | kChanged | kRewritten) & ~kUntouched;
   if (mode != Write::kAssign) *row = given;
   row->stage = given.stage;
   row->unseen_days = given.unseen_days;
@@ -96,15 +96,19 @@ void AppendRecord(const Rules& rules, Row& row, bool with_state, std::string& ou
   }
 }
 
-uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit, const std::function<void(Row&)>& visit) {
-  Require(cursor <= end && end <= kEndOfScan && limit > 0, "a scan's cursor or limit is out of range");
-  // A few thousand rows to a lock: requests wait little, and the rows are still cached when visited.
+uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit,
+              const std::function<void(Row&)>& visit) {
+  Require(cursor <= end && end <= kEndOfScan && limit > 0,
+          "a scan's cursor or limit is out of range");
+  // A few thousand rows to a lock: requests wait little, and the rows are still cached when
+  // visited.
   constexpr size_t kRowsPerLock = 2048;
   for (size_t seen = 0; seen < limit && cursor < end;) {
     Shard& shard = rows.shards[cursor >> 32];
     std::lock_guard lock(shard.mutex);
     const uint64_t first = static_cast<uint32_t>(cursor);
-    const uint64_t span = (uint64_t{std::min(limit - seen, kRowsPerLock)} << 32) / (shard.size() + 1);
+    const uint64_t span =
+        (uint64_t{std::min(limit - seen, kRowsPerLock)} << 32) / (shard.size() + 1);
     const uint64_t last = std::min<uint64_t>(first + std::min(span, end - cursor - 1), ~0u);
     const std::vector<Row*> found = shard.RowsBetween(first, last);
     for (size_t i = 0; i < found.size(); ++i) {
@@ -129,7 +133,8 @@ std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count, 
   return out;
 }
 
-void WriteRecords(const Table::View& now, const char* records, size_t bytes, bool with_state, Write mode) {
+void WriteRecords(const Table::View& now, const char* records, size_t bytes, bool with_state,
+                  Write mode) {
   const Rules& rules = *now.rules;
   const size_t stride = RecordBytes(rules, with_state);
   Require(bytes % stride == 0, bytes, " bytes are not a whole number of records of ", stride);
@@ -140,8 +145,8 @@ void WriteRecords(const Table::View& now, const char* records, size_t bytes, boo
     shard.Walk(
         probes, count, rules.layout.full_bytes,
         [&](const Probe& probe) { PrefetchBytes(record(probe), stride); },
-        [&](const Probe& probe) {
-          WriteRecord(rules, shard, probe.hash, record(probe), with_state, mode, weights.data());
+        [&](const Probe& probe, uint64_t hash, Row* row) {
+          WriteRecord(rules, shard, hash, row, record(probe), with_state, mode, weights.data());
         });
   };
   now.rows->ForShardsOf(records, bytes / stride, stride, write);
@@ -150,10 +155,11 @@ void WriteRecords(const Table::View& now, const char* records, size_t bytes, boo
 
 uint64_t EraseKeys(Table& table, const uint64_t* keys, size_t count) {
   std::atomic<uint64_t> erased = 0;
-  table.view().rows->ForShardsOf(
-      keys, count, sizeof *keys, [&](Shard& shard, const Probe* probes, size_t n) {
-        for (size_t i = 0; i < n; ++i) erased += shard.Erase(keys[probes[i].position]);
-      });
+  table.view().rows->ForShardsOf(keys, count, sizeof *keys,
+                                 [&](Shard& shard, const Probe* probes, size_t n) {
+                                   for (size_t i = 0; i < n; ++i)
+                                     erased += shard.Erase(probes[i].key);
+                                 });
   return erased;
 }
 

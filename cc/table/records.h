@@ -19,9 +19,11 @@ void AppendRecord(const Rules& rules, Row& row, bool with_state, std::string& ou
 
 constexpr uint64_t kEndOfScan = uint64_t{kShards} << 32;
 
-// Calls `visit` for about `limit` rows from `cursor` towards `end`, with their shard locked, and returns the
-// next cursor. From 0 to kEndOfScan it sees each key that stays in the table exactly once.
-uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit, const std::function<void(Row&)>& visit);
+// Calls `visit` for about `limit` rows from `cursor` towards `end`, with their shard locked, and
+// returns the next cursor. From 0 to kEndOfScan it sees each key that stays in the table exactly
+// once.
+uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit,
+              const std::function<void(Row&)>& visit);
 
 // The records of those `keys` that have a row.
 std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count, bool with_state);
@@ -33,7 +35,8 @@ enum class Write {
 };
 
 // Records without state get fresh state. Throws, and changes nothing, if one is malformed.
-void WriteRecords(const Table::View& now, const char* records, size_t bytes, bool with_state, Write mode);
+void WriteRecords(const Table::View& now, const char* records, size_t bytes, bool with_state,
+                  Write mode);
 
 // Returns how many of `keys` had a row.
 uint64_t EraseKeys(Table& table, const uint64_t* keys, size_t count);

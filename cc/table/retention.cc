@@ -10,11 +10,12 @@ uint64_t Worth(const Settings& settings, const Row& row, uint64_t round) {
   const uint32_t bits = BitCast<uint32_t>(settings.score.Of(row.show, row.click));
   const uint64_t score = bits >> 31 ? ~bits : bits | 1u << 31;
   const uint64_t recency = 255 - std::min<uint64_t>(row.unseen_days, 255);
-  return score << 32 | recency << 24 | Draw(Purpose::kEviction, settings.seed, row.key, round) >> 40;
+  return score << 32 | recency << 24 |
+         Draw(Purpose::kEviction, settings.seed, row.key, round) >> 40;
 }
 
-// The worth up to which rows must go to free `share` of the bytes. Exact for a small table, and from
-// a sample for a large one.
+// The worth up to which rows must go to free `share` of the bytes. Exact for a small table, and
+// from a sample for a large one.
 uint64_t Cutoff(const Table::View& table, double share, uint64_t round) {
   constexpr size_t kSampledPerShard = 2048;
   const RowLayout& layout = table.rules->layout;

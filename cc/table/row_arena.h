@@ -7,6 +7,7 @@
 #include "cc/table/error.h"
 #include "cc/table/page_pool.h"
 #include "cc/table/row.h"
+#include "cc/table/simd.h"
 
 namespace tf_ps {
 
@@ -34,7 +35,7 @@ class RowArena {
       if (end_ >> slot_bits_ == pages_.size()) AddPage();
       ref = std::exchange(end_, Next(end_));
       // The next rows will be wanted soon, and the hardware does not follow 64 such streams.
-      __builtin_prefetch(Get(ref)->At<char>(0) + 4 * row_bytes_, 1);
+      PrefetchLine(Get(ref)->At<char>(0) + 4 * row_bytes_);
     }
     ++size_;
     return ref;

@@ -18,24 +18,22 @@ Rows::Rows(const RowLayout& layout, uint64_t epoch) : epoch(epoch), pool(layout.
 }
 
 void Rows::ForShardsOf(const void* keys, size_t count, size_t stride, const Visit& visit) {
-  auto hash_of = [&](size_t i) {
+  auto key_at = [&](size_t i) {
     uint64_t key;
     std::memcpy(&key, static_cast<const char*>(keys) + i * stride, sizeof key);
-    return Mix(key);
+    return key;
   };
   // A counting sort by shard: each lock is then taken once.
+  const std::unique_ptr<uint8_t[]> homes(new uint8_t[count]);
   std::array<size_t, kShards + 1> starts{};
-  for (size_t i = 0; i < count; ++i) ++starts[ShardOf(hash_of(i)) + 1];
+  for (size_t i = 0; i < count; ++i) ++starts[(homes[i] = ShardOf(Mix(key_at(i)))) + 1];
   for (size_t shard = 0; shard < kShards; ++shard) starts[shard + 1] += starts[shard];
   const std::unique_ptr<Probe[]> probes(new Probe[count]);
   auto next = starts;
-  for (size_t i = 0; i < count; ++i) {
-    const uint64_t hash = hash_of(i);
-    probes[next[ShardOf(hash)]++] = {hash, i};
-  }
+  for (size_t i = 0; i < count; ++i) probes[next[homes[i]]++] = {key_at(i), i};
 
   // Requests start at different shards, or they would queue behind each other all the way.
-  const size_t first = count ? ShardOf(hash_of(count - 1)) : 0;
+  const size_t first = count ? homes[count - 1] : 0;
   ParallelFor(kShards, count >= kKeysWorthSharing, [&](size_t turn) {
     const size_t shard = (first + turn) % kShards;
     if (starts[shard] == starts[shard + 1]) return;

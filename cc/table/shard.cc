@@ -35,7 +35,7 @@ std::vector<Row*> Shard::RowsBetween(uint32_t first, uint32_t last) const {
   index_.Scan(first, last, [&](uint32_t ref) { rows.push_back(Get(ref)); });
   size_t kept = 0;
   for (size_t i = 0; i < rows.size(); ++i) {
-    if (i + 16 < rows.size()) __builtin_prefetch(rows[i + 16]);
+    if (i + 16 < rows.size()) PrefetchLine(rows[i + 16]);
     const uint32_t position = PositionOf(Mix(rows[i]->key));
     if (first <= position && position <= last) rows[kept++] = rows[i];
   }
@@ -45,9 +45,9 @@ std::vector<Row*> Shard::RowsBetween(uint32_t first, uint32_t last) const {
 
 // Takes the largest size of this shard's series that `capacity` rows would fill.
 //
-// Sizes double, and each shard's series starts a 64th of an octave above the last one's. Shards fill
-// at the same pace, so with one series they would all grow in the same step; this way they take
-// turns, and the table's bytes per key stay level.
+// Sizes double, and each shard's series starts a 64th of an octave above the last one's. Shards
+// fill at the same pace, so with one series they would all grow in the same step; this way they
+// take turns, and the table's bytes per key stay level.
 void Shard::RebuildIndex(size_t capacity) {
   auto buckets = static_cast<size_t>(16 * std::exp2(static_cast<double>(number_) / kShards));
   auto room = [&] { return buckets * KeyIndex::kEntriesPerBucket; };
@@ -57,7 +57,9 @@ void Shard::RebuildIndex(size_t capacity) {
   constexpr size_t kLead = 16;
   std::pair<uint64_t, uint32_t> waiting[kLead];
   size_t count = 0;
-  auto insert = [&](size_t i) { index_.Insert(waiting[i % kLead].first, waiting[i % kLead].second); };
+  auto insert = [&](size_t i) {
+    index_.Insert(waiting[i % kLead].first, waiting[i % kLead].second);
+  };
   for (const uint32_t bit : {0u, kFullBit}) {
     (bit ? full_ : short_).ForEach([&](const Row& row, uint32_t ref) {
       if (count >= kLead) insert(count);

@@ -10,9 +10,9 @@
 
 namespace tf_ps {
 
-// A key of a request: its hash, and its place there.
+// A key of a request, and its place there.
 struct Probe {
-  uint64_t hash;
+  uint64_t key;
   size_t position;
 };
 
@@ -30,20 +30,30 @@ class alignas(64) Shard {
     return entry ? Get(*entry) : nullptr;
   }
 
-  // Calls `visit(probe)` for each probe in turn, having fetched its bucket and the first `bytes` of
-  // its row into the cache. `soon(probe)` can fetch more.
+  // Calls `visit(probe, hash, row or null)` for each probe in turn, having fetched the first `bytes`
+  // of the row into the cache. `soon(probe)` can fetch more. `visit` may add and resize rows.
+  //
+  // Three stages run a few keys apart, so that each finds what the one before it fetched.
   template <class Soon, class Visit>
   void Walk(const Probe* probes, size_t count, size_t bytes, Soon soon, Visit visit) const {
-    constexpr size_t kLead = 12;
-    for (size_t i = 0; i < count + 2 * kLead; ++i) {
-      if (i < count) index_.Prefetch(probes[i].hash);
-      if (i - kLead < count) {
-        if (const uint32_t* ref = index_.Guess(probes[i - kLead].hash)) {
-          PrefetchBytes(Get(*ref), *ref & kFullBit ? bytes : short_bytes_);
-        }
-        soon(probes[i - kLead]);
-      }
-      if (i >= 2 * kLead) visit(probes[i - 2 * kLead]);
+    constexpr size_t kLead = 8, kRing = 4 * kLead;
+    uint64_t hashes[kRing];
+    Row* guesses[kRing];
+    auto fetch_bucket = [&](size_t i) { index_.Prefetch(hashes[i % kRing] = Mix(probes[i].key)); };
+    auto fetch_row = [&](size_t i) {
+      const uint32_t* ref = index_.Guess(hashes[i % kRing]);
+      Row* row = guesses[i % kRing] = ref ? Get(*ref) : nullptr;
+      if (row) PrefetchBytes(row, *ref & kFullBit ? bytes : short_bytes_);
+      soon(probes[i]);
+    };
+    for (size_t i = 0; i < std::min(count, 2 * kLead); ++i) fetch_bucket(i);
+    for (size_t i = 0; i < std::min(count, kLead); ++i) fetch_row(i);
+    for (size_t i = 0; i < count; ++i) {
+      if (i + 2 * kLead < count) fetch_bucket(i + 2 * kLead);
+      if (i + kLead < count) fetch_row(i + kLead);
+      Row* row = guesses[i % kRing];
+      const bool right = row && row->key == probes[i].key && row->stage != Stage::kFree;
+      visit(probes[i], hashes[i % kRing], right ? row : Find(hashes[i % kRing], probes[i].key));
     }
   }
 

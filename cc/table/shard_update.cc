@@ -80,25 +80,23 @@ void UpdateShard(const Rules& rules, const Update& update, Shard& shard, const P
   std::vector<float> initial(settings.dim);
 
   auto soon = [&](const Probe& probe) {
-    __builtin_prefetch(update.keys + probe.position);
-    __builtin_prefetch(update.counts + 2 * probe.position);
+    PrefetchLine(update.counts + 2 * probe.position);
     if (update.gradients) PrefetchBytes(update.gradients + probe.position * width, 4 * width);
   };
-  auto visit = [&](const Probe& probe) {
+  auto visit = [&](const Probe& probe, uint64_t hash, Row* row) {
     const size_t i = probe.position;
-    const uint64_t key = update.keys[i];
+    const uint64_t key = probe.key;
     const float show = update.counts[2 * i], click = update.counts[2 * i + 1];
-    Row* row = shard.Find(probe.hash, key);
     bool trains_vector = true;
     if (!row || row->stage != Stage::kFull) {
       if (!row && !DeservesRow(settings, key, show, update.header.step)) return;
       const Stage earned = row ? EarnedStage(settings, row->show + show, row->click + click)
                                : EarnedStage(settings, show, click);
       if (!row) {
-        row = shard.Add(probe.hash, key, earned == Stage::kFull);
+        row = shard.Add(hash, key, earned == Stage::kFull);
       } else if (earned == Stage::kFull) {
         batch.Apply();  // it may point into the row that is about to move
-        row = shard.Resize(probe.hash, key, true);
+        row = shard.Resize(hash, key, true);
       }
       if (settings.wide && row->stage == Stage::kCounted && earned != Stage::kCounted) {
         rules.StartWide(*row, rules.InitialWide(key));

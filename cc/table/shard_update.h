@@ -5,7 +5,8 @@
 
 namespace tf_ps {
 
-// Applies the keys of `update` that `probes` name: counts them, admits them, and steps their weights.
+// Applies the keys of `update` that `probes` name: counts them, admits them, and steps their
+// weights.
 void UpdateShard(const Rules& rules, const Update& update, Shard& shard, const Probe* probes,
                  size_t count);
 

@@ -80,10 +80,15 @@ To BitCast(From from) {
   return to;
 }
 
+inline void PrefetchLine(const void* address) {
+  __builtin_prefetch(address);
+  asm volatile("");  // or GCC takes a function that only prefetches for pure, and drops its calls
+}
+
 inline void PrefetchBytes(const void* start, size_t bytes) {
   const char* first = static_cast<const char*>(start);
-  for (size_t offset = 0; offset < bytes; offset += 64) __builtin_prefetch(first + offset);
-  __builtin_prefetch(first + bytes - 1);
+  for (size_t offset = 0; offset < bytes; offset += 64) PrefetchLine(first + offset);
+  PrefetchLine(first + bytes - 1);
 }
 
 // Treats subnormal floats as zero while it lives. TensorFlow's threads do and others do not, so

@@ -7,7 +7,7 @@ namespace tf_ps {
 namespace {
 
 void PullShard(const Rules& rules, const Shard& shard, const Probe* probes, size_t count,
-               const uint64_t* keys, PullOptions options, float* rows) {
+               PullOptions options, float* rows) {
   Vectorised(rules.settings.dim, [&](size_t dim) {
     const RowLayout layout = rules.layout;
     const Precision precision = rules.settings.precision;
@@ -16,12 +16,10 @@ void PullShard(const Rules& rules, const Shard& shard, const Probe* probes, size
         options.training && rules.settings.admission.kind == Admission::Kind::kAlways;
     const size_t stride = 2 * options.with_counts + wide + dim;
     auto soon = [&](const Probe& probe) {
-      __builtin_prefetch(keys + probe.position);
       PrefetchBytes(rows + probe.position * stride, stride * sizeof(float));
     };
-    shard.Walk(probes, count, layout.vector_state, soon, [&](const Probe& probe) {
-      const uint64_t key = keys[probe.position];
-      Row* row = shard.Find(probe.hash, key);
+    shard.Walk(probes, count, layout.vector_state, soon, [&](const Probe& probe, uint64_t, Row* row) {
+      const uint64_t key = probe.key;
       const Stage stage = row ? row->stage : Stage::kCounted;
       float* out = rows + probe.position * stride;
       if (options.with_counts) {
@@ -88,7 +86,8 @@ Table::View Table::view(bool any_state) const {
 Table::View Table::ViewOf(uint64_t epoch, bool any_state) const {
   View now = view(any_state || epoch != view(true).rows->epoch);
   if (now.rows->epoch == epoch) return now;
-  Fail(Code::kAborted, "table '", name_, "' was cleared or loaded after this request was prepared, so it was not applied");
+  Fail(Code::kAborted, "table '", name_,
+       "' was cleared or loaded after this request was prepared, so it was not applied");
 }
 
 void Table::SetPolicy(const Settings& settings) {
@@ -102,9 +101,10 @@ void Table::SetPolicy(const Settings& settings) {
 
 uint64_t Table::Pull(const uint64_t* keys, size_t count, PullOptions options, float* out) const {
   const View now = view();
-  now.rows->ForShardsOf(keys, count, sizeof *keys, [&](Shard& shard, const Probe* probes, size_t n) {
-    PullShard(*now.rules, shard, probes, n, keys, options, out);
-  });
+  now.rows->ForShardsOf(keys, count, sizeof *keys,
+                        [&](Shard& shard, const Probe* probes, size_t n) {
+                          PullShard(*now.rules, shard, probes, n, options, out);
+                        });
   return now.rows->epoch;
 }
 
