@@ -14,7 +14,7 @@ test: build
 	$(BIN)/pytest -n 2 -m "not slow"
 
 # What `test` leaves out. It needs the outside programs that .ci/run installs.
-test-all: test test-native
+test-all: build test-native
 	$(BIN)/pytest -n 2 -m slow
 
 test-native:

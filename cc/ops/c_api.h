@@ -11,7 +11,6 @@
 #ifdef TF_PS_CHECK_C_API
 #include "tensorflow/c/kernels.h"
 #include "tensorflow/c/ops.h"
-#include "tensorflow/c/tf_tstring.h"
 #else
 enum TF_DataType : int {};
 enum TF_Code : int {};
@@ -25,11 +24,8 @@ struct TF_ShapeHandle;
 struct TF_ShapeInferenceContext;
 struct TF_Status;
 struct TF_Tensor;
-struct TF_TString {
-  uint64_t opaque[3];
-};
 #endif
-static_assert(sizeof(TF_TString) == 24 && sizeof(TF_DataType) == 4 && sizeof(TF_Code) == 4);
+static_assert(sizeof(TF_DataType) == 4 && sizeof(TF_Code) == 4);
 
 extern "C" {
 TF_Status* TF_NewStatus();
@@ -42,10 +38,6 @@ void TF_DeleteTensor(TF_Tensor*);
 int TF_NumDims(const TF_Tensor*);
 int64_t TF_Dim(const TF_Tensor*, int);
 void* TF_TensorData(const TF_Tensor*);
-
-void TF_StringCopy(TF_TString*, const char*, size_t);
-const char* TF_StringGetDataPointer(const TF_TString*);
-size_t TF_StringGetSize(const TF_TString*);
 
 TF_OpDefinitionBuilder* TF_NewOpDefinitionBuilder(const char*);
 void TF_OpDefinitionBuilderAddAttr(TF_OpDefinitionBuilder*, const char*);

@@ -109,9 +109,10 @@ def train(
         table = tf_ps.Table(name, wide=True, cluster=cluster, **fixed)
         if options["table_learning_rate"] is not None:
             table.learning_rate = options["table_learning_rate"]
-        model = ClickModel.build(
-            layout, table, options["tower"], options["cvm"], options["learning_rate"]
-        )
+        # A negative that was kept stands for those that were not.
+        show = "sample_weight" if data.negative_rate < 1 and not layout.weight else None
+        shape = options["tower"], options["learning_rate"]
+        model = ClickModel.build(layout, table, *shape, cvm=options["cvm"], show=show)
         result = _fit(model, files, data, options)
         if out:
             model.save(out)

@@ -32,11 +32,16 @@ class ClickModel:
 
     @classmethod
     def build(
-        cls, layout: Layout, table: Table, tower: Sequence[int], cvm: bool, learning_rate: float
+        cls,
+        layout: Layout,
+        table: Table,
+        tower: Sequence[int],
+        learning_rate: float,
+        **options: Any,
     ) -> "ClickModel":
         numbers = layout.dense + layout.floats
         features = NumericFeatures(numbers) if numbers else None
-        model = WideDeep(table, tower=tower, cvm=cvm, features=features, name="wide_deep")
+        model = WideDeep(table, tower=tower, features=features, name="wide_deep", **options)
         optimizer = keras.optimizers.Adam(learning_rate)
         model.compile(optimizer, "binary_crossentropy", steps_per_execution=_STEPS_PER_CALL)
         return cls(layout, model)

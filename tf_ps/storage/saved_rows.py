@@ -12,7 +12,7 @@ from tf_ps.storage.records import Keys, Records
 
 
 def most_shown(blocks: Iterable[Records], dtype: Any, count: int, selection: Selection) -> Records:
-    """By falling show, and then by key. Raises `selection.min_show` as it learns what is too few."""
+    """By falling show, and then by key. Raises `selection.min_show` as it goes."""
 
     def first(rows: Records) -> Records:
         return records.select(rows, np.lexsort((rows["key"], -rows["show"]))[:count])

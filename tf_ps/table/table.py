@@ -87,7 +87,7 @@ class Table(ConfiguredTable):
         return table
 
     def lookup(self, keys: Any, training: bool = False) -> NDArray[np.float32]:
-        """The keys' weights. An unknown key reads as zeros, or if `training` as its first values."""
+        """The keys' weights. Unknown keys read as zeros, or if `training` as their first values."""
         keys = as_keys(keys)
         rows = np.empty((*keys.shape, self._settings.width), np.float32)
         self._handle.client.lookup(keys, bool(training), rows)
@@ -152,7 +152,7 @@ class Table(ConfiguredTable):
         self._write(block, pb.WriteRowsRequest.ASSIGN, with_state=False)
 
     def shrink(self) -> int:
-        """The once-a-day step: ages every row, decays its counts, and returns the number evicted."""
+        """The once-a-day step: ages, decays and evicts. Returns the number of rows evicted."""
         return self._shrink(age=True, evict=True)
 
     def _shrink(self, age: bool, evict: bool) -> int:
@@ -194,7 +194,7 @@ class Table(ConfiguredTable):
         return Folder(path, self.storage_options)
 
     def save(self, path: Path) -> None:
-        """Writes a checkpoint, exact to the bit. One that is there stays whole until this one is."""
+        """Writes a checkpoint, exact to the bit. An earlier one stays whole until it is done."""
         saving.save_checkpoint(self._placed, self._settings, self._folder(path))
 
     def load(self, path: Path, *, weights_only: bool = False) -> None:

@@ -1,0 +1,93 @@
+"""Where one server saturates: clients in processes of their own pull and push as fast as they can.
+
+The server's share of time under the GIL is sampled by py-spy, in a second period, if it may attach.
+"""
+
+import argparse
+import json
+import multiprocessing
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import tf_ps
+import workload as w
+
+KEYS, SECONDS, SAMPLES_PER_SECOND = 1_000_000, 2, 200
+
+
+def client(address, size, seed, requests, stop):
+    random = np.random.default_rng(seed)
+    batches = [w.mix(0, random.choice(KEYS, size, replace=False)) for _ in range(20)]
+    gradients = np.ones((size, w.DIM + 1), np.float32)
+    with tf_ps.connect(address):
+        table = tf_ps.Table.attach("load")
+        while not stop.is_set():
+            keys = batches[requests[seed] // 2 % len(batches)]
+            table.lookup(keys, training=True)
+            table.push(keys, gradients)
+            requests[seed] += 2
+
+
+def share_under_gil(pid):
+    with tempfile.NamedTemporaryFile("r") as out:
+        spy = [Path(sys.executable).with_name("py-spy"), "record", "--gil", "--nonblocking"]
+        options = ["-f", "raw", "-o", out.name, "-p", pid, "-d", SECONDS, "-r", SAMPLES_PER_SECOND]
+        if (
+            not spy[0].exists()
+            or subprocess.run(map(str, spy + options), capture_output=True).returncode
+        ):
+            return None
+        samples = sum(int(line.split()[-1]) for line in out)
+    return round(samples / (SECONDS * SAMPLES_PER_SECOND), 2)
+
+
+def server_cpu(pid):
+    return w.clock(pid)[1] - w.clock()[1]
+
+
+def measure(cluster, clients, size):
+    spawn, (pid,) = multiprocessing.get_context("spawn"), cluster.pids
+    requests, stop = spawn.RawArray("q", clients), spawn.Event()
+    processes = [
+        spawn.Process(target=client, args=(cluster.addresses, size, i, requests, stop), daemon=True)
+        for i in range(clients)
+    ]
+    for process in processes:
+        process.start()
+    while min(requests) < 10 and all(process.is_alive() for process in processes):
+        time.sleep(0.05)
+    before = np.array([time.perf_counter(), sum(requests), server_cpu(pid)])
+    time.sleep(SECONDS)
+    seconds, count, cpu = [time.perf_counter(), sum(requests), server_cpu(pid)] - before
+    gil = share_under_gil(pid)
+    stop.set()
+    for process in processes:
+        process.join()
+        assert process.exitcode == 0
+    bytes_per_request = size * (8 + 68 + 8 + 68 + 8) / 2
+    return {
+        "peer": "tf_ps_saturation",
+        "requests_per_s": round(count / seconds),
+        "mb_per_s": round(count * bytes_per_request / seconds / 1e6),
+        "server_cores": round(cpu / seconds, 2),
+        "server_cpu_us_per_request": round(1e6 * cpu / count),
+        "share_under_gil": gil,
+    }
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--clients", type=int, default=1)
+    parser.add_argument("--size", type=int, default=100, help="keys in each request")
+    args = parser.parse_args()
+    os.environ["TF_PS_THREADS"] = "1"  # no core is spare here
+    with tf_ps.local_cluster(1) as cluster:
+        table = tf_ps.Table("load", w.DIM, wide=True)
+        table.assign(w.mix(0, np.arange(KEYS)), np.zeros((KEYS, w.DIM + 1)))
+        print(json.dumps(measure(cluster, args.clients, args.size)))

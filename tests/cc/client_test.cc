@@ -1,0 +1,126 @@
+#include <doctest/doctest.h>
+
+#include <map>
+#include <random>
+#include <thread>
+
+#include "cc/client/embedded_transport.h"
+#include "cc/client/remote_transport.h"
+#include "cc/client/table_client.h"
+
+namespace tf_ps {
+namespace {
+
+Settings OneWeight() {
+  Settings settings;
+  settings.dim = 1;
+  return settings;
+}
+
+std::string Encode(const Rpc& rpc) {
+  std::string message(rpc.Write(nullptr), '\0');
+  rpc.Write(message.data());
+  return message;
+}
+
+void AddOne(TableClient& client, const std::vector<uint64_t>& keys) {
+  const std::vector<float> gradients(keys.size(), -1), counts(2 * keys.size(), 1);
+  client.Push({{keys.size(), keys.data(), gradients.data(), 1, counts.data()}}, {});
+}
+
+// Each of three threads adds one to its own keys, and must read that back at once.
+void CheckThatWritesAreRead(std::shared_ptr<Transport> transport) {
+  TableClient client("t", OneWeight(), transport);
+  client.SetPolicy(OneWeight(), {1, 0}, {1, 0});
+  std::atomic<int> wrong = 0;
+  std::vector<std::thread> threads;
+  for (uint64_t thread = 0; thread < 3; ++thread) {
+    threads.emplace_back([&, thread] {
+      std::vector<uint64_t> keys(5000);
+      for (size_t i = 0; i < keys.size(); ++i) keys[i] = 3 * i + thread + 1;
+      std::vector<float> rows(keys.size());
+      for (int step = 1; step <= 8; ++step) {
+        client.Prefetch(keys.data(), keys.size(), 0);  // abandoned while under way
+        AddOne(client, keys);
+        client.Lookup(keys.data(), keys.size(), {}, rows.data());
+        wrong += rows != std::vector<float>(keys.size(), step);
+      }
+    });
+  }
+  for (std::thread& thread : threads) thread.join();
+  CHECK(wrong == 0);
+}
+
+TEST_CASE("keys are numbered in order of appearance, through growth, without padding") {
+  std::mt19937_64 random(1);
+  std::vector<uint64_t> ids(50000);
+  for (uint64_t& id : ids) id = (random() % 9000) << 40;
+  std::vector<int32_t> index(ids.size()), expected;
+  KeySet keys(0, 0);
+  keys.Add(ids.data(), ids.size(), index.data());
+  std::map<uint64_t, int32_t> numbers;
+  for (uint64_t id : ids) {
+    expected.push_back(id ? numbers.emplace(id, numbers.size()).first->second : kPadding);
+  }
+  CHECK(index == expected);
+  CHECK(keys.Find(ids[9]) == index[9]);
+  CHECK(keys.Find(1) == kPadding);
+}
+
+TEST_CASE("embedded, a pull sees the queued pushes") {
+  CheckThatWritesAreRead(MakeEmbeddedTransport(std::make_shared<Table>("t", OneWeight())));
+}
+
+TEST_CASE("through a channel, pushes are numbered without gaps and rows find their places") {
+  const auto channel = Channel::Make(2);
+  Table tables[] = {{"t", OneWeight()}, {"t", OneWeight()}};
+  uint64_t applied[2] = {}, gaps = 0;
+  std::thread carrier([&] {
+    while (const auto rpc = channel->Take()) {
+      const std::string message = Encode(*rpc);
+      const uint32_t server = rpc->envelope.server;
+      std::string response;
+      if (rpc->is_push()) {
+        const ReceivedPush push(message);
+        gaps += push.envelope.sequence != ++applied[server];
+        push.Apply(tables[server], 2);
+      } else {
+        const ReceivedPull pull(message);
+        response.resize(pull.ResponseSize(tables[server]));
+        pull.Respond(tables[server], 2, response.data());
+      }
+      rpc->Succeed(response);
+    }
+  });
+  CheckThatWritesAreRead(MakeRemoteTransport(channel, 1, "t", 1));
+  channel->Close();
+  carrier.join();
+  CHECK(gaps == 0);
+  CHECK(applied[1] == 24);
+}
+
+TEST_CASE("a mangled request is applied or refused, and never read out of bounds") {
+  const uint64_t keys[] = {1, 2, 3};
+  const float values[6] = {};
+  const Update update{{}, 3, keys, values, values};
+  std::string valid(WritePushRequest({}, update, 1, {0, 3, {}}, nullptr), '\0');
+  WritePushRequest({}, update, 1, {0, 3, {}}, valid.data());
+  Table table("t", OneWeight());
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int i = 0; i < 20000; ++i) {
+    // On the heap at its exact size, so that the sanitiser sees one byte too many.
+    std::vector<char> message(valid.begin(), valid.end() - (i % 2) * (random() % valid.size()));
+    message[random() % message.size()] = random();
+    try {
+      ReceivedPush({message.data(), message.size()}).Apply(table, 1);
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  CHECK(refused > 5000);
+  CHECK(refused < 20000);
+}
+
+}  // namespace
+}  // namespace tf_ps

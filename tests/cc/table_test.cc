@@ -1,0 +1,175 @@
+#include "cc/table/table.h"
+
+#include <doctest/doctest.h>
+
+#include <cmath>
+#include <numeric>
+#include <random>
+#include <set>
+#include <thread>
+#include <unordered_map>
+
+#include "cc/table/publishing.h"
+#include "cc/table/records.h"
+#include "cc/table/retention.h"
+
+namespace tf_ps {
+namespace {
+
+using Keys = std::vector<uint64_t>;
+
+Settings Counting(size_t dim) {
+  Settings settings;
+  settings.dim = dim;
+  settings.wide = true;
+  return settings;
+}
+
+Keys Range(uint64_t first, size_t count) {
+  Keys keys(count);
+  std::iota(keys.begin(), keys.end(), first);
+  return keys;
+}
+
+// Adds one to every weight and to the show.
+void AddOne(Table& table, const Keys& keys, uint64_t epoch = 0) {
+  const std::vector<float> gradients(keys.size() * table.settings().width(), -1);
+  std::vector<float> counts(2 * keys.size());
+  for (size_t i = 0; i < keys.size(); ++i) counts[2 * i] = 1;
+  table.Push({{epoch, 1, 1, 1}, keys.size(), keys.data(), gradients.data(), counts.data()});
+}
+
+std::vector<float> Read(const Table& table, const Keys& keys) {
+  std::vector<float> rows(keys.size() * table.settings().width());
+  table.Pull(keys.data(), keys.size(), {}, rows.data());
+  return rows;
+}
+
+uint64_t Unmix(uint64_t x) {
+  x = (x ^ x >> 31 ^ x >> 62) * 0x319642B2D24D8EC3;
+  x = (x ^ x >> 27 ^ x >> 54) * 0x96DE1B173F119089;
+  return x ^ x >> 30 ^ x >> 60;
+}
+
+TEST_CASE("random pushes, repeats, erasures and sweeps agree with a map") {
+  Settings settings = Counting(2);
+  settings.admission = {Admission::Kind::kCount, 2};
+  settings.retention.min_score = 0.15;
+  Table table("t", settings);
+  std::unordered_map<uint64_t, int> shows;
+  std::mt19937_64 random(1);
+  const Keys all = Range(0, 60000);
+  for (int round = 1; round <= 40; ++round) {
+    Keys keys(6000);
+    for (uint64_t& key : keys) key = random() % all.size();
+    if (round % 3 == 0) {
+      EraseKeys(table, keys.data(), keys.size());
+      for (uint64_t key : keys) shows.erase(key);
+    } else if (round % 10 == 0) {
+      DecayAndEvict(table);
+      for (uint64_t key : all) shows[key] < 2 && shows.erase(key);
+    } else {
+      AddOne(table, keys);
+      for (uint64_t key : keys) ++shows[key];
+    }
+    REQUIRE(Measure(table, false).rows == shows.size());
+  }
+  std::vector<float> expected(3 * all.size());
+  for (const auto& [key, count] : shows) std::fill_n(&expected[3 * key], 3, count - 1);
+  CHECK(Read(table, all) == expected);
+}
+
+TEST_CASE("keys whose hashes share shard, tag and bucket stay apart") {
+  Table table("t", Counting(1));
+  Keys keys;
+  for (uint64_t i = 0; i < 500; ++i) keys.push_back(Unmix(i << 46 | ((uint64_t{1} << 46) - 1)));
+  REQUIRE(PositionOf(Mix(keys[7])) == ~0u);
+  for (size_t count = 100; count <= 500; count += 100) AddOne(table, {&keys[0], &keys[0] + count});
+  const std::vector<float> rows = Read(table, keys);
+  for (size_t i = 0; i < keys.size(); ++i) REQUIRE(rows[2 * i] == 5 - i / 100);
+  size_t seen = 0;
+  Scan(*table.view().rows, 0, kEndOfScan, 1000, [&](Row&) { ++seen; });
+  CHECK(seen == keys.size());
+}
+
+TEST_CASE("a scan sees each key once while the table grows and is swept") {
+  Table table("t", Counting(1));
+  AddOne(table, Range(0, 20000));
+  std::multiset<uint64_t> seen;
+  uint64_t added = 20000;
+  for (uint64_t cursor = 0; cursor < kEndOfScan; added += 500) {
+    cursor = Scan(*table.view().rows, cursor, kEndOfScan, 400, [&](Row& row) {
+      if (row.key < 20000) seen.insert(uint64_t{row.key});
+    });
+    AddOne(table, Range(added, 500));
+    if (added % 10000 == 0) DecayAndEvict(table);
+  }
+  CHECK(Keys(seen.begin(), seen.end()) == Range(0, 20000));
+}
+
+TEST_CASE("pulls, pushes, shrinks and exports at once lose nothing and tear no row") {
+  Table table("t", Counting(16));
+  const Keys keys = Range(1, 5000);
+  std::atomic<int> torn = 0;
+  auto repeat = [](auto work) {
+    return std::thread([work] {
+      for (int i = 0; i < 10; ++i) work();
+    });
+  };
+  std::thread threads[] = {
+      repeat([&] { AddOne(table, keys); }),
+      repeat([&] { AddOne(table, keys); }),
+      repeat([&] { Age(table), DecayAndEvict(table), table.SetPolicy(Counting(16)); }),
+      repeat([&] {
+        const std::vector<float> rows = Read(table, keys);
+        for (size_t i = 0; i < rows.size(); ++i) torn += rows[i] != rows[i - i % 17];
+      }),
+      repeat([&] {
+        Keys withdrawn = BeginExport(table);
+        Scan(*table.view().rows, 0, kEndOfScan, 1 << 20, [&](Row& row) {
+          Selects({Selection::Kind::kDelta}, {}, row, withdrawn);
+          torn += row.show != *row.At<float>(sizeof(Row));
+        });
+        CommitExport(table);
+      }),
+  };
+  for (std::thread& thread : threads) thread.join();
+  CHECK(torn == 0);
+  CHECK(Read(table, keys) == std::vector<float>(17 * keys.size(), 20));
+}
+
+TEST_CASE("a push from an earlier epoch is refused") {
+  Table table("t", Counting(1));
+  table.Reset(1, false);
+  CHECK_THROWS_AS(AddOne(table, {1}, 0), Error);
+  CHECK(Measure(table, false).rows == 0);
+}
+
+TEST_CASE("every finite 16-bit value survives a round trip, whatever the noise") {
+  int changed = 0;
+  for (uint32_t half = 0; half < 0x10000; ++half) {
+    for (const uint32_t noise : {0u, kNearest, 0xFFFFu}) {
+      if ((half & 0x7C00) != 0x7C00) changed += ToFloat16(FromFloat16(half), noise) != half;
+      if ((half & 0x7F80) != 0x7F80) changed += ToBfloat16(FromBfloat16(half), noise) != half;
+    }
+  }
+  CHECK(changed == 0);
+  CHECK(FromFloat16(0x3C00) == 1);
+  CHECK(FromFloat16(1) == 0x1p-24f);
+  CHECK(FromFloat16(ToFloat16(-1e9, 0xFFFF)) == -65504);
+}
+
+TEST_CASE("stochastic rounding keeps the mean") {
+  for (const float value : {1.00123f, -0.3f, 3e-6f, 1e-8f}) {
+    double float16 = 0, bfloat16 = 0;
+    for (uint32_t noise = 0; noise < 0x10000; ++noise) {
+      float16 += FromFloat16(ToFloat16(value, noise));
+      bfloat16 += FromBfloat16(ToBfloat16(value, noise));
+    }
+    CHECK(std::abs(float16 / 0x10000 - value) <= 1e-12);
+    CHECK(bfloat16 / 0x10000 == value);
+  }
+}
+
+}  // namespace
+}  // namespace tf_ps
