@@ -44,7 +44,7 @@ class EmbeddedTransport : public Transport, public std::enable_shared_from_this<
   }
 
   void Drain() override {
-    const auto in_order = LockAndHelp(apply_mutex_);
+    std::lock_guard in_order(apply_mutex_);
     // Only what is queued now, or a busy pusher could keep a reader here for ever.
     std::deque<std::shared_ptr<const OwnedUpdate>> updates;
     {
@@ -62,7 +62,8 @@ class EmbeddedTransport : public Transport, public std::enable_shared_from_this<
 
  private:
   const std::shared_ptr<Table> table_;
-  std::mutex queue_mutex_, apply_mutex_;
+  std::mutex queue_mutex_;
+  HelpingMutex apply_mutex_;
   std::deque<std::shared_ptr<const OwnedUpdate>> queue_;
 };
 

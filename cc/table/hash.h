@@ -21,7 +21,6 @@ constexpr uint32_t ServerOf(uint64_t key, uint32_t servers) {
 
 constexpr size_t kShards = 64;
 constexpr size_t ShardOf(uint64_t hash) { return hash % kShards; }
-constexpr uint32_t PositionOf(uint64_t hash) { return static_cast<uint32_t>(hash >> 14); }
 
 enum class Purpose : uint64_t { kVector = 1, kWide, kAdmission, kRounding, kEviction };
 

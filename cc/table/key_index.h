@@ -23,9 +23,13 @@ class KeyIndex {
  public:
   static constexpr size_t kEntriesPerBucket = 10;  // on average, when it is full
 
-  explicit KeyIndex(PagePool& pool) : pool_(pool) {
+  // A scan gives keys in the order of their positions, and in that order they would pile up at one
+  // end of a smaller index. So each index has an order of its own, by its `salt`.
+  KeyIndex(PagePool& pool, uint64_t salt) : pool_(pool), multiplier_(salt | 1) {
     while ((sizeof(Bucket) << page_shift_) < pool.page_bytes()) ++page_shift_;
   }
+
+  uint32_t PositionOf(uint64_t hash) const { return (hash * multiplier_) >> 32; }
 
   bool full() const { return inserted_ >= bucket_count_ * kEntriesPerBucket; }
 
@@ -136,6 +140,7 @@ class KeyIndex {
   }
 
   PagePool& pool_;
+  const uint64_t multiplier_;
   uint32_t page_shift_ = 0;
   size_t bucket_count_ = 0, inserted_ = 0;
   std::vector<char*> pages_;

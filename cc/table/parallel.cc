@@ -5,7 +5,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <chrono>
 #include <condition_variable>
 #include <deque>
 #include <memory>
@@ -41,15 +40,24 @@ class Helpers {
       }
     }
     offered_.notify_one();
+    if (is_loop) loop_or_release_.notify_one();
   }
 
- // Runs a queued share of some loop, if there is one.
-  bool JoinLoop() {
+  void Acquire(bool& held) {
     std::unique_lock lock(mutex_);
-    const auto task = std::find_if(tasks_.begin(), tasks_.end(), [](auto& t) { return t.is_loop; });
-    if (task == tasks_.end()) return false;
-    Run(task, lock);
-    return true;
+    while (held) {
+      const auto task = std::find_if(tasks_.begin(), tasks_.end(), [](auto& t) { return t.is_loop; });
+      task == tasks_.end() ? loop_or_release_.wait(lock) : Run(task, lock);
+    }
+    held = true;
+  }
+
+  void Release(bool& held) {
+    {
+      std::lock_guard lock(mutex_);
+      held = false;
+    }
+    loop_or_release_.notify_all();
   }
 
  private:
@@ -84,7 +92,7 @@ class Helpers {
   }
 
   std::mutex mutex_;
-  std::condition_variable offered_, idle_;
+  std::condition_variable offered_, loop_or_release_, idle_;
   std::deque<Task> tasks_;
   size_t started_ = 0, running_ = 0;
 };
@@ -151,22 +159,8 @@ void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& bo
   loop->Wait();
 }
 
-std::unique_lock<std::mutex> LockAndHelp(std::mutex& mutex) {
-  std::unique_lock lock(mutex, std::defer_lock);
-  // The holder may be just about to start its loop, or just past it.
-  constexpr auto kPatience = std::chrono::microseconds(500);
-  for (auto idle_since = std::chrono::steady_clock::now(); !lock.try_lock();) {
-    if (Helpers::Get()->JoinLoop()) {
-      idle_since = std::chrono::steady_clock::now();
-    } else if (std::chrono::steady_clock::now() - idle_since < kPatience) {
-      std::this_thread::yield();
-    } else {
-      lock.lock();
-      break;
-    }
-  }
-  return lock;
-}
+void HelpingMutex::lock() { Helpers::Get()->Acquire(held_); }
+void HelpingMutex::unlock() { Helpers::Get()->Release(held_); }
 
 bool RunOnHelper(std::function<void()> task) {
   if (ThreadCount() == 1) return false;

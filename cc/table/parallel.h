@@ -7,7 +7,6 @@
 
 #include <cstddef>
 #include <functional>
-#include <mutex>
 
 namespace tf_ps {
 
@@ -18,8 +17,15 @@ size_t ThreadCount();
 // error.
 void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& body);
 
-// Locks `mutex`. While its holder runs a ParallelFor, takes part in that instead of sleeping.
-std::unique_lock<std::mutex> LockAndHelp(std::mutex& mutex);
+// A mutex whose waiters take part in any ParallelFor, such as its holder's, instead of sleeping.
+class HelpingMutex {
+ public:
+  void lock();
+  void unlock();
+
+ private:
+  bool held_ = false;
+};
 
 // Offers `task` to a helper. False if there is none, and then it does not run.
 bool RunOnHelper(std::function<void()> task);

@@ -22,12 +22,15 @@ uint64_t Cutoff(const Table::View& table, double share, uint64_t round) {
   std::vector<std::pair<uint64_t, size_t>> sample;
   double sampled_bytes = 0;
   table.rows->ForEachShard([&](const Shard& shard) {
-    const double part = std::min(1.0, kSampledPerShard / (shard.size() + 1.0));
-    for (const Row* row : shard.RowsBetween(0, static_cast<uint32_t>(part * ~0u))) {
-      const size_t bytes = row->stage == Stage::kFull ? layout.full_bytes : layout.short_bytes;
-      sample.emplace_back(Worth(table.rules->settings, *row, round), bytes);
-      sampled_bytes += bytes;
-    }
+    const size_t every = shard.size() / kSampledPerShard + 1;
+    size_t seen = 0;
+    shard.ForEach([&](const Row& row) {
+      if (++seen < every) return;
+      seen = 0;
+      const size_t bytes = row.stage == Stage::kFull ? layout.full_bytes : layout.short_bytes;
+      sample.emplace_back(Worth(table.rules->settings, row, round), bytes * every);
+      sampled_bytes += bytes * every;
+    });
   });
   std::sort(sample.begin(), sample.end());
   double to_free = share * sampled_bytes;

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <memory>
+#include <random>
 
 #include "cc/table/parallel.h"
 
@@ -14,7 +15,8 @@ constexpr size_t kKeysWorthSharing = 4096;
 }  // namespace
 
 Rows::Rows(const RowLayout& layout, uint64_t epoch) : epoch(epoch), pool(layout.full_bytes) {
-  for (size_t i = 0; i < kShards; ++i) shards.emplace_back(pool, layout, i);
+  const uint64_t salt = Mix(std::random_device()());
+  for (size_t i = 0; i < kShards; ++i) shards.emplace_back(pool, layout, i, salt);
 }
 
 void Rows::ForShardsOf(const void* keys, size_t count, size_t stride, const Visit& visit) {

@@ -4,8 +4,8 @@
 
 namespace tf_ps {
 
-Shard::Shard(PagePool& pool, const RowLayout& layout, size_t number)
-    : index_(pool),
+Shard::Shard(PagePool& pool, const RowLayout& layout, size_t number, uint64_t salt)
+    : index_(pool, salt),
       short_(pool, layout.short_bytes),
       full_(pool, layout.full_bytes),
       short_bytes_(layout.short_bytes),
@@ -36,7 +36,7 @@ std::vector<Row*> Shard::RowsBetween(uint32_t first, uint32_t last) const {
   size_t kept = 0;
   for (size_t i = 0; i < rows.size(); ++i) {
     if (i + 16 < rows.size()) PrefetchLine(rows[i + 16]);
-    const uint32_t position = PositionOf(Mix(rows[i]->key));
+    const uint32_t position = index_.PositionOf(Mix(rows[i]->key));
     if (first <= position && position <= last) rows[kept++] = rows[i];
   }
   rows.resize(kept);

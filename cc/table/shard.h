@@ -19,7 +19,7 @@ struct Probe {
 // The rows of one 64th of a table's keys. Callers hold `mutex` around every use.
 class alignas(64) Shard {
  public:
-  Shard(PagePool& pool, const RowLayout& layout, size_t number);
+  Shard(PagePool& pool, const RowLayout& layout, size_t number, uint64_t salt);
 
   size_t size() const { return short_.size() + full_.size(); }
   size_t full_rows() const { return full_.size(); }
@@ -30,8 +30,9 @@ class alignas(64) Shard {
     return entry ? Get(*entry) : nullptr;
   }
 
-  // Calls `visit(probe, hash, row or null)` for each probe in turn, having fetched the first `bytes`
-  // of the row into the cache. `soon(probe)` can fetch more. `visit` may add and resize rows.
+  // Calls `visit(probe, hash, row or null)` for each probe in turn, having fetched the first
+  // `bytes` of the row into the cache. `soon(probe)` can fetch more. `visit` may add and resize
+  // rows.
   //
   // Three stages run a few keys apart, so that each finds what the one before it fetched.
   template <class Soon, class Visit>

@@ -18,27 +18,28 @@ void PullShard(const Rules& rules, const Shard& shard, const Probe* probes, size
     auto soon = [&](const Probe& probe) {
       PrefetchBytes(rows + probe.position * stride, stride * sizeof(float));
     };
-    shard.Walk(probes, count, layout.vector_state, soon, [&](const Probe& probe, uint64_t, Row* row) {
-      const uint64_t key = probe.key;
-      const Stage stage = row ? row->stage : Stage::kCounted;
-      float* out = rows + probe.position * stride;
-      if (options.with_counts) {
-        *out++ = row ? row->show : 0;
-        *out++ = row ? row->click : 0;
-      }
-      if (wide && stage != Stage::kCounted) {
-        *out++ = *row->At<float>(layout.wide);
-      } else if (wide) {
-        *out++ = initial ? rules.InitialWide(key) : 0;
-      }
-      if (stage == Stage::kFull) {
-        LoadVector(precision, row->At<char>(layout.vector), dim, out);
-      } else if (initial) {
-        rules.InitialVector(key, dim, out);
-      } else {
-        std::fill_n(out, dim, 0.0f);
-      }
-    });
+    shard.Walk(probes, count, layout.vector_state, soon,
+               [&](const Probe& probe, uint64_t, Row* row) {
+                 const uint64_t key = probe.key;
+                 const Stage stage = row ? row->stage : Stage::kCounted;
+                 float* out = rows + probe.position * stride;
+                 if (options.with_counts) {
+                   *out++ = row ? row->show : 0;
+                   *out++ = row ? row->click : 0;
+                 }
+                 if (wide && stage != Stage::kCounted) {
+                   *out++ = *row->At<float>(layout.wide);
+                 } else if (wide) {
+                   *out++ = initial ? rules.InitialWide(key) : 0;
+                 }
+                 if (stage == Stage::kFull) {
+                   LoadVector(precision, row->At<char>(layout.vector), dim, out);
+                 } else if (initial) {
+                   rules.InitialVector(key, dim, out);
+                 } else {
+                   std::fill_n(out, dim, 0.0f);
+                 }
+               });
   });
 }
 

@@ -2,6 +2,7 @@
 
 #include <doctest/doctest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -45,12 +46,6 @@ std::vector<float> Read(const Table& table, const Keys& keys) {
   return rows;
 }
 
-uint64_t Unmix(uint64_t x) {
-  x = (x ^ x >> 31 ^ x >> 62) * 0x319642B2D24D8EC3;
-  x = (x ^ x >> 27 ^ x >> 54) * 0x96DE1B173F119089;
-  return x ^ x >> 30 ^ x >> 60;
-}
-
 TEST_CASE("random pushes, repeats, erasures and sweeps agree with a map") {
   Settings settings = Counting(2);
   settings.admission = {Admission::Kind::kCount, 2};
@@ -79,17 +74,34 @@ TEST_CASE("random pushes, repeats, erasures and sweeps agree with a map") {
   CHECK(Read(table, all) == expected);
 }
 
-TEST_CASE("keys whose hashes share shard, tag and bucket stay apart") {
-  Table table("t", Counting(1));
-  Keys keys;
-  for (uint64_t i = 0; i < 500; ++i) keys.push_back(Unmix(i << 46 | ((uint64_t{1} << 46) - 1)));
-  REQUIRE(PositionOf(Mix(keys[7])) == ~0u);
-  for (size_t count = 100; count <= 500; count += 100) AddOne(table, {&keys[0], &keys[0] + count});
-  const std::vector<float> rows = Read(table, keys);
-  for (size_t i = 0; i < keys.size(); ++i) REQUIRE(rows[2 * i] == 5 - i / 100);
+TEST_CASE("entries with one tag and one home stay apart, and overflow past the last bucket") {
+  PagePool pool(64);
+  KeyIndex index(pool, 1);
+  index.Reset(64);
+  const uint64_t hash = ~uint64_t{0};
+  for (uint32_t ref = 0; ref < 500; ++ref) index.Insert(hash, ref);
+  auto find = [&](uint32_t wanted) {
+    return index.Find(hash, [&](uint32_t ref) { return ref == wanted; });
+  };
+  index.Erase(find(3));
+  for (uint32_t ref = 0; ref <= 500; ++ref) REQUIRE((find(ref) != nullptr) == (ref != 3 && ref < 500));
   size_t seen = 0;
-  Scan(*table.view().rows, 0, kEndOfScan, 1000, [&](Row&) { ++seen; });
-  CHECK(seen == keys.size());
+  index.Scan(~0u, ~0u, [&](uint32_t) { ++seen; });
+  CHECK(seen == 499);
+}
+
+TEST_CASE("two tables scan their keys in unrelated orders, or a copy would take quadratic time") {
+  Keys starts[2];
+  for (Keys& start : starts) {
+    Table table("t", Counting(1));
+    AddOne(table, Range(0, 640000));
+    Scan(*table.view().rows, 0, 1u << 28, 1 << 20, [&](Row& row) { start.push_back(+row.key); });
+    std::sort(start.begin(), start.end());
+  }
+  Keys both;
+  std::set_intersection(starts[0].begin(), starts[0].end(), starts[1].begin(), starts[1].end(),
+                        std::back_inserter(both));
+  CHECK(both.size() < starts[0].size() / 4);
 }
 
 TEST_CASE("a scan sees each key once while the table grows and is swept") {
