@@ -1,4 +1,4 @@
-"""Saves and loads a table of 16 + 1 weights with the default optimiser, and pulls during the save."""
+"""Saves and loads a table of 16 + 1 weights with the default optimiser, pulling meanwhile."""
 
 import argparse
 import json
@@ -7,9 +7,9 @@ import threading
 import time
 
 import numpy as np
+import workload as w
 
 import tf_ps
-import workload as w
 
 
 def watched(action, pids, meanwhile=None):

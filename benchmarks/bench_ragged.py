@@ -8,13 +8,13 @@ stock   a hand-written step on 2^22 hashed rows: one unique, gather and sparse s
 import argparse
 import json
 
+import bench_tf_ps
 import keras
 import numpy as np
 import tensorflow as tf
-
-import bench_tf_ps
-import tf_ps
 import workload as w
+
+import tf_ps
 
 BATCH, STEPS, RANKS = 256, 40, 100_000
 

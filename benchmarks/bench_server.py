@@ -14,9 +14,9 @@ import time
 from pathlib import Path
 
 import numpy as np
+import workload as w
 
 import tf_ps
-import workload as w
 
 KEYS, SECONDS, SAMPLES_PER_SECOND = 1_000_000, 2, 200
 

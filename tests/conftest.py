@@ -44,7 +44,7 @@ def shared_servers(server_root):
 
 @pytest.fixture
 def on_servers(shared_servers):
-    """`on_servers(n)` connects to n real servers, or is embedded for 0. Their tables go afterwards."""
+    """`on_servers(n)` connects to n real servers, or is embedded for 0. Tables go afterwards."""
 
     def drop_all(addresses):
         with tf_ps.connect(addresses) as cluster:

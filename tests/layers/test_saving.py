@@ -2,6 +2,7 @@ import copy
 import json
 import shutil
 import zipfile
+from contextlib import nullcontext
 from pathlib import Path
 
 import keras
@@ -138,6 +139,7 @@ def test_loading_a_model_never_rewinds_a_live_table_but_fills_a_new_one(on_serve
     model.save(tmp_path / "m.keras")
     fit(model)
     live = everything(table)
+    table.optimizer = tf_ps.optimizers.Adam(beta_1=0.5)
     for revive in (
         lambda: copy.deepcopy(model),
         lambda: keras.models.load_model(tmp_path / "m.keras"),
@@ -145,6 +147,7 @@ def test_loading_a_model_never_rewinds_a_live_table_but_fills_a_new_one(on_serve
         with pytest.warns(UserWarning, match="live on the servers"):
             attached = revive()
         assert everything(tables_of(attached)[0]) == live
+    assert tf_ps.Table.attach("t").optimizer.beta_1 == 0.5
     attached.load_weights(tmp_path / "m.keras")
     assert everything(table) == saved
     cluster.drop("t")
@@ -165,10 +168,13 @@ def test_an_embedded_copy_has_rows_of_its_own_and_a_clone_has_none():
 def test_a_large_table_is_referred_to_kept_for_a_while_and_missed_by_name(tmp_path, monkeypatch):
     snapshots = tf_ps.Snapshots(inline_bytes=0, directory=tmp_path / "here", keep=2)
     model, table = two_layer_model(snapshots=snapshots)
+    model.save(tmp_path / "best.keras")
     for number in range(3):
         fit(model)
-        model.save(tmp_path / f"{number}.keras")
-    assert len(list(tmp_path.glob("here/*/*"))) == 2
+        model.save(tmp_path / "latest.keras")
+        shutil.copy(tmp_path / "latest.keras", tmp_path / f"{number}.keras")
+    assert len(list(tmp_path.glob("here/*/*/*"))) == 1 + 2
+    assert len(tables_of(keras.models.load_model(tmp_path / "best.keras"))[0]) == 0
     with pytest.raises(ValueError, match=r"here/t-.*is gone"):
         keras.models.load_model(tmp_path / "0.keras")
     shutil.move(tmp_path / "here", tmp_path / "there")
@@ -190,7 +196,9 @@ def test_ways_that_cannot_carry_the_table_say_so(tmp_path):
         model.export(tmp_path / "saved", verbose=False)
 
 
-def test_a_subclassed_keras_model_reloads(tmp_path):
+def test_a_subclass_that_makes_its_own_table_reloads_and_never_rewinds_a_live_one(
+    cluster, tmp_path
+):
     class Subclass(keras.Model):
         def __init__(self, **options):
             super().__init__(**options)
@@ -204,8 +212,19 @@ def test_a_subclassed_keras_model_reloads(tmp_path):
     model.compile("adam", "binary_crossentropy")
     fit(model)
     model.save(tmp_path / "m.keras")
-    reloaded = keras.models.load_model(tmp_path / "m.keras", {"Subclass": Subclass})
+    if cluster.addresses:
+        model.embedding.table.push([5], np.ones((1, 4)))
+    with pytest.warns(UserWarning, match="live") if cluster.addresses else nullcontext():
+        reloaded = keras.models.load_model(tmp_path / "m.keras", {"Subclass": Subclass})
     assert np.array_equal(reloaded(IDS), model(IDS))
+    assert (5 in reloaded.embedding.table.rows()["key"].to_pylist()) == bool(cluster.addresses)
+
+
+def test_layers_of_one_name_in_two_towers_still_share_their_table(tmp_path):
+    table, ids = tf_ps.Table("t", 4), keras.Input((3,), dtype="int64")
+    towers = [keras.Sequential([SparseEmbedding(table, "sum", name="same")]) for _ in range(2)]
+    tf_ps.Model(ids, [tower(ids) for tower in towers]).save(tmp_path / "m.keras")
+    assert len(keras.models.load_model(tmp_path / "m.keras").tables) == 1
 
 
 def test_storage_options_stay_out_of_the_file(tmp_path):

@@ -235,6 +235,7 @@ def test_the_config_makes_an_equal_layer_on_a_new_table():
     config = SparseEmbedding(table, "mean", True, True).get_config()
     copies = [SparseEmbedding.from_config(config) for _ in range(2)]
     again = copies[0].get_config()
-    assert again["table"].pop("id") != config["table"].pop("id")
+    for identity in ("id", "user"):
+        assert again["table"].pop(identity) != config["table"].pop(identity)
     assert again == config
     assert copies[0].table is not copies[1].table

@@ -42,3 +42,24 @@ def test_the_graph_around_a_branch_is_found():
     assert graphs[0] is not graphs[1]
     assert graphs[1] is outer.graph
     assert private_api.trace() is None
+
+
+def test_saving_hooks_can_tell_their_file_and_their_caller(tmp_path):
+    seen = []
+
+    class Spy(keras.Layer):
+        def call(self, x):
+            return x
+
+        def save_own_variables(self, store):
+            seen.append(private_api.file_being_saved())
+
+        def load_own_variables(self, store):
+            seen.append(private_api.is_loading_a_model())
+
+    model = keras.Sequential([keras.Input((1,)), Spy()])
+    paths = [str(tmp_path / name) for name in ("m.keras", "m.weights.h5")]
+    model.save(paths[0])
+    model.save_weights(paths[1])
+    keras.models.load_model(paths[0], {"Spy": Spy}).load_weights(paths[0])
+    assert seen == [*paths, True, False]

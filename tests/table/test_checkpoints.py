@@ -6,6 +6,7 @@ import subprocess
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +16,7 @@ import tf_ps
 from tests.support import EDGE_KEYS, everything, run_python, train_randomly
 from tf_ps.optimizers import SGD, Adam, Ftrl
 from tf_ps.storage import manifest
-from tf_ps.table import saving
+from tf_ps.table import saving, transfer
 
 VERSION_1 = Path(__file__).parents[1] / "formats" / "v1"
 
@@ -278,3 +279,32 @@ def test_format_version_1_still_opens(cluster):
     serving = tf_ps.Table.open(VERSION_1 / "base", name="serving")
     serving.apply(VERSION_1 / "delta")
     assert serving.rows().to_pylist() == expected["serving"]
+
+
+def test_opening_a_save_never_replaces_a_live_table(on_servers, tmp_path):
+    table = make(cluster=on_servers(2))
+    train_randomly(table)
+    table.save_hot(tmp_path, 2)
+    with pytest.raises(tf_ps.TableError, match="has rows on the servers"):
+        tf_ps.Table.open(tmp_path)
+    assert len(table) > 2
+
+
+def test_a_checkpoint_of_a_newer_format_is_not_overwritten(tmp_path):
+    make().save(tmp_path)
+    rewrite_manifest(tmp_path, version=2)
+    files = sorted(tmp_path.iterdir())
+    with pytest.raises(tf_ps.TableError, match="newer"):
+        make().save(tmp_path)
+    assert sorted(tmp_path.iterdir()) == files
+
+
+def test_a_pull_waits_for_a_load_beyond_its_timeout(on_servers):
+    loader = make(cluster=on_servers(1))
+    with tf_ps.connect(loader.cluster.addresses, timeout=1.5), ThreadPoolExecutor() as pool:
+        reader = tf_ps.Table.attach("t")
+        with transfer.replacing_rows(loader._placed):
+            pull = pool.submit(reader.lookup, [1])
+            time.sleep(3)
+            assert not pull.done()
+        assert pull.result().shape == (1, 6)

@@ -290,3 +290,23 @@ def test_16_bit_vectors_take_half_the_room_and_keep_small_steps(precision, saved
             table.push(keys, np.full((500, 16), -1e-4))  # under half of the spacing at 1.0
     assert full.stats()["row_bytes"] - half.stats()["row_bytes"] == saved * len(keys)
     assert half.lookup(keys).mean() == pytest.approx(1.02, abs=5e-4)
+
+
+def test_changing_one_policy_keeps_what_another_client_set(on_servers, tmp_path):
+    first, second = plain(cluster=on_servers(2)), plain(cluster=on_servers(2))
+    first.retention = tf_ps.Retention(max_bytes=10**6)
+    second.admission = tf_ps.admission.Count(2)
+    first.save(tmp_path)
+    saved = tf_ps.Table.open(tmp_path, cluster=tf_ps.embedded())
+    assert (saved.retention.max_bytes, saved.admission.shows) == (10**6, 2)
+
+
+def test_a_client_that_only_pushes_goes_on_after_anothers_clear(on_servers):
+    worker, chief = plain(cluster=on_servers(2)), plain(cluster=on_servers(2))
+    chief.clear()
+    worker.push([1], [[1, 1]])
+    with pytest.raises(tf_ps.TableError, match="cleared"):
+        worker.flush()
+    worker.push([1], [[1, 1]])
+    worker.flush()
+    assert chief.stats()["steps"] == len(chief) == 1

@@ -137,3 +137,14 @@ def test_an_export_above_2_gib_serves(tmp_path):
     assert served == [[value] * 512 for value in (1, 555_555, 1_100_000, 0)]
     for file in tmp_path.glob("variables/*"):
         file.unlink()
+
+
+def test_a_stray_call_does_not_narrow_the_signature(tmp_path):
+    model = WideDeep(trained_table(), tower=[])
+    model(np.ones((4, 2, 3), "int64"))
+    model(tf.ones((1, 2, 5), tf.int32))
+    tf_ps.export(model, tmp_path)
+    signature = tf.saved_model.load(str(tmp_path)).signatures["serving_default"]
+    assert signature.structured_input_signature[1] == {
+        "inputs": tf.TensorSpec([None, 2, None], tf.int64, "inputs")
+    }

@@ -178,3 +178,24 @@ def test_table_ops_stay_on_the_cpu_when_the_default_device_is_another():
     ours = {(op, "CPU:0") for op in ("Pull", "CountKeys", "FillCvm", "FillCvmGrad", "Push")}
     assert {(op[4:], device) for op, device in placed if op.startswith("TfPs")} == ours
     assert {device for op, device in placed if "MatMul" in op} == {"CPU:1"}
+
+
+def test_a_step_around_a_tf_function_is_never_silently_ignored():
+    layer = SparseEmbedding(tf_ps.Table("t", 1), "sum")
+    forward = tf.function(lambda: layer(tf.constant(IDS), training=True))
+    with pytest.raises(ValueError, match=r"inside the tf\.function"), tf_ps.step(loss_scale=128.0):
+        forward()
+    forward()
+    with pytest.warns(UserWarning, match="traced already"), tf_ps.step(loss_scale=128.0):
+        forward()
+
+
+def test_a_compiled_loss_that_sums_gives_the_same_steps_as_its_mean():
+    rows = []
+    for reduction in ("sum_over_batch_size", "sum"):
+        table, ids = tf_ps.Table("t", 1), keras.Input((2,), dtype="int64")
+        model = keras.Model(ids, SparseEmbedding(table, "sum")(ids))
+        model.compile("sgd", keras.losses.MeanSquaredError(reduction=reduction))
+        model.train_on_batch(IDS, LABELS)
+        rows.append(table.lookup(IDS))
+    np.testing.assert_allclose(*rows, rtol=1e-5)

@@ -3,11 +3,13 @@
 import json
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 
 from tf_ps import _native
+from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.settings.table_settings import TableSettings
 
@@ -73,15 +75,33 @@ class PlacedTable:
     def each(self, method: str, request_type: Any, **fields: Any) -> list[Any]:
         return self.connection.each(method, lambda i: request_type(table=self.ref(i), **fields))
 
+    @contextmanager
+    def catching_up(self) -> Iterator[None]:
+        """After a refused push, learns the epoch, or every later push would be refused too."""
+        try:
+            yield
+        except ServerUnavailableError:
+            raise
+        except TableError:
+            with suppress(TableError):
+                self._describe(False)
+            raise
+
     def flush(self) -> None:
-        self.transport.flush()
+        with self.catching_up():
+            self.transport.flush()
         self.connection.after_flush(self)
 
     def describe(self, with_totals: bool = False) -> list[pb.TableInfo]:
         """Each server's part, after this process's pushes."""
         self.flush()
+        return self._describe(with_totals)
+
+    def _describe(self, with_totals: bool) -> list[pb.TableInfo]:
         infos = self.each("DescribeTable", pb.DescribeTableRequest, with_totals=with_totals)
-        self.transport.note_epoch(max(info.epoch for info in infos))
+        if (epoch := max(info.epoch for info in infos)) > self.transport.epoch:
+            self.transport.note_epoch(epoch)
+            self.transport.steps = max(info.step for info in infos)
         return infos
 
     def set_policy(self, settings: TableSettings) -> None:

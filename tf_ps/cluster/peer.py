@@ -28,6 +28,7 @@ _LONG_CALLS = {
     "LoadPart",
 }
 _LONG_SECONDS = 6 * 3600
+_TIMEOUTS_FOR_A_LOAD = 60
 _SILENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
 
 
@@ -55,17 +56,20 @@ class Peer:
 
     def send(self, method: str, request: bytes) -> bytes:
         """Repeats a call that is safe to repeat, until it is answered or the timeout has passed."""
-        deadline = time.monotonic() + self._timeout
-        attempts = 0
+        start, attempts, patience = time.monotonic(), 0, self._timeout
         while True:
             attempts += 1
             pause = min(0.01 * attempts**2, 0.5)
             try:
-                left = deadline - time.monotonic()
+                left = min(self._timeout, start + patience - time.monotonic())
                 return self._methods[method](request, timeout=left)
             except grpc.RpcError as error:
-                retry = error.code() == grpc.StatusCode.UNAVAILABLE
-                if not retry or time.monotonic() + 2 * pause > deadline:
+                if error.code() != grpc.StatusCode.UNAVAILABLE:
+                    raise self._explain(error) from None
+                if _is_loading(error):
+                    waited = time.monotonic() - start
+                    patience = min(waited + self._timeout, _TIMEOUTS_FOR_A_LOAD * self._timeout)
+                if time.monotonic() + 2 * pause > start + patience:
                     raise self._explain(error) from None
             if attempts == 8:
                 logger.warning("Waiting for the table server at %s.", self.address)
@@ -89,6 +93,11 @@ class Peer:
         code, details = error.code(), error.details()
         if code == grpc.StatusCode.INVALID_ARGUMENT:
             return ValueError(details)
+        if _is_loading(error):
+            return ServerUnavailableError(
+                f"On {self.address}, {details} still. If the process that was loading it has died, "
+                "load it again or clear it."
+            )
         if code in _SILENT:
             return ServerUnavailableError(
                 f"The table server at {self.address} did not answer within {self._timeout:g} s "
@@ -97,3 +106,7 @@ class Peer:
         if code == grpc.StatusCode.UNIMPLEMENTED:
             return TableError(f"{self.address} is not a tf_ps server, or is too old: {details}")
         return TableError(f"Server {self.address}: {details}")
+
+
+def _is_loading(error: Any) -> bool:
+    return (error.details() or "").endswith("is being loaded")

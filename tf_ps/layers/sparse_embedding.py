@@ -29,8 +29,8 @@ class SparseEmbedding(TableLayer):
         combiner: "sum", "mean" or "sqrtn" pools the last axis. Unpooled, padding is masked.
         cvm: Puts ln(show+1) and ln(click+1) - ln(show+1) before the vector.
         return_wide: Returns `(deep, wide)`, where `wide` has width 1.
-        loss_reduction: "sum" if the loss is summed over the batch and not averaged, which
-            ShowAdagrad must know and cannot see.
+        loss_reduction: "sum" if your own code sums the loss over the batch, which ShowAdagrad must
+            know. A compiled loss's `reduction` is seen without it.
     """
 
     def __init__(
@@ -86,7 +86,7 @@ class SparseEmbedding(TableLayer):
     def get_config(self) -> dict[str, Any]:
         return {
             **super().get_config(),
-            "table": table_config.describe(self.table),
+            "table": table_config.describe(self),
             "combiner": self.combiner,
             "cvm": self.cvm,
             "return_wide": self.return_wide,
@@ -95,4 +95,4 @@ class SparseEmbedding(TableLayer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> "SparseEmbedding":
-        return cls(**{**config, "table": table_config.revive(config["table"], config["name"])})
+        return cls(**{**config, "table": table_config.revive(config["table"])})

@@ -1,12 +1,14 @@
 """A table in a layer's config, and the table that such a config brings back."""
 
-from dataclasses import asdict, replace
+import weakref
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import keras
 
 from tf_ps.cluster.cluster import default_cluster
-from tf_ps.layers.table_state import Revival, revivals, version
+from tf_ps.layers.table_layer import TableLayer
+from tf_ps.layers.table_state import version
 from tf_ps.settings.snapshots import Snapshots
 from tf_ps.settings.table_settings import TableSettings
 from tf_ps.table.table import Table
@@ -14,12 +16,24 @@ from tf_ps.table.table import Table
 _RULES = ("optimizer", "wide_optimizer")
 
 
-def describe(table: Table) -> dict[str, Any]:
+@dataclass
+class _Revival:
+    config_id: str
+    version: float
+    users: set[str]
+
+
+_revivals: weakref.WeakKeyDictionary[Table, _Revival] = weakref.WeakKeyDictionary()
+
+
+def describe(user: TableLayer) -> dict[str, Any]:
     """Without the servers' addresses: a model opens wherever its reader is connected."""
+    table = user.table
     rates = {name: getattr(getattr(table._settings, name), "learning_rate", 0) for name in _RULES}
     return {
         "name": table.name,
         "id": f"{table._handle.id:x}",
+        "user": f"{id(user):x}",
         "settings": table._settings.to_json(),
         "schedules": {
             name: keras.saving.serialize_keras_object(rate)
@@ -31,18 +45,19 @@ def describe(table: Table) -> dict[str, Any]:
     }
 
 
-def revive(config: dict[str, Any], user: str) -> Table:
+def revive(config: dict[str, Any]) -> Table:
     """Layers that shared a table share its successor.
 
     Keras does not say where one model's configs end. The next begins when a `user` asks again, or
     once the table has been loaded or trained.
     """
-    connection = default_cluster()._connection
-    for table, revival in reversed(list(revivals.items())):
+    connection, user = default_cluster()._connection, config["user"]
+    for table, revival in reversed(list(_revivals.items())):
         if revival.config_id != config["id"]:
             continue
-        untouched = revival.version == version(table) and table.cluster._connection is connection
-        if untouched and user not in revival.users:
+        # On servers the name is the identity, so the rows are shared whatever has happened to them.
+        untouched = revival.version == version(table) or bool(connection.addresses)
+        if untouched and table.cluster._connection is connection and user not in revival.users:
             revival.users.add(user)
             return table
         break
@@ -53,5 +68,5 @@ def revive(config: dict[str, Any], user: str) -> Table:
         settings = replace(settings, **{name: replace(getattr(settings, name), learning_rate=rate)})
     table = Table._from_settings(config["name"], settings, None, config["read_only"])
     table.snapshots = Snapshots(**config["snapshots"])
-    revivals[table] = Revival(config["id"], version(table), len(table) > 0, {user})
+    _revivals[table] = _Revival(config["id"], version(table), {user})
     return table

@@ -3,7 +3,6 @@
 import base64
 import warnings
 import weakref
-from dataclasses import dataclass
 from typing import Any
 
 import keras
@@ -15,19 +14,6 @@ from tf_ps.table import snapshots
 from tf_ps.table.table import Table
 
 _states: weakref.WeakValueDictionary[int, "TableState"] = weakref.WeakValueDictionary()
-
-
-@dataclass
-class Revival:
-    """A table that a config has just brought back, and whose saved rows may follow."""
-
-    config_id: str
-    version: float
-    is_live: bool
-    users: set[str]
-
-
-revivals: weakref.WeakKeyDictionary[Table, Revival] = weakref.WeakKeyDictionary()
 
 
 class TableState(keras.Layer):
@@ -48,13 +34,14 @@ class TableState(keras.Layer):
         return state
 
     def save_own_variables(self, store: Any) -> None:
-        store["rows"] = np.frombuffer(snapshots.pack(self.table), np.uint8)
+        store["rows"] = np.frombuffer(
+            snapshots.pack(self.table, private_api.file_being_saved()), np.uint8
+        )
 
     def load_own_variables(self, store: Any) -> None:
         if "rows" not in store.keys():  # noqa: SIM118 (a store is not a dict)
             raise ValueError(f"This file has no rows for table '{self.table.name}'.")
-        revival = revivals.pop(self.table, None)
-        if revival and revival.is_live and revival.version == version(self.table):
+        if private_api.is_loading_a_model() and self.table.cluster.addresses and len(self.table):
             warnings.warn(
                 f"Table '{self.table.name}' is live on the servers, so the model is attached to it "
                 "and the saved rows are not loaded. To rewind it, call load_weights now.",
@@ -81,7 +68,7 @@ class _WithRows(np.ndarray[Any, Any]):
 
 
 class _RowsVariable(keras.Variable):
-    """The table among a model's weights: `get_weights` takes a snapshot, `set_weights` restores it."""
+    """The table among a model's weights: `get_weights` snapshots it, `set_weights` restores it."""
 
     def __init__(self, table: Table) -> None:
         self._table = table
@@ -123,7 +110,7 @@ class _CheckpointedRows(private_api.WatchesSavedModel):
         self._table = table
 
     def serialize(self) -> str:
-        return base64.b64encode(snapshots.pack(self._table)).decode()
+        return base64.b64encode(snapshots.pack(self._table, "tf.train.Checkpoint")).decode()
 
     def deserialize(self, text: str | bytes) -> None:
         snapshots.unpack(self._table, base64.b64decode(text))

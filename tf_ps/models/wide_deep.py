@@ -89,8 +89,8 @@ class WideDeep(SplitModel):
             **keras.Layer.get_config(self),
             **self._sources_config(),
             **self._options,
-            "table": table_config.describe(embed.deep.table),
-            "wide_table": embed.wide and table_config.describe(embed.wide.table),
+            "table": table_config.describe(embed.deep),
+            "wide_table": embed.wide and table_config.describe(embed.wide),
             "tower": list(self.tower.sizes)
             if self.tower.sizes is not None
             else serialize(self.tower.hidden[0]),
@@ -101,8 +101,7 @@ class WideDeep(SplitModel):
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "WideDeep":
         config = dict(config)
         for name in ("table", "wide_table"):
-            user = f"{config['name']}/{name}"
-            config[name] = config[name] and table_config.revive(config[name], user)
+            config[name] = config[name] and table_config.revive(config[name])
         for name in ("tower", "features"):
             config[name] = keras.saving.deserialize_keras_object(config[name], custom_objects)
         return cls(**config)

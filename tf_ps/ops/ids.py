@@ -64,7 +64,7 @@ def no_splits() -> tf.Tensor:
 
 
 def splits_by(ids: Ids, axes: int) -> tf.Tensor:
-    """Where the values of each place along the first `axes` axes begin. Empty if they are regular."""
+    """Where each place along the first `axes` axes begins among the values. Empty if regular."""
     if isinstance(ids, tf.SparseTensor):
         place: Any = 0
         for axis in range(axes):

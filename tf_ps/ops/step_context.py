@@ -1,6 +1,7 @@
 """What the layers of one training step share: its shows, clicks and loss scale, and one push."""
 
 import threading
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ class Step:
     examples: Any
     click_is_guess: bool = False  # the label stands in, so it need not fit every layer's ids
     is_finite: Any = True
+    was_seen: bool = False  # by a layer that trains
     graph: Any = field(default_factory=private_api.trace)
     # By table, and then by the pull that each came from. Handles of one table share an entry.
     recorded: dict[int, tuple[Table, dict[object, Contribution]]] = field(default_factory=dict)
@@ -71,5 +73,11 @@ def step(
         loss_scale: What the loss is multiplied by. A step that overflows is then skipped.
         examples: How many examples the loss is the mean of. By default each layer's batch size.
     """
-    with entered(Step(show, click, loss_scale, examples)):
+    with entered(context := Step(show, click, loss_scale, examples)):
         yield
+    if not context.was_seen:
+        warnings.warn(
+            "No layer trained a table within this tf_ps.step. It does not reach into a tf.function "
+            "that was traced already: put it inside.",
+            stacklevel=3,
+        )

@@ -34,7 +34,9 @@ def attach_gradient(
     context to state a loss scale, a zero is added to the loss, and its gradient is the scale.
     """
     table, step = pulled.table, _usable(step_context.current())
-    optimizer = getattr(private_api.outermost_layer(), "optimizer", None)
+    model = private_api.outermost_layer()
+    optimizer = getattr(model, "optimizer", None)
+    loss_is_mean = loss_is_mean and not _sums_its_loss(model)
     probes = step is None and (may_be_scaled or scales_loss(optimizer))
     given = step or Step(None, None, None, None)
     # A gradient inside tf.cond or a nested tf.function cannot hand its tensors to the outer graph.
@@ -80,6 +82,18 @@ def attach_gradient(
 
 
 def _usable(step: Step | None) -> Step | None:
-    """A tf.function called from an eager step would keep the first step's labels for ever."""
-    stale = step is not None and step.graph is None and private_api.trace() is not None
-    return None if stale else step
+    if step is None:
+        return None
+    step.was_seen = True
+    if step.graph is not None or private_api.trace() is None:
+        return step
+    # A tf.function that is called from an eager step would keep that first step's values for ever.
+    stated = step.show, None if step.click_is_guess else step.click, step.loss_scale
+    if any(value is not None for value in stated) and not private_api.in_symbolic_scope():
+        raise ValueError("Put `with tf_ps.step(...)` inside the tf.function, not around its call.")
+    return None
+
+
+def _sums_its_loss(model: Any) -> bool:
+    losses = keras.tree.flatten(getattr(model, "loss", None))
+    return all(getattr(loss, "reduction", "") in ("sum", "none", None) for loss in losses)

@@ -14,12 +14,12 @@ class Snapshots:
     Args:
         inline_bytes: Up to this many bytes of rows, the file is self-contained.
         directory: Where the checkpoints of a larger table go: a local path or a store's URL.
-        keep: How many of those are kept for a table, newest first. None keeps all.
+        keep: How many of those are kept for a path that is saved to again. None keeps all.
     """
 
     inline_bytes: int = 256 << 20
     directory: str = "tf_ps_snapshots"
-    keep: int | None = 10
+    keep: int | None = 3
 
     def __post_init__(self) -> None:
         store(self, inline_bytes=int(number("inline_bytes", self.inline_bytes, 0)))

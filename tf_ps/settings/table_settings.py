@@ -1,7 +1,7 @@
 """All that defines a table, apart from its name and its rows."""
 
 import re
-from dataclasses import asdict, astuple, dataclass, field
+from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any
 
 from tf_ps.settings import optimizer_config
@@ -80,6 +80,13 @@ class TableSettings:
         """Whether a threshold on the score decides what is kept."""
         by_score = isinstance(self.admission, ScoreThreshold) or bool(self.retention.min_score)
         return by_score and self.score.click != self.score.nonclick
+
+    def with_rates_of(self, other: "TableSettings") -> "TableSettings":
+        deep = replace(self.optimizer, learning_rate=other.optimizer.learning_rate)
+        if self.wide_optimizer is None or other.wide_optimizer is None:
+            return replace(self, optimizer=deep)
+        wide = replace(self.wide_optimizer, learning_rate=other.wide_optimizer.learning_rate)
+        return replace(self, optimizer=deep, wide_optimizer=wide)
 
     def schema(self) -> dict[str, Any]:
         """The settings that are fixed for a table's life."""

@@ -100,10 +100,9 @@ class Folder:
         files.sync(self._filesystem, self._inside)
 
     def _check_replaceable(self, table: str, kind: str, parent: str) -> None:
-        try:
-            old = self.manifest()
-        except TableError:
+        if not self.has_manifest():
             return
+        old = self.manifest()
         if (old.table, old.kind) != (table, kind) or old.id == parent:
             raise TableError(
                 f"{self.path} holds a {old.kind} of table '{old.table}', which this {kind} of "

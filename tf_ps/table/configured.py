@@ -1,5 +1,6 @@
 """The settings side of Table: making or finding one, and changing its policy."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
@@ -76,9 +77,15 @@ class ConfiguredTable:
     def _settings(self) -> TableSettings:
         return self._handle.settings
 
+    def _refresh(self) -> TableSettings:
+        """Takes in what other processes have made of the policy. The rates stay this handle's."""
+        stored = json.loads(self._placed.describe()[0].settings)
+        self._handle.use(TableSettings.from_json(stored).with_rates_of(self._settings))
+        return self._settings
+
     def _change(self, **policy: Any) -> None:
         self._check_writable()
-        settings = replace(self._settings, **policy)
+        settings = replace(self._refresh(), **policy)
         if difference := self._settings.schema_difference(settings):
             raise ValueError(
                 f"The schema of table '{self.name}' is fixed: its {difference}. Save it, and load "

@@ -4,6 +4,7 @@ The blob is a zip: of a checkpoint's folder, or of one file, `reference.json`, t
 checkpoint.
 """
 
+import hashlib
 import io
 import json
 import logging
@@ -30,11 +31,11 @@ def _is_small(table: Table) -> bool:
     return sum(info.row_bytes for info in table._placed.describe()) <= table.snapshots.inline_bytes
 
 
-def pack(table: Table) -> bytes:
+def pack(table: Table, destination: str) -> bytes:
     blob = io.BytesIO()
     with zipfile.ZipFile(blob, "w") as archive:
         if not _is_small(table):
-            archive.writestr(_REFERENCE, json.dumps(_save_beside(table)))
+            archive.writestr(_REFERENCE, json.dumps(_save_beside(table, destination)))
         else:
             with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
                 table.save(scratch)
@@ -56,9 +57,10 @@ def unpack(table: Table, blob: bytes) -> None:
         raise TableError(f"The saved rows of table '{table.name}' are damaged: {error}") from None
 
 
-def _save_beside(table: Table) -> dict[str, str]:
-    # By the table's id too, so that one run never retires another's checkpoints.
-    series = f"{table.name}-{table._placed.id:016x}"
+def _save_beside(table: Table, destination: str) -> dict[str, str]:
+    # By the table's id and the file, so that neither another run nor a backup retires a best model.
+    file = hashlib.sha256(os.fsencode(destination)).hexdigest()[:12]
+    series = f"{table.name}-{table._placed.id:016x}/{file}"
     parent = table._folder(f"{table.snapshots.directory}/{series}")
     name = f"{time.time_ns():020d}"
     table.save(parent.file(name))

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tf_ps.cluster.cluster import Cluster
+from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.settings.checks import integer, number
 from tf_ps.settings.table_settings import TableSettings
@@ -69,9 +70,15 @@ class Table(ConfiguredTable):
         storage_options: StorageOptions = None,
         cluster: Cluster | None = None,
     ) -> "Table":
-        """A table with the settings and the rows of a checkpoint, a base or a hot subset."""
+        """A new table with the settings and the rows of a checkpoint, a base or a hot subset."""
         manifest = Folder(path, storage_options).manifest()
         table = cls._from_settings(name or manifest.table, manifest.settings, cluster)
+        if len(table):
+            raise TableError(
+                f"Table '{table.name}' has rows on the servers, which opening {path} would "
+                "replace. Give another `name`, or cluster=tf_ps.embedded(); or attach to it and "
+                "`load`."
+            )
         table.storage_options = storage_options
         (table.load if manifest.kind == "checkpoint" else table.apply)(path)
         return table
@@ -80,10 +87,10 @@ class Table(ConfiguredTable):
     def _from_settings(
         cls, name: str, settings: TableSettings, cluster: Cluster | None, read_only: bool = False
     ) -> "Table":
-        """A table that exists already keeps its admission, retention and score."""
+        """A table that exists already keeps its policy."""
         table = cls.__new__(cls)
-        optimizers = {key: getattr(settings, key) for key in ("optimizer", "wide_optimizer")}
-        table._open(name, settings, optimizers, cluster, read_only)
+        table._open(name, settings, {}, cluster, read_only)
+        table._handle.use(table._settings.with_rates_of(settings))
         return table
 
     def lookup(self, keys: Any, training: bool = False) -> NDArray[np.float32]:
@@ -105,7 +112,8 @@ class Table(ConfiguredTable):
         counts[:, 1] = 0 if click is None else per_key("click", click, keys, np.float32)
         slots = np.zeros(0, np.int32) if slot is None else per_key("slot", slot, keys, np.int32)
         rates = self._handle.rates_now()
-        self._handle.client.push(keys, gradients, counts, np.ascontiguousarray(slots), *rates)
+        with self._placed.catching_up():
+            self._handle.client.push(keys, gradients, counts, np.ascontiguousarray(slots), *rates)
 
     def flush(self) -> None:
         """Returns when this process's pushes are acknowledged, and raises what they raised."""
@@ -195,7 +203,7 @@ class Table(ConfiguredTable):
 
     def save(self, path: Path) -> None:
         """Writes a checkpoint, exact to the bit. An earlier one stays whole until it is done."""
-        saving.save_checkpoint(self._placed, self._settings, self._folder(path))
+        saving.save_checkpoint(self._placed, self._refresh(), self._folder(path))
 
     def load(self, path: Path, *, weights_only: bool = False) -> None:
         """Replaces the rows with a checkpoint's. The table keeps its own policy.
@@ -240,12 +248,12 @@ class Table(ConfiguredTable):
 
     def _publish(self, path: Path, selection: pb.Selection) -> None:
         self._check_writable()
-        saving.publish(self._placed, self._settings, self._folder(path), selection)
+        saving.publish(self._placed, self._refresh(), self._folder(path), selection)
 
     def save_hot(self, path: Path, count: int) -> None:
         """Exports the `count` most shown rows, for a cache. The chain of deltas is not affected."""
         count = integer("count", count, 1, 2**31)
-        saving.save_hot(self._placed, self._settings, self._folder(path), count)
+        saving.save_hot(self._placed, self._refresh(), self._folder(path), count)
 
     def apply(self, path: Path) -> None:
         """Takes in a serving export. A base replaces the rows; a delta must be the next in line."""

@@ -39,6 +39,8 @@ def export(
             outputs of `embed` as its inputs.
     """
     inputs = _inputs_of(model) if input_signature is None else input_signature
+    if isinstance(inputs, list) and len(inputs) == 1:  # as Keras writes a signature
+        (inputs,) = inputs
     specs = keras.tree.map_structure(signatures.spec_of, inputs)
     prepare = preprocess or (lambda inputs: inputs)
     if tower_only:
@@ -69,7 +71,7 @@ def export(
 
 
 def _inputs_of(model: keras.Model) -> Any:
-    if record := getattr(model, "_last_inputs", None):
+    if record := getattr(model, "_inputs_seen", None):
         return record.specs
     if not getattr(model, "inputs", None):
         raise ValueError(

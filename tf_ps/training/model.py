@@ -50,18 +50,18 @@ class Model(keras.Model):
         )
         # Also here: Keras looks for the flag before a model's `build` has made its layers.
         self.supports_jit = False
-        self._last_inputs: signatures.InputRecord | None = None
+        self._inputs_seen: signatures.InputRecord | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and not isinstance(self, private_api.Functional):
-            self._last_inputs = signatures.InputRecord.of(args[0]) or self._last_inputs
+            self._inputs_seen = signatures.InputRecord.of(args[0], self._inputs_seen)
         return super().__call__(*args, **kwargs)
 
     def get_build_config(self) -> Any:
         """With dtypes and raggedness, where Keras keeps shapes alone."""
-        if self._last_inputs is None:
+        if self._inputs_seen is None:
             return super().get_build_config()
-        return {"inputs": self._last_inputs.to_json()}
+        return {"inputs": self._inputs_seen.to_json()}
 
     def build_from_config(self, config: Any) -> None:
         if not config or "inputs" not in config:
@@ -75,7 +75,7 @@ class Model(keras.Model):
         """Keras' own export would need tf_ps and the table wherever it is loaded."""
         if format != "tf_saved_model":
             raise ValueError(f"A model with tables exports as a SavedModel only, not as {format}.")
-        export(self, filepath, input_signature=(kwargs.get("input_signature") or [None])[0])
+        export(self, filepath, input_signature=kwargs.get("input_signature"))
 
     @property
     def tables(self) -> list[Table]:

@@ -32,11 +32,16 @@ class InputRecord:
     specs: Any
 
     @classmethod
-    def of(cls, inputs: Any) -> "InputRecord | None":
+    def of(cls, inputs: Any, earlier: "InputRecord | None") -> "InputRecord | None":
+        """What fits both `inputs` and the `earlier` calls."""
         for value in tf.nest.flatten(inputs):
             if not isinstance(value, _TENSORS) or not getattr(value.shape, "rank", True):
-                return None
-        return cls(tf.nest.map_structure(spec_of, inputs))
+                return earlier
+        specs = tf.nest.map_structure(spec_of, inputs)
+        try:
+            return cls(tf.nest.map_structure(_widen, earlier.specs, specs) if earlier else specs)
+        except (TypeError, ValueError):  # another structure
+            return cls(specs)
 
     def to_json(self) -> Any:
         return _encode(self.specs)
@@ -44,6 +49,15 @@ class InputRecord:
     @classmethod
     def from_json(cls, fields: Any) -> "InputRecord":
         return cls(_decode(fields))
+
+
+def _widen(old: Any, new: Any) -> Any:
+    if old.shape.rank != new.shape.rank:
+        return new
+    shape = [a if a == b else None for a, b in zip(old.shape, new.shape, strict=True)]
+    # Keras first traces ragged and sparse inputs as dense ones, and ids as float32.
+    kind = type(new if isinstance(old, tf.TensorSpec) else old)
+    return kind(shape, old.dtype if old.dtype == tf.int64 and new.dtype.is_integer else new.dtype)
 
 
 def _encode(specs: Any) -> Any:

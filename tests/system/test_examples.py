@@ -1,0 +1,38 @@
+"""The examples, the docstrings' examples and the manual's snippets all run."""
+
+import doctest
+import importlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support import run_python
+
+REPOSITORY = Path(__file__).parents[2]
+
+
+def test_the_softmax_example_learns_with_each_initialiser():
+    command = [sys.executable, REPOSITORY / "examples" / "wide_deep_softmax.py", "--servers=2"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
+    assert [line.split()[0] for line in lines] == ["constant", "uniform", "normal"]
+    assert min(float(line.split()[-1]) for line in lines) > 0.75
+
+
+@pytest.mark.parametrize(
+    "module", ["table.table", "layers.sparse_embedding", "layers.feature_keys"]
+)
+def test_docstring_examples_hold(module):
+    result = doctest.testmod(importlib.import_module(f"tf_ps.{module}"))
+    assert (result.failed, result.attempted > 0) == (0, True)
+
+
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/keras.md", "docs/tables.md", "docs/saving.md", "docs/servers.md"]
+)
+def test_a_pages_snippets_run_in_order(page, tmp_path):
+    snippets = re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+    assert snippets
+    run_python("\n".join(snippets), cwd=tmp_path)
