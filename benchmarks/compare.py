@@ -20,6 +20,7 @@ HERE = Path(__file__).resolve().parent
 def w1(tower):
     runs = {
         "floor": "stock floor",
+        "floor_same_malloc": "stock floor --keep-freed-memory",
         "embedded": "tf_ps embedded",
         "stock_raw": "stock raw",
         "server": "tf_ps server",
@@ -33,6 +34,7 @@ def w1(tower):
         (ours, peer) for ours in ("embedded", "layers", "best") for peer in ("floor", "stock_raw")
     ]
     pairs += [("embedded", "tfra"), *(("server", p) for p in ("floor", "stock_remote", "paddle"))]
+    pairs += [(ours, "floor_same_malloc") for ours in ("embedded", "server")]
     return {name: f"{run} --tower {tower}" for name, run in runs.items()}, pairs
 
 

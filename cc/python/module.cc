@@ -22,10 +22,13 @@ void TranslateError(const std::exception_ptr& thrown, void*) {
   }
 }
 
-// glibc returns a freed buffer of megabytes to the kernel, and the next request then pays a page
-// fault for every 4 KiB of it.
+// glibc returns a freed buffer of megabytes to the kernel, and the next step then pays a page fault
+// for every 4 KiB of it. A user's own settings win.
 void KeepFreedMemory() {
 #ifdef __GLIBC__
+  const char* tunables = std::getenv("GLIBC_TUNABLES");
+  if (tunables && std::strstr(tunables, "glibc.malloc")) return;
+  if (std::getenv("MALLOC_MMAP_THRESHOLD_") || std::getenv("MALLOC_TRIM_THRESHOLD_")) return;
   mallopt(M_MMAP_THRESHOLD, 32 << 20);
   mallopt(M_TRIM_THRESHOLD, 128 << 20);
   mallopt(M_TOP_PAD, 64 << 20);

@@ -46,7 +46,8 @@ class Helpers {
   void Acquire(bool& held) {
     std::unique_lock lock(mutex_);
     while (held) {
-      const auto task = std::find_if(tasks_.begin(), tasks_.end(), [](auto& t) { return t.is_loop; });
+      const auto task =
+          std::find_if(tasks_.begin(), tasks_.end(), [](auto& t) { return t.is_loop; });
       task == tasks_.end() ? loop_or_release_.wait(lock) : Run(task, lock);
     }
     held = true;

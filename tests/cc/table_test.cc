@@ -84,7 +84,8 @@ TEST_CASE("entries with one tag and one home stay apart, and overflow past the l
     return index.Find(hash, [&](uint32_t ref) { return ref == wanted; });
   };
   index.Erase(find(3));
-  for (uint32_t ref = 0; ref <= 500; ++ref) REQUIRE((find(ref) != nullptr) == (ref != 3 && ref < 500));
+  for (uint32_t ref = 0; ref <= 500; ++ref)
+    REQUIRE((find(ref) != nullptr) == (ref != 3 && ref < 500));
   size_t seen = 0;
   index.Scan(~0u, ~0u, [&](uint32_t) { ++seen; });
   CHECK(seen == 499);

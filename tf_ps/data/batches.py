@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.data.allocator import reuse_freed_buffers
+from tf_ps import _native
 from tf_ps.data.examples import Examples, Lists, in_multiples, offsets_of
 from tf_ps.data.shutdown import until_exit
 from tf_ps.ops.parse import fail_with
@@ -32,7 +32,8 @@ def to_dataset(
     flat_spec = {name: _flat_spec(each) for name, each in spec.items()}
 
     def pieces() -> Iterator[tuple[bytes, int, dict[str, Any]]]:
-        reuse_freed_buffers()
+        # TensorFlow 2.22 undoes this for the whole process when it makes a generator dataset.
+        _native.keep_freed_memory()
         try:
             for piece in in_multiples(one_pass(), batch_size, _PIECE_BYTES):
                 yield b"", len(piece), {name: _flat(piece.parts[name]) for name in spec}

@@ -22,6 +22,7 @@ SERVICE = pb.DESCRIPTOR.services_by_name["TableService"]
 
 # Smaller requests finish sooner than a thread could take them over.
 _INLINE_PULL_BYTES, _INLINE_PUSH_BYTES = 32 << 10, 256 << 10
+_ALONE_AFTER = 16  # requests in a row
 
 T = TypeVar("T")
 Handler = Callable[[bytes], Awaitable[bytes]]
@@ -31,6 +32,7 @@ class Handlers:
     def __init__(self, service: Service) -> None:
         self._service = service
         self._sessions = Sessions()
+        self._last_session = self._in_a_row = 0
         # Two pools, so that long saves never keep a pull waiting.
         self._steps = ThreadPoolExecutor(os.cpu_count(), "tf_ps_step")
         self._maintenance = ThreadPoolExecutor(32, "tf_ps_maintenance")
@@ -43,7 +45,8 @@ class Handlers:
         if after_push:
             await self._sessions.get(session, settled).wait_for(after_push)
         respond = partial(request.respond, table, hosted.identity.count)
-        return await self._run(respond, inline=len(message) <= _INLINE_PULL_BYTES)
+        inline = self._is_alone(session) or len(message) <= _INLINE_PULL_BYTES
+        return await self._run(respond, inline)
 
     async def push(self, message: bytes) -> bytes:
         request = _native.ReceivedPush(message)
@@ -53,7 +56,8 @@ class Handlers:
         def apply() -> None:
             request.apply(hosted.find(table_id, name, server).native, hosted.identity.count)
 
-        run = partial(self._run, apply, inline=len(message) <= _INLINE_PUSH_BYTES)
+        inline = self._is_alone(session) or len(message) <= _INLINE_PUSH_BYTES
+        run = partial(self._run, apply, inline)
         await self._sessions.get(session, settled).push(number, run)
         return b""
 
@@ -69,6 +73,12 @@ class Handlers:
         for table in list(self._service.hosted.tables.values()):
             if table.settings.retention.max_bytes is not None:
                 await self._run(table.report_evictions, inline=False)
+
+    def _is_alone(self, session: int) -> bool:
+        """A lone client waits for each answer anyway, so a thread would only add its wake-up."""
+        self._in_a_row = self._in_a_row + 1 if session == self._last_session else 0
+        self._last_session = session
+        return self._in_a_row > _ALONE_AFTER
 
     async def _run(self, work: Callable[[], T], inline: bool) -> T:
         if inline:

@@ -16,6 +16,7 @@ _attached_for_graphs: dict[int, "Handle"] = {}
 
 class Handle:
     def __init__(self, placed: PlacedTable, settings: TableSettings, handle_id: int = 0) -> None:
+        _native.keep_freed_memory()
         self.placed, self.id = placed, handle_id or new_id()
         self.client = _native.TableClient(placed.name, settings.to_native(), placed.transport)
         self.client.register(self.id)
