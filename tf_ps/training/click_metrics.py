@@ -23,7 +23,7 @@ class ClickMetrics:
         np.add.at(self._histograms[0], buckets, w * (1 - y))
         np.add.at(self._histograms[1], buckets, w * y)
         self._log_loss -= float(w @ (y * np.log(p) + (1 - y) * np.log1p(-p)))
-        self._correct += w @ np.where(p > 0.5, y, 1 - y)
+        self._correct += float(w @ np.where(p > 0.5, y, 1 - y))
 
     def result(self) -> dict[str, float | None]:
         """The AUC is None unless both classes were seen."""
