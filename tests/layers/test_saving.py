@@ -168,13 +168,15 @@ def test_an_embedded_copy_has_rows_of_its_own_and_a_clone_has_none():
 def test_a_large_table_is_referred_to_kept_for_a_while_and_missed_by_name(tmp_path, monkeypatch):
     snapshots = tf_ps.Snapshots(inline_bytes=0, directory=tmp_path / "here", keep=2)
     model, table = two_layer_model(snapshots=snapshots)
+    fit(model)
+    best = everything(table)
     model.save(tmp_path / "best.keras")
     for number in range(3):
         fit(model)
         model.save(tmp_path / "latest.keras")
         shutil.copy(tmp_path / "latest.keras", tmp_path / f"{number}.keras")
     assert len(list(tmp_path.glob("here/*/*/*"))) == 1 + 2
-    assert len(tables_of(keras.models.load_model(tmp_path / "best.keras"))[0]) == 0
+    assert everything(tables_of(keras.models.load_model(tmp_path / "best.keras"))[0]) == best
     with pytest.raises(ValueError, match=r"here/t-.*is gone"):
         keras.models.load_model(tmp_path / "0.keras")
     shutil.move(tmp_path / "here", tmp_path / "there")

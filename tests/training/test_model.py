@@ -163,8 +163,9 @@ def test_table_ops_stay_on_the_cpu_when_the_default_device_is_another():
     done = run_python("""
         import numpy as np, tensorflow as tf, tf_ps
         cpu = tf.config.list_physical_devices("CPU")[0]
-        tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] *
-        2) from tensorflow.python.eager import context
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
+        from tensorflow.python.eager import context
         context.enable_run_metadata()
         with tf.device("/CPU:1"):
             model = tf_ps.models.WideDeep(tf_ps.Table("t", 4, wide=True), tower=[8], cvm=True)
