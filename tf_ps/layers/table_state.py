@@ -24,6 +24,7 @@ class TableState(keras.Layer):
         self.table = table
         self.stand_in = _RowsVariable(table)
         self.checkpointed = _CheckpointedRows(table)
+        self._failure = ""
         self.built = True
 
     @classmethod
@@ -40,7 +41,9 @@ class TableState(keras.Layer):
 
     def load_own_variables(self, store: Any) -> None:
         if "rows" not in store.keys():  # noqa: SIM118 (a store is not a dict)
-            raise ValueError(f"This file has no rows for table '{self.table.name}'.")
+            # After a failure Keras tries this layer's other paths, and reports only the last.
+            raise ValueError(self._failure or f"This file has no rows for '{self.table.name}'.")
+        self._failure = ""
         if private_api.is_loading_a_model() and self.table.cluster.addresses and len(self.table):
             warnings.warn(
                 f"Table '{self.table.name}' is live on the servers, so the model is attached to it "
@@ -48,7 +51,11 @@ class TableState(keras.Layer):
                 stacklevel=2,
             )
             return
-        snapshots.unpack(self.table, np.asarray(store["rows"]).tobytes())
+        try:
+            snapshots.unpack(self.table, np.asarray(store["rows"]).tobytes())
+        except (OSError, TableError, ValueError) as error:
+            self._failure = str(error)
+            raise
 
 
 def version(table: Table) -> float:
