@@ -14,7 +14,7 @@ def load(path: Path) -> Any:
     except tf.errors.OpError as error:
         raise ImportError(
             f"tf_ps's ops do not load in TensorFlow {tf.__version__}: {error.message}\n"
-            f"They are tested with TensorFlow {SUPPORTED_TENSORFLOW} on Linux. Install one of "
+            f"They are made for TensorFlow {SUPPORTED_TENSORFLOW} on Linux. Install one of "
             "those, or reinstall tf_ps if the file is missing."
         ) from None
 
