@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from tf_ps.ops.step_context import step
     from tf_ps.settings.retention import Retention, Score
     from tf_ps.settings.snapshots import Snapshots
+    from tf_ps.table.dense import DenseTable
     from tf_ps.table.table import Table
     from tf_ps.training.exporting import export
     from tf_ps.training.model import Model
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Cluster",
+    "DenseTable",
     "Model",
     "Retention",
     "Score",
@@ -46,6 +48,7 @@ __all__ = [
 
 _HOMES = {
     **dict.fromkeys(("Cluster", "connect", "embedded", "local_cluster"), "cluster.cluster"),
+    "DenseTable": "table.dense",
     "Model": "training.model",
     "Retention": "settings.retention",
     "Score": "settings.retention",

@@ -47,8 +47,11 @@ class ReceivedPull:
 
 class ReceivedPush:
     envelope: tuple[int, str, int, int, int, int]
+    replica: tuple[int, int, int, int, int, bool]
     def __init__(self, message: bytes, /) -> None: ...
     def apply(self, table: Table, servers: int, /) -> None: ...
+
+def sum_pushes(parts: list[ReceivedPush], table: Table, /) -> bytes: ...
 
 class Rpc:
     server: int

@@ -1,5 +1,8 @@
 #include "cc/client/messages.h"
 
+#include <list>
+
+#include "cc/client/merge.h"
 #include "cc/client/protobuf.h"
 
 namespace tf_ps {
@@ -9,8 +12,11 @@ namespace request {
 enum : uint32_t { kTableId = 1, kTableName, kServer, kSession, kSequence, kSettled, kKeys };
 enum : uint32_t { kTraining = 8, kWithCounts };
 enum : uint32_t { kGradients = 8, kCounts, kSlots, kEpoch, kStep, kRate, kWideRate };
-constexpr uint32_t kReplica = 16, kReplicaSize = 4;
+constexpr uint32_t kReplica = 16;
 }  // namespace request
+namespace part {
+enum : uint32_t { kGroup = 1, kStep, kRank, kSize, kPiece, kMore, kSkipped };
+}
 namespace response {
 enum : uint32_t { kRows = 1, kEpoch };
 }
@@ -23,7 +29,7 @@ void WriteColumn(protobuf::Writer& writer, uint32_t field, const T* values, size
   if (!values) return;
   const size_t bytes = width * sizeof(T);
   char* out = writer.Payload(field, piece.count * bytes, kPaddingField);
-  if (!out) return;
+  if (!out || piece.count == 0) return;
   if (piece.positions.empty()) {
     std::memcpy(out, values + piece.first * width, piece.count * bytes);
   }
@@ -49,6 +55,33 @@ void ReadEnvelopeField(const protobuf::Reader& reader, Envelope& envelope, std::
   if (reader.field() == request::kSequence) envelope.sequence = reader.Varint();
   if (reader.field() == request::kSettled) envelope.settled = reader.Varint();
   if (reader.field() == request::kKeys) keys = reader.Bytes();
+}
+
+void WriteReplica(protobuf::Writer& outer, const ReplicaPart& replica) {
+  char bytes[64];
+  protobuf::Writer writer(bytes);
+  writer.Fixed64(part::kGroup, replica.group);
+  writer.Varint(part::kStep, replica.step);
+  writer.Varint(part::kRank, replica.rank);
+  writer.Varint(part::kSize, replica.size);
+  writer.Varint(part::kPiece, replica.piece);
+  writer.Varint(part::kMore, replica.more);
+  writer.Varint(part::kSkipped, replica.skipped);
+  outer.String(request::kReplica, {bytes, writer.size()});
+}
+
+ReplicaPart ReadReplica(std::string_view message) {
+  ReplicaPart replica;
+  for (protobuf::Reader reader(message); reader.Next();) {
+    if (reader.field() == part::kGroup) replica.group = reader.Fixed64();
+    if (reader.field() == part::kStep) replica.step = reader.Varint();
+    if (reader.field() == part::kRank) replica.rank = reader.Varint();
+    if (reader.field() == part::kSize) replica.size = reader.Varint();
+    if (reader.field() == part::kPiece) replica.piece = reader.Varint();
+    if (reader.field() == part::kMore) replica.more = reader.Varint();
+    if (reader.field() == part::kSkipped) replica.skipped = reader.Varint();
+  }
+  return replica;
 }
 
 // A payload of exactly `count` values. Another client's may not be aligned, and is then copied.
@@ -86,9 +119,10 @@ size_t WritePullRequest(const Envelope& envelope, PullOptions options, const uin
 }
 
 size_t WritePushRequest(const Envelope& envelope, const Update& update, size_t width,
-                        const Piece& piece, char* out) {
+                        const Piece& piece, char* out, const ReplicaPart& replica) {
   protobuf::Writer writer(out);
   WriteEnvelope(writer, envelope);
+  if (replica.size > 1) WriteReplica(writer, replica);
   writer.Varint(request::kEpoch, update.header.epoch);
   writer.Varint(request::kStep, update.header.step);
   writer.Float(request::kRate, update.header.learning_rate);
@@ -167,27 +201,64 @@ ReceivedPush::ReceivedPush(std::string_view message) {
     if (reader.field() == request::kStep) header_.step = reader.Varint();
     if (reader.field() == request::kRate) header_.learning_rate = reader.Float();
     if (reader.field() == request::kWideRate) header_.wide_learning_rate = reader.Float();
-    if (reader.field() != request::kReplica) continue;
-    for (protobuf::Reader replica(reader.Bytes()); replica.Next();) {
-      if (replica.field() == request::kReplicaSize) replicas_ = replica.Varint();
-    }
+    if (reader.field() == request::kReplica) replica = ReadReplica(reader.Bytes());
   }
 }
 
+// A push's arrays, with their lengths and values checked.
+struct ReceivedPush::Columns {
+  Columns(const ReceivedPush& push, const Table& table)
+      : count(push.keys_.size() / 8),
+        values(push.gradients_.empty() ? 0 : count * table.settings().width()),
+        keys(push.keys_, count, "keys"),
+        gradients(push.gradients_, values, "gradients"),
+        counts(push.counts_, 2 * count, "counts"),
+        slots(push.slots_, push.slots_.empty() ? 0 : count, "slots"),
+        update{push.header_, count, keys.data, gradients.data, counts.data, slots.data} {
+    CheckRatesAndCounts(update, table.name());
+    Require(AllFinite(gradients.data, values), "a gradient for table '", table.name(),
+            "' is not finite");
+  }
+
+  const size_t count, values;
+  const Column<uint64_t> keys;
+  const Column<float> gradients, counts;
+  const Column<int32_t> slots;
+  const Update update;
+};
+
 void ReceivedPush::Apply(Table& table, uint32_t servers) const {
-  Require(replicas_ <= 1, "this server does not sum the parts of replicas");
-  const size_t count = keys_.size() / 8;
-  const size_t values = gradients_.empty() ? 0 : count * table.settings().width();
-  const Column<uint64_t> keys(keys_, count, "keys");
-  const Column<float> gradients(gradients_, values, "gradients"),
-      counts(counts_, 2 * count, "counts");
-  const Column<int32_t> slots(slots_, slots_.empty() ? 0 : count, "slots");
-  const Update update{header_, count, keys.data, gradients.data, counts.data, slots.data};
-  CheckRouting(keys.data, count, servers);
-  CheckRatesAndCounts(update, table.name());
-  Require(AllFinite(gradients.data, values), "a gradient for table '", table.name(),
-          "' is not finite");
-  table.Push(update);
+  const Columns columns(*this, table);
+  CheckRouting(columns.update.keys, columns.count, servers);
+  table.Push(columns.update);
+}
+
+OwnedUpdate ReceivedPush::Sum(const std::vector<const ReceivedPush*>& parts, const Table& table) {
+  Require(!parts.empty(), "there is nothing to sum");
+  Settings plain;  // the workers have scaled their gradients and dropped the padding
+  plain.dim = table.settings().width();
+  plain.has_padding = false;
+  OwnedUpdate sum;
+  sum.header = parts[0]->header_;
+  bool skipped = false;
+  std::list<Columns> columns;
+  std::list<Buffer<float>> zeros;
+  std::vector<Contribution> contributions;
+  for (const ReceivedPush* part : parts) {
+    const Update& update = columns.emplace_back(*part, table).update;
+    skipped |= part->replica.skipped;
+    if (update.count == 0) continue;
+    const float* gradients = update.gradients;
+    if (!gradients) gradients = zeros.emplace_back(update.count * plain.dim, 0.0f).data();
+    // The oldest epoch: if any rows are from before a load, the table refuses the step.
+    const uint64_t epoch = update.header.epoch;
+    sum.header.epoch = contributions.empty() ? epoch : std::min(sum.header.epoch, epoch);
+    contributions.push_back(
+        {update.count, update.keys, gradients, plain.dim, update.counts, update.slots});
+  }
+  Merge(plain, contributions, 1, sum);
+  if (skipped) sum.gradients.clear();
+  return sum;
 }
 
 }  // namespace tf_ps

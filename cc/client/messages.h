@@ -4,6 +4,7 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "cc/client/transport.h"
 
@@ -29,7 +30,7 @@ struct Piece {
 size_t WritePullRequest(const Envelope& envelope, PullOptions options, const uint64_t* keys,
                         const Piece& piece, char* out);
 size_t WritePushRequest(const Envelope& envelope, const Update& update, size_t width,
-                        const Piece& piece, char* out);
+                        const Piece& piece, char* out, const ReplicaPart& replica = {});
 
 // Puts the rows in their places, and returns the epoch.
 uint64_t ReadPullResponse(std::string_view message, size_t width, const Piece& piece, float* rows);
@@ -63,10 +64,15 @@ class ReceivedPush : public ReceivedRequest {
   // Checks every length and value before any row changes.
   void Apply(Table& table, uint32_t servers) const;
 
+  // The one update that the parts of a synchronous step make together.
+  static OwnedUpdate Sum(const std::vector<const ReceivedPush*>& parts, const Table& table);
+
+  ReplicaPart replica;
+
  private:
+  struct Columns;
   UpdateHeader header_;
   std::string_view gradients_, counts_, slots_;
-  uint64_t replicas_ = 0;
 };
 
 }  // namespace tf_ps

@@ -4,11 +4,14 @@ namespace tf_ps {
 namespace {
 
 constexpr size_t kRequestBytes = 4 << 20;
+// A server holds a synchronous step's parts whole anyway, so small pieces would gain nothing.
+constexpr size_t kPartBytes = 32 << 20;
 
 // Calls `send(server, piece)` for pieces that together hold every key once.
 template <class Send>
-void Split(const uint64_t* keys, size_t count, size_t servers, size_t width, Send send) {
-  const size_t most = kRequestBytes / (20 + 4 * width);
+void Split(const uint64_t* keys, size_t count, size_t servers, size_t width, Send send,
+           size_t request_bytes = kRequestBytes) {
+  const size_t most = request_bytes / (20 + 4 * width);
   if (servers == 1) {
     const size_t pieces = (count + most - 1) / most;
     for (size_t i = 0; i < pieces; ++i) {
@@ -129,11 +132,25 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
   }
 
   void Push(std::shared_ptr<const OwnedUpdate> update) override {
-    const auto& keys = update->keys;
-    Split(keys.data(), keys.size(), channel_->servers(), width_, [&](uint32_t server, Piece piece) {
-      auto rpc = std::make_shared<PushRpc>(shared_from_this(), update, std::move(piece));
+    auto send = [&](uint32_t server, Piece piece, const ReplicaPart& replica = {}) {
+      auto rpc = std::make_shared<PushRpc>(shared_from_this(), update, std::move(piece), replica);
       channel_->SendPush(Address(std::move(rpc), server));
-    });
+    };
+    const auto& keys = update->keys;
+    const size_t servers = channel_->servers();
+    if (update->replica.size == 1) return Split(keys.data(), keys.size(), servers, width_, send);
+
+    std::vector<std::vector<Piece>> pieces(servers);
+    auto keep = [&](uint32_t server, Piece piece) { pieces[server].push_back(std::move(piece)); };
+    Split(keys.data(), keys.size(), servers, width_, keep, kPartBytes);
+    for (size_t server = 0; server < servers; ++server) {
+      if (pieces[server].empty()) pieces[server].emplace_back();  // the server waits for everyone
+      for (ReplicaPart replica = update->replica; replica.piece < pieces[server].size();
+           ++replica.piece) {
+        replica.more = replica.piece + 1 < pieces[server].size();
+        send(server, std::move(pieces[server][replica.piece]), replica);
+      }
+    }
   }
 
   void Drain() override { channel_->Drain(id_); }
@@ -142,12 +159,15 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
   class PushRpc : public Rpc {
    public:
     PushRpc(std::shared_ptr<RemoteTransport> sender, std::shared_ptr<const OwnedUpdate> update,
-            Piece piece)
-        : sender_(std::move(sender)), update_(std::move(update)), piece_(std::move(piece)) {}
+            Piece piece, const ReplicaPart& replica)
+        : sender_(std::move(sender)),
+          update_(std::move(update)),
+          piece_(std::move(piece)),
+          replica_(replica) {}
 
     bool is_push() const override { return true; }
     size_t Write(char* out) const override {
-      return WritePushRequest(envelope, update_->view(), sender_->width_, piece_, out);
+      return WritePushRequest(envelope, update_->view(), sender_->width_, piece_, out, replica_);
     }
     void Succeed(std::string_view) override { sender_->channel_->Settle(envelope); }
     void Fail(const Error& error) override {
@@ -160,6 +180,7 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     const std::shared_ptr<RemoteTransport> sender_;
     const std::shared_ptr<const OwnedUpdate> update_;
     const Piece piece_;
+    const ReplicaPart replica_;
   };
 
   std::shared_ptr<Rpc> Address(std::shared_ptr<Rpc> rpc, uint32_t server) const {

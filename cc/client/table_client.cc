@@ -127,6 +127,11 @@ void TableClient::Push(const std::vector<Contribution>& parts, const PushOptions
   lock.unlock();
   update->header.epoch = options.epoch.value_or(transport_->epoch());
 
+  Require(options.replica.size == 1 || (settings.optimizer.clipnorm == kInfinity &&
+                                        settings.wide_optimizer.clipnorm == kInfinity),
+          "table '", name_,
+          "' has `clipnorm`, but with several synchronous workers no process "
+          "sees a step's whole gradient. Use `clipvalue`.");
   const float loss_scale = options.loss_scale.value_or(1);
   Require(loss_scale > 0 && std::isfinite(loss_scale), "the loss scale for table '", name_, "' is ",
           loss_scale, ". In a loop of your own, state it with `with tf_ps.step(loss_scale=...)`.");
@@ -140,7 +145,13 @@ void TableClient::Push(const std::vector<Contribution>& parts, const PushOptions
     update->gradients.clear();
     ++skipped_steps;
   }
-  if (update->keys.empty()) return;
+  if (options.replica.size > 1) {
+    update->replica = options.replica;
+    update->replica.step = transport_->NextStepOf(options.replica.group);
+    update->replica.skipped = !finite || !options.step_is_finite;
+  } else if (update->keys.empty()) {
+    return;
+  }
   update->header.step = ++transport_->steps;
   transport_->Push(std::move(update));
 }

@@ -20,6 +20,7 @@ struct PushOptions {
   Rate scheduled, wide_scheduled;
   std::optional<float> loss_scale;  // with one, a gradient that is not finite is skipped
   bool step_is_finite = true;       // as far as the step's other gradients go
+  ReplicaPart replica;              // its group, rank and size
 };
 
 // What the ops and tf_ps.Table do to a table, wherever it is. Thread-safe.

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <exception>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
@@ -12,6 +13,13 @@
 
 namespace tf_ps {
 
+// One worker's place in a synchronous step, whose parts the servers sum. As in protos/tf_ps.proto.
+struct ReplicaPart {
+  uint64_t group = 0, step = 0;
+  uint32_t rank = 0, size = 1, piece = 0;
+  bool more = false, skipped = false;
+};
+
 // A push that owns its data, so that it can wait in a queue. Its keys are distinct.
 struct OwnedUpdate {
   UpdateHeader header;
@@ -19,6 +27,7 @@ struct OwnedUpdate {
   Buffer<float> gradients;  // empty to count only
   Buffer<float> counts;
   Buffer<int32_t> slots;  // may be empty
+  ReplicaPart replica;
 
   Update view() const {
     return {header,        keys.size(),
@@ -66,6 +75,12 @@ class Transport {
     }
   }
 
+  // Counts this process's parts in the group's steps, from 1.
+  uint64_t NextStepOf(uint64_t group) {
+    std::lock_guard lock(groups_mutex_);
+    return ++steps_by_group_[group];
+  }
+
   // The number of updates that the table has had, as far as this process knows.
   std::atomic<uint64_t> steps{0};
 
@@ -73,6 +88,8 @@ class Transport {
   std::atomic<uint64_t> epoch_{0};
   std::mutex failure_mutex_;
   std::exception_ptr failure_;
+  std::mutex groups_mutex_;
+  std::map<uint64_t, uint64_t> steps_by_group_;
 };
 
 }  // namespace tf_ps

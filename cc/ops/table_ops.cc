@@ -81,7 +81,12 @@ class Push : TableKernel {
         parts_(attributes.Int("N")),
         schedule_(attributes.Int("schedule")),
         wide_schedule_(attributes.Int("wide_schedule")),
-        loss_scaled_(attributes.Bool("loss_scaled")) {}
+        loss_scaled_(attributes.Bool("loss_scaled")),
+        waits_(attributes.Bool("wait")) {
+    replica_.group = attributes.Int("group");
+    replica_.rank = attributes.Int("rank");
+    replica_.size = attributes.Int("size");
+  }
 
   static void InferShapes(Shapes& shapes) {
     shapes.RequireRank(kRates, 1);
@@ -99,7 +104,8 @@ class Push : TableKernel {
                         {rates[0], schedule_},
                         {rates[1], wide_schedule_},
                         {},
-                        call.Input<bool>(kFinite).scalar()};
+                        call.Input<bool>(kFinite).scalar(),
+                        replica_};
     if (loss_scaled_) options.loss_scale = call.Input<float>(kLossScale).scalar();
 
     std::vector<Contribution> parts;
@@ -121,6 +127,7 @@ class Push : TableKernel {
       options.epoch = std::min(*options.epoch, call.Input<uint64_t>(input(4)).scalar());
     }
     table->Push(parts, options);
+    if (waits_) table->transport().Drain(), table->transport().RaiseFailedPush();
     call.Output<float>(0, {})[0] = 0;
   }
 
@@ -128,7 +135,8 @@ class Push : TableKernel {
   enum { kRates = 1, kLossScale, kFinite, kFirstList };
   int parts_;
   uint64_t schedule_, wide_schedule_;
-  bool loss_scaled_;
+  bool loss_scaled_, waits_;
+  ReplicaPart replica_;
 };
 
 constexpr const char *kOrder = "order: resource", *kHandle = "handle: int",
@@ -153,7 +161,8 @@ const bool kRegistered =
           "gradients: N * float", "counts: N * float", "examples: N * float", "epochs: N * int64"},
          {"zero: float"},
          {kHandle, kTable, "N: int >= 1", "schedule: int", "wide_schedule: int",
-          "loss_scaled: bool"},
+          "loss_scaled: bool", "wait: bool = false", "group: int = 0", "rank: int >= 0 = 0",
+          "size: int >= 1 = 1"},
          /*stateful=*/true});
 
 }  // namespace

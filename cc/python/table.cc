@@ -57,6 +57,19 @@ nb::tuple ScanRecords(Self& table, uint64_t epoch, uint64_t cursor, uint64_t end
   return nb::make_tuple(records, cursor, Pack([&] { return withdrawn; }));
 }
 
+nb::bytes SumPushes(const nb::list& pushes, Self& table) {
+  std::vector<const ReceivedPush*> parts;
+  for (const nb::handle push : pushes) parts.push_back(nb::cast<const ReceivedPush*>(push));
+  const OwnedUpdate sum = [&] {
+    nb::gil_scoped_release released;
+    return ReceivedPush::Sum(parts, *table);
+  }();
+  auto write = [&, width = table->settings().width()](char* out) {
+    return WritePushRequest(parts[0]->envelope, sum.view(), width, {0, sum.keys.size(), {}}, out);
+  };
+  return MakeBytes(write(nullptr), write);
+}
+
 template <class Request>
 nb::class_<Request> BindRequest(nb::module_& module, const char* name) {
   return nb::class_<Request>(module, name)
@@ -145,7 +158,12 @@ void BindTable(nb::module_& module) {
           [](const ReceivedPush& self, Self& table, uint32_t servers) {
             self.Apply(*table, servers);
           },
-          WithoutGil());
+          WithoutGil())
+      .def_prop_ro("replica", [](const ReceivedPush& self) {
+        const ReplicaPart& r = self.replica;
+        return nb::make_tuple(r.group, r.step, r.rank, r.size, r.piece, r.more);
+      });
+  module.def("sum_pushes", SumPushes);
 }
 
 }  // namespace tf_ps::python

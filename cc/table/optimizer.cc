@@ -96,6 +96,29 @@ struct Step {
     row.state[0] += SumOfSquares(row, width, scale) / width;
   }
 
+  void AdamD2Sum(const RowUpdate& row, size_t width) const {
+    float *const steps = row.state, *const squares = steps + width, *const m = squares + width;
+    const float keep_1 = s.beta_1, keep_2 = s.beta_2, take_1 = 1 - s.beta_1;
+    ForEachWeight(row, width, [&](size_t i, float w, float g) {
+      const float d = steps[i] = steps[i] * keep_2 + 1;
+      const float sum = squares[i] = squares[i] * keep_2 + g * g;
+      m[i] = m[i] * keep_1 + g * take_1;
+      return w - rate * m[i] * std::sqrt(d * (1 + s.epsilon) / (sum + d * s.epsilon));
+    });
+  }
+
+  // The state holds what the float32 weight rounds off, so that a sum keeps about 48 bits.
+  void DecayedSum(const RowUpdate& row, size_t width) const {
+    float* const rest = row.state;
+    const double decay = row.show > 0 ? s.decay : 1;
+    ForEachWeight(row, width, [&](size_t i, float w, float g) {
+      const double sum = (double{w} + rest[i]) * decay + double{g} * rate;
+      const float rounded = sum;
+      rest[i] = sum - rounded;
+      return rounded;
+    });
+  }
+
   float SumOfSquares(const RowUpdate& row, size_t width, float scale) const {
     auto square = [&](size_t i) { return (Gradient(row, i) * scale) * (Gradient(row, i) * scale); };
     float lanes[8] = {}, rest = 0;
@@ -150,6 +173,10 @@ void Optimizer::Apply(float learning_rate, const RowUpdate* rows, size_t count) 
         return for_each_row([&](const RowUpdate& row) { step.Adagrad(row, width); });
       case Kind::kShowAdagrad:
         return for_each_row([&](const RowUpdate& row) { step.ShowAdagrad(row, width); });
+      case Kind::kAdamD2Sum:
+        return for_each_row([&](const RowUpdate& row) { step.AdamD2Sum(row, width); });
+      case Kind::kDecayedSum:
+        return for_each_row([&](const RowUpdate& row) { step.DecayedSum(row, width); });
       case Kind::kAdam:
         return for_each_row([&](const RowUpdate& row) {
           const float correction = BiasCorrection(row.updates);

@@ -21,7 +21,7 @@ struct Initializer {
 };
 
 struct OptimizerSettings {
-  enum class Kind { kSgd, kAdagrad, kAdam, kFtrl, kShowAdagrad };
+  enum class Kind { kSgd, kAdagrad, kAdam, kFtrl, kShowAdagrad, kAdamD2Sum, kDecayedSum };
   Kind kind = Kind::kSgd;
   float weight_decay = 0, clipvalue = kInfinity, clipnorm = kInfinity;
   float lower_bound = -kInfinity, upper_bound = kInfinity;
@@ -30,6 +30,7 @@ struct OptimizerSettings {
   float initial_accumulator_value = 0, epsilon = 0;
   double beta_1 = 0, beta_2 = 0;
   bool amsgrad = false;
+  double decay = 1;
   float learning_rate_power = -0.5, l1 = 0, l2 = 0, l2_shrinkage = 0, beta = 0;
   float initial_g2sum = 3;
   bool per_weight = false, per_show = true;
@@ -47,6 +48,10 @@ struct OptimizerSettings {
         return 2 * weights;
       case Kind::kShowAdagrad:
         return per_weight || weights == 0 ? weights : 1;
+      case Kind::kAdamD2Sum:
+        return 3 * weights;
+      case Kind::kDecayedSum:
+        return weights;
     }
     return 0;
   }

@@ -202,3 +202,34 @@ def test_standard_health_checks_and_reflection_answer(raw):
     database = reflection.ProtoReflectionDescriptorDatabase(raw.channel)
     assert "tf_ps.v1.TableService" in database.get_services()
     assert database.FindFileContainingSymbol("tf_ps.v1.PullRequest").name == "tf_ps.proto"
+
+
+def part(rank, **fields):
+    return {"replica": pb.ReplicaPart(**{"group": 9, "step": 1, "rank": rank, "size": 2, **fields})}
+
+
+def test_the_parts_of_a_step_are_one_update_and_wait_for_each_other(on_servers):
+    on_servers(2)
+    table = tf_ps.Table("t", 1, optimizer=tf_ps.optimizers.Adagrad(1, 0, 1e-9), initializer="zeros")
+    first, second = Raw(table), Raw(table)
+    assert first.push(1, -1.0, **part(0, more=True)).exception() is None
+    waiting = first.push(2, -2.0, **part(0, piece=1))
+    error = waiting.exception()
+    assert error.code() == grpc.StatusCode.UNAVAILABLE
+    assert "lacks the part of worker 1" in error.details() and len(table) == 0
+
+    pushes = [first.push(2, -2.0, **part(0, piece=1)), second.push(1, -4.0, **part(1))]
+    assert [push.exception() for push in pushes] == [None, None]
+    assert second.push(1, -4.0, **part(1)).exception() is None  # a repeat
+    # Adagrad's first step is 1 whatever the gradient, so two updates would have gone further.
+    assert table.rows().select(["show", "weights"]).to_pylist() == [{"show": 3, "weights": [1]}]
+
+
+def test_one_overflowed_part_makes_the_step_count_only(on_servers):
+    on_servers(2)
+    table = tf_ps.Table("t", 1, optimizer="sgd", initializer="zeros")
+    nothing = {"keys": b"", "gradients": b"", "counts": b""}
+    first, second = Raw(table), Raw(table)
+    pushes = [first.push(1, **part(0)), second.push(1, **nothing, **part(1, skipped=True))]
+    assert [push.exception() for push in pushes] == [None, None]
+    assert table.rows().select(["show", "weights"]).to_pylist() == [{"show": 1, "weights": [0]}]

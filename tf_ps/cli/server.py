@@ -27,6 +27,9 @@ from tf_ps.cli.storage_option import storage_option
     "must see the same files there. Other paths stream through the client.",
 )
 @storage_option
+@click.option(
+    "--exit-after-job", is_flag=True, help="Stop once the workers of a job have all finished."
+)
 @click.option("--quiet", is_flag=True, help="Log warnings and errors only.")
 @click.option("--parent-pid", type=int, hidden=True)
 def server(
@@ -34,6 +37,7 @@ def server(
     insecure: bool,
     roots: Sequence[str],
     storage_options: Any,
+    exit_after_job: bool,
     quiet: bool,
     parent_pid: int | None,
 ) -> None:
@@ -51,5 +55,6 @@ def server(
         listen,
         insecure=insecure,
         parent_pid=parent_pid,
+        exit_after_job=exit_after_job,
         on_ready=lambda address: click.echo(f"listening on {address}"),
     )

@@ -7,8 +7,10 @@ from typing import Any
 import grpc
 
 from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.protos import meeting_pb2
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.handlers import SERVICE
+from tf_ps.server.meeting import MEETING
 from tf_ps.server.serve import MESSAGE_OPTIONS
 
 logger = logging.getLogger("tf_ps")
@@ -26,6 +28,12 @@ _LONG_CALLS = {
     "SavePart",
     "VerifyPart",
     "LoadPart",
+    "Stay",
+}
+_RESPONSES = {
+    method.name: getattr(module, method.output_type.name)
+    for service, module in ((SERVICE, pb), (MEETING, meeting_pb2))
+    for method in service.methods
 }
 _LONG_SECONDS = 6 * 3600
 _TIMEOUTS_FOR_A_LOAD = 60
@@ -50,8 +58,9 @@ class Peer:
         )
         self._channel = grpc.insecure_channel(address, options)
         self._methods = {
-            method.name: self._channel.unary_unary(f"/{SERVICE.full_name}/{method.name}")
-            for method in SERVICE.methods
+            method.name: self._channel.unary_unary(f"/{service.full_name}/{method.name}")
+            for service in (SERVICE, MEETING)
+            for method in service.methods
         }
 
     def send(self, method: str, request: bytes) -> bytes:
@@ -76,7 +85,7 @@ class Peer:
             time.sleep(pause)
 
     def call(self, method: str, request: Any) -> Any:
-        response_type = getattr(pb, SERVICE.methods_by_name[method].output_type.name)
+        response_type = _RESPONSES[method]
         if method not in _LONG_CALLS:
             return response_type.FromString(self.send(method, request.SerializeToString()))
         self.send("Identify", b"")  # waits for the connection, which the call below does not
@@ -98,6 +107,8 @@ class Peer:
                 f"On {self.address}, {details} still. If the process that was loading it has died, "
                 "load it again or clear it."
             )
+        if code == grpc.StatusCode.UNAVAILABLE and "lacks the part of worker" in details:
+            return TableError(f"{details}, for which {self.address} waited in vain.")
         if code in _SILENT:
             return ServerUnavailableError(
                 f"The table server at {self.address} did not answer within {self._timeout:g} s "

@@ -11,7 +11,10 @@ from typing import Any, TypeVar
 import grpc
 
 from tf_ps import _native
+from tf_ps.protos import meeting_pb2
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.meeting import MEETING, Meeting
+from tf_ps.server.replicas import Replicas
 from tf_ps.server.service import Service
 from tf_ps.server.sessions import Sessions
 from tf_ps.server.status import status_of
@@ -31,7 +34,7 @@ Handler = Callable[[bytes], Awaitable[bytes]]
 class Handlers:
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._sessions = Sessions()
+        self._sessions, self._replicas, self.meeting = Sessions(), Replicas(), Meeting()
         self._last_session = self._in_a_row = 0
         # Two pools, so that long saves never keep a pull waiting.
         self._steps = ThreadPoolExecutor(os.cpu_count(), "tf_ps_step")
@@ -53,11 +56,22 @@ class Handlers:
         table_id, name, server, session, number, settled = request.envelope
         hosted = self._service.hosted
 
-        def apply() -> None:
-            request.apply(hosted.find(table_id, name, server).native, hosted.identity.count)
+        def apply(push: _native.ReceivedPush) -> None:
+            push.apply(hosted.find(table_id, name, server).native, hosted.identity.count)
+
+        def apply_sum(parts: list[_native.ReceivedPush]) -> None:
+            table = hosted.find(table_id, name, server).native
+            apply(_native.ReceivedPush(_native.sum_pushes(parts, table)))
 
         inline = self._is_alone(session) or len(message) <= _INLINE_PUSH_BYTES
-        run = partial(self._run, apply, inline)
+
+        def run() -> Awaitable[None]:
+            if request.replica[3] <= 1:
+                return self._run(partial(apply, request), inline)
+            return self._replicas.add(
+                request, lambda parts: self._run(partial(apply_sum, parts), inline=False)
+            )
+
         await self._sessions.get(session, settled).push(number, run)
         return b""
 
@@ -68,7 +82,12 @@ class Handlers:
 
         return await asyncio.get_running_loop().run_in_executor(self._maintenance, call)
 
+    async def meet(self, method: Any, message: bytes) -> bytes:
+        request = getattr(meeting_pb2, method.input_type.name).FromString(message)
+        return (await getattr(self.meeting, method.name)(request)).SerializeToString()
+
     async def tidy(self) -> None:
+        self.meeting.forget_idle()
         self._sessions.forget_idle()
         for table in list(self._service.hosted.tables.values()):
             if table.settings.retention.max_bytes is not None:
@@ -85,13 +104,17 @@ class Handlers:
             return work()
         return await asyncio.get_running_loop().run_in_executor(self._steps, work)
 
-    def for_grpc(self) -> grpc.GenericRpcHandler:
-        handlers: dict[str, Handler] = {m.name: partial(self.maintain, m) for m in SERVICE.methods}
-        handlers.update(Pull=self.pull, Push=self.push)
-        return grpc.method_handlers_generic_handler(
-            SERVICE.full_name,
-            {name: grpc.unary_unary_rpc_method_handler(_guard(h)) for name, h in handlers.items()},
-        )
+    def for_grpc(self) -> list[grpc.GenericRpcHandler]:
+        tables: dict[str, Handler] = {m.name: partial(self.maintain, m) for m in SERVICE.methods}
+        tables.update(Pull=self.pull, Push=self.push)
+        meeting: dict[str, Handler] = {m.name: partial(self.meet, m) for m in MEETING.methods}
+        return [
+            grpc.method_handlers_generic_handler(
+                service.full_name,
+                {name: grpc.unary_unary_rpc_method_handler(_guard(h)) for name, h in calls.items()},
+            )
+            for service, calls in ((SERVICE, tables), (MEETING, meeting))
+        ]
 
 
 def _guard(handler: Handler) -> Any:

@@ -15,6 +15,7 @@ from grpc_reflection.v1alpha import reflection
 
 from tf_ps import _native
 from tf_ps.server.handlers import SERVICE, Handlers
+from tf_ps.server.meeting import MEETING
 
 logger = logging.getLogger("tf_ps")
 
@@ -29,6 +30,9 @@ _OPTIONS = (
     # Clients ping during a long save, to tell a busy server from a frozen one.
     ("grpc.http2.min_ping_interval_without_data_ms", 100),
     ("grpc.http2.max_ping_strikes", 0),
+    # A worker whose machine has gone closes no connection, and its job should not wait for it.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
 )
 _GRACE_SECONDS = 5
 
@@ -62,25 +66,34 @@ def serve(
     *,
     insecure: bool = False,
     parent_pid: int | None = None,
+    exit_after_job: bool = False,
     on_ready: Callable[[str], None],
 ) -> None:
-    """Returns after SIGTERM or SIGINT, or when `parent_pid` is no longer this process's parent."""
+    """Returns after SIGTERM or SIGINT, or when `parent_pid` is no longer this process's parent.
+
+    With `exit_after_job`, also when the workers that joined it have finished.
+    """
+
+    def is_needed() -> bool:
+        job_is_over = exit_after_job and handlers.meeting.jobs_are_over
+        return parent_pid in (None, os.getppid()) and not job_is_over
+
     host, port = _bindable(address, insecure)
     _native.keep_freed_memory()
-    asyncio.run(_serve(handlers, host, port, parent_pid, on_ready))
+    asyncio.run(_serve(handlers, host, port, is_needed, on_ready))
 
 
 async def _serve(
     handlers: Handlers,
     host: str,
     port: int,
-    parent_pid: int | None,
+    is_needed: Callable[[], bool],
     on_ready: Callable[[str], None],
 ) -> None:
-    server = grpc.aio.server(handlers=[handlers.for_grpc()], options=_OPTIONS)
+    server = grpc.aio.server(handlers=handlers.for_grpc(), options=_OPTIONS)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    services = (SERVICE.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    services = (SERVICE.full_name, MEETING.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
     reflection.enable_server_reflection(services, server)
     try:
         port = server.add_insecure_port(f"{host}:{port}")
@@ -97,10 +110,11 @@ async def _serve(
     await server.start()
     on_ready(f"{host}:{port}")
 
-    while not stop.is_set() and parent_pid in (None, os.getppid()):
+    while not stop.is_set() and is_needed():
         with suppress(asyncio.TimeoutError):
             await asyncio.wait_for(stop.wait(), 1)
         await handlers.tidy()
+    handlers.meeting.close()
     await checks.enter_graceful_shutdown()
     await server.stop(_GRACE_SECONDS)
     logger.info("Stopped.")

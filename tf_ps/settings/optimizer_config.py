@@ -4,12 +4,22 @@ import dataclasses
 import sys
 from typing import Any
 
-from tf_ps.settings.optimizers import SGD, Adagrad, Adam, Ftrl, Optimizer, ShowAdagrad
+from tf_ps.settings.optimizers import (
+    SGD,
+    Adagrad,
+    Adam,
+    AdamD2Sum,
+    DecayedSum,
+    Ftrl,
+    Optimizer,
+    ShowAdagrad,
+)
 
 _TYPES: dict[str, type[Optimizer]] = {
-    kind.__name__.lower(): kind for kind in (SGD, Adagrad, Adam, Ftrl, ShowAdagrad)
+    kind.__name__.lower(): kind
+    for kind in (SGD, Adagrad, Adam, AdamD2Sum, DecayedSum, Ftrl, ShowAdagrad)
 }
-_CHOICES = "Use SGD, Adagrad, Adam, Ftrl or ShowAdagrad from tf_ps.optimizers."
+_CHOICES = "Use SGD, Adagrad, Adam, AdamD2Sum, Ftrl or ShowAdagrad from tf_ps.optimizers."
 _WITHOUT_EFFECT = ("name", "ema_momentum", "ema_overwrite_frequency")
 
 

@@ -187,3 +187,46 @@ class ShowAdagrad(Optimizer):
 
     def _state_width(self, weights: int) -> int:
         return weights if self.per_weight else min(weights, 1)
+
+
+@dataclass(frozen=True)
+class AdamD2Sum(Optimizer):
+    """PaddlePaddle's `adam_d2sum`, its usual rule for a tower that many workers update.
+
+        d = beta_2 * d + 1;  G = beta_2 * G + g * g;  m = beta_1 * m + (1 - beta_1) * g
+        weight -= learning_rate * m * sqrt(d * (1 + epsilon) / (G + d * epsilon))
+
+    m has no bias correction, so the first steps are small.
+    """
+
+    learning_rate: LearningRate = 0.001
+    beta_1: float = 0.99
+    beta_2: float = 0.9999
+    epsilon: float = 1e-8
+
+    _KIND = 5
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("beta_1", "beta_2", low=0, high=1)
+        self._check("epsilon", low=1e-37)
+
+    def _state_width(self, weights: int) -> int:
+        return 3 * weights
+
+
+@dataclass(frozen=True)
+class DecayedSum(Optimizer):
+    """For running statistics: `value = decay * value + what is pushed`, kept to about 48 bits.
+
+    A push with a show of 0 adds without decaying. `learning_rate` multiplies what is pushed.
+    """
+
+    learning_rate: LearningRate = dataclasses.field(default=1.0, kw_only=True)
+    decay: float = 0.999999
+
+    _KIND = 6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("decay", low=0, high=1)

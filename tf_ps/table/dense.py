@@ -1,0 +1,169 @@
+"""tf_ps.DenseTable."""
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tf_ps.cluster.cluster import Cluster
+from tf_ps.errors import TableError
+from tf_ps.settings import optimizer_config
+from tf_ps.settings.checks import integer
+from tf_ps.settings.optimizers import LearningRate, Optimizer, ShowAdagrad
+from tf_ps.storage.files import StorageOptions
+from tf_ps.table.table import Path, Table
+
+# Part of the stored format: the arrays are laid end to end and cut into rows of this many values.
+BLOCK = 256
+
+
+class DenseTable:
+    """A fixed list of arrays, such as a tower's weights, that many processes read and update.
+
+    >>> table = DenseTable("tower", [(2,), ()], optimizer=tf_ps.optimizers.SGD(0.5))
+    >>> table.assign([[1, 2], 3])
+    >>> table.push([[2, 0], -2])
+    >>> [array.tolist() for array in table.read()]
+    [[0.0, 2.0], 4.0]
+
+    It is kept as a Table with one row for each block of values, spread over the servers, and has
+    that table's guarantees. A read may see one server's blocks before another worker's push and
+    another's after it.
+
+    Args:
+        name: On servers, the table's identity, in the same space as the sparse tables' names.
+        shapes: Of the arrays. They are fixed: other shapes under the same name are an error.
+        optimizer: From tf_ps.optimizers, or the matching Keras optimiser or its name. DecayedSum
+            keeps statistics. `clipnorm` is of all the arrays together.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        shapes: Sequence[Sequence[int]],
+        *,
+        optimizer: Any = "adam",
+        storage_options: StorageOptions = None,
+        cluster: Cluster | None = None,
+    ) -> None:
+        self.shapes = tuple(
+            tuple(integer("shapes", size, 0, 2**31) for size in shape) for shape in shapes
+        )
+        self._sizes = [math.prod(shape) for shape in self.shapes]
+        if not sum(self._sizes):
+            raise ValueError(f"Dense table '{name}' has no values: its shapes are {self.shapes}.")
+        rule = optimizer_config.get(optimizer)
+        if isinstance(rule, ShowAdagrad):
+            raise ValueError("A dense table has no shows for ShowAdagrad. Use Adagrad or Adam.")
+        self._keys = np.arange(-(-sum(self._sizes) // BLOCK), dtype=np.uint64)
+        # The seed is part of a table's schema and is otherwise unused here, so it makes servers,
+        # checkpoints and copies refuse values that were laid out for other shapes.
+        digest = hashlib.sha256(json.dumps(self.shapes).encode()).digest()
+        try:
+            self._blocks = Table(
+                name,
+                BLOCK,
+                optimizer=rule,
+                initializer="zeros",
+                seed=int.from_bytes(digest[:6], "little"),
+                padding_id=None,
+                storage_options=storage_options,
+                cluster=cluster,
+            )
+        except ValueError as error:
+            raise self._explained(error, f"Table '{name}' on the servers") from None
+
+    @property
+    def name(self) -> str:
+        return self._blocks.name
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return self._blocks.optimizer
+
+    @property
+    def learning_rate(self) -> float:
+        """The rate of this process's next push. Set it to a number or a Keras schedule."""
+        return self._blocks.learning_rate
+
+    @learning_rate.setter
+    def learning_rate(self, rate: LearningRate) -> None:
+        self._blocks.learning_rate = rate
+
+    @property
+    def has_values(self) -> bool:
+        """False until `assign` or `load`, and after `clear`."""
+        return len(self._blocks) == len(self._keys)
+
+    def assign(self, arrays: Sequence[Any]) -> None:
+        """Sets the values, and resets the optimiser's state."""
+        self._blocks.assign(self._keys, self._join("arrays", arrays))
+
+    def read(self) -> list[NDArray[np.float32]]:
+        """The values, after this process's pushes."""
+        self._require_values()
+        flat = self._blocks.lookup(self._keys).reshape(-1)
+        pieces = np.split(flat, np.cumsum(self._sizes))
+        return [piece.reshape(shape) for piece, shape in zip(pieces, self.shapes, strict=False)]
+
+    def push(self, gradients: Sequence[Any], *, decay: bool = True) -> None:
+        """Queues one update. Without `decay`, a DecayedSum only adds."""
+        self._blocks.push(self._keys, self._join("gradients", gradients), show=float(decay))
+
+    def flush(self) -> None:
+        """Returns when this process's pushes are acknowledged, and raises what they raised."""
+        self._blocks.flush()
+
+    def clear(self) -> None:
+        self._blocks.clear()
+
+    def copy_to(self, other: "DenseTable") -> None:
+        """The optimiser's state goes along if both tables have the same kind of optimiser."""
+        if other.shapes != self.shapes:
+            raise ValueError(
+                f"Dense table '{self.name}' does not fit '{other.name}': its shapes are "
+                f"{self.shapes}, not {other.shapes}."
+            )
+        self._require_values()
+        self._blocks.copy_to(other._blocks)
+
+    def save(self, path: Path) -> None:
+        """Writes a checkpoint of the values and the optimiser's state."""
+        self._require_values()
+        self._blocks.save(path)
+
+    def load(self, path: Path, *, weights_only: bool = False) -> None:
+        """With `weights_only` the optimiser starts afresh, and may be of another kind."""
+        saved = self._blocks._folder(path).manifest().settings
+        if difference := saved.schema_difference(self._blocks._settings, ("seed",)):
+            raise self._explained(ValueError(difference), f"The checkpoint {path}")
+        self._blocks.load(path, weights_only=weights_only)
+
+    def _join(self, what: str, arrays: Sequence[Any]) -> NDArray[np.float32]:
+        given = [np.asarray(array, np.float32) for array in arrays]
+        if (shapes := tuple(array.shape for array in given)) != self.shapes:
+            raise ValueError(
+                f"The {what} for dense table '{self.name}' must have the shapes {self.shapes}, but "
+                f"have {shapes}."
+            )
+        padding = np.zeros(-sum(self._sizes) % BLOCK, np.float32)
+        return np.concatenate([*(a.reshape(-1) for a in given), padding]).reshape(-1, BLOCK)
+
+    def _require_values(self) -> None:
+        if not self.has_values:
+            raise TableError(f"Dense table '{self.name}' has no values. Assign or load them first.")
+
+    def _explained(self, error: ValueError, whose: str) -> ValueError:
+        if "seed is" not in str(error):
+            return error
+        return ValueError(
+            f"{whose} does not hold arrays of the shapes {self.shapes}. Use the same model as "
+            "before, or another name."
+        )
+
+    def __repr__(self) -> str:
+        return f"<tf_ps.DenseTable '{self.name}' of {sum(self._sizes)} values>"
