@@ -79,6 +79,7 @@ class Push : TableKernel {
   explicit Push(const Attributes& attributes)
       : TableKernel(attributes),
         parts_(attributes.Int("N")),
+        slotted_(attributes.Int("M")),
         schedule_(attributes.Int("schedule")),
         wide_schedule_(attributes.Int("wide_schedule")),
         loss_scaled_(attributes.Bool("loss_scaled")),
@@ -121,8 +122,14 @@ class Push : TableKernel {
               ToString(gradients.shape));
       Require(counts.shape == Shape{count, 2},
               "`counts` must hold a show and a click for each key");
+      const int32_t* slots = nullptr;
+      if (part < slotted_) {
+        const auto given = call.Input<int32_t>(input(5));
+        Require(!given.size || given.size == keys.size, "`slots` must hold one for each key");
+        if (given.size) slots = given.data;
+      }
       parts.push_back({keys.size, keys.data, gradients.data,
-                       static_cast<size_t>(gradients.shape[1]), counts.data, nullptr, true,
+                       static_cast<size_t>(gradients.shape[1]), counts.data, slots, true,
                        call.Input<float>(input(3)).scalar()});
       options.epoch = std::min(*options.epoch, call.Input<uint64_t>(input(4)).scalar());
     }
@@ -133,7 +140,7 @@ class Push : TableKernel {
 
  private:
   enum { kRates = 1, kLossScale, kFinite, kFirstList };
-  int parts_;
+  int parts_, slotted_;
   uint64_t schedule_, wide_schedule_;
   bool loss_scaled_, waits_;
   ReplicaPart replica_;
@@ -155,15 +162,15 @@ const bool kRegistered =
                         /*stateful=*/true}) &&
     Register<Steps>(
         {"TfPsSteps", {kOrder}, {"steps: int64"}, {kHandle, kTable}, /*stateful=*/true}) &&
-    Register<Push>(
-        {"TfPsPush",
-         {kOrder, "rates: float", "loss_scale: float", "step_is_finite: bool", "keys: N * int64",
-          "gradients: N * float", "counts: N * float", "examples: N * float", "epochs: N * int64"},
-         {"zero: float"},
-         {kHandle, kTable, "N: int >= 1", "schedule: int", "wide_schedule: int",
-          "loss_scaled: bool", "wait: bool = false", "group: int = 0", "rank: int >= 0 = 0",
-          "size: int >= 1 = 1"},
-         /*stateful=*/true});
+    Register<Push>({"TfPsPush",
+                    {kOrder, "rates: float", "loss_scale: float", "step_is_finite: bool",
+                     "keys: N * int64", "gradients: N * float", "counts: N * float",
+                     "examples: N * float", "epochs: N * int64", "slots: M * int32"},
+                    {"zero: float"},
+                    {kHandle, kTable, "N: int >= 1", "M: int >= 0 = 0", "schedule: int",
+                     "wide_schedule: int", "loss_scaled: bool", "wait: bool = false",
+                     "group: int = 0", "rank: int >= 0 = 0", "size: int >= 1 = 1"},
+                    /*stateful=*/true});
 
 }  // namespace
 }  // namespace tf_ps::ops

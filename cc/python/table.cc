@@ -5,6 +5,7 @@
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
+#include "cc/table/taking.h"
 
 namespace tf_ps::python {
 namespace {
@@ -36,6 +37,9 @@ nb::dict Describe(Self& table, bool with_totals) {
   out["step"] = stats.step;
   out["show"] = stats.show;
   out["click"] = stats.click;
+  nb::dict by_slot;
+  for (const auto& [slot, rows] : stats.rows_by_slot) by_slot[nb::int_(slot)] = rows;
+  out["rows_by_slot"] = by_slot;
   return out;
 }
 
@@ -136,6 +140,12 @@ void BindTable(nb::module_& module) {
            })
       .def(
           "erase", [](Self& self, Keys keys) { return EraseKeys(*self, keys.data(), keys.size()); },
+          WithoutGil())
+      .def(
+          "take",
+          [](Self& self, Self& source, uint64_t epoch, bool replace) {
+            (replace ? TakeInstead : TakeInto)(*self, *source, epoch);
+          },
           WithoutGil())
       .def("begin_export", [](Self& self) { return Pack([&] { return BeginExport(*self); }); })
       .def(

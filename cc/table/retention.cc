@@ -53,6 +53,7 @@ Stats Measure(const Table& table, bool with_totals) {
     shard.ForEach([&](const Row& row) {
       stats.show += row.show;
       stats.click += row.click;
+      ++stats.rows_by_slot[int32_t{row.slot}];
     });
   });
   stats.allocated_bytes = rows->pool.bytes_handed_out();

@@ -101,6 +101,9 @@ void Table::SetPolicy(const Settings& settings) {
 }
 
 uint64_t Table::Pull(const uint64_t* keys, size_t count, PullOptions options, float* out) const {
+  std::unique_lock turn(turnstile_);
+  const std::shared_lock open(gate_);
+  turn.unlock();
   const View now = view();
   now.rows->ForShardsOf(keys, count, sizeof *keys,
                         [&](Shard& shard, const Probe* probes, size_t n) {
@@ -127,6 +130,17 @@ void Table::Reset(uint64_t epoch, bool loading) {
   std::lock_guard lock(mutex_);
   view_.rows.swap(rows);  // the old rows are freed after the lock is
   state_ = loading ? State::kLoading : State::kReady;
+}
+
+void Table::Adopt(std::shared_ptr<Rows> rows) {
+  std::lock_guard lock(mutex_);
+  view_.rows.swap(rows);
+  state_ = State::kReady;
+}
+
+std::unique_lock<std::shared_mutex> Table::HoldPulls() {
+  std::lock_guard turn(turnstile_);
+  return std::unique_lock(gate_);
 }
 
 void Table::EndLoad(bool complete, uint64_t step) {

@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <string>
 
 #include "cc/table/rows.h"
@@ -67,6 +68,11 @@ class Table {
   // After a load that was not `complete`, the table refuses requests until the next Reset.
   void EndLoad(bool complete, uint64_t step);
 
+  // Becomes ready, with rows that another table of the same schema has built.
+  void Adopt(std::shared_ptr<Rows> rows);
+  // Waits for the pulls under way, and holds back new ones while the lock lives.
+  std::unique_lock<std::shared_mutex> HoldPulls();
+
   // The table as it is now. Throws while it is loading or half loaded, unless `any_state`.
   View view(bool any_state = false) const;
   // The same, for work that spans several calls. Throws if the table has left `epoch`.
@@ -77,6 +83,9 @@ class Table {
 
   const std::string name_;
   mutable std::mutex mutex_;
+  // Pulls pass the turnstile to reach the gate, or a stream of them would never let it close.
+  mutable std::mutex turnstile_;
+  mutable std::shared_mutex gate_;
   View view_;
   State state_ = State::kReady;
 };

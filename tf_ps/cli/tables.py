@@ -95,6 +95,8 @@ def _command(name: str) -> Callable[[Command], click.Command]:
 
 def _as_text(result: dict[str, Any] | list[dict[str, Any]]) -> str:
     def cell(value: Any) -> str:
+        if isinstance(value, dict):
+            return " ".join(f"{key}:{cell(each)}" for key, each in value.items())
         if isinstance(value, list):
             return " ".join(map(cell, value))
         return f"{value:.6g}" if isinstance(value, float) else str(value)

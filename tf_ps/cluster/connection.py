@@ -57,6 +57,9 @@ class Connection(ABC):
         """Calls all servers at once."""
         return in_parallel(lambda i: self.call(i, method, request(i)), range(self.servers))
 
+    def forget(self, table: "PlacedTable") -> None:  # noqa: B027
+        """Frees what this process holds for a table that it has dropped."""
+
     def after_flush(self, table: "PlacedTable") -> None:  # noqa: B027
         """Called when all of this process's pushes to `table` have been applied."""
 

@@ -23,6 +23,7 @@ _LONG_CALLS = {
     "Shrink",
     "Reset",
     "WriteRows",
+    "TakeRows",
     "BeginExport",
     "CommitExport",
     "SavePart",

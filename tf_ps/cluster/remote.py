@@ -82,6 +82,10 @@ class RemoteConnection(Connection):
         infos = {info.id: info for listed in lists for info in listed.tables}
         return [self._place(info) for info in infos.values()]
 
+    def forget(self, table: PlacedTable) -> None:
+        with self._lock:
+            self._placed.pop(table.id, None)
+
     def close(self) -> None:
         """Waits for the queued pushes, and raises if one failed."""
         if self._closed or self._process != os.getpid():

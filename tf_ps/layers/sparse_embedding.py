@@ -1,6 +1,7 @@
 """The embedding layer."""
 
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -11,6 +12,7 @@ from tf_ps.layers import table_config
 from tf_ps.layers.table_layer import TableLayer
 from tf_ps.ops.filling import check_combiner, fill_cvm
 from tf_ps.ops.ids import as_ids
+from tf_ps.ops.slots import check_labels
 from tf_ps.table.table import Table
 
 
@@ -31,6 +33,8 @@ class SparseEmbedding(TableLayer):
         return_wide: Returns `(deep, wide)`, where `wide` has width 1.
         loss_reduction: "sum" if your own code sums the loss over the batch, which ShowAdagrad must
             know. A compiled loss's `reduction` is seen without it.
+        slots: The number of the slot that the ids are from, or one for each place along their axis
+            1. Rows record it, `stats` counts by it, and `callbacks.Freeze` goes by it.
     """
 
     def __init__(
@@ -41,6 +45,7 @@ class SparseEmbedding(TableLayer):
         return_wide: bool = False,
         *,
         loss_reduction: str = "mean",
+        slots: int | Sequence[int] | None = None,
         **kwargs: Any,
     ) -> None:
         super().__init__(table, cvm, loss_reduction, **kwargs)
@@ -48,6 +53,7 @@ class SparseEmbedding(TableLayer):
         if return_wide and not table.wide:
             raise ValueError(f"`return_wide` needs Table('{table.name}', ..., wide=True).")
         self.combiner, self.return_wide = combiner, return_wide
+        self.slot_labels = None if slots is None else check_labels(slots)
 
     @tf.autograph.experimental.do_not_convert
     def call(self, ids: Any, weights: Any = None, training: bool | None = None) -> Any:
@@ -91,6 +97,7 @@ class SparseEmbedding(TableLayer):
             "cvm": self.cvm,
             "return_wide": self.return_wide,
             "loss_reduction": self.loss_reduction,
+            **({"slots": list(self.slot_labels)} if self.slot_labels else {}),
         }
 
     @classmethod

@@ -1,12 +1,14 @@
 """What every layer over a table has in common."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_ps.layers.table_state import TableState
-from tf_ps.ops import frozen, private_api, step_context
+from tf_ps.ops import frozen, private_api, slots, step_context
+from tf_ps.ops.ids import Ids, as_ids
 from tf_ps.ops.pulling import Pulled, pull
 from tf_ps.ops.training_pull import attach_gradient
 from tf_ps.table.table import Table
@@ -21,6 +23,8 @@ class TableLayer(keras.Layer):
         if loss_reduction not in ("mean", "sum"):
             raise ValueError(f'`loss_reduction` must be "mean" or "sum", not {loss_reduction!r}.')
         self.table, self.cvm, self.loss_reduction = table, cvm, loss_reduction
+        self.slot_labels: Sequence[int] | None = None
+        self.frozen_slots: frozenset[int] = frozenset()
         self.supports_jit = False
         self.table_state = TableState.of(table)
         # Keras differentiates only towards weights, and the rows are not among them.
@@ -43,13 +47,27 @@ class TableLayer(keras.Layer):
         if training is False or not self.trainable or self.table.read_only:
             return pull(self.table, ids, training=False, counts=self.cvm)
         training = bool(training) or step_context.current() is not None
+        ids = as_ids(ids)
+        labels = self._slot_labels(ids)
+        if labels is None or self.frozen_slots.isdisjoint(labels):
+            return self._train(pull(self.table, ids, training=training, counts=self.cvm), labels)
+        is_frozen = [label in self.frozen_slots for label in labels]
+        learning, fixed = slots.pull_apart(self.table, ids, is_frozen, training, self.cvm)
+        return slots.join(self._train(learning, labels), fixed)
+
+    def _slot_labels(self, ids: Ids) -> Sequence[int] | None:
+        """The slot of all ids, or of each place along axis 1."""
+        return self.slot_labels
+
+    def _train(self, pulled: Pulled, labels: Sequence[int] | None) -> Pulled:
         return attach_gradient(
-            pull(self.table, ids, training=training, counts=self.cvm),
+            pulled,
             tf.convert_to_tensor(self.anchor),
             needs_clicks=self.cvm or self.table._settings.needs_clicks,
             loss_is_mean=self.loss_reduction == "mean",
             may_be_scaled=self.compute_dtype == "float16",
             add_loss=self.add_loss,
+            slots=() if labels is None else slots.of_keys(pulled, labels),
         )
 
 

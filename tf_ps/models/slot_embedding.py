@@ -1,5 +1,6 @@
 """All slots of an example, embedded straight into the tower's input."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -39,6 +40,11 @@ class SlotEmbedding(TableLayer):
             found = tf.cast(ids.row_lengths() if ragged else tf.shape(ids)[1], tf.int32)
             tf.debugging.assert_equal(found, slots, f"Every example must have {slots} slots.")
         return slots, len(shape) == 3
+
+    def _slot_labels(self, ids: Any) -> Sequence[int]:
+        return self.slot_labels or range(
+            1 if self._slots == 1 else ids.shape[1] or self._slots or 1
+        )
 
     @tf.autograph.experimental.do_not_convert
     def call(

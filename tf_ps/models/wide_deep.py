@@ -139,7 +139,7 @@ def _named(inputs: Any) -> Mapping[str, Any]:
         if len(values) > 2:
             raise ValueError(f"A tuple is (ids, dense). Give more inputs as a dict of {_INPUTS}.")
         return dict(zip(_INPUTS, values, strict=False))
-    if "ids" not in inputs or set(inputs) - {*_INPUTS, "show", "click"}:
+    if "ids" not in inputs or set(inputs) - {*_INPUTS, "show", "click", "text"}:
         raise ValueError(
             f"The inputs must be 'ids' and any of {_INPUTS[1:]}, not {sorted(inputs)}."
         )

@@ -20,6 +20,7 @@ class Contribution(NamedTuple):
     counts: tf.Tensor
     examples: tf.Tensor
     epoch: tf.Tensor
+    slots: Any = ()  # int32: one for each key, or none to leave the rows' slots as they are
 
 
 def count_keys(pulled: Pulled, show: Any, click: Any, strict: bool = True) -> tf.Tensor:

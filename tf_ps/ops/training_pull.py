@@ -27,6 +27,7 @@ def attach_gradient(
     loss_is_mean: bool,
     may_be_scaled: bool,
     add_loss: Callable[[tf.Tensor], None],
+    slots: Any = (),
 ) -> Pulled:
     """Makes the rows depend on `anchor`, a trainable scalar, so that every backward pass gets here.
 
@@ -58,7 +59,7 @@ def attach_gradient(
             )
         with on_cpu():
             d_rows = tf.convert_to_tensor(d_rows)
-            part = Contribution(pulled.keys, d_rows, counts, examples, pulled.epoch)
+            part = Contribution(pulled.keys, d_rows, counts, examples, pulled.epoch, slots)
             loss_scale = d_probe * replicas if probes else stated_scale
             if records and step_context.current() is given:
                 given.record(table, backward, part)

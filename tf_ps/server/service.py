@@ -10,6 +10,7 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server import streaming
 from tf_ps.server.hosted import Hosted
 from tf_ps.server.roots import Roots
+from tf_ps.server.taking import take_rows
 from tf_ps.settings.table_settings import TableSettings, check_name
 from tf_ps.storage import parts, records
 from tf_ps.storage.files import StorageOptions
@@ -138,6 +139,10 @@ class Service:
     def EraseRows(self, request: pb.EraseRowsRequest) -> pb.Count:
         native = self.hosted[request.table].native
         return pb.Count(count=native.erase(records.unpack_keys(request.keys)))
+
+    def TakeRows(self, request: pb.TakeRowsRequest) -> pb.Empty:
+        take_rows(self.hosted, request)
+        return pb.Empty()
 
     def BeginExport(self, request: pb.ExportRequest) -> pb.Empty:
         table = self.hosted[request.table]

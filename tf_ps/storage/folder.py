@@ -50,14 +50,17 @@ class Folder:
         return Manifest.decode(files.read(self.file(FILE_NAME), self.options), self.file(FILE_NAME))
 
     @contextmanager
-    def saving(self, table: str, kind: str, parent: str = "") -> Iterator[str]:
-        """Gives the new save's id. The block writes drafts, and ends with `commit`."""
+    def saving(self, table: str, kind: str, parent: str = "", save_id: str = "") -> Iterator[str]:
+        """Gives the new save's id. The block writes drafts, and ends with `commit`.
+
+        A chosen `save_id` is 16 hexadecimal digits, and not that of what the folder holds.
+        """
         if self._renames:
             self._filesystem.create_dir(self._inside)
         with self._lock():
             self._check_replaceable(table, kind, parent)
             try:
-                yield secrets.token_hex(8)
+                yield save_id or secrets.token_hex(8)
             finally:
                 self._delete_unlisted()
 

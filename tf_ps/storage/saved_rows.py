@@ -1,5 +1,6 @@
 """Questions about a saved table, answered from its files in bounded memory."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -40,16 +41,19 @@ class SavedRows:
             yield from parts.read(path, settings, False, options)
 
     def stats(self) -> dict[str, Any]:
-        totals = np.zeros(3)
+        totals, by_slot = np.zeros(3), Counter[int]()
         for block in self._blocks():
             full = (block["stage"] == records.STAGE_FULL).sum()
             totals += full, block["show"].sum(), block["click"].sum()
+            slots, rows = np.unique(block["slot"], return_counts=True)
+            by_slot.update(dict(zip(slots.tolist(), rows.tolist(), strict=True)))
         manifest = self.manifest
         return {
             "kind": manifest.kind,
             "created": manifest.created,
             "rows": manifest.rows,
             "full_rows": int(totals[0]),
+            "rows_by_slot": dict(sorted(by_slot.items())),
             "deletions": manifest.deletions.rows if manifest.deletions else 0,
             "file_bytes": sum(part.bytes for part in manifest.parts),
             "show": float(totals[1]),

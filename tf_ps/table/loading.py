@@ -1,5 +1,7 @@
 """Reads checkpoints and serving exports into a table. All is verified before a row changes."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from tf_ps.storage.folder import Folder
 from tf_ps.storage.manifest import File, Manifest
 from tf_ps.table import transfer
 from tf_ps.table.saving import parts_at_once, servers_reach
+from tf_ps.table.staging import staging
 
 RESTORE, MERGE = pb.WriteRowsRequest.RESTORE, pb.WriteRowsRequest.MERGE
 
@@ -28,23 +31,32 @@ def load(table: PlacedTable, folder: Folder, weights_only: bool) -> None:
         ending = {name: getattr(manifest, name) for name in ("step", "last_export", "last_applied")}
     with transfer.replacing_rows(table, **ending) as epoch:
         source.write_rows(epoch, RESTORE)
-        for server, keys in transfer.by_server(table, source.deletions, 8):
-            request = pb.WriteRowsRequest(
-                table=table.ref(server), epoch=epoch, pending_deletions=keys.tobytes()
-            )
-            table.connection.call(server, "WriteRows", request)
+        transfer.note_deletions(table, source.deletions, epoch)
 
 
-def apply(table: PlacedTable, folder: Folder) -> None:
+@contextmanager
+def applying(table: PlacedTable, folder: Folder, side_by_side: bool) -> Iterator[None]:
+    """Reads an export before the block, and shows it after. Nested, several show in a moment."""
     manifest = folder.manifest()
     if manifest.kind == "checkpoint":
         raise TableError(f"{folder.path} is a checkpoint, not a serving export. Use `load`.")
-    if manifest.kind != "delta":
+    is_delta = manifest.kind == "delta"
+    if is_delta:
+        _check_turn(table, folder, manifest)
+    elif not side_by_side:
         source = _Source(table, folder, manifest, with_state=False)
         with transfer.replacing_rows(table, last_applied=manifest.id) as epoch:
             source.write_rows(epoch, RESTORE)
+        yield
         return
+    source = _Source(table, folder, manifest, with_state=False)
+    with staging(table, manifest.id, replace=not is_delta) as (incoming, epoch):
+        source.write_rows(epoch, MERGE if is_delta else RESTORE, into=incoming)
+        transfer.note_deletions(incoming, source.deletions, epoch)
+        yield
 
+
+def _check_turn(table: PlacedTable, folder: Folder, manifest: Manifest) -> None:
     applied = {info.last_applied for info in table.describe()}
     # Both ids at once mean that applying this delta was cut short. Applying it again is harmless.
     if manifest.parent not in applied or applied - {manifest.parent, manifest.id}:
@@ -54,13 +66,6 @@ def apply(table: PlacedTable, folder: Folder) -> None:
             f"last took {state if any(applied) else 'no base'}. Apply the base and then every "
             "delta, once each and in order."
         )
-    source = _Source(table, folder, manifest, with_state=False)
-    epoch = table.transport.epoch
-    for server, keys in transfer.by_server(table, source.deletions, 8):
-        request = pb.EraseRowsRequest(table=table.ref(server), keys=keys.tobytes())
-        table.connection.call(server, "EraseRows", request)
-    source.write_rows(epoch, MERGE)
-    table.each("WriteRows", pb.WriteRowsRequest, epoch=epoch, mode=MERGE, applied=manifest.id)
 
 
 def load_paddle(table: PlacedTable, saved: paddle.SavedTable) -> None:
@@ -99,11 +104,11 @@ class _Source:
             files.verify(folder.file(file.name), file.bytes, file.sha256, folder.options)
             self.deletions = records.unpack_keys(files.read(folder.file(file.name), folder.options))
 
-    def write_rows(self, epoch: int, mode: Any) -> None:
-        table, with_state = self._table, self._with_state
+    def write_rows(self, epoch: int, mode: Any, into: PlacedTable | None = None) -> None:
+        table, with_state = into or self._table, self._with_state
 
         def write(read: tuple[File, int]) -> None:
-            request = self._request(*read, epoch=epoch, mode=mode)
+            request = self._request(table, *read, epoch=epoch, mode=mode)
             if self._on_servers:
                 table.connection.call(read[1], "LoadPart", request)
                 return
@@ -114,14 +119,16 @@ class _Source:
         in_parallel(write, self._reads, self._threads)
 
     def _verify(self, read: tuple[File, int]) -> None:
-        request = self._request(*read)
+        request = self._request(self._table, *read)
         if self._on_servers:
             self._table.connection.call(read[1], "VerifyPart", request)
         else:
             parts.verify(request.part, self._table.settings, self._with_state, self._folder.options)
 
-    def _request(self, file: File, server: int, **fields: Any) -> pb.PartRequest:
-        ref, path = self._table.ref(server), self._folder.file(file.name)
+    def _request(
+        self, table: PlacedTable, file: File, server: int, **fields: Any
+    ) -> pb.PartRequest:
+        ref, path = table.ref(server), self._folder.file(file.name)
         return pb.PartRequest(
             write=pb.WriteRowsRequest(table=ref, with_state=self._with_state, **fields),
             part=pb.Part(path=path, rows=file.rows, bytes=file.bytes, sha256=file.sha256),

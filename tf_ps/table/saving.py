@@ -42,8 +42,10 @@ def live_rows(min_score: float, max_unseen_days: int | None, **fields: Any) -> p
     )
 
 
-def save_checkpoint(table: PlacedTable, settings: TableSettings, folder: Folder) -> None:
-    with folder.saving(table.name, "checkpoint") as save_id:
+def save_checkpoint(
+    table: PlacedTable, settings: TableSettings, folder: Folder, chosen_id: str = ""
+) -> None:
+    with folder.saving(table.name, "checkpoint", save_id=chosen_id) as save_id:
         infos = table.describe()
         written, _ = _write_parts(table, folder, save_id, infos, pb.Selection())
         manifest = Manifest(
@@ -61,7 +63,11 @@ def save_checkpoint(table: PlacedTable, settings: TableSettings, folder: Folder)
 
 
 def publish(
-    table: PlacedTable, settings: TableSettings, folder: Folder, selection: pb.Selection
+    table: PlacedTable,
+    settings: TableSettings,
+    folder: Folder,
+    selection: pb.Selection,
+    chosen_id: str = "",
 ) -> None:
     """Writes a base or a delta, and only then lets the table note what serving has."""
     infos = table.describe()
@@ -69,7 +75,7 @@ def publish(
     parent = _common(info.last_export for info in infos) if kind == "delta" else ""
     if kind == "delta" and not parent:
         raise TableError(f"Table '{table.name}' has no base for a delta to follow. Save one first.")
-    with folder.saving(table.name, kind, parent) as save_id:
+    with folder.saving(table.name, kind, parent, chosen_id) as save_id:
         selection.export_id = save_id
         table.each("BeginExport", pb.ExportRequest, id=save_id)
         written, withdrawn = _write_parts(table, folder, save_id, infos, selection)

@@ -1,6 +1,7 @@
 """tf_ps.Table."""
 
 import os
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -128,9 +129,11 @@ class Table(ConfiguredTable):
     def stats(self) -> dict[str, Any]:
         """Sizes and totals. docs/tables.md explains each."""
         infos = self._placed.describe(with_totals=True)
+        by_slot = sum((Counter(dict(info.rows_by_slot)) for info in infos), Counter[int]())
         return {
             **{name: sum(getattr(i, name) for i in infos) for name in (*_SUMMED, "show", "click")},
             "rows_by_server": [info.rows for info in infos],
+            "rows_by_slot": dict(sorted(by_slot.items())),
             "steps": max(self._placed.transport.steps, *(info.step for info in infos)),
             "skipped_steps": self._handle.client.skipped_steps,
             "prefetch_hits": self._handle.client.prefetch_hits,
@@ -255,7 +258,12 @@ class Table(ConfiguredTable):
         count = integer("count", count, 1, 2**31)
         saving.save_hot(self._placed, self._refresh(), self._folder(path), count)
 
-    def apply(self, path: Path) -> None:
-        """Takes in a serving export. A base replaces the rows; a delta must be the next in line."""
-        loading.apply(self._placed, self._folder(path))
+    def apply(self, path: Path, *, side_by_side: bool = False) -> None:
+        """Takes in a serving export. A base replaces the rows; a delta must be the next in line.
+
+        Each server shows a delta at one stroke. Reads wait while a base loads, unless it is loaded
+        `side_by_side` with the old rows, which takes memory for both.
+        """
+        with loading.applying(self._placed, self._folder(path), side_by_side):
+            pass
         self._handle.client.forget_prefetched()

@@ -79,6 +79,15 @@ def write(table: PlacedTable, rows: Records, epoch: int, mode: Any, with_state: 
     in_parallel(send, chunks)
 
 
+def note_deletions(table: PlacedTable, keys: Keys, epoch: int) -> None:
+    """Adds to the keys that the table's next delta deletes."""
+    for server, chunk in by_server(table, keys, 8):
+        request = pb.WriteRowsRequest(
+            table=table.ref(server), epoch=epoch, pending_deletions=chunk.tobytes()
+        )
+        table.connection.call(server, "WriteRows", request)
+
+
 @contextmanager
 def replacing_rows(table: PlacedTable, **ending: Any) -> Iterator[int]:
     """Empties the table and gives its new epoch. Requests wait until the block has refilled it.
