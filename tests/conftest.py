@@ -9,6 +9,7 @@ import tf_ps
 from tf_ps.cluster.processes import ServerProcesses
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # several processes share a GPU
 os.environ.pop("TF_PS_SERVERS", None)
 
 settings.register_profile(

@@ -63,3 +63,20 @@ def test_saving_hooks_can_tell_their_file_and_their_caller(tmp_path):
     model.save_weights(paths[1])
     keras.models.load_model(paths[0], {"Spy": Spy}).load_weights(paths[0])
     assert seen == [*paths, True, False]
+
+
+def test_added_losses_masks_and_logits_are_found():
+    layer = keras.layers.Dense(1, "sigmoid", activity_regularizer="l2", kernel_regularizer="l2")
+    model = keras.Sequential([keras.layers.Masking(), layer])
+    notes = private_api.notes_on(model(tf.ones([1, 2, 1])))
+    assert sorted(notes) == ["_keras_logits", "_keras_mask"]
+    assert len(private_api.take_added_losses(model)) == len(model.losses) == 1
+
+
+def test_a_loss_is_computed_and_tracked():
+    model = keras.Sequential([keras.layers.Identity()])
+    model.compile(loss="mse")
+    loss = private_api.training_loss(model, None, tf.ones([1, 1]), tf.fill([1, 1], 3.0), None)
+    private_api.track_loss(model, loss, 1)
+    private_api.track_loss(model, 0.0, 3)
+    assert model.get_metrics_result() == {"loss": 1}

@@ -4,7 +4,7 @@ import pytest
 import tensorflow as tf
 
 import tf_ps
-from tests.support import column, run_python
+from tests.support import column
 from tf_ps.layers import SparseEmbedding
 from tf_ps.optimizers import SGD, Adagrad
 
@@ -157,28 +157,6 @@ def test_a_hand_written_step_with_two_losses_counts_its_ids_once():
     assert table.rows([1]).select(["show", "click", "weights"]).to_pylist() == [
         {"show": 3, "click": 2, "weights": [9]}
     ]
-
-
-def test_table_ops_stay_on_the_cpu_when_the_default_device_is_another():
-    done = run_python("""
-        import numpy as np, tensorflow as tf, tf_ps
-        cpu = tf.config.list_physical_devices("CPU")[0]
-        halves = [tf.config.LogicalDeviceConfiguration()] * 2
-        tf.config.set_logical_device_configuration(cpu, halves)
-        from tensorflow.python.eager import context
-        context.enable_run_metadata()
-        with tf.device("/CPU:1"):
-            model = tf_ps.models.WideDeep(tf_ps.Table("t", 4, wide=True), tower=[8], cvm=True)
-            model.compile("sgd", "binary_crossentropy")
-            model.train_on_batch(np.ones((4, 3), int), np.ones((4, 1)))
-        graphs = context.export_run_metadata().function_graphs
-        for node in (n for f in graphs for g in f.partition_graphs for n in g.node):
-            print(node.op, node.device[-5:])
-    """)
-    placed = {tuple(line.split()) for line in done.stdout.splitlines()}
-    ours = {(op, "CPU:0") for op in ("Pull", "CountKeys", "FillCvm", "FillCvmGrad", "Push")}
-    assert {(op[4:], device) for op, device in placed if op.startswith("TfPs")} == ours
-    assert {device for op, device in placed if "MatMul" in op} == {"CPU:1"}
 
 
 def test_a_step_around_a_tf_function_is_never_silently_ignored():

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_ps.layers.table_state import TableState
 from tf_ps.ops import frozen, private_api, slots, step_context
 from tf_ps.ops.ids import Ids, as_ids
+from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
 from tf_ps.ops.training_pull import attach_gradient
 from tf_ps.table.table import Table
@@ -28,14 +29,15 @@ class TableLayer(keras.Layer):
         self.supports_jit = False
         self.table_state = TableState.of(table)
         # Keras differentiates only towards weights, and the rows are not among them.
-        self.anchor = self.add_weight(
-            name="anchor",
-            shape=(),
-            initializer="zeros",
-            dtype="float32",
-            autocast=False,
-            trainable=not table.read_only,
-        )
+        with on_cpu():  # read from a GPU, it would make each pull wait for the tower
+            self.anchor = self.add_weight(
+                name="anchor",
+                shape=(),
+                initializer="zeros",
+                dtype="float32",
+                autocast=False,
+                trainable=not table.read_only,
+            )
 
     def build(self, ids_shape: Any = None) -> None:
         """There is nothing to size."""

@@ -40,6 +40,7 @@ class WideDeep(SplitModel):
         head: "sigmoid" gives `[batch, 1]`, and "softmax" gives `[batch, 2]`.
         features: A layer that makes the input above from the model's own, on the CPU.
         slots: Their number, if the ids' shape does not state it. With 1, `[batch, ids]` is pooled.
+        device: The tower's, such as "GPU:1". By default a GPU where there is one.
     """
 
     def __init__(
@@ -54,6 +55,7 @@ class WideDeep(SplitModel):
         head: str = "sigmoid",
         features: keras.Layer | None = None,
         slots: int | None = None,
+        device: str | None = None,
         **kwargs: Any,
     ) -> None:
         options = {"combiner": combiner, "wide_mode": wide_mode, "head": head}
@@ -75,6 +77,7 @@ class WideDeep(SplitModel):
         super().__init__(
             _Embed(deep, wide, features, name="embed"),
             _Tower(tower, wide_mode, head, name="tower", dtype=policy),
+            device=device,
             **kwargs,
         )
         self._options = {**options, "cvm": cvm, "slots": slots}

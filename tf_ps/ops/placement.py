@@ -1,5 +1,6 @@
 """Where the table's ops run, and in which order."""
 
+import contextlib
 import itertools
 import threading
 import weakref
@@ -16,6 +17,29 @@ _numbers = itertools.count()
 
 def on_cpu() -> Any:
     return tf.device("/CPU:0")
+
+
+def on(device: str | None) -> Any:
+    """None keeps the caller's device, where tf.device(None) would forget it."""
+    return contextlib.nullcontext() if device is None else tf.device(device)
+
+
+def find_device(name: str) -> str:
+    """ "/GPU:1" for "gpu:1" or "/device:GPU:1", and "/GPU:0" for "gpu"."""
+    present = [short_name(device.name) for device in tf.config.list_logical_devices()]
+    wanted = short_name(str(name))
+    if wanted not in present:
+        advice = ""
+        if wanted.startswith("/GPU") and not any(one.startswith("/GPU") for one in present):
+            advice = " A GPU needs its driver and `pip install 'tensorflow[and-cuda]'`."
+        listed = ", ".join(one[1:] for one in dict.fromkeys(present))
+        raise ValueError(f"There is no device {name!r}. TensorFlow sees {listed}.{advice}")
+    return wanted
+
+
+def short_name(device: str) -> str:
+    name = device.upper().rpartition("/")[2].removeprefix("DEVICE:")
+    return f"/{name}" if ":" in name else f"/{name}:0"
 
 
 def order_of(table: Table) -> tf.Tensor:

@@ -20,8 +20,12 @@ __all__ = [
     "functional_init_arguments",
     "in_symbolic_scope",
     "is_loading_a_model",
+    "notes_on",
     "outermost_layer",
+    "take_added_losses",
     "trace",
+    "track_loss",
+    "training_loss",
 ]
 
 
@@ -61,6 +65,28 @@ def file_being_saved() -> str:
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return model._flatten_layers()
+
+
+def take_added_losses(model: keras.Layer) -> list[Any]:
+    """Removes what `add_loss` was given, here and in the layers inside. Regularisers stay."""
+    losses = [loss for layer in all_layers(model) for loss in layer._get_own_losses()]
+    model._clear_losses()
+    return losses
+
+
+def training_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any) -> Any:
+    """`compute_loss`, whether or not a subclass's takes `training`."""
+    return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weight, training=True)
+
+
+def track_loss(model: keras.Model, loss: Any, examples: Any) -> None:
+    model._loss_tracker.update_state(loss, sample_weight=examples)
+
+
+def notes_on(tensor: Any) -> dict[str, Any]:
+    """The mask and the logits that Keras hangs on a tensor, and that any copy of it lacks."""
+    notes = {name: getattr(tensor, name, None) for name in ("_keras_mask", "_keras_logits")}
+    return {name: note for name, note in notes.items() if note is not None}
 
 
 def trace(*, through_control_flow: bool = False) -> Any:

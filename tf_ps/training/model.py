@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import private_api, step_context
 from tf_ps.ops.ids import size_of_axis
+from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.training_pull import scales_loss
 from tf_ps.table.table import Table
 from tf_ps.training import signatures
@@ -86,22 +87,26 @@ class Model(keras.Model):
     def train_step(self, data: Any) -> Any:
         if step_context.current() is not None:
             return super().train_step(data)
-        x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
-        click = _choose("click", self._click_source, x, y, weight)
-        first = next(value for value in keras.tree.flatten(x) if value is not None)
-        step = step_context.Step(
-            show=_choose("show", self._show_source, x, y, weight),
-            click=self._click_from_label(y) if click is None else click,
-            loss_scale=self._loss_scale(),
-            examples=size_of_axis(first, 0),
-            click_is_guess=click is None,
-        )
+        step = self._new_step(data, self._loss_scale())
         with step_context.entered(step):
             logs = super().train_step(data)
             if step.loss_scale is not None:
                 # The scale falls exactly when the optimiser has skipped the step.
                 step.is_finite = self._loss_scale() >= step.loss_scale
         return logs
+
+    def _new_step(self, data: Any, loss_scale: Any) -> step_context.Step:
+        x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
+        first = next(value for value in keras.tree.flatten(x) if value is not None)
+        with on_cpu():
+            click = _choose("click", self._click_source, x, y, weight)
+            return step_context.Step(
+                show=_choose("show", self._show_source, x, y, weight),
+                click=self._click_from_label(y) if click is None else click,
+                loss_scale=loss_scale,
+                examples=size_of_axis(first, 0),
+                click_is_guess=click is None,
+            )
 
     def _loss_scale(self) -> Any:
         return self.optimizer.scale_loss(tf.ones([])) if scales_loss(self.optimizer) else None

@@ -6,25 +6,60 @@ import keras
 import tensorflow as tf
 
 from tf_ps.layers.table_layer import table_layers
-from tf_ps.ops.placement import on_cpu
+from tf_ps.ops import private_api
+from tf_ps.ops.placement import find_device, on, on_cpu, short_name
+from tf_ps.training import halves
+from tf_ps.training.compiled_tower import CompiledTower
 from tf_ps.training.model import Model
 
 
+class _StepInHalves(keras.Model):
+    """Takes the place of Keras' step, below tf_ps.Model's."""
+
+    def train_step(self, data: Any) -> Any:
+        if type(self).call is SplitModel.call:
+            return halves.train_step(self, data)
+        with on(self.tower_device):
+            return super().train_step(data)
+
+
 @keras.saving.register_keras_serializable("tf_ps")
-class SplitModel(Model):
+class SplitModel(Model, _StepInHalves):
     """`tower(embed(inputs))`.
 
+    `compile(jit_compile=True)` has XLA compile the tower alone, for training.
+
     Args:
-        embed: A layer or model from the inputs to dense activations. It runs on the CPU.
-        tower: A layer or model from those to the outputs, without tables. It runs on TensorFlow's
-            default device, and can be exported alone.
+        embed: A layer or model from the inputs to dense activations. It runs on the CPU, forward
+            and backward.
+        tower: A layer or model from those to the outputs, without tables. It can be exported alone.
+        device: The tower's, such as "GPU:1". By default TensorFlow's: a GPU where there is one. It
+            is not saved with the model.
     """
 
-    def __init__(self, embed: keras.Layer, tower: keras.Layer, **kwargs: Any) -> None:
+    def __init__(
+        self, embed: keras.Layer, tower: keras.Layer, *, device: str | None = None, **kwargs: Any
+    ) -> None:
         super().__init__(**kwargs)
         if table_layers(tower):
             raise ValueError(f"The tower '{tower.name}' has a table in it. Move that to `embed`.")
         self.embed, self.tower = embed, tower
+        self._tower_device = None if device is None else _device_for(tower, device)
+        self._compiled_tower: CompiledTower | None = None
+
+    @property
+    def tower_device(self) -> str | None:
+        """The device that was named for the tower, as tf.device takes it."""
+        return self._tower_device
+
+    @property
+    def jit_compile(self) -> bool:
+        """Keras asks, to compile the whole step."""
+        return False
+
+    @jit_compile.setter
+    def jit_compile(self, wanted: bool) -> None:
+        self._compiled_tower = CompiledTower.of(self.tower) if wanted else None
 
     def build(self, input_shape: Any) -> None:
         """The halves size themselves when they are called: shapes alone would lose the dtypes."""
@@ -33,6 +68,15 @@ class SplitModel(Model):
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         with on_cpu():
             activations = self.embed(inputs, training=training)
+        if halves.stops_at_the_cut(self):
+            return activations
+        with on(self.tower_device):
+            return self._call_tower(activations, training)
+
+    def _call_tower(self, activations: Any, training: bool | None) -> Any:
+        # Only in training, so that an export needs no XLA where it is served.
+        if training and self._compiled_tower and private_api.trace() is not None:
+            return self._compiled_tower(activations)
         return self.tower(activations, training=training)
 
     def get_config(self) -> dict[str, Any]:
@@ -50,3 +94,16 @@ class SplitModel(Model):
             for name in ("embed", "tower")
         }
         return cls(**{**config, **halves})
+
+
+def _device_for(tower: keras.Layer, name: str) -> str:
+    device = find_device(name)
+    if tf.distribute.has_strategy():
+        raise ValueError("A tf.distribute strategy places the tower itself. Leave `device` out.")
+    for weight in tower.weights:
+        if (found := short_name(weight.value.device)) != device:
+            raise ValueError(
+                f"The tower is to run on {device[1:]}, but its weight '{weight.path}' was made on "
+                f'{found[1:]}. Make the tower within `with tf.device("{device}")`.'
+            )
+    return device

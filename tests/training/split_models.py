@@ -1,0 +1,68 @@
+"""Models with a cut that lean on what Keras keeps beside a layer's outputs, and their twins."""
+
+import keras
+import numpy as np
+
+import tf_ps
+from tests.support import column
+from tf_ps.layers import SparseEmbedding
+
+KEYS = np.arange(1, 60)
+
+
+class Uncut(tf_ps.Model):
+    """The same halves under Keras' own step."""
+
+    def __init__(self, embed, tower, **kwargs):
+        super().__init__(**kwargs)
+        self.embed, self.tower = embed, tower
+
+    def call(self, inputs, training=None):
+        return self.tower(self.embed(inputs, training=training), training=training)
+
+
+def awkward(kind=tf_ps.SplitModel, name="t", embed_weights=True, random=True):
+    """A mask, added losses and dropout on both sides, and a sigmoid that is saturated."""
+    keras.utils.set_random_seed(0)
+    layers = keras.layers
+    table = tf_ps.Table(name, 4, initializer=keras.initializers.RandomNormal(stddev=0.5))
+    embed = [SparseEmbedding(table, cvm=True, activity_regularizer=keras.regularizers.L2(1e-2))]
+    embed += [layers.Dropout(0.25, seed=1)]
+    embed += [layers.Dense(5, "tanh", kernel_regularizer="l2")] * embed_weights
+    tower = [layers.GlobalAveragePooling1D()]
+    tower += [layers.Dense(6, "tanh", activity_regularizer="l1", kernel_regularizer="l2")]
+    tower += [layers.BatchNormalization(), layers.Dropout(0.25, seed=2)] * random
+    tower += [layers.Dense(1, "sigmoid", bias_initializer=keras.initializers.Constant(20))]
+    halves = keras.Sequential([keras.Input((3,), dtype="int64"), *embed]), keras.Sequential(tower)
+    return kind(*halves)
+
+
+def wide_deep(name="t", **options):
+    keras.utils.set_random_seed(0)
+    table = tf_ps.Table(name, 4, wide=True)
+    return tf_ps.models.WideDeep(table, **{"tower": [8], "cvm": True, **options})
+
+
+def clicks(examples=50):
+    random = np.random.default_rng(0)
+    ids = random.integers(1, 60, (examples, 3))
+    ids[::3, 2] = 0
+    return ids, (ids[:, :1] % 2).astype("float32")
+
+
+def outcome(model, history=None):
+    """All that training changes."""
+    table = model.tables[0]
+    weights = [w for w in model.weights if w.name != "rows"] + model.optimizer.variables
+    return {
+        "weights": np.concatenate([np.ravel(weight) for weight in weights]),
+        "rows": table.lookup(KEYS),
+        "counts": [sorted(column(table, name).items()) for name in ("show", "click")],
+        **(history.history if history else {}),
+    }
+
+
+def assert_same(found, expected, tolerance=1e-5):
+    assert list(found) == list(expected)
+    for name, value in expected.items():
+        np.testing.assert_allclose(found[name], value, tolerance, tolerance, err_msg=name)

@@ -1,0 +1,44 @@
+"""XLA for the tower alone."""
+
+import warnings
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_ps.ops import private_api
+from tf_ps.training.crossing import Crossing
+
+
+class CompiledTower:
+    """Calls a tower in training, as one XLA program forward and one backward."""
+
+    def __init__(self, tower: keras.Layer) -> None:
+        self._tower = tower
+
+    @classmethod
+    def of(cls, tower: keras.Layer) -> "CompiledTower | None":
+        """As Keras does, warns and goes on without XLA where it cannot be had."""
+        obstacles = [
+            f"its layer '{layer.name}' does not support it"
+            for layer in private_api.all_layers(tower)
+            if not layer.supports_jit
+        ]
+        if tf.distribute.get_strategy().num_replicas_in_sync > 1:
+            obstacles.append("the strategy has several replicas")
+        if not obstacles:
+            return cls(tower)
+        warnings.warn(
+            f"Model doesn't support `jit_compile=True`, even for the tower: {obstacles[0]}.",
+            stacklevel=2,
+        )
+        return None
+
+    def __call__(self, activations: Any) -> Any:
+        def call(given: Crossing) -> Crossing:
+            # Without its logits, a loss would lose the gradient of a saturated sigmoid.
+            return Crossing.of(self._tower(given.unpack(), training=True), self._tower)
+
+        # A new function for each trace of the step, which may follow a change to the layers.
+        compiled = tf.function(call, jit_compile=True, autograph=False)
+        return compiled(Crossing.of(activations)).unpack(self._tower)

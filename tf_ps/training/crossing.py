@@ -1,0 +1,43 @@
+"""What passes from one graph or device to another, at a model's cut."""
+
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_ps.ops import private_api
+
+
+class Crossing(NamedTuple):
+    """A layer's outputs, with all that Keras keeps beside them, as a plain nest of tensors."""
+
+    outputs: Any
+    notes: list[dict[str, Any]]  # for each output: its mask, and its logits
+    losses: list[tf.Tensor]  # that were added in the call
+
+    @classmethod
+    def of(cls, outputs: Any, layer: keras.Layer | None = None) -> "Crossing":
+        """Takes the added losses away from `layer`."""
+        notes = [private_api.notes_on(one) for one in tf.nest.flatten(outputs)]
+        return cls(outputs, notes, private_api.take_added_losses(layer) if layer else [])
+
+    def unpack(self, layer: keras.Layer | None = None) -> Any:
+        """The outputs, as they were. The losses are added to `layer`."""
+        for output, notes in zip(tf.nest.flatten(self.outputs), self.notes, strict=True):
+            for name, note in notes.items():
+                setattr(output, name, note)
+        if layer is not None:
+            layer.add_loss(self.losses)
+        return self.outputs
+
+    def floats(self) -> list[tf.Tensor]:
+        """The tensors that can have a gradient."""
+        tensors = tf.nest.flatten(self, expand_composites=True)
+        return [one for one in tensors if one is not None and one.dtype.is_floating]
+
+
+def copied(nest: Any, name: str | None = None) -> Any:
+    """On the present device. Each tensor is a new one, even if it occurs twice."""
+    return tf.nest.map_structure(
+        lambda one: None if one is None else tf.identity(one, name), nest, expand_composites=True
+    )
