@@ -9,7 +9,7 @@ import warnings
 import click
 
 import tf_ps
-from tf_ps.cli import inspect, predict, server, tables, train
+from tf_ps.cli import inspect, launch, predict, server, tables, train
 from tf_ps.cli.tensorflow_output import message_of
 
 
@@ -26,6 +26,8 @@ for command in (
     predict.export,
     inspect.inspect,
     server.server,
+    launch.launch,
+    launch.worker,
     tables.tables,
 ):
     commands.add_command(command)

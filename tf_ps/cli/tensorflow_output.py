@@ -11,8 +11,11 @@ import click
 from tf_ps.errors import TableError
 
 
-def import_tensorflow() -> None:
-    """Imports it without its start-up messages, unless TF_CPP_MIN_LOG_LEVEL asks for them."""
+def import_tensorflow(devices: bool = True) -> None:
+    """Imports it without its start-up messages, unless TF_CPP_MIN_LOG_LEVEL asks for them.
+
+    Without `devices` they are not set up, which leaves that to a strategy.
+    """
     quiet = "TF_CPP_MIN_LOG_LEVEL" not in os.environ
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
@@ -22,7 +25,8 @@ def import_tensorflow() -> None:
         try:
             if quiet:
                 os.dup2(held.fileno(), 2)
-            importlib.import_module("tensorflow").config.list_logical_devices()
+            config = importlib.import_module("tensorflow").config
+            (config.list_logical_devices if devices else config.list_physical_devices)()
             importlib.import_module("tf_ps.ops")
         except ImportError as error:
             raise click.ClickException(f"This command needs TensorFlow: {error}") from None

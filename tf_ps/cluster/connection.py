@@ -53,6 +53,10 @@ class Connection(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    @abstractmethod
+    def flush(self) -> None:
+        """Waits for this process's pushes to all tables, and raises if one failed."""
+
     def each(self, method: str, request: Callable[[int], Any]) -> list[Any]:
         """Calls all servers at once."""
         return in_parallel(lambda i: self.call(i, method, request(i)), range(self.servers))

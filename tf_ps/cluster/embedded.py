@@ -42,6 +42,9 @@ class EmbeddedConnection(Connection):
     def after_flush(self, table: PlacedTable) -> None:
         self._service.hosted[table.ref(0)].report_evictions()
 
-    def close(self) -> None:
+    def flush(self) -> None:
         for table in self.tables():
             table.flush()
+
+    def close(self) -> None:
+        self.flush()

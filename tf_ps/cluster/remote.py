@@ -86,6 +86,10 @@ class RemoteConnection(Connection):
         with self._lock:
             self._placed.pop(table.id, None)
 
+    def flush(self) -> None:
+        for table in list(self._placed.values()):
+            table.flush()
+
     def close(self) -> None:
         """Waits for the queued pushes, and raises if one failed."""
         if self._closed or self._process != os.getpid():

@@ -156,10 +156,10 @@ class Meeting:
     async def Await(self, request: pb.AwaitRequest) -> pb.AwaitResponse:
         member, keys = request.member, list(request.keys)
         job = self._seat_of(member)[0] if member.instance else self._jobs.get(member.job) or _Job(0)
-        if request.seconds > 0 and member.instance:
+        if request.rests:
             job.stop_clocks(member.index)  # or it and a worker that it awaits would wait for ever
-            seconds = min(request.seconds, LONGEST_WAIT)
-            await job.wait_until(lambda: all(key in job.values for key in keys), seconds)
+        seconds = min(request.seconds, LONGEST_WAIT)
+        await job.wait_until(lambda: all(key in job.values for key in keys), seconds)
         missing = [key for key in keys if key not in job.values]
         sent = keys if request.partial or not missing else []
         values = {key: job.values[key] for key in sent if key in job.values}

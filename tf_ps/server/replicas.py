@@ -39,6 +39,8 @@ class Replicas:
             )
         step = self._open((table_id, group), number, size, name)
         mine = step.pieces.setdefault(rank, [])
+        if piece == 0 and rank not in step.whole:
+            mine.clear()
         if piece != len(mine) or rank in step.whole:
             raise TableError(
                 f"Worker {rank}'s part of step {number} of '{name}' came twice, or without its "
@@ -67,7 +69,8 @@ class Replicas:
 
     def _open(self, key: tuple[int, int], number: int, size: int, name: str) -> _Step:
         step = self._steps.get(key)
-        if step is None or step.number < number:  # what is left of an earlier one was given up
+        # If no one is waiting for it, what is left of another step was given up.
+        if step is None or (not step.whole and (step.number, step.size) != (number, size)):
             if step is None and len(self._steps) >= _MAX_OPEN_STEPS:
                 del self._steps[next(iter(self._steps))]
             step = self._steps[key] = _Step(number, size)

@@ -1,0 +1,79 @@
+"""Runs scripts as the processes of real jobs."""
+
+import functools
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+TF_PS = [sys.executable, "-m", "tf_ps"]
+
+
+@functools.cache
+def own_network():
+    """TensorFlow, Ray and MPI listen on every interface, so they get a network with loopback only.
+
+    Where the system grants no namespace, they still talk over loopback.
+    """
+    prefix = [
+        "unshare",
+        "--map-root-user",
+        "--net",
+        "sh",
+        "-c",
+        'ip link set lo up && exec "$@"',
+        "-",
+    ]
+    try:
+        works = subprocess.run([*prefix, "true"], capture_output=True).returncode == 0
+    except FileNotFoundError:
+        works = False
+    return prefix if works else []
+
+
+def script(folder, code, name="job.py"):
+    path = Path(folder, name)
+    path.write_text(textwrap.dedent(code))
+    return [sys.executable, str(path)]
+
+
+def run(command, check=True, env=None, timeout=500, **options):
+    done = subprocess.run(
+        [*own_network(), *map(str, command)],
+        capture_output=True,
+        text=True,
+        timeout=timeout,
+        env={**os.environ, **(env or {})},
+        **options,
+    )
+    assert not check or done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done
+
+
+def launch(folder, code, *flags, **options):
+    return run([*TF_PS, "launch", *flags, "--", *script(folder, code)], cwd=folder, **options)
+
+
+def free_addresses(count):
+    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
+    addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
+    for each in sockets:
+        each.close()
+    return addresses
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False

@@ -1,0 +1,109 @@
+"""tf_ps.distribute.join."""
+
+import atexit
+import ipaddress
+import os
+import sys
+import time
+from collections.abc import Sequence
+from typing import NoReturn
+
+from tf_ps.cluster.attendance import Attendance
+from tf_ps.cluster.cluster import Cluster, connect
+from tf_ps.cluster.job import DEFAULT_TIMEOUT, Job, current_job, make_current
+from tf_ps.distribute import roles
+from tf_ps.distribute.roles import Role
+from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.settings.checks import number
+
+
+def join(
+    role: str | None = None,
+    *,
+    index: int | None = None,
+    workers: int | None = None,
+    servers: str | Sequence[str] | None = None,
+    heter_workers: int = 0,
+    name: str = "",
+    timeout: float = DEFAULT_TIMEOUT,
+    server_options: Sequence[str] = (),
+) -> Job:
+    """Takes this process's place in its job, and makes the job's servers the default for tables.
+
+    Without arguments, the place comes from `tf-ps launch`, TF_CONFIG, PaddlePaddle's variables or
+    the MPI rank, whichever is set. With none of them the job is this process alone. On a server
+    this never returns: the process serves until the workers have finished, and exits.
+
+    Args:
+        role: "server", "chief", "worker" or "heter". The chief is worker 0.
+        servers: Their addresses, in the same order for all.
+        name: Keeps apart jobs that run at the same time on the same servers.
+        timeout: The seconds to wait for the servers to start, and by default at a barrier.
+        server_options: Flags of `tf-ps server`, for a process that turns out to be one.
+    """
+    timeout = number("timeout", timeout, 0, open_="(")
+    if current_job()._attendance is not None:
+        raise TableError(f"This process has joined a job already: {current_job()}.")
+    if role is not None:
+        servers = servers or os.environ.get("TF_PS_SERVERS") or None
+        place: Role | None = roles.explicit(role, index, workers, servers, heter_workers)
+    elif (index, workers, servers, heter_workers) != (None, None, None, 0):
+        raise ValueError("`index`, `workers`, `servers` and `heter_workers` need a `role` too.")
+    else:
+        place = roles.from_environment(os.environ)
+    if place is None:
+        return make_current(Job(timeout=timeout))
+    if place.kind == "server":
+        _become_server(place.servers[place.index], server_options)
+
+    cluster = _await_servers(place.servers, timeout)
+    try:
+        if place.kind == "tensorflow":
+            from tf_ps.distribute.strategies import serve_tensorflow
+
+            serve_tensorflow(cluster, name)
+            sys.exit(0)
+        attendance = None
+        if place.kind != "evaluator":
+            seat = place.index + (place.workers if place.kind == "heter" else 0)
+            seats = place.workers + place.heter_workers
+            attendance = Attendance(
+                cluster._connection, place.run or name, seat, seats, unique=bool(place.run)
+            )
+    except BaseException:
+        cluster.close()
+        raise
+    counts = place.index, place.workers, place.heter_workers
+    job = Job(place.kind, *counts, cluster=cluster, attendance=attendance, timeout=timeout)
+    atexit.register(lambda: job.close(failed=hasattr(sys, "last_value")))
+    return make_current(job)
+
+
+def _await_servers(addresses: Sequence[str], timeout: float) -> Cluster:
+    deadline = time.monotonic() + timeout
+    while True:
+        try:
+            return connect(addresses)
+        except ServerUnavailableError:
+            if time.monotonic() > deadline:
+                raise
+
+
+def _become_server(address: str, options: Sequence[str]) -> NoReturn:
+    """In a fresh image, which gives back the memory of whatever the script has imported."""
+    if isinstance(options, str):
+        raise TypeError(f"`server_options` must be a list of flags, but is the text {options!r}.")
+    host, _, port = address.rpartition(":")
+    # The others' name for this machine may be a service's, which cannot be bound here.
+    listen = address if _is_loopback(host) else f"0.0.0.0:{port}"
+    sys.stdout.flush()
+    sys.stderr.flush()
+    flags = [f"--listen={listen}", "--exit-after-job", *options]
+    os.execv(sys.executable, [sys.executable, "-m", "tf_ps", "server", *flags])
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host in ("", "localhost")
