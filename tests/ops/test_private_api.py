@@ -19,6 +19,9 @@ def test_the_outermost_layer_and_the_symbolic_scope_are_visible_from_a_call():
     assert seen[0][1]
     model(tf.ones([1, 1]))
     assert seen[-1] == (model, False)
+    with private_api.as_outermost(model):
+        spy(tf.ones([1, 1]))
+    assert seen[-1] == (model, False)
     assert private_api.outermost_layer() is None
     assert spy in private_api.all_layers(model)
 

@@ -2,6 +2,8 @@
 
 import sys
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import keras
@@ -16,6 +18,7 @@ __all__ = [
     "Functional",
     "WatchesSavedModel",
     "all_layers",
+    "as_outermost",
     "file_being_saved",
     "functional_init_arguments",
     "in_symbolic_scope",
@@ -45,6 +48,16 @@ def outermost_layer() -> keras.Layer | None:
     """The layer or model whose call is under way in this thread."""
     context = global_state.get_global_attribute("current_call_ctx")
     return None if context is None else context.entry_layer
+
+
+@contextmanager
+def as_outermost(model: keras.Layer) -> Iterator[None]:
+    """Calls within count as made by the model's own. As there, its added losses start afresh."""
+    model._get_call_context()
+    try:
+        yield
+    finally:
+        model._maybe_reset_call_context()
 
 
 def _keras_saving_frames() -> list[Any]:

@@ -80,7 +80,8 @@ def tower_pass(
     crossing = copied(crossing)
     with tf.GradientTape() as tape:
         tape.watch(floats := crossing.floats())
-        predictions = model._call_tower(crossing.unpack(model), True)
+        with private_api.as_outermost(model):
+            predictions = model._call_tower(crossing.unpack(model), True)
         loss = weigh(private_api.training_loss(model, batch.x, batch.y, predictions, batch.weight))
         scaled = model.optimizer.scale_loss(loss)
     d_floats, d_weights = tape.gradient(scaled, (floats, model.trainable_weights))
