@@ -93,4 +93,6 @@ def push_all(
 
 
 def is_finite(gradients: tf.Tensor) -> tf.Tensor:
-    return tf.reduce_max(tf.abs(tf.where(tf.math.is_nan(gradients), 1e30, gradients))) <= 1e18
+    # Reductions make no copy of the gradients, and on the CPU they pass a NaN on.
+    with on_cpu():
+        return (tf.reduce_max(gradients) <= 1e18) & (tf.reduce_min(gradients) >= -1e18)
