@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tf_ps.training.exporting import export
     from tf_ps.training.model import Model
     from tf_ps.training.split_model import SplitModel
+    from tf_ps.vectors.word_vectors import WordVectors
 
 __version__ = "0.1.0"
 __all__ = [
@@ -33,6 +34,7 @@ __all__ = [
     "SplitModel",
     "Table",
     "TableError",
+    "WordVectors",
     "admission",
     "connect",
     "data",
@@ -56,6 +58,7 @@ _HOMES = {
     "Snapshots": "settings.snapshots",
     "SplitModel": "training.split_model",
     "Table": "table.table",
+    "WordVectors": "vectors.word_vectors",
     "export": "training.exporting",
     "step": "ops.step_context",
 }

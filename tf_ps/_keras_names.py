@@ -15,7 +15,11 @@ from typing import Any
 HOMES = {
     "FeatureKeys": "tf_ps.layers",
     "Functional": "tf_ps.training.model",
+    "HierarchicalSigmoid": "tf_ps.layers",
+    "NegativeSampling": "tf_ps.layers",
+    "NoiseContrastive": "tf_ps.layers",
     "NumericFeatures": "tf_ps.data",
+    "SkipGram": "tf_ps.models",
     "SparseEmbedding": "tf_ps.layers",
     "SplitModel": "tf_ps.training.split_model",
     "WideDeep": "tf_ps.models",

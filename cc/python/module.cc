@@ -51,6 +51,7 @@ NB_MODULE(_native, module) {
       WithoutGil());
   BindTable(module);
   BindClient(module);
+  BindWords(module);
 }
 
 }  // namespace tf_ps::python

@@ -22,7 +22,16 @@ def test_the_softmax_example_learns_with_each_initialiser():
 
 
 @pytest.mark.parametrize(
-    "module", ["table.table", "layers.sparse_embedding", "layers.feature_keys"]
+    "module",
+    [
+        "table.table",
+        "layers.sparse_embedding",
+        "layers.feature_keys",
+        "layers.negative_sampling",
+        "layers.hierarchical_sigmoid",
+        "data.vocabulary",
+        "vectors.word_vectors",
+    ],
 )
 def test_docstring_examples_hold(module):
     result = doctest.testmod(importlib.import_module(f"tf_ps.{module}"))

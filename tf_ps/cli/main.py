@@ -9,7 +9,7 @@ import warnings
 import click
 
 import tf_ps
-from tf_ps.cli import inspect, launch, predict, server, tables, train
+from tf_ps.cli import inspect, launch, predict, server, tables, train, vectors, word2vec
 from tf_ps.cli.tensorflow_output import message_of
 
 
@@ -29,6 +29,8 @@ for command in (
     launch.launch,
     launch.worker,
     tables.tables,
+    word2vec.word2vec,
+    vectors.vectors,
 ):
     commands.add_command(command)
 

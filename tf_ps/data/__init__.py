@@ -8,7 +8,9 @@ from tf_ps.data.numeric_features import NumericFeatures
 from tf_ps.data.prefetch import prefetch_rows
 from tf_ps.data.progress import Progress
 from tf_ps.data.reader import read
+from tf_ps.data.skip_grams import SkipGrams
 from tf_ps.data.time_splits import time_folders, wait_for_marker
+from tf_ps.data.vocabulary import Vocabulary
 
 __all__ = [
     "Column",
@@ -16,6 +18,8 @@ __all__ = [
     "Layout",
     "NumericFeatures",
     "Progress",
+    "SkipGrams",
+    "Vocabulary",
     "detect",
     "error_message",
     "prefetch_rows",
