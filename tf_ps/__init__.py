@@ -10,7 +10,7 @@ from tf_ps import _keras_names
 from tf_ps.errors import ServerUnavailableError, TableError
 
 if TYPE_CHECKING:
-    from tf_ps import admission, data, distribute, layers, models, ops, optimizers
+    from tf_ps import admission, callbacks, data, distribute, layers, models, ops, optimizers
     from tf_ps.cluster.cluster import Cluster, connect, embedded, local_cluster
     from tf_ps.ops.step_context import step
     from tf_ps.settings.retention import Retention, Score
@@ -36,6 +36,7 @@ __all__ = [
     "TableError",
     "WordVectors",
     "admission",
+    "callbacks",
     "connect",
     "data",
     "distribute",

@@ -83,3 +83,14 @@ def test_a_loss_is_computed_and_tracked():
     private_api.track_loss(model, loss, 1)
     private_api.track_loss(model, 0.0, 3)
     assert model.get_metrics_result() == {"loss": 1}
+
+
+def test_layers_can_be_frozen_for_a_while_and_xla_switched_off():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
+    model.compile("sgd", "mse", jit_compile=True)
+    model.layers[0].beta.trainable = False
+    with private_api.not_trainable(model.layers):
+        assert not model.trainable_weights and not model.layers[0].trainable
+    assert [weight.name for weight in model.trainable_weights] == ["gamma"]
+    vars(model)[private_api.JIT_FLAG] = False
+    assert not model.jit_compile

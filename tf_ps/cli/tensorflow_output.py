@@ -44,4 +44,8 @@ def message_of(error: Exception) -> str | None:
         # Before it comes the stack of the op's definition, and after it the op's name.
         last = re.search(r"([^\n]+)\n\s*\[\[", error.message)
         return error_message(error) or (last[1] if last else error.message).strip()
-    return str(error) if isinstance(error, ValueError | OSError | TableError) else None
+    return (
+        str(error)
+        if isinstance(error, ValueError | OSError | TableError | FloatingPointError)
+        else None
+    )

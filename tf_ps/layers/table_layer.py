@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_ps.layers.table_state import TableState
 from tf_ps.ops import frozen, private_api, slots, step_context
-from tf_ps.ops.ids import Ids, as_ids
+from tf_ps.ops.ids import as_ids
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
 from tf_ps.ops.training_pull import attach_gradient
@@ -24,6 +24,7 @@ class TableLayer(keras.Layer):
         if loss_reduction not in ("mean", "sum"):
             raise ValueError(f'`loss_reduction` must be "mean" or "sum", not {loss_reduction!r}.')
         self.table, self.cvm, self.loss_reduction = table, cvm, loss_reduction
+        # The slot of all ids, or of each place along axis 1.
         self.slot_labels: Sequence[int] | None = None
         self.frozen_slots: frozenset[int] = frozenset()
         self.supports_jit = False
@@ -49,17 +50,12 @@ class TableLayer(keras.Layer):
         if training is False or not self.trainable or self.table.read_only:
             return pull(self.table, ids, training=False, counts=self.cvm)
         training = bool(training) or step_context.current() is not None
-        ids = as_ids(ids)
-        labels = self._slot_labels(ids)
+        labels = self.slot_labels
         if labels is None or self.frozen_slots.isdisjoint(labels):
             return self._train(pull(self.table, ids, training=training, counts=self.cvm), labels)
         is_frozen = [label in self.frozen_slots for label in labels]
-        learning, fixed = slots.pull_apart(self.table, ids, is_frozen, training, self.cvm)
+        learning, fixed = slots.pull_apart(self.table, as_ids(ids), is_frozen, training, self.cvm)
         return slots.join(self._train(learning, labels), fixed)
-
-    def _slot_labels(self, ids: Ids) -> Sequence[int] | None:
-        """The slot of all ids, or of each place along axis 1."""
-        return self.slot_labels
 
     def _train(self, pulled: Pulled, labels: Sequence[int] | None) -> Pulled:
         return attach_gradient(
@@ -75,3 +71,11 @@ class TableLayer(keras.Layer):
 
 def table_layers(model: keras.Layer) -> list[TableLayer]:
     return [layer for layer in private_api.all_layers(model) if isinstance(layer, TableLayer)]
+
+
+def dense_variables(model: keras.Layer, seeds: bool = True) -> list[Any]:
+    """Weights and random seeds in a fixed order, without those that only stand for a table."""
+    layers = table_layers(model)
+    stand_ins = {id(each) for one in layers for each in (one.anchor, one.table_state.stand_in)}
+    wanted = {id(each) for each in (model.variables if seeds else model.weights)} - stand_ins
+    return [each for each in model.variables if id(each) in wanted]

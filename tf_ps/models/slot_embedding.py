@@ -1,6 +1,5 @@
 """All slots of an example, embedded straight into the tower's input."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -41,17 +40,13 @@ class SlotEmbedding(TableLayer):
             tf.debugging.assert_equal(found, slots, f"Every example must have {slots} slots.")
         return slots, len(shape) == 3
 
-    def _slot_labels(self, ids: Any) -> Sequence[int]:
-        return self.slot_labels or range(
-            1 if self._slots == 1 else ids.shape[1] or self._slots or 1
-        )
-
     @tf.autograph.experimental.do_not_convert
     def call(
         self, ids: Any, weights: Any = None, dense: Any = None, training: bool | None = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
         with on_cpu():
             slots, pooled = self._slots_of(ids)
+            self.slot_labels = self.slot_labels or range(slots)
             extra = None if dense is None else tf.cast(dense, tf.float32)
             combiner = self.combiner if pooled else None
             lines = fill_lines(self._pull(ids, training), combiner, self.cvm, weights, slots, extra)

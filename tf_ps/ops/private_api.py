@@ -23,6 +23,7 @@ __all__ = [
     "functional_init_arguments",
     "in_symbolic_scope",
     "is_loading_a_model",
+    "not_trainable",
     "notes_on",
     "outermost_layer",
     "take_added_losses",
@@ -30,6 +31,8 @@ __all__ = [
     "track_loss",
     "training_loss",
 ]
+
+JIT_FLAG = "_jit_compile"  # of a model; its setter has other effects
 
 
 class WatchesSavedModel(tf.train.experimental.PythonState):
@@ -100,6 +103,20 @@ def notes_on(tensor: Any) -> dict[str, Any]:
     """The mask and the logits that Keras hangs on a tensor, and that any copy of it lacks."""
     notes = {name: getattr(tensor, name, None) for name in ("_keras_mask", "_keras_logits")}
     return {name: note for name, note in notes.items() if note is not None}
+
+
+@contextmanager
+def not_trainable(layers: list[keras.Layer]) -> Iterator[None]:
+    """`trainable = False` for exactly these layers, and undone to the last variable."""
+    every = [*layers, *(each for layer in layers for each in layer._trainable_variables)]
+    before = [each._trainable for each in every]
+    for each in every:
+        vars(each)["_trainable"] = False
+    try:
+        yield
+    finally:
+        for each, value in zip(every, before, strict=True):
+            vars(each)["_trainable"] = value
 
 
 def trace(*, through_control_flow: bool = False) -> Any:

@@ -1,0 +1,275 @@
+"""Callbacks that take part in the training step itself, and not only between steps.
+
+Keras hands a callback no tensors. So for a `fit` with such callbacks, the model gets a second train
+function, traced while they are hooked in. The hooks are in place only while that function is being
+called, so the model is as it was after `fit` ends or fails.
+"""
+
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_ps.data.layout import listing
+from tf_ps.layers.table_layer import dense_variables
+from tf_ps.ops import private_api
+
+_ABSENT = object()
+
+
+@dataclass
+class Tensors:
+    """What one replica's step has computed, by the names that users give."""
+
+    model: keras.Model
+    named: dict[str, Any] = field(default_factory=dict)
+    calls: dict[tuple[int, str], list[Any]] = field(default_factory=dict)  # by layer and method
+    checks: list[tf.Tensor] = field(default_factory=list)  # that the optimiser must wait for
+
+    def __getitem__(self, name: str) -> list[Any]:
+        layers = [layer for layer in private_api.all_layers(self.model) if layer.name == name]
+        found = self.named.get(name)
+        if found is None:
+            found = [self.results(layer, "call") for layer in layers]
+        if flat := [each for each in tf.nest.flatten(found) if each is not None]:
+            return flat
+        if weights := weights_named(self.model, name):
+            return [tf.convert_to_tensor(weight) for weight in weights]
+        given = [name for name, value in self.named.items() if value is not None]
+        others = [layer.name for layer in private_api.all_layers(self.model)[1:]]
+        raise ValueError(
+            f"This step has no tensor {name!r}. Name one of {listing(given)}; a layer that it "
+            f"calls ({listing(others)}); or the path of a weight."
+        )
+
+    def results(self, layer: keras.Layer, method: str) -> list[Any]:
+        return self.calls.get((id(layer), method), [])
+
+
+def weights_named(model: keras.Model, name: str) -> list[Any]:
+    """Those whose path ends in `name`, or has it as a layer."""
+    return [w for w in dense_variables(model) if f"/{name}/" in f"/{w.path}/"]
+
+
+class StepCallback(keras.callbacks.Callback):
+    """A subclass that overrides `on_train_begin` or `on_train_batch_begin` must call these."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._variants: dict[int, _Variant] = {}  # by model
+
+    def _tapped(self, model: keras.Model) -> Sequence[tuple[keras.Layer, str]]:
+        """The methods whose results it needs."""
+        names = self._names()
+        return [(layer, "call") for layer in private_api.all_layers(model) if layer.name in names]
+
+    def _names(self) -> Sequence[str]:
+        return ()
+
+    def _reaches_layers(self, model: keras.Model) -> bool:
+        return any(method == "call" for _, method in self._tapped(model))
+
+    def _changes(self, model: keras.Model) -> Callable[[], Any]:
+        """Makes the context that each call of the train function runs in."""
+        return ExitStack
+
+    def _weigh(self, x: Any, sample_weight: Any) -> Any:
+        return sample_weight
+
+    def _watch(self, tensors: Tensors, loss: tf.Tensor) -> tf.Tensor:
+        """Runs between the forward and the backward pass."""
+        return loss
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if isinstance(self.model.distribute_strategy, tf.distribute.ParameterServerStrategy):
+            raise ValueError(
+                f"{type(self).__name__} cannot follow steps that ParameterServerStrategy runs in "
+                "other processes. Use asynchronous workers, or a mirrored strategy."
+            )
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        own: Any = vars(self.model)
+        if not isinstance(own["train_function"], _NextCall):
+            own["train_function"] = _NextCall(self.model, own["train_function"])
+        own["train_function"].callbacks[self] = None
+
+
+class _NextCall:
+    """Stands in for one call of a model's train function."""
+
+    def __init__(self, model: keras.Model, plain: Any) -> None:
+        self._model, self._plain = model, plain
+        self.callbacks: dict[StepCallback, None] = {}
+
+    def __call__(self, iterator: Any) -> Any:
+        model, callbacks = self._model, list(self.callbacks)
+        vars(model)["train_function"] = self._plain
+        variant = callbacks[0]._variants.get(id(model))
+        if variant is None or (variant.plain, variant.callbacks) != (self._plain, callbacks):
+            _build(model, iterator)
+            variant = callbacks[0]._variants[id(model)] = _Variant(model, callbacks)
+        return variant(iterator)
+
+
+class _Variant:
+    def __init__(self, model: keras.Model, callbacks: list[StepCallback]) -> None:
+        self.model, self.callbacks, self.plain = model, callbacks, model.train_function
+        self._replica = threading.local()  # each traces in a thread of its own
+        self._changes = [callback._changes(model) for callback in callbacks]
+        taps = {(id(on), name): on for each in callbacks for on, name in each._tapped(model)}
+        self._hooks: list[tuple[Any, str, Any]] = [
+            (on, name, self._tap(on, name)) for (_, name), on in taps.items()
+        ]
+        self._hooks += [
+            (model, "train_step", self._step(model.train_step)),
+            (model, "compute_loss", self._loss(model.compute_loss)),
+            (model.optimizer, "apply", self._after_watching(model.optimizer.apply)),
+        ]
+        # XLA cannot hand values to Python, drops assertions, and keeps a tower's first trace.
+        if any(callback._reaches_layers(model) for callback in callbacks):
+            self._hooks.append((model, "_compiled_tower", None))
+        with (
+            self._hooked(),
+            replaced(model, "train_function", None),
+            replaced(model, private_api.JIT_FLAG, False),
+        ):
+            model.make_train_function(force=True)
+            self._function = model.train_function
+
+    def __call__(self, iterator: Any) -> Any:
+        with self._hooked():
+            return self._function(iterator)
+
+    @contextmanager
+    def _hooked(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for hook in self._hooks:
+                stack.enter_context(replaced(*hook))
+            for change in self._changes:
+                stack.enter_context(change())
+            yield
+
+    def _tap(self, layer: keras.Layer, name: str) -> Any:
+        method = getattr(layer, name)
+
+        def tapped(*args: Any, **kwargs: Any) -> Any:
+            result = method(*args, **kwargs)
+            if tensors := getattr(self._replica, "tensors", None):
+                tensors.calls.setdefault((id(layer), name), []).append(result)
+            return result
+
+        return tapped
+
+    def _step(self, train_step: Any) -> Any:
+        def step(data: Any) -> Any:
+            tensors = self._replica.tensors = Tensors(self.model)
+            try:
+                logs = train_step(data)
+            finally:
+                self._replica.tensors = None
+            if not tensors.named:
+                raise ValueError(
+                    f"{type(self.callbacks[0]).__name__} needs a `train_step` that gets its loss "
+                    "from `self.compute_loss`."
+                )
+            return logs
+
+        return step
+
+    def _loss(self, compute_loss: Any) -> Any:
+        def loss_of(
+            x: Any = None, y: Any = None, y_pred: Any = None, sample_weight: Any = None, **more: Any
+        ) -> tf.Tensor:
+            for callback in self.callbacks:
+                sample_weight = callback._weigh(x, sample_weight)
+            loss = compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, **more)
+            tensors = self._replica.tensors
+            tensors.named = {
+                **{k: v for part in (x, y) if isinstance(part, Mapping) for k, v in part.items()},
+                "inputs": x,
+                "label": y,
+                "prediction": y_pred,
+                "sample_weight": sample_weight,
+                "loss": loss,
+            }
+            for callback in self.callbacks:
+                loss = callback._watch(tensors, loss)
+            return loss
+
+        return loss_of
+
+    def _after_watching(self, apply: Any) -> Any:
+        """Weight decay and the count of steps need no gradient, and would not wait for a check."""
+
+        def later(*args: Any, **kwargs: Any) -> Any:
+            with tf.control_dependencies(self._replica.tensors.checks):
+                return apply(*args, **kwargs)
+
+        return later
+
+
+@contextmanager
+def replaced(target: Any, name: str, value: Any) -> Iterator[None]:
+    """An attribute of this one object, past Keras' tracking."""
+    own = vars(target)
+    before, own[name] = own.get(name, _ABSENT), value
+    try:
+        yield
+    finally:
+        if before is _ABSENT:
+            del own[name]
+        else:
+            own[name] = before
+
+
+def _build(model: keras.Model, iterator: Any) -> None:
+    """Layers must exist to be hooked, and the optimiser must know the weights that are frozen."""
+    is_plain = isinstance(iterator, tf.data.Iterator)  # under a strategy, Keras has built it
+    if is_plain and not all(layer.built for layer in private_api.all_layers(model)):
+        spec = keras.utils.unpack_x_y_sample_weight(iterator.element_spec)[0]
+        tf.function(lambda x: model(x, training=False), autograph=False).get_concrete_function(spec)
+    if model.optimizer is not None and not model.optimizer.built:
+        with model.distribute_strategy.scope():
+            model.optimizer.build(model.trainable_variables)
+
+
+def hand_over(
+    values: Any, receive: Callable[[Any], None], wanted: Callable[[], bool] = lambda: True
+) -> None:
+    """Calls `receive` with the values of a nest of tensors, in one of TensorFlow's threads.
+
+    Dense ones become arrays, and ragged ones `(values, offsets of the examples)`.
+    """
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, tf.SparseTensor):
+            rows = value.indices[:, 0]
+            return value.values, tf.searchsorted(rows, tf.range(value.dense_shape[0] + 1))
+        if isinstance(value, tf.RaggedTensor):
+            by_example = value.merge_dims(1, -1)
+            return plain(by_example.values), by_example.row_splits
+        return tf.cast(value, tf.float32) if value.dtype == tf.bfloat16 else value
+
+    nest = tf.nest.map_structure(plain, values)
+    shape = tf.nest.map_structure(lambda _: None, nest)
+
+    def call(*arrays: Any) -> None:
+        if not wanted():
+            return
+        # Copies, because TensorFlow reuses the memory.
+        own = [each.copy() if hasattr(each, "copy") else each for each in arrays]
+        receive(tf.nest.pack_sequence_as(shape, own))
+
+    with tf.device("/CPU:0"):
+        tf.numpy_function(call, [tf.stop_gradient(each) for each in tf.nest.flatten(nest)], [])
+
+
+def names_of(what: str, names: str | Sequence[str]) -> tuple[str, ...]:
+    listed = (names,) if isinstance(names, str) else tuple(names)
+    if not all(isinstance(name, str) for name in listed):
+        raise TypeError(f"`{what}` must be names, but is {names!r}.")
+    return listed
