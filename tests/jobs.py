@@ -9,6 +9,7 @@ import textwrap
 import time
 from pathlib import Path
 
+ROOT = Path(__file__).parents[1]
 TF_PS = [sys.executable, "-m", "tf_ps"]
 
 
@@ -40,6 +41,16 @@ def script(folder, code, name="job.py"):
     return [sys.executable, str(path)]
 
 
+def command_for(function):
+    """Calls a test module's function in a fresh process."""
+    path = Path(function.__code__.co_filename)
+    module = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+    code = (
+        f"import sys; sys.path.append({str(ROOT)!r}); import {module} as m; m.{function.__name__}()"
+    )
+    return [sys.executable, "-c", code]
+
+
 def run(command, check=True, env=None, timeout=500, **options):
     done = subprocess.run(
         [*own_network(), *map(str, command)],
@@ -54,7 +65,9 @@ def run(command, check=True, env=None, timeout=500, **options):
 
 
 def launch(folder, code, *flags, **options):
-    return run([*TF_PS, "launch", *flags, "--", *script(folder, code)], cwd=folder, **options)
+    """`code` is a script's text, or a test module's function."""
+    command = command_for(code) if callable(code) else script(folder, code)
+    return run([*TF_PS, "launch", *flags, "--", *command], cwd=folder, **options)
 
 
 def free_addresses(count):

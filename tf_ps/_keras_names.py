@@ -20,6 +20,7 @@ HOMES = {
     "NoiseContrastive": "tf_ps.layers",
     "NumericFeatures": "tf_ps.data",
     "SkipGram": "tf_ps.models",
+    "SharedOptimizer": "tf_ps.distribute",
     "SparseEmbedding": "tf_ps.layers",
     "SplitModel": "tf_ps.training.split_model",
     "WideDeep": "tf_ps.models",

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
 RESTART_TOGETHER = "restart together"
-_SAY_SO_AFTER = 30.0
+_SAY_SO_AFTER, _LOSS_IS_KNOWN_AFTER = 30.0, 3.0
 _STATES = {
     pb.Presence.ABSENT: "has not joined",
     pb.Presence.PRESENT: "is running",
@@ -78,6 +78,15 @@ class Job:
     @property
     def is_chief(self) -> bool:
         return self.role == "worker" and self.index == 0
+
+    @property
+    def _leader(self) -> int:
+        """The place in the roster of the first process that trains a tower."""
+        return self.workers if self.heter_workers else 0
+
+    @property
+    def _leads(self) -> bool:
+        return self.index == 0 and self.role == ("heter" if self.heter_workers else "worker")
 
     @property
     def cluster(self) -> Cluster:
@@ -250,6 +259,15 @@ class Job:
             if waited > _SAY_SO_AFTER and not said:
                 logger.warning("Waiting at '%s' for %s.", name, who or "its announcement")
                 said = True
+
+    def _await_losses(self) -> list[int]:
+        """The members that died or failed. A death takes the servers a few seconds to tell."""
+        deadline = time.monotonic() + 2 * _LOSS_IS_KNOWN_AFTER
+        while self._attendance and time.monotonic() < deadline:
+            if gone := [i for i, state in enumerate(self.roster()) if state in ("lost", "failed")]:
+                return gone
+            time.sleep(0.2)
+        return []
 
     def _describe(self, member: int, presence: pb.Presence) -> str:
         heter = member - self.workers

@@ -8,11 +8,12 @@ from tf_ps.distribute.joining import join
 from tf_ps.distribute.launching import launch
 
 if TYPE_CHECKING:
+    from tf_ps.distribute.shared_optimizer import SharedOptimizer
     from tf_ps.distribute.strategies import synchronous_strategy
 
-__all__ = ["Job", "join", "launch", "synchronous_strategy"]
+__all__ = ["Job", "SharedOptimizer", "join", "launch", "synchronous_strategy"]
 
-_HOMES = {"synchronous_strategy": "strategies"}
+_HOMES = {"SharedOptimizer": "shared_optimizer", "synchronous_strategy": "strategies"}
 
 
 def __getattr__(name: str) -> Any:

@@ -3,17 +3,22 @@
 import base64
 import warnings
 import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import keras
 import numpy as np
 
+from tf_ps.cluster.job import current_job
 from tf_ps.errors import TableError
 from tf_ps.ops import private_api
 from tf_ps.table import snapshots
 from tf_ps.table.table import Table
 
 _states: weakref.WeakValueDictionary[int, "TableState"] = weakref.WeakValueDictionary()
+_rewinds: ContextVar[bool | None] = ContextVar("rewinds", default=None)
 
 
 class TableState(keras.Layer):
@@ -44,18 +49,60 @@ class TableState(keras.Layer):
             # After a failure Keras tries this layer's other paths, and reports only the last.
             raise ValueError(self._failure or f"This file has no rows for '{self.table.name}'.")
         self._failure = ""
-        if private_api.is_loading_a_model() and self.table.cluster.addresses and len(self.table):
-            warnings.warn(
-                f"Table '{self.table.name}' is live on the servers, so the model is attached to it "
-                "and the saved rows are not loaded. To rewind it, call load_weights now.",
-                stacklevel=2,
-            )
-            return
         try:
-            snapshots.unpack(self.table, np.asarray(store["rows"]).tobytes())
+            restore_rows(self.table, np.asarray(store["rows"]).tobytes())
         except (OSError, TableError, ValueError) as error:
             self._failure = str(error)
             raise
+
+
+@contextmanager
+def rewinding(allowed: bool) -> Iterator[None]:
+    """For workers that all load the same weights, of which one may do it to the servers' tables."""
+    token = _rewinds.set(allowed)
+    try:
+        yield
+    finally:
+        _rewinds.reset(token)
+
+
+def _may_rewind(table: Table) -> bool:
+    job, stated = current_job(), _rewinds.get()
+    by_role = job.is_chief and not job.rejoined
+    return not table.cluster.addresses or (by_role if stated is None else stated)
+
+
+def _leave_live(table: Table) -> None:
+    if _rewinds.get() is None:
+        warnings.warn(
+            f"Table '{table.name}' stays as it is on the servers, where other workers may be "
+            "training it. Only a chief that has not rejoined its job restores rows with the "
+            "weights; table.load(...) works anywhere.",
+            stacklevel=3,
+        )
+
+
+def restore_rows(table: Table, blob: bytes, is_live: bool | None = None) -> None:
+    """Loads what `snapshots.pack` made, unless that would undo other processes' training.
+
+    Args:
+        is_live: By default, whether the table has rows.
+    """
+    if not _may_rewind(table):
+        return _leave_live(table)
+    on_servers = private_api.is_loading_a_model() and table.cluster.addresses
+    if on_servers and (len(table) if is_live is None else is_live):
+        warnings.warn(
+            f"Table '{table.name}' is live on the servers, so the model is attached to it and the "
+            "saved rows are not loaded. To rewind it, call load_weights now.",
+            stacklevel=2,
+        )
+    else:
+        snapshots.unpack(table, blob)
+
+
+def is_stand_in(variable: Any) -> bool:
+    return isinstance(variable, _RowsVariable)
 
 
 def version(table: Table) -> float:
@@ -83,6 +130,8 @@ class _RowsVariable(keras.Variable):
 
     def numpy(self) -> Any:
         value = np.array(version(self._table), np.float32).view(_WithRows)
+        if not _may_rewind(self._table):
+            return value
         try:
             value.rows = snapshots.Temporary(self._table)
         except TableError as error:  # the other weights are still worth having
@@ -98,7 +147,9 @@ class _RowsVariable(keras.Variable):
         return np.array(version(self._table), np.float32)
 
     def assign(self, value: Any) -> Any:
-        if rows := getattr(value, "rows", None):
+        if not _may_rewind(self._table):
+            _leave_live(self._table)
+        elif rows := getattr(value, "rows", None):
             self._table.load(rows.path)
         elif isinstance(value, np.ndarray | np.generic) and value != version(self._table):
             warnings.warn(
@@ -120,7 +171,7 @@ class _CheckpointedRows(private_api.WatchesSavedModel):
         return base64.b64encode(snapshots.pack(self._table, "tf.train.Checkpoint")).decode()
 
     def deserialize(self, text: str | bytes) -> None:
-        snapshots.unpack(self._table, base64.b64decode(text))
+        restore_rows(self._table, base64.b64decode(text))
 
     def on_saved_model(self) -> None:
         warnings.warn(

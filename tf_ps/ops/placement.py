@@ -2,13 +2,12 @@
 
 import contextlib
 import itertools
-import threading
 import weakref
 from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.ops import private_api
+from tf_ps.ops import private_api, replicas
 from tf_ps.table.table import Table
 
 _orders: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
@@ -51,7 +50,7 @@ def order_of(table: Table) -> tf.Tensor:
     graph = private_api.trace(through_control_flow=True)
     if graph is None:
         return _new_resource("eager")
-    key = table._placed.id, threading.get_ident()  # each replica traces in a thread of its own
+    key = table._placed.id, replicas.replica_number()
     # By name: a tensor would keep its graph alive.
     names = _orders.setdefault(graph, {})
     if key not in names:
@@ -66,10 +65,9 @@ def _new_resource(name: str) -> tf.Tensor:
 
 
 def check_reachable(table: Table) -> None:
-    resolver = tf.distribute.get_strategy().cluster_resolver
-    if table.cluster.addresses or resolver is None:
-        return
-    if sum(map(len, resolver.cluster_spec().as_dict().values())) > 1:
+    strategy = tf.distribute.get_strategy()
+    several = replicas.is_coordinated(strategy) or replicas.workers_of(strategy).size > 1
+    if several and not table.cluster.addresses:
         raise ValueError(
             f"Table '{table.name}' is embedded, so each process of this strategy would train a "
             "copy of its own. Start servers and call tf_ps.connect(...) before making it."

@@ -10,26 +10,43 @@ import keras
 import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.backend.common.symbolic_scope import in_symbolic_scope
+from keras.src.backend.tensorflow.trainer import potentially_ragged_concat
 from keras.src.models.functional import Functional
 from keras.src.models.model import functional_init_arguments
 from keras.src.saving import saving_lib
+from keras.src.trainers.data_adapters import get_data_adapter as data_adapter
+from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays as are_arrays
+from keras.src.trainers.data_adapters.array_slicing import train_validation_split
 
 __all__ = [
     "Functional",
     "WatchesSavedModel",
     "all_layers",
     "as_outermost",
+    "are_arrays",
+    "build_compiled_parts",
+    "data_adapter",
+    "excludes_from_weight_decay",
     "file_being_saved",
     "functional_init_arguments",
     "in_symbolic_scope",
+    "is_fully_built",
     "is_loading_a_model",
     "not_trainable",
+    "learning_rate_of",
+    "metrics_in_order",
     "notes_on",
     "outermost_layer",
+    "potentially_ragged_concat",
+    "replica_specs",
+    "restored_epoch",
+    "step_counter",
     "take_added_losses",
     "trace",
     "track_loss",
+    "train_validation_split",
     "training_loss",
+    "validates",
 ]
 
 JIT_FLAG = "_jit_compile"  # of a model; its setter has other effects
@@ -117,6 +134,54 @@ def not_trainable(layers: list[keras.Layer]) -> Iterator[None]:
     finally:
         for each, value in zip(every, before, strict=True):
             vars(each)["_trainable"] = value
+def is_fully_built(model: keras.Model, compiled: bool) -> bool:
+    parts = [model._compile_loss, model._compile_metrics] if compiled else []
+    return all(part.built for part in (*all_layers(model), *parts) if part is not None)
+
+
+def build_compiled_parts(model: keras.Model, y: Any, y_pred: Any) -> None:
+    """Makes the variables of the compiled losses and metrics."""
+    for part in (model._compile_loss, model._compile_metrics):
+        if part is not None and not part.built:
+            part.build(y, y_pred)
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where BackupAndRestore resumes."""
+    return model._initial_epoch
+
+
+def validates(model: keras.Model, epoch: int, validation_freq: Any) -> bool:
+    return model._should_eval(epoch, validation_freq)
+
+
+def metrics_in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
+    return model._flatten_metrics_in_order(logs)
+
+
+def step_counter(optimizer: Any) -> Any:
+    return optimizer._iterations
+
+
+def learning_rate_of(optimizer: Any) -> Any:
+    """A number, or the schedule or function that gives it."""
+    rate = optimizer._learning_rate
+    return float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
+
+
+def excludes_from_weight_decay(optimizer: Any) -> bool:
+    names = "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"
+    return any(getattr(optimizer, name, None) for name in names)
+
+
+def replica_specs(element_spec: Any) -> Any:
+    """One replica's batch, of any size, from a plain or a distributed dataset's spec."""
+
+    def of_any_size(spec: Any) -> Any:
+        spec = getattr(spec, "_value_specs", [spec])[0]
+        return spec if isinstance(spec, tf.NoneTensorSpec) else spec._unbatch()._batch(None)
+
+    return tf.nest.map_structure(of_any_size, element_spec)
 
 
 def trace(*, through_control_flow: bool = False) -> Any:

@@ -9,6 +9,7 @@ from tf_ps.ops.ids import size_of_axis, splits_by, values_of
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import on_cpu, order_of
 from tf_ps.ops.pulling import Pulled
+from tf_ps.ops.replicas import Workers, is_coordinated
 from tf_ps.table.table import Table
 
 
@@ -66,12 +67,21 @@ def push(
 
 
 def push_all(
-    table: Table, parts: Sequence[Contribution], loss_scale: Any = None, step_is_finite: Any = True
+    table: Table,
+    parts: Sequence[Contribution],
+    loss_scale: Any = None,
+    step_is_finite: Any = True,
+    workers: Workers | None = None,
 ) -> tf.Tensor:
-    """One update from all `parts`. With a `loss_scale`, one that is not finite only counts."""
+    """One update from all `parts`. With a `loss_scale`, one that is not finite only counts.
+
+    With `workers`, it is this process's part of an update that the servers sum.
+    """
     table._check_writable()
     handle = table._handle
-    attributes, schedules = handle.op_attributes(), handle.schedule_numbers()
+    # Then any worker may run the next step, or the coordinator save, and must see this one.
+    elsewhere = is_coordinated(tf.distribute.get_strategy())
+    attributes, schedules = handle.op_attributes(by_value=elsewhere), handle.schedule_numbers()
     with on_cpu():
         # The op takes a plain rate from the table, so that it can be set without a new trace.
         step = native_ops.tf_ps_steps(order_of(table), **attributes) if any(schedules) else None
@@ -88,6 +98,8 @@ def push_all(
             schedule=schedules[0],
             wide_schedule=schedules[1],
             loss_scaled=loss_scale is not None,
+            wait=elsewhere,
+            **(workers or Workers())._asdict(),
             **attributes,
         )
 

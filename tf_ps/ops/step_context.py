@@ -2,16 +2,18 @@
 
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.ops import private_api
-from tf_ps.ops.placement import on_cpu
+from tf_ps.ops import private_api, replicas, statistics
+from tf_ps.ops.library import native_ops
+from tf_ps.ops.placement import on_cpu, order_of
 from tf_ps.ops.pushing import Contribution, is_finite, push_all
+from tf_ps.ops.statistics import Increment
 from tf_ps.table.table import Table
 
 # Each replica of a strategy traces in a thread of its own.
@@ -30,6 +32,7 @@ class Step:
     graph: Any = field(default_factory=private_api.trace)
     # By table, and then by the pull that each came from. Handles of one table share an entry.
     recorded: dict[int, tuple[Table, dict[object, Contribution]]] = field(default_factory=dict)
+    statistics: dict[int, Increment] = field(default_factory=dict)  # by variable
 
     def record(self, table: Table, pull: object, part: Contribution) -> None:
         parts = self.recorded.setdefault(table._placed.id, (table, {}))[1]
@@ -38,13 +41,38 @@ class Step:
         parts[pull] = part
 
     def push(self) -> None:
-        with on_cpu():
-            finite = self.is_finite
-            if len(self.recorded) > 1:  # no table may move if another's gradient is bad
-                every = [part for _, parts in self.recorded.values() for part in parts.values()]
-                finite = tf.reduce_all([finite, *(is_finite(part.gradients) for part in every)])
-            for table, parts in self.recorded.values():
-                push_all(table, list(parts.values()), self.loss_scale, finite)
+        statistics.apply(list(self.statistics.values()))
+        if not self.recorded:
+            return
+        pushed = replicas.once_for_process(_push_together, self)
+        if replicas.replica_number():
+            # This replica's later pulls in the same graph must wait for the push too.
+            with on_cpu(), tf.control_dependencies([pushed]):
+                for table, _ in self.recorded.values():
+                    native_ops.tf_ps_steps(order_of(table), **table._handle.op_attributes())
+
+
+def _push_together(steps: Sequence[Step]) -> tf.Tensor:
+    """One update of each table, from the steps of this process's replicas."""
+    by_table: dict[int, tuple[Table, list[Contribution]]] = {}
+    for each in steps:
+        for key, (table, parts) in each.recorded.items():
+            by_table.setdefault(key, (table, []))[1].extend(parts.values())
+    workers = replicas.workers_of(tf.distribute.get_strategy())
+    with on_cpu():
+        checks = [each.is_finite for each in steps]
+        if len(by_table) > 1:  # no table may move if another's gradient is bad
+            checks += [
+                is_finite(part.gradients) for _, parts in by_table.values() for part in parts
+            ]
+        finite = checks[0] if len(checks) == 1 else tf.reduce_all(checks)
+        pushes: list[tf.Tensor] = []
+        for table, parts in sorted(by_table.values(), key=lambda entry: entry[0].name):
+            # A server takes a worker's pushes in order, and holds each until the others' parts are
+            # there. Workers that sent their tables in different orders would wait for each other.
+            with tf.control_dependencies(pushes[-1:] if workers.size > 1 else []):
+                pushes.append(push_all(table, parts, steps[0].loss_scale, finite, workers))
+        return pushes[0] if len(pushes) == 1 else tf.add_n(pushes)
 
 
 def current() -> Step | None:

@@ -37,7 +37,7 @@ def attach_gradient(
     table, step = pulled.table, _usable(step_context.current())
     model = private_api.outermost_layer()
     optimizer = getattr(model, "optimizer", None)
-    loss_is_mean = loss_is_mean and not _sums_its_loss(model)
+    loss_is_mean = loss_is_mean and not sums_its_loss(model)
     probes = step is None and (may_be_scaled or scales_loss(optimizer))
     given = step or Step(None, None, None, None)
     # A gradient inside tf.cond or a nested tf.function cannot hand its tensors to the outer graph.
@@ -95,6 +95,6 @@ def _usable(step: Step | None) -> Step | None:
     return None
 
 
-def _sums_its_loss(model: Any) -> bool:
+def sums_its_loss(model: Any) -> bool:
     losses = keras.tree.flatten(getattr(model, "loss", None))
     return all(getattr(loss, "reduction", "") in ("sum", "none", None) for loss in losses)

@@ -11,13 +11,15 @@ from numpy.typing import NDArray
 
 from tf_ps.cluster.cluster import Cluster
 from tf_ps.errors import TableError
+from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.settings import optimizer_config
 from tf_ps.settings.checks import integer
 from tf_ps.settings.optimizers import LearningRate, Optimizer, ShowAdagrad
 from tf_ps.storage.files import StorageOptions
 from tf_ps.table.table import Path, Table
 
-# Part of the stored format: the arrays are laid end to end and cut into rows of this many values.
+# Part of the stored format: each array in turn is cut into rows of this many values, its last one
+# filled up with zeros, and the rows have the keys 0, 1, 2...
 BLOCK = 256
 
 
@@ -59,7 +61,9 @@ class DenseTable:
         rule = optimizer_config.get(optimizer)
         if isinstance(rule, ShowAdagrad):
             raise ValueError("A dense table has no shows for ShowAdagrad. Use Adagrad or Adam.")
-        self._keys = np.arange(-(-sum(self._sizes) // BLOCK), dtype=np.uint64)
+        ends = np.cumsum([-(-size // BLOCK) for size in self._sizes])
+        self._all_keys = np.arange(ends[-1], dtype=np.uint64)
+        self._keys = np.split(self._all_keys, ends[:-1])  # by array
         # The seed is part of a table's schema and is otherwise unused here, so it makes servers,
         # checkpoints and copies refuse values that were laid out for other shapes.
         digest = hashlib.sha256(json.dumps(self.shapes).encode()).digest()
@@ -97,22 +101,30 @@ class DenseTable:
     @property
     def has_values(self) -> bool:
         """False until `assign` or `load`, and after `clear`."""
-        return len(self._blocks) == len(self._keys)
+        return len(self._blocks) == len(self._all_keys)
 
-    def assign(self, arrays: Sequence[Any]) -> None:
-        """Sets the values, and resets the optimiser's state."""
-        self._blocks.assign(self._keys, self._join("arrays", arrays))
+    def assign(self, arrays: Sequence[Any], *, keep_state: bool = False) -> None:
+        """Sets the values, and resets the optimiser's state unless told to keep it."""
+        rows = self._join("arrays", arrays)
+        if not (keep_state and self.has_values and np.isfinite(rows).all()):
+            return self._blocks.assign(self._all_keys, rows)
+        for stored in self._blocks._blocks(None, with_state=True):
+            changed = stored.copy()
+            changed["weights"] = rows[changed["key"]]
+            self._blocks._write(changed, pb.WriteRowsRequest.MERGE, with_state=True)
 
     def read(self) -> list[NDArray[np.float32]]:
         """The values, after this process's pushes."""
         self._require_values()
-        flat = self._blocks.lookup(self._keys).reshape(-1)
-        pieces = np.split(flat, np.cumsum(self._sizes))
-        return [piece.reshape(shape) for piece, shape in zip(pieces, self.shapes, strict=False)]
+        rows = self._blocks.lookup(self._all_keys)
+        return [
+            rows[keys].reshape(-1)[: math.prod(shape)].reshape(shape)
+            for keys, shape in zip(self._keys, self.shapes, strict=True)
+        ]
 
     def push(self, gradients: Sequence[Any], *, decay: bool = True) -> None:
         """Queues one update. Without `decay`, a DecayedSum only adds."""
-        self._blocks.push(self._keys, self._join("gradients", gradients), show=float(decay))
+        self._blocks.push(self._all_keys, self._join("gradients", gradients), show=float(decay))
 
     def flush(self) -> None:
         """Returns when this process's pushes are acknowledged, and raises what they raised."""
@@ -150,8 +162,8 @@ class DenseTable:
                 f"The {what} for dense table '{self.name}' must have the shapes {self.shapes}, but "
                 f"have {shapes}."
             )
-        padding = np.zeros(-sum(self._sizes) % BLOCK, np.float32)
-        return np.concatenate([*(a.reshape(-1) for a in given), padding]).reshape(-1, BLOCK)
+        padded = [np.pad(array.reshape(-1), (0, -array.size % BLOCK)) for array in given]
+        return np.concatenate(padded).reshape(-1, BLOCK)
 
     def _require_values(self) -> None:
         if not self.has_values:

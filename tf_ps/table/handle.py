@@ -1,5 +1,6 @@
 """A table's settings in this process, and its link to the ops."""
 
+import hashlib
 import json
 from typing import Any
 
@@ -49,8 +50,11 @@ class Handle:
             for rule, number in zip(self.rules(), self.schedule_numbers(), strict=True)
         ]
 
-    def op_attributes(self) -> dict[str, Any]:
-        """What an op needs to find the table, also from another process."""
+    def op_attributes(self, by_value: bool = False) -> dict[str, Any]:
+        """What an op needs to find the table, also from another process.
+
+        Such a process keeps the settings that it first saw. `by_value`, it sees each change.
+        """
         description = {
             "name": self.placed.name,
             "id": self.placed.id,
@@ -58,7 +62,9 @@ class Handle:
             "settings": self.settings.to_json(),
             "schedules": self.schedule_numbers(),
         }
-        return {"handle": self.id, "table": json.dumps(description)}
+        text = json.dumps(description)
+        digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
+        return {"handle": digest if by_value else self.id, "table": text}
 
 
 def _attach_for_graph(handle_id: int, description: str) -> None:

@@ -15,11 +15,12 @@ from tf_ps.ops.training_pull import scales_loss
 from tf_ps.table.table import Table
 from tf_ps.training import signatures
 from tf_ps.training.exporting import export
+from tf_ps.training.many_workers import ManyWorkers
 
 Source = str | Callable[[Any, Any, Any], Any] | None
 
 
-class Model(keras.Model):
+class Model(ManyWorkers):
     """A keras.Model that gives its tables their shows and clicks, and one update for each step.
 
     Build it from inputs and outputs, or subclass it. A subclass's own `train_step` should call this
@@ -104,7 +105,7 @@ class Model(keras.Model):
                 show=_choose("show", self._show_source, x, y, weight),
                 click=self._click_from_label(y) if click is None else click,
                 loss_scale=loss_scale,
-                examples=size_of_axis(first, 0),
+                examples=self._examples_for_each_replica(size_of_axis(first, 0)),
                 click_is_guess=click is None,
             )
 

@@ -1,0 +1,168 @@
+"""Workers with no strategy, whose tower lives in dense tables."""
+
+import os
+import time
+
+import keras
+import numpy as np
+import pytest
+from keras.callbacks import LambdaCallback
+
+import tf_ps
+from tests import jobs
+from tests.distribute import models
+from tf_ps.distribute import SharedOptimizer
+
+QUIET = {"verbose": 0, "shuffle": False}
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        lambda: keras.optimizers.SGD(0.5, momentum=0.5, global_clipnorm=0.1),
+        lambda: keras.optimizers.AdamW(keras.optimizers.schedules.CosineDecay(0.01, 8), 0.1),
+    ],
+)
+def test_one_worker_with_shared_weights_matches_the_plain_optimiser(on_servers, optimizer):
+    on_servers(2)
+    plain, shared = models.build("a", optimizer()), models.build("b", SharedOptimizer(optimizer()))
+    results = [models.fit_score_predict(model) for model in (plain, shared)]
+    np.testing.assert_allclose(*results, atol=1e-5)
+    weights, statistics = shared.optimizer.tables
+    assert np.array_equal(weights.read()[-2], shared.head.kernel.numpy())
+    assert np.array_equal(statistics.read()[0], shared.scale.total.numpy())
+
+
+def small_model(optimizer, kind=tf_ps.Model):
+    ids = keras.Input((2,), dtype="int64")
+    x = tf_ps.layers.SparseEmbedding(tf_ps.Table("small", 2), "sum")(ids)
+    model = kind(ids, keras.layers.Dense(1, "sigmoid", name="head")(x))
+    model.compile(optimizer, "binary_crossentropy")
+    return model
+
+
+IDS, LABELS = np.arange(1, 17).reshape(8, 2), np.arange(8) % 2
+
+
+def kernel(model):
+    return model.get_layer("head").kernel.numpy()
+
+
+def test_callbacks_set_the_servers_rate_under_a_plain_keras_model(on_servers):
+    on_servers(1)
+    model, kernels = small_model(SharedOptimizer("sgd"), keras.Model), []
+    schedule = keras.callbacks.LearningRateScheduler(lambda epoch: [1.0, 0.0, 1.0][epoch])
+    watch = LambdaCallback(on_epoch_end=lambda *_: kernels.append(kernel(model)))
+    model.fit(IDS, LABELS, epochs=3, callbacks=[schedule, watch], **QUIET)
+    assert np.array_equal(kernels[0], kernels[1]) and not np.array_equal(kernels[1], kernels[2])
+
+
+def test_saving_carries_the_servers_optimiser_state(on_servers, tmp_path):
+    with on_servers(2):
+        model = small_model(SharedOptimizer(tf_ps.optimizers.AdamD2Sum(0.1)))
+        model.fit(IDS, LABELS, epochs=3, **QUIET)
+        model.save(tmp_path / "model.keras")
+        saved = model.get_weights()
+
+        def one_more(model):
+            model.fit(IDS, LABELS, **QUIET)
+            return kernel(model)
+
+        expected = one_more(model)
+        with pytest.warns(UserWarning, match="is live on the servers"):
+            attached = keras.models.load_model(tmp_path / "model.keras")
+        attached.predict(IDS, verbose=0)
+        assert np.array_equal(kernel(attached), expected)
+
+        model.load_weights(tmp_path / "model.keras")
+        assert np.array_equal(one_more(model), expected)
+        model.set_weights(saved)
+        assert np.array_equal(model.optimizer.tables[0].read()[1], saved[2])
+    assert np.array_equal(one_more(keras.models.load_model(tmp_path / "model.keras")), expected)
+
+
+def test_what_the_servers_cannot_do_is_refused():
+    with pytest.raises(ValueError, match="cannot run the optimiser 'RMSprop'"):
+        SharedOptimizer(keras.optimizers.RMSprop())
+    with pytest.raises(ValueError, match=r"cannot honour Adam\(use_ema"):
+        SharedOptimizer(keras.optimizers.Adam(use_ema=True))
+    layer = keras.layers.Dense(1, kernel_constraint="non_neg")
+    layer.build((None, 2))
+    with pytest.raises(ValueError, match="constraints"):
+        SharedOptimizer().build(layer.weights)
+
+
+def train_and_die_once():
+    with tf_ps.distribute.join() as job:
+        model, steps = models.build(optimizer="adam"), []
+
+        def on_step(batch, logs):
+            steps.append(batch)
+            if job.index == 1 and not job.rejoined and len(steps) == 4:
+                model.tables[0].flush()
+                os.kill(os.getpid(), 9)
+            if job.is_chief and len(steps) == 4:  # it goes on while the other is dead
+                jobs.wait_until(lambda: job.roster()[1] == "lost" or os.path.exists("back"))
+
+        if job.rejoined:
+            open("back", "w").close()
+        callbacks = [
+            LambdaCallback(on_train_batch_end=on_step),
+            keras.callbacks.ModelCheckpoint(f"saved{job.index}.weights.h5", save_weights_only=True),
+        ]
+        model.fit(models.batches(job.index), epochs=2, callbacks=callbacks, **QUIET)
+        if job.is_chief:
+            jobs.wait_until(lambda: os.path.exists("back") and job.roster()[1] == "present")
+        job.barrier("trained")
+        model.evaluate(models.batches(), verbose=0)
+        np.save(f"result{job.index}", models.state(model))
+        assert model.tables[0].stats()["show"] == 2 * models.ids_in(0) + 3 * models.ids_in(1)
+        updates = set(model.optimizer.tables[0]._blocks.rows()["show"].to_pylist())
+        assert updates == {8 + 4 + 8}
+        job.barrier("checked")
+
+
+@pytest.mark.slow
+def test_a_killed_worker_rejoins_while_the_other_goes_on(tmp_path):
+    done = jobs.launch(tmp_path, train_and_die_once, "--servers=2", "--workers=2", "--restarts=1")
+    assert "Worker 1 ended with status 137. Restarting it." in done.stderr
+    assert np.array_equal(*(np.load(tmp_path / f"result{worker}.npy") for worker in range(2)))
+    assert [path.name for path in tmp_path.glob("*.h5")] == ["saved0.weights.h5"]
+
+
+def train_at_two_speeds():
+    with tf_ps.distribute.join() as job:
+        model = small_model(SharedOptimizer("sgd", max_staleness=2))
+        own, leads = [], []
+
+        def on_step(batch, logs):
+            own.append(batch)
+            if job.index == 1:
+                time.sleep(0.05)
+                len(own) < 20 or os.kill(os.getpid(), 9)
+            else:
+                everyones = int(model.optimizer.tables[0]._blocks.rows()["show"][0].as_py())
+                leads.append(len(own) - (everyones - len(own)))
+
+        model.optimizer.build(model.trainable_variables)
+        job.barrier()
+        # A barrier takes a worker out of the race, so this waits in another way.
+        together = LambdaCallback(
+            on_train_batch_begin=lambda batch, logs: (
+                open(f"ready{job.index}", "w").close(),
+                jobs.wait_until(lambda: os.path.exists(f"ready{1 - job.index}")),
+            ),
+            on_train_batch_end=on_step,
+        )
+        model.fit(IDS.repeat(5, 0), LABELS.repeat(5), batch_size=1, callbacks=[together], **QUIET)
+        # A step is counted just before its push, so the rows can show one less of the other's.
+        assert max(leads[:22]) in (2, 3) and leads[-1] == 40 - 20
+        print("finished alone")
+
+
+@pytest.mark.slow
+def test_max_staleness_holds_a_fast_worker_back_but_not_for_a_dead_one(tmp_path):
+    done = jobs.launch(tmp_path, train_at_two_speeds, "--workers=2", "--keep-going", check=False)
+    assert done.returncode == 137 and "[worker 0] finished alone" in done.stdout, done.stderr[
+        -6000:
+    ]

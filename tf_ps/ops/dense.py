@@ -1,0 +1,38 @@
+"""A dense table's pull and push, inside a graph."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.pulling import pull
+from tf_ps.ops.pushing import Contribution, push_all
+from tf_ps.table.dense import BLOCK, DenseTable
+
+
+def pull_dense(table: DenseTable) -> tuple[list[tf.Tensor], tf.Tensor]:
+    """The arrays, and the epoch that a push of their gradients must carry."""
+    pulled = pull(table._blocks, table._all_keys.astype(np.int64), training=False)
+    with on_cpu():
+        blocks = tf.split(pulled.rows, [len(each) for each in table._keys])
+        arrays = [
+            tf.reshape(tf.reshape(rows, [-1])[: int(np.prod(shape))], shape)
+            for rows, shape in zip(blocks, table.shapes, strict=True)
+        ]
+    return arrays, pulled.epoch
+
+
+def push_dense(table: DenseTable, gradients: Mapping[int, Any], epoch: Any) -> None:
+    """One update of the arrays at these places. The others stay, with their optimiser state."""
+    with on_cpu():
+        pieces = []
+        for place, gradient in gradients.items():
+            pieces.append(tf.reshape(tf.cast(tf.convert_to_tensor(gradient), tf.float32), [-1]))
+            pieces.append(tf.zeros(-int(np.prod(table.shapes[place])) % BLOCK))
+        keys = np.concatenate([table._keys[place] for place in gradients]).astype(np.int64)
+        counts = np.tile(np.float32([1, 0]), (len(keys), 1))
+        rows = tf.reshape(tf.concat(pieces, 0), [-1, BLOCK])
+        part = Contribution(tf.constant(keys), rows, tf.constant(counts), tf.ones([]), epoch)
+    push_all(table._blocks, [part])
