@@ -10,7 +10,17 @@ from tf_ps import _keras_names
 from tf_ps.errors import ServerUnavailableError, TableError
 
 if TYPE_CHECKING:
-    from tf_ps import admission, callbacks, data, distribute, layers, models, ops, optimizers
+    from tf_ps import (
+        admission,
+        callbacks,
+        data,
+        distribute,
+        layers,
+        metrics,
+        models,
+        ops,
+        optimizers,
+    )
     from tf_ps.cluster.cluster import Cluster, connect, embedded, local_cluster
     from tf_ps.ops.step_context import step
     from tf_ps.settings.retention import Retention, Score
@@ -44,6 +54,7 @@ __all__ = [
     "export",
     "layers",
     "local_cluster",
+    "metrics",
     "models",
     "ops",
     "optimizers",

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any
 
 HOMES = {
+    "ClickMetrics": "tf_ps.metrics",
     "FeatureKeys": "tf_ps.layers",
     "Functional": "tf_ps.training.model",
     "HierarchicalSigmoid": "tf_ps.layers",

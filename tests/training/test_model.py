@@ -137,7 +137,7 @@ def test_a_functional_subclass_leaves_other_subclasses_alone():
         model.compile("sgd", "mse")
         model.fit(IDS, LABELS, verbose=0)
         assert column(model.tables[0], "click") == {1: 2, 2: 1, 3: 0}
-    assert tf_ps.Model.__bases__ == (keras.Model,)
+    assert "Functional" not in [cls.__name__ for cls in tf_ps.Model.__mro__]
 
 
 def test_a_hand_written_step_with_two_losses_counts_its_ids_once():

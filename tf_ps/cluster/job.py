@@ -1,6 +1,7 @@
 """The processes that train together, as one of them sees it."""
 
 import io
+import itertools
 import logging
 import socket
 import threading
@@ -23,6 +24,7 @@ logger = logging.getLogger("tf_ps")
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
+_EXCHANGED_AT_ONCE = 8 << 20  # by each worker
 RESTART_TOGETHER = "restart together"
 _SAY_SO_AFTER, _LOSS_IS_KNOWN_AFTER = 30.0, 3.0
 _STATES = {
@@ -40,10 +42,10 @@ _current: list["Job"] = []
 class Job:
     """What `tf_ps.distribute.join` returns. Leaving its `with` block, or exiting, leaves the job.
 
-    `barrier`, `gather`, `broadcast` and `sum` are for the workers, which must all make the same
-    calls in the same order. Each raises TableError, naming who is missing, when its time is up or
-    when a worker that it needs is gone. A `timeout` may be `math.inf`. Another thread can make a
-    series of such calls of its own, under other names.
+    `barrier`, `gather`, `broadcast`, `sum` and `exchange` are for the workers, which must all make
+    the same calls in the same order. Each raises TableError, naming who is missing, when its time
+    is up or when a worker that it needs is gone. A `timeout` may be `math.inf`. Another thread can
+    make a series of such calls of its own, under other names.
 
     Attributes:
         role: "worker", "heter", or under Kubeflow "evaluator", which belongs to no barrier.
@@ -170,6 +172,39 @@ class Job:
             raise ValueError(f"The workers' arrays for '{name}' differ in shape: {sorted(shapes)}.")
         return np.sum(arrays, axis=0)
 
+    def exchange(
+        self, name: str, values: Sequence[bytes], *, timeout: float | None = None
+    ) -> list[bytes]:
+        """Sends `values[i]`, of any size, to worker i, and returns what each worker sent here."""
+        if len(values) != self.workers:
+            raise ValueError(f"There are {self.workers} workers, but {len(values)} values.")
+        if self._attendance is None or self.workers == 1:
+            return list(values)
+        others = [index for index in range(self.workers) if index != self.index]
+        size, servers = _EXCHANGED_AT_ONCE // self.workers, len(self.cluster.addresses)
+        received: dict[int, list[bytes]] = {index: [] for index in others}
+        for start in itertools.count(0, size):
+            box = f"mail/{name}/{self._rounds[name]}"
+            for to in others:
+                piece = values[to][start : start + size]
+                self._attendance.post({f"{box}/{self.index}/{to}": piece}, server=to % servers)
+            has_more = any(len(values[to]) > start + size for to in others)
+            more = self.gather(name, b"more" * has_more, timeout=timeout)
+            keys = [f"{box}/{sender}/{self.index}" for sender in others]
+            seen = self._attendance.look(keys, server=self.index % servers)
+            if seen.missing:
+                raise TableError(
+                    f"A server restarted during '{name}', and lost what was on its way."
+                )
+            self._attendance.post({}, withdrawn=keys, server=self.index % servers)
+            for sender, key in zip(others, keys, strict=True):
+                received[sender].append(seen.values[key])
+            if not any(more):
+                break
+        return [
+            values[i] if i == self.index else b"".join(received.pop(i)) for i in range(self.workers)
+        ]
+
     def announce(self, name: str, value: bytes = b"") -> None:
         """Leaves a value for any process of the job to read, without waiting for them."""
         self._announced[name] = value
@@ -231,7 +266,6 @@ class Job:
         mine: dict[str, bytes],
         timeout: float | None,
         survivors: bool,
-        server: int = 0,
     ) -> dict[str, bytes]:
         """The values of the keys in `senders`, each of which names the member that will post it."""
         assert self._attendance
@@ -239,11 +273,9 @@ class Job:
         start, said = time.monotonic(), False
         while True:
             if mine:  # each time, since a server that restarts forgets it
-                self._attendance.post(mine, server=server)
+                self._attendance.post(mine)
             seconds = min(1.0, max(start + limit - time.monotonic(), 0.001))
-            seen = self._attendance.look(
-                list(senders), seconds, survivors, server, _is_main_thread()
-            )
+            seen = self._attendance.look(list(senders), seconds, survivors, rests=_is_main_thread())
             if not (missing := [senders[key] for key in seen.missing]):
                 return dict(seen.values)
             known = [index for index in missing if index is not None]

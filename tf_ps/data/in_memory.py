@@ -1,6 +1,7 @@
 """Holds a worker's examples in memory, to train on them several times."""
 
 import contextlib
+import math
 import threading
 from collections.abc import Iterable
 from concurrent.futures import Future
@@ -9,6 +10,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_ps.cluster.job import Job, current_job
+from tf_ps.data import packing
 from tf_ps.data.batches import to_dataset
 from tf_ps.data.examples import Array, Examples, concatenate, in_order
 from tf_ps.data.files import Paths
@@ -54,6 +57,31 @@ class InMemoryDataset:
     def shuffle(self) -> None:
         """Puts this worker's examples in a new, uniformly random order."""
         self._order = self._passes.next_random().permutation(len(self._examples() or ()))
+
+    def global_shuffle(self, job: Job | None = None, seed: int | None = None) -> None:
+        """Deals the examples of all workers out among them, each to exactly one, in a random order.
+
+        Every worker calls it. They end with nearly equal numbers, and need room for three times
+        their examples meanwhile. If it fails, this worker keeps those that it had.
+        """
+        job, examples = job or current_job(), self._examples()
+        own_seed = None if seed is None else [seed % 2**64, job.index]
+        random = self._passes.next_random() if own_seed is None else np.random.default_rng(own_seed)
+        if job.workers > 1:
+            order = random.permutation(len(examples or ()))
+            # Each starts with itself, so that the odd examples do not all go to the chief.
+            hands = [
+                order[(to - job.index) % job.workers :: job.workers] for to in range(job.workers)
+            ]
+            dealt = [
+                packing.pack(examples[hand]) if examples and len(hand) else b"" for hand in hands
+            ]
+            dealt = job.exchange("global shuffle", dealt, timeout=math.inf)
+            pieces = [packing.unpack(each) for each in dealt if each]
+            examples = concatenate(pieces) if pieces else None
+            self._loading = Future()
+            self._loading.set_result(examples)
+        self._order = random.permutation(len(examples or ()))
 
     def batches(self, batch_size: int) -> tf.data.Dataset:
         """Batches like those of `read`. Each pass has the order of the latest `shuffle`."""

@@ -32,7 +32,7 @@ def push_dense(table: DenseTable, gradients: Mapping[int, Any], epoch: Any) -> N
             pieces.append(tf.reshape(tf.cast(tf.convert_to_tensor(gradient), tf.float32), [-1]))
             pieces.append(tf.zeros(-int(np.prod(table.shapes[place])) % BLOCK))
         keys = np.concatenate([table._keys[place] for place in gradients]).astype(np.int64)
-        counts = np.tile(np.float32([1, 0]), (len(keys), 1))
+        counts = np.tile(np.array([1, 0], np.float32), (len(keys), 1))
         rows = tf.reshape(tf.concat(pieces, 0), [-1, BLOCK])
         part = Contribution(tf.constant(keys), rows, tf.constant(counts), tf.ones([]), epoch)
     push_all(table._blocks, [part])

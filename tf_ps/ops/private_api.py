@@ -22,8 +22,8 @@ __all__ = [
     "Functional",
     "WatchesSavedModel",
     "all_layers",
-    "as_outermost",
     "are_arrays",
+    "as_outermost",
     "build_compiled_parts",
     "data_adapter",
     "excludes_from_weight_decay",
@@ -32,9 +32,9 @@ __all__ = [
     "in_symbolic_scope",
     "is_fully_built",
     "is_loading_a_model",
-    "not_trainable",
     "learning_rate_of",
     "metrics_in_order",
+    "not_trainable",
     "notes_on",
     "outermost_layer",
     "potentially_ragged_concat",
@@ -134,6 +134,8 @@ def not_trainable(layers: list[keras.Layer]) -> Iterator[None]:
     finally:
         for each, value in zip(every, before, strict=True):
             vars(each)["_trainable"] = value
+
+
 def is_fully_built(model: keras.Model, compiled: bool) -> bool:
     parts = [model._compile_loss, model._compile_metrics] if compiled else []
     return all(part.built for part in (*all_layers(model), *parts) if part is not None)

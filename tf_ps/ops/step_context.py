@@ -56,8 +56,8 @@ def _push_together(steps: Sequence[Step]) -> tf.Tensor:
     """One update of each table, from the steps of this process's replicas."""
     by_table: dict[int, tuple[Table, list[Contribution]]] = {}
     for each in steps:
-        for key, (table, parts) in each.recorded.items():
-            by_table.setdefault(key, (table, []))[1].extend(parts.values())
+        for key, (table, by_pull) in each.recorded.items():
+            by_table.setdefault(key, (table, []))[1].extend(by_pull.values())
     workers = replicas.workers_of(tf.distribute.get_strategy())
     with on_cpu():
         checks = [each.is_finite for each in steps]

@@ -3,7 +3,6 @@
 import functools
 import inspect
 import logging
-import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -26,7 +25,6 @@ from tf_ps.training.under_strategy import StrategyLoops
 
 logger = logging.getLogger("tf_ps")
 
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _STRATEGIES = (
     tf.distribute.MirroredStrategy,
     tf.distribute.MultiWorkerMirroredStrategy,
@@ -63,7 +61,8 @@ class ManyWorkers(keras.Model):
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Keras leaves a loaded model uncompiled if its class has any `compile` of its own."""
-        if not type(self).compile.__code__.co_filename.startswith(_PACKAGE):
+        owner = next(cls for cls in type(self).__mro__ if "compile" in vars(cls))
+        if not owner.__module__.startswith("tf_ps."):
             return super().compile_from_config(config)
         self.compile(**keras.saving.deserialize_keras_object(config))
         if self.optimizer is not None and self.built:

@@ -37,7 +37,8 @@ class StrategyLoops:
             validation = None
             if held_out is not None:
                 size = given.validation_batch_size or given.batch_size
-                validation = self._feed(*keras.utils.unpack_x_y_sample_weight(held_out), size)
+                x, y, weight = keras.utils.unpack_x_y_sample_weight(held_out)
+                validation = self._feed(x, y, weight, size)
             steps = given.steps_per_epoch or feed.steps
             callbacks = self._callbacks(given, add_history=True, epochs=given.epochs, steps=steps)
             model.stop_training = False
