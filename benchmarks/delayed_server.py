@@ -25,9 +25,9 @@ def main(pull_seconds, push_seconds):
     from tf_ps.server.service import Service
 
     class Delayed(Handlers):
-        async def pull(self, message):
+        async def pull(self, *request):
             await asyncio.sleep(pull_seconds)
-            return await super().pull(message)
+            return await super().pull(*request)
 
         async def push(self, message):
             await asyncio.sleep(push_seconds)

@@ -80,9 +80,10 @@ def free_addresses(count):
 
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while not (result := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        time.sleep(0.02)
+    return result
 
 
 def is_running(pid):

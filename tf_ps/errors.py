@@ -7,3 +7,7 @@ class TableError(RuntimeError):
 
 class ServerUnavailableError(TableError, ConnectionError):
     """A server did not answer in time."""
+
+
+class AllocationError(TableError):
+    """Memory ran out in the middle of a change, so only part of it was made."""

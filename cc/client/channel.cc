@@ -57,11 +57,12 @@ void Channel::SendPull(std::shared_ptr<Rpc> rpc) {
   Enqueue(std::move(rpc), lock);
 }
 
-void Channel::SendPush(std::shared_ptr<Rpc> rpc) {
+void Channel::SendPush(std::shared_ptr<Rpc> rpc, uint64_t seen) {
   CheckProcess();
   std::unique_lock lock(mutex_);
   Lane& lane = lanes_[rpc->envelope.server];
-  settled_.wait(lock, [&] { return closed_ || lane.in_flight.size() < kWindow; });
+  settled_.wait(
+      lock, [&] { return closed_ || lane.in_flight.size() < kWindow || interruptions_ != seen; });
   CheckOpen();
   rpc->envelope.sequence = ++lane.sent;
   lane.in_flight[lane.sent] = rpc->envelope.table_id;
@@ -79,14 +80,27 @@ void Channel::Settle(const Envelope& envelope) {
 void Channel::Drain(uint64_t table_id) {
   CheckProcess();
   std::unique_lock lock(mutex_);
+  const uint64_t seen = interruptions_;
   for (const Lane& lane : lanes_) {
     settled_.wait(lock, [&, last = lane.sent] {
       for (const auto& [number, table] : lane.in_flight) {
-        if (table == table_id && number <= last) return false;
+        if (table != table_id || number > last) continue;
+        CheckInterruptions(seen);
+        return false;
       }
       return true;
     });
   }
+}
+
+void Channel::Interrupt() {
+  std::lock_guard lock(mutex_);
+  ++interruptions_;
+  settled_.notify_all();
+}
+
+void Channel::CheckInterruptions(uint64_t seen) const {
+  if (interruptions_ != seen) Fail(Code::kCancelled, "the wait for a table server was interrupted");
 }
 
 std::shared_ptr<Rpc> Channel::Take() {

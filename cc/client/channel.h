@@ -34,11 +34,19 @@ class Channel {
   size_t servers() const { return lanes_.size(); }
 
   void SendPull(std::shared_ptr<Rpc> rpc);
-  // Blocks while the server's window is full. The rpc calls Settle when it ends.
-  void SendPush(std::shared_ptr<Rpc> rpc);
+  // Blocks while the server's window is full and `interruptions()` is `seen`. The rpc calls Settle
+  // when it ends.
+  void SendPush(std::shared_ptr<Rpc> rpc, uint64_t seen);
   void Settle(const Envelope& envelope);
   // Waits for the table's pushes that have been sent so far.
   void Drain(uint64_t table_id);
+
+  // Ends the waits that are under way, so that their threads can see a Ctrl-C. The requests go on,
+  // and a push that was waiting for the window is queued beyond it, so that no update is torn.
+  void Interrupt();
+  uint64_t interruptions() const { return interruptions_; }
+  // Throws kCancelled if there has been one since `interruptions()` was `seen`.
+  void CheckInterruptions(uint64_t seen) const;
 
   // Blocks for the next request. Null once the channel is closed.
   std::shared_ptr<Rpc> Take();
@@ -65,6 +73,7 @@ class Channel {
   std::vector<Lane> lanes_;
   std::deque<std::shared_ptr<Rpc>> queue_;
   bool closed_ = false;
+  std::atomic<uint64_t> interruptions_{0};
 };
 
 }  // namespace tf_ps

@@ -6,6 +6,7 @@ namespace {
 constexpr size_t kRequestBytes = 4 << 20;
 // A server holds a synchronous step's parts whole anyway, so small pieces would gain nothing.
 constexpr size_t kPartBytes = 32 << 20;
+constexpr std::chrono::milliseconds kGlance{100};
 
 // Calls `send(server, piece)` for pieces that together hold every key once.
 template <class Send>
@@ -98,11 +99,17 @@ struct RemotePull : PendingPull {
 
   uint64_t Wait() override {
     std::unique_lock lock(all->mutex);
-    all->changed.wait(lock, [&] { return all->outstanding == 0 || all->failure; });
+    const uint64_t seen = channel->interruptions();
+    auto ended = [&] { return all->outstanding == 0 || all->failure; };
+    // By the system's clock, whose timed wait ThreadSanitizer understands in every libstdc++.
+    while (!all->changed.wait_until(lock, std::chrono::system_clock::now() + kGlance, ended)) {
+      channel->CheckInterruptions(seen);
+    }
     if (all->failure) std::rethrow_exception(all->failure);
     return all->epoch;
   }
 
+  std::shared_ptr<Channel> channel;
   const std::shared_ptr<Gathering> all = std::make_shared<Gathering>();
 };
 
@@ -114,6 +121,7 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
   std::unique_ptr<PendingPull> StartPull(const uint64_t* keys, size_t count, PullOptions options,
                                          float* rows) override {
     auto pull = std::make_unique<RemotePull>();
+    pull->channel = channel_;
     Gathering& all = *pull->all;
     all.keys.resize(count);
     std::copy_n(keys, count, all.keys.data());
@@ -132,9 +140,18 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
   }
 
   void Push(std::shared_ptr<const OwnedUpdate> update) override {
+    const uint64_t seen = channel_->interruptions();
+    Queue(update, seen);
+    channel_->CheckInterruptions(seen);
+  }
+
+  void Drain() override { channel_->Drain(id_); }
+
+ private:
+  void Queue(const std::shared_ptr<const OwnedUpdate>& update, uint64_t seen) {
     auto send = [&](uint32_t server, Piece piece, const ReplicaPart& replica = {}) {
       auto rpc = std::make_shared<PushRpc>(shared_from_this(), update, std::move(piece), replica);
-      channel_->SendPush(Address(std::move(rpc), server));
+      channel_->SendPush(Address(std::move(rpc), server), seen);
     };
     const auto& keys = update->keys;
     const size_t servers = channel_->servers();
@@ -153,9 +170,6 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     }
   }
 
-  void Drain() override { channel_->Drain(id_); }
-
- private:
   class PushRpc : public Rpc {
    public:
     PushRpc(std::shared_ptr<RemoteTransport> sender, std::shared_ptr<const OwnedUpdate> update,

@@ -53,6 +53,8 @@ Settings ToSettings(const nb::dict& fields);
 
 void BindTable(nb::module_& module);
 void BindClient(nb::module_& module);
+void BindJournal(nb::module_& module);
+void BindInterrupts(nb::module_& module);
 void BindWords(nb::module_& module);
 
 }  // namespace tf_ps::python

@@ -72,6 +72,8 @@ void BindChannel(nb::module_& module) {
           },
           WithoutGil())
       .def("check_process", [](Shared<Channel>& self) { self->CheckProcess(); })
+      .def(
+          "interrupt", [](Shared<Channel>& self) { self->Interrupt(); }, WithoutGil())
       .def("close", [](Shared<Channel>& self) { self->Close(); }, WithoutGil());
 }
 

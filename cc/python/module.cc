@@ -1,5 +1,6 @@
 #include "cc/python/bindings.h"
 #include "cc/table/hash.h"
+#include "cc/table/memory_limit.h"
 #include "cc/table/simd.h"
 
 #ifdef __GLIBC__
@@ -14,10 +15,12 @@ void TranslateError(const std::exception_ptr& thrown, void*) {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
     const bool late = error.code() == Code::kUnavailable || error.code() == Code::kDeadlineExceeded;
+    const char* name = late                                       ? "ServerUnavailableError"
+                       : error.code() == Code::kResourceExhausted ? "AllocationError"
+                                                                  : "TableError";
     const nb::object type = error.code() == Code::kInvalidArgument
                                 ? nb::borrow(PyExc_ValueError)
-                                : nb::module_::import_("tf_ps.errors")
-                                      .attr(late ? "ServerUnavailableError" : "TableError");
+                                : nb::module_::import_("tf_ps.errors").attr(name);
     PyErr_SetString(type.ptr(), error.what());
   }
 }
@@ -42,6 +45,8 @@ NB_MODULE(_native, module) {
   nb::register_exception_translator(TranslateError);
   module.def("uses_avx2", UsesAvx2);
   module.def("keep_freed_memory", KeepFreedMemory);
+  module.def("set_memory_limit", SetMemoryLimit);
+  module.def("memory_in_use", Rows::footprint_of_all);
   module.def(
       "route",
       [](Keys keys, uint32_t servers, Array<uint32_t> out) {
@@ -51,6 +56,8 @@ NB_MODULE(_native, module) {
       WithoutGil());
   BindTable(module);
   BindClient(module);
+  BindJournal(module);
+  BindInterrupts(module);
   BindWords(module);
 }
 

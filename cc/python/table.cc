@@ -2,6 +2,7 @@
 
 #include "cc/client/messages.h"
 #include "cc/python/bindings.h"
+#include "cc/table/memory_limit.h"
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
@@ -102,8 +103,8 @@ void BindTable(nb::module_& module) {
 
   nb::class_<Self>(module, "Table")
       .def("__init__",
-           [](Self* self, const std::string& name, const nb::dict& settings) {
-             new (self) Self{std::make_shared<Table>(name, ToSettings(settings))};
+           [](Self* self, const std::string& name, const nb::dict& settings, uint64_t salt) {
+             new (self) Self{std::make_shared<Table>(name, ToSettings(settings), salt)};
            })
       .def("set_policy",
            [](Self& self, const nb::dict& fields) {
@@ -113,6 +114,8 @@ void BindTable(nb::module_& module) {
              EnforceBudget(self->view(true));
            })
       .def("describe", Describe)
+      .def("check_not_loading",
+           [](Self& self) { self->view(self->state() != Table::State::kLoading); })
       .def("check_epoch", [](Self& self, uint64_t epoch) { self->ViewOf(epoch, true); })
       .def(
           "reset", [](Self& self, uint64_t epoch, bool loading) { self->Reset(epoch, loading); },
@@ -135,8 +138,10 @@ void BindTable(nb::module_& module) {
              Require(mode >= 0 && mode <= int(Write::kAssign), "unknown mode of writing");
              const std::string_view bytes = ViewOf(records);
              nb::gil_scoped_release released;
-             WriteRecords(self->ViewOf(epoch, Write(mode) == Write::kRestore), bytes.data(),
-                          bytes.size(), with_state, Write(mode));
+             const Table::View now = self->ViewOf(epoch, Write(mode) == Write::kRestore);
+             const size_t stride = RecordBytes(*now.rules, with_state);
+             CheckRoomFor(now, bytes.data(), bytes.size() / stride, stride);
+             WriteRecords(now, bytes.data(), bytes.size(), with_state, Write(mode));
            })
       .def(
           "erase", [](Self& self, Keys keys) { return EraseKeys(*self, keys.data(), keys.size()); },

@@ -58,6 +58,8 @@ std::vector<uint64_t> PendingDeletions(const Table& table) {
   table.view().rows->ForEachShard([&](const Shard& shard) {
     keys.insert(keys.end(), shard.deletions.begin(), shard.deletions.end());
   });
+  // Callers page through the list, and a restart must not reorder it under them.
+  std::sort(keys.begin(), keys.end());
   return keys;
 }
 

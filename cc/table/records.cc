@@ -104,18 +104,19 @@ uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit,
   // visited.
   constexpr size_t kRowsPerLock = 2048;
   for (size_t seen = 0; seen < limit && cursor < end;) {
-    Shard& shard = rows.shards[cursor >> 32];
-    std::lock_guard lock(shard.mutex);
     const uint64_t first = static_cast<uint32_t>(cursor);
-    const uint64_t span =
-        (uint64_t{std::min(limit - seen, kRowsPerLock)} << 32) / (shard.size() + 1);
-    const uint64_t last = std::min<uint64_t>(first + std::min(span, end - cursor - 1), ~0u);
-    const std::vector<Row*> found = shard.RowsBetween(first, last);
-    for (size_t i = 0; i < found.size(); ++i) {
-      if (i + 8 < found.size()) PrefetchBytes(found[i + 8], 192);
-      visit(*found[i]);
-    }
-    seen += found.size();
+    uint64_t last = std::min<uint64_t>(first + end - cursor - 1, ~0u);
+    rows.Visiting(rows.shards[cursor >> 32], [&](Shard& shard) {
+      const uint64_t span =
+          (uint64_t{std::min(limit - seen, kRowsPerLock)} << 32) / (shard.size() + 1);
+      last = std::min(last, first + span);
+      const std::vector<Row*> found = shard.RowsBetween(first, last);
+      for (size_t i = 0; i < found.size(); ++i) {
+        if (i + 8 < found.size()) PrefetchBytes(found[i + 8], 192);
+        visit(*found[i]);
+      }
+      seen += found.size();
+    });
     cursor += last - first + 1;
   }
   return cursor;

@@ -15,7 +15,8 @@ uint64_t Worth(const Settings& settings, const Row& row, uint64_t round) {
 }
 
 // The worth up to which rows must go to free `share` of the bytes. Exact for a small table, and
-// from a sample for a large one.
+// from a sample for a large one. The sample goes by key, so that where rows lie makes no
+// difference.
 uint64_t Cutoff(const Table::View& table, double share, uint64_t round) {
   constexpr size_t kSampledPerShard = 2048;
   const RowLayout& layout = table.rules->layout;
@@ -23,10 +24,9 @@ uint64_t Cutoff(const Table::View& table, double share, uint64_t round) {
   double sampled_bytes = 0;
   table.rows->ForEachShard([&](const Shard& shard) {
     const size_t every = shard.size() / kSampledPerShard + 1;
-    size_t seen = 0;
+    const uint64_t highest = ~uint64_t{0} / every, lot = Mix(~round);
     shard.ForEach([&](const Row& row) {
-      if (++seen < every) return;
-      seen = 0;
+      if (Mix(row.key ^ lot) > highest) return;
       const size_t bytes = row.stage == Stage::kFull ? layout.full_bytes : layout.short_bytes;
       sample.emplace_back(Worth(table.rules->settings, row, round), bytes * every);
       sampled_bytes += bytes * every;
@@ -49,6 +49,7 @@ Stats Measure(const Table& table, bool with_totals) {
     stats.rows += shard.size();
     stats.full_rows += shard.full_rows();
     stats.row_bytes += shard.bytes();
+    stats.evicted_for_memory += shard.evicted_for_memory;
     if (!with_totals) return;
     shard.ForEach([&](const Row& row) {
       stats.show += row.show;
@@ -57,7 +58,6 @@ Stats Measure(const Table& table, bool with_totals) {
     });
   });
   stats.allocated_bytes = rows->pool.bytes_handed_out();
-  stats.evicted_for_memory = rows->evicted_for_memory;
   stats.epoch = rows->epoch;
   stats.step = rows->step;
   return stats;
@@ -89,18 +89,30 @@ uint64_t DecayAndEvict(Table& table) {
 }
 
 void EnforceBudget(const Table::View& table) {
-  const Settings& settings = table.rules->settings;
-  const uint64_t budget = settings.retention.max_bytes;
-  if (budget == Retention().max_bytes || table.rows->bytes() <= budget) return;
-  std::lock_guard lock(table.rows->eviction);
-  for (size_t bytes; (bytes = table.rows->bytes()) > budget;) {
-    const uint64_t round = table.rows->evicted_for_memory;
-    const uint64_t cutoff = Cutoff(table, 1 - 0.9 * budget / bytes, round);
-    table.rows->ForEachShard([&](Shard& shard) {
-      table.rows->evicted_for_memory +=
-          shard.Sweep([&](const Row& row) { return Worth(settings, row, round) > cutoff; });
-    });
+  Rows& rows = *table.rows;
+  const uint64_t budget = table.rules->settings.retention.max_bytes;
+  if (budget == Retention().max_bytes || rows.replaying || rows.bytes() <= budget) return;
+  std::lock_guard lock(rows.eviction);
+  rows.last_evictions.clear();
+  for (size_t bytes; (bytes = rows.bytes()) > budget;) {
+    uint64_t round = 0;
+    rows.ForEachShard([&](const Shard& shard) { round += shard.evicted_for_memory; });
+    rows.last_evictions.push_back({round, Cutoff(table, 1 - 0.9 * budget / bytes, round)});
+    Evict(table, rows.last_evictions.back());
   }
+}
+
+std::vector<Eviction> TakeEvictions(const Table::View& table) {
+  std::lock_guard lock(table.rows->eviction);
+  return std::exchange(table.rows->last_evictions, {});
+}
+
+void Evict(const Table::View& table, Eviction eviction) {
+  table.rows->ForEachShard([&](Shard& shard) {
+    shard.evicted_for_memory += shard.Sweep([&](const Row& row) {
+      return Worth(table.rules->settings, row, eviction.round) > eviction.cutoff;
+    });
+  });
 }
 
 }  // namespace tf_ps

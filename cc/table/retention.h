@@ -26,6 +26,10 @@ uint64_t DecayAndEvict(Table& table);
 // If the rows outgrow their budget, evicts the lowest scores until a tenth of it is free.
 void EnforceBudget(const Table::View& table);
 
+// What EnforceBudget last decided, once. In a replay it decides nothing, and Evict repeats these.
+std::vector<Eviction> TakeEvictions(const Table::View& table);
+void Evict(const Table::View& table, Eviction eviction);
+
 }  // namespace tf_ps
 
 #endif  // CC_TABLE_RETENTION_H_

@@ -20,6 +20,7 @@ class RowArena {
   }
 
   size_t size() const { return size_; }
+  size_t row_bytes() const { return row_bytes_; }
   size_t bytes() const { return size_ * row_bytes_; }
 
   Row* Get(uint32_t ref) const {

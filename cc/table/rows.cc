@@ -2,7 +2,6 @@
 
 #include <array>
 #include <memory>
-#include <random>
 
 #include "cc/table/parallel.h"
 
@@ -12,11 +11,23 @@ namespace {
 // Below this, waking a helper costs more than it saves.
 constexpr size_t kKeysWorthSharing = 4096;
 
+std::atomic<uint64_t> total_footprint{0};
+
 }  // namespace
 
-Rows::Rows(const RowLayout& layout, uint64_t epoch) : epoch(epoch), pool(layout.full_bytes) {
-  const uint64_t salt = Mix(std::random_device()());
+Rows::Rows(const RowLayout& layout, uint64_t epoch, uint64_t salt)
+    : epoch(epoch), salt(salt), pool(layout.full_bytes) {
   for (size_t i = 0; i < kShards; ++i) shards.emplace_back(pool, layout, i, salt);
+}
+
+Rows::~Rows() {
+  for (const Shard& shard : shards) total_footprint -= shard.footprint();
+}
+
+uint64_t Rows::footprint_of_all() { return total_footprint; }
+
+Rows::Accounting::~Accounting() {
+  if (const size_t after = shard.footprint(); after != before) total_footprint += after - before;
 }
 
 void Rows::ForShardsOf(const void* keys, size_t count, size_t stride, const Visit& visit) {
@@ -39,8 +50,9 @@ void Rows::ForShardsOf(const void* keys, size_t count, size_t stride, const Visi
   ParallelFor(kShards, count >= kKeysWorthSharing, [&](size_t turn) {
     const size_t shard = (first + turn) % kShards;
     if (starts[shard] == starts[shard + 1]) return;
-    std::lock_guard lock(shards[shard].mutex);
-    visit(shards[shard], &probes[starts[shard]], starts[shard + 1] - starts[shard]);
+    Visiting(shards[shard], [&](Shard& locked) {
+      visit(locked, &probes[starts[shard]], starts[shard + 1] - starts[shard]);
+    });
   });
 }
 

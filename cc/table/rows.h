@@ -54,13 +54,32 @@ struct Rules {
   const Optimizer optimizer, wide_optimizer;
 };
 
+// One round of eviction for memory: the rows whose worth in `round` is up to `cutoff` go.
+struct Eviction {
+  uint64_t round, cutoff;
+};
+
 // The rows of one epoch. `clear` and `load` start a new one, and a request that is under way
 // finishes on the old, so no request needs a lock on the whole table.
 class Rows {
  public:
   using Visit = std::function<void(Shard&, const Probe* probes, size_t count)>;
 
-  Rows(const RowLayout& layout, uint64_t epoch);
+  // The order of a scan follows from `salt`.
+  Rows(const RowLayout& layout, uint64_t epoch, uint64_t salt);
+  ~Rows();
+
+  // About the bytes that rows and indexes take, over all tables of this process.
+  static uint64_t footprint_of_all();
+
+  // Calls `visit` with the shard locked, unless it already holds the change that is being replayed.
+  template <class VisitShard>
+  void Visiting(Shard& shard, VisitShard&& visit) {
+    std::lock_guard lock(shard.mutex);
+    if (replaying && replaying <= shard.image_position) return;
+    const Accounting accounting{shard, shard.footprint()};
+    visit(shard);
+  }
 
   // Calls `visit` with each shard locked and the keys that belong there, in the order given. Large
   // requests use several threads. `keys` are `stride` bytes apart.
@@ -69,20 +88,25 @@ class Rows {
   // Calls `visit` with each shard locked, one at a time.
   template <class VisitShard>
   void ForEachShard(VisitShard visit) {
-    for (Shard& shard : shards) {
-      std::lock_guard lock(shard.mutex);
-      visit(shard);
-    }
+    for (Shard& shard : shards) Visiting(shard, visit);
   }
 
   size_t bytes();
 
-  const uint64_t epoch;
+  const uint64_t epoch, salt;
   PagePool pool;
   std::deque<Shard> shards;
-  std::atomic<uint64_t> step{0};  // the highest that a push has carried
-  std::atomic<uint64_t> evicted_for_memory{0};
+  std::atomic<uint64_t> step{0};       // the highest that a push has carried
+  std::atomic<uint64_t> replaying{0};  // the position of a journal's change; see image.h
   std::mutex eviction;
+  std::vector<Eviction> last_evictions;  // under `eviction`
+
+ private:
+  struct Accounting {
+    ~Accounting();
+    const Shard& shard;
+    size_t before;
+  };
 };
 
 }  // namespace tf_ps

@@ -30,6 +30,15 @@ bool Shard::Erase(uint64_t key) {
   return true;
 }
 
+void Shard::Fill(std::string_view short_rows, std::string_view full_rows) {
+  for (auto [arena, rows] : {std::pair{&short_, short_rows}, {&full_, full_rows}}) {
+    for (size_t at = 0; at < rows.size(); at += arena->row_bytes()) {
+      std::memcpy(arena->Get(arena->Allocate()), &rows[at], arena->row_bytes());
+    }
+  }
+  RebuildIndex(2 * size());
+}
+
 std::vector<Row*> Shard::RowsBetween(uint32_t first, uint32_t last) const {
   std::vector<Row*> rows;
   index_.Scan(first, last, [&](uint32_t ref) { rows.push_back(Get(ref)); });

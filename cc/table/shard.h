@@ -2,6 +2,7 @@
 #define CC_TABLE_SHARD_H_
 
 #include <mutex>
+#include <string_view>
 #include <vector>
 
 #include "cc/table/key_index.h"
@@ -19,11 +20,14 @@ struct Probe {
 // The rows of one 64th of a table's keys. Callers hold `mutex` around every use.
 class alignas(64) Shard {
  public:
+  static constexpr size_t kIndexBytesPerRow = 10;  // on average
+
   Shard(PagePool& pool, const RowLayout& layout, size_t number, uint64_t salt);
 
   size_t size() const { return short_.size() + full_.size(); }
   size_t full_rows() const { return full_.size(); }
   size_t bytes() const { return short_.bytes() + full_.bytes(); }
+  size_t footprint() const { return bytes() + size() * kIndexBytesPerRow; }
 
   Row* Find(uint64_t hash, uint64_t key) const {
     const uint32_t* entry = Entry(hash, key);
@@ -72,6 +76,10 @@ class alignas(64) Shard {
 
   bool Erase(uint64_t key);
 
+  // Takes in packed rows. The shard must be empty.
+  void Fill(std::string_view short_rows, std::string_view full_rows);
+
+  // Short rows first.
   template <class Visit>
   void ForEach(Visit visit) const {
     for (const RowArena* arena : {&short_, &full_}) {
@@ -102,6 +110,8 @@ class alignas(64) Shard {
   mutable std::mutex mutex;
   std::vector<uint64_t> deletions;  // of keys that serving still has
   size_t deletions_in_export = 0;   // how many of them, from the front
+  uint64_t evicted_for_memory = 0;
+  uint64_t image_position = 0;  // of the last change that its image held, if it came from one
 
  private:
   static constexpr uint32_t kFullBit = 1u << 31;

@@ -1,5 +1,6 @@
 #include "cc/table/table.h"
 
+#include "cc/table/memory_limit.h"
 #include "cc/table/retention.h"
 #include "cc/table/shard_update.h"
 
@@ -68,13 +69,19 @@ void CheckRatesAndCounts(const Update& update, const std::string& table) {
   Require(!invalid, "shows and clicks for table '", table, "' must be finite and not negative");
 }
 
-Table::Table(std::string name, const Settings& settings) : name_(std::move(name)) {
+Table::Table(std::string name, const Settings& settings, uint64_t salt)
+    : name_(std::move(name)), salt_(Mix(~salt)) {
   Require(settings.dim > 0, "a table's dim must be positive");
   view_.rules = std::make_shared<Rules>(settings);
-  view_.rows = std::make_shared<Rows>(view_.rules->layout, 0);
+  view_.rows = std::make_shared<Rows>(view_.rules->layout, 0, Mix(salt_));
 }
 
 Settings Table::settings() const { return view(true).rules->settings; }
+
+Table::State Table::state() const {
+  std::lock_guard lock(mutex_);
+  return state_;
+}
 
 Table::View Table::view(bool any_state) const {
   std::lock_guard lock(mutex_);
@@ -114,6 +121,7 @@ uint64_t Table::Pull(const uint64_t* keys, size_t count, PullOptions options, fl
 
 void Table::Push(const Update& update) {
   const View now = ViewOf(update.header.epoch, false);
+  CheckRoomFor(now, update.keys, update.count, sizeof *update.keys);
   now.rows->ForShardsOf(update.keys, update.count, sizeof *update.keys,
                         [&](Shard& shard, const Probe* probes, size_t count) {
                           UpdateShard(*now.rules, update, shard, probes, count);
@@ -125,8 +133,9 @@ void Table::Push(const Update& update) {
   EnforceBudget(now);
 }
 
-void Table::Reset(uint64_t epoch, bool loading) {
-  auto rows = std::make_shared<Rows>(view(true).rules->layout, epoch);
+void Table::Reset(uint64_t epoch, bool loading, std::optional<uint64_t> salt) {
+  auto rows =
+      std::make_shared<Rows>(view(true).rules->layout, epoch, salt.value_or(Mix(salt_ + epoch)));
   std::lock_guard lock(mutex_);
   view_.rows.swap(rows);  // the old rows are freed after the lock is
   state_ = loading ? State::kLoading : State::kReady;

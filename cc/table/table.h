@@ -3,6 +3,8 @@
 
 #include <memory>
 #include <mutex>
+#include <optional>
+#include <random>
 #include <shared_mutex>
 #include <string>
 
@@ -44,15 +46,20 @@ void CheckRatesAndCounts(const Update& update, const std::string& table);
 // seen half updated.
 class Table {
  public:
+  enum class State { kReady, kLoading, kIncomplete };
+
   struct View {
     std::shared_ptr<const Rules> rules;
     std::shared_ptr<Rows> rows;
   };
 
-  Table(std::string name, const Settings& settings);
+  // With the same `salt` a scan has the same order, so that its cursor outlasts a restart. Tables
+  // that may be copied into each other need different ones.
+  Table(std::string name, const Settings& settings, uint64_t salt = std::random_device()());
 
   const std::string& name() const { return name_; }
   Settings settings() const;
+  State state() const;
 
   // The schema must stay the same.
   void SetPolicy(const Settings& settings);
@@ -63,8 +70,9 @@ class Table {
   // Throws, and changes nothing, if the update is from another epoch.
   void Push(const Update& update);
 
-  // Drops every row. With `loading`, pulls throw kUnavailable until EndLoad.
-  void Reset(uint64_t epoch, bool loading);
+  // Drops every row. With `loading`, pulls throw kUnavailable until EndLoad. A snapshot gives the
+  // `salt` that its rows had.
+  void Reset(uint64_t epoch, bool loading, std::optional<uint64_t> salt = {});
   // After a load that was not `complete`, the table refuses requests until the next Reset.
   void EndLoad(bool complete, uint64_t step);
 
@@ -79,9 +87,8 @@ class Table {
   View ViewOf(uint64_t epoch, bool any_state) const;
 
  private:
-  enum class State { kReady, kLoading, kIncomplete };
-
   const std::string name_;
+  const uint64_t salt_;
   mutable std::mutex mutex_;
   // Pulls pass the turnstile to reach the gate, or a stream of them would never let it close.
   mutable std::mutex turnstile_;

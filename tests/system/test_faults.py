@@ -2,43 +2,21 @@
 
 import os
 import signal
-import socket
-import subprocess
-import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
 
-import numpy as np
 import pytest
 
 import tf_ps
+from tests.servers import KEYS, ONES, Server, counting_table, cutting_proxy
 from tests.support import run_cli
 from tf_ps.cluster.processes import ServerProcesses
-
-KEYS = np.arange(1, 101)
-ONES = np.ones((100, 1))
-
-
-def counting_table():
-    return tf_ps.Table("t", 1, optimizer=tf_ps.optimizers.SGD(1.0), initializer="zeros")
-
-
-@contextmanager
-def server(address="127.0.0.1:0"):
-    command = [sys.executable, "-m", "tf_ps", "server", "--listen", address]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        try:
-            line = process.stdout.readline()
-            assert line.startswith("listening on 127.0.0.1:")
-            yield process, line.split()[-1]
-        finally:
-            process.kill()
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_or_paused_server_is_named_and_its_lost_push_is_raised(fault):
-    with server() as (process, address), tf_ps.connect(address, timeout=1):
+    with Server() as server, tf_ps.connect(server.address, timeout=1):
+        process, address = server.process, server.address
         table = counting_table()
         process.send_signal(fault)
         os.waitid(os.P_PID, process.pid, os.WEXITED | os.WSTOPPED | os.WNOWAIT)
@@ -59,11 +37,12 @@ def test_a_dead_or_paused_server_is_named_and_its_lost_push_is_raised(fault):
 
 
 def test_nobody_reads_zeros_from_a_server_that_restarted_empty():
-    with server() as (_, first), server() as (process, second), tf_ps.connect([first, second]):
+    with Server() as one, Server() as other, tf_ps.connect([one.address, other.address]):
+        first, second, process = one.address, other.address, other.process
         table = counting_table()
         process.terminate()
         assert process.wait(20) == 0
-        with server(second):
+        with Server(address=second):
             for call in (lambda: table.lookup(KEYS), lambda: len(table), counting_table):
                 with pytest.raises(tf_ps.TableError, match=f"{second}.*restarted"):
                     call()
@@ -104,32 +83,6 @@ def test_workers_that_start_together_agree_on_cluster_and_table_and_lose_nothing
         processes.stop()
 
 
-@contextmanager
-def cutting_proxy(address, cut):
-    """While `cut` is set, the server's next bytes are dropped, and the connection with them."""
-    host, port = address.split(":")
-
-    def pump(source, sink, drops):
-        with suppress(OSError):
-            while (data := source.recv(1 << 16)) and not (drops and cut.is_set()):
-                sink.sendall(data)
-            if drops:
-                cut.clear()
-            sink.shutdown(socket.SHUT_RDWR)
-        source.close()
-
-    def accept(listener):
-        with suppress(OSError):
-            while True:
-                near, far = listener.accept()[0], socket.create_connection((host, int(port)))
-                for ends in ((near, far, False), (far, near, True)):
-                    threading.Thread(target=pump, args=ends, daemon=True).start()
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        threading.Thread(target=accept, args=(listener,), daemon=True).start()
-        yield f"127.0.0.1:{listener.getsockname()[1]}"
-
-
 def test_pushes_whose_replies_are_lost_are_applied_exactly_once(on_servers):
     cut = threading.Event()
     with cutting_proxy(on_servers(1).addresses[0], cut) as address, tf_ps.connect(address):
@@ -143,8 +96,8 @@ def test_pushes_whose_replies_are_lost_are_applied_exactly_once(on_servers):
 
 
 def test_a_busy_port_and_an_open_address_are_refused():
-    with server() as (_, address):
-        for listen in (address, address.replace("127.0.0.1", "localhost")):
+    with Server() as server:
+        for listen in (server.address, server.address.replace("127.0.0.1", "localhost")):
             done = run_cli("server", "--listen", listen, check=False)
             assert done.returncode == 1
             assert "port is in use" in done.stderr

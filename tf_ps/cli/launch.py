@@ -31,6 +31,17 @@ from tf_ps.cli.workers import count_or_addresses
     metavar="FLAG",
     help="For `tf-ps server`, as in --server-option=--root=/models.",
 )
+@click.option(
+    "--data-dir",
+    metavar="DIR",
+    help="The servers keep their journals under it, and their rows outlast the job. By default "
+    "they use a temporary folder.",
+)
+@click.option(
+    "--journal/--no-journal",
+    default=True,
+    help="With a journal, a server that dies is started again. Without, it ends the job.",
+)
 @click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster; `auto` finds a local one.")
 @click.option("--ray-cpus", default=0.0, help="How many of Ray's CPUs each process reserves.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)

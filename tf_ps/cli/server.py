@@ -1,12 +1,22 @@
 """`tf-ps server`."""
 
 import logging
+import os
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import click
 
 from tf_ps.cli.storage_option import storage_option
+
+
+def size(value: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", str(value).upper())
+    count = match and int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+    if not count or count >= 2**63:
+        raise click.BadParameter(f"{value!r} is not a size such as 4096, 512M or 1.5G.")
+    return count
 
 
 @click.command()
@@ -17,7 +27,35 @@ from tf_ps.cli.storage_option import storage_option
     metavar="HOST:PORT",
     help="Port 0 picks a free one.",
 )
-@click.option("--insecure", is_flag=True, help="Allow an address that other machines can reach.")
+@click.option(
+    "--data-dir",
+    metavar="DIR",
+    help="Journal every change here, and recover from it at the start. Without it, the rows end "
+    "with the server.",
+)
+@click.option("--sync", is_flag=True, help="Flush each change to the disk, against power loss.")
+@click.option(
+    "--compact-after",
+    type=size,
+    default="64M",
+    show_default=True,
+    help="Write a snapshot when the journal is larger than this, and than the rows.",
+)
+@click.option(
+    "--token-file",
+    metavar="FILE",
+    help="Read-write tokens, one a line.  [default: TF_PS_TOKEN, or TF_PS_TOKEN_FILE]",
+)
+@click.option(
+    "--read-token-file",
+    metavar="FILE",
+    help="Read-only tokens.  [default: TF_PS_READ_TOKEN, or TF_PS_READ_TOKEN_FILE]",
+)
+@click.option("--tls-cert", metavar="FILE", envvar="TF_PS_TLS_CERT", show_envvar=True, help="PEM.")
+@click.option("--tls-key", metavar="FILE", envvar="TF_PS_TLS_KEY", show_envvar=True, help="PEM.")
+@click.option(
+    "--insecure", is_flag=True, help="Listen beyond loopback without both TLS and a token."
+)
 @click.option(
     "--root",
     "roots",
@@ -28,32 +66,86 @@ from tf_ps.cli.storage_option import storage_option
 )
 @storage_option
 @click.option(
+    "--max-memory",
+    type=size,
+    help="Refuse new rows beyond this.  [default: 80% of the machine's or the container's]",
+)
+@click.option("--max-tables", type=click.IntRange(1), default=1024, show_default=True)
+@click.option(
+    "--max-requests",
+    type=click.IntRange(1),
+    default=4096,
+    show_default=True,
+    help="At once. Further ones are told to try again.",
+)
+@click.option("--metrics", metavar="HOST:PORT", help="Serve Prometheus metrics here.")
+@click.option(
+    "--log-format", type=click.Choice(["text", "json"]), default="text", show_default=True
+)
+@click.option(
     "--exit-after-job", is_flag=True, help="Stop once the workers of a job have all finished."
 )
 @click.option("--quiet", is_flag=True, help="Log warnings and errors only.")
 @click.option("--parent-pid", type=int, hidden=True)
 def server(
     listen: str,
+    data_dir: str | None,
+    sync: bool,
+    compact_after: int,
+    token_file: str | None,
+    read_token_file: str | None,
+    tls_cert: str | None,
+    tls_key: str | None,
     insecure: bool,
     roots: Sequence[str],
     storage_options: Any,
+    max_memory: int | None,
+    max_tables: int,
+    max_requests: int,
+    metrics: str | None,
+    log_format: str,
     exit_after_job: bool,
     quiet: bool,
     parent_pid: int | None,
 ) -> None:
-    """Serve tables until SIGTERM or Ctrl-C. Their rows are in memory, and end with the server."""
+    """Serve tables until SIGTERM or Ctrl-C."""
+    from tf_ps.server import access, logs
     from tf_ps.server.handlers import Handlers
+    from tf_ps.server.journal.directory import Directory
+    from tf_ps.server.journal.service import JournaledService
+    from tf_ps.server.limits import Limits
     from tf_ps.server.roots import Roots
     from tf_ps.server.serve import serve
     from tf_ps.server.service import Service
 
+    if (tls_cert is None) != (tls_key is None):
+        raise click.UsageError("--tls-cert and --tls-key go together.")
+    if data_dir is None and sync:
+        raise click.UsageError("--sync needs --data-dir.")
+    if data_dir is not None and (not data_dir or "://" in data_dir):
+        raise click.UsageError(f"--data-dir must be a local folder, but is {data_dir!r}.")
     logger = logging.getLogger("tf_ps")
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
-    logger.handlers[0].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    logger.handlers[0].setFormatter(logs.formatter(log_format))
+
+    sources = {access.TOKEN: token_file, access.READ_TOKEN: read_token_file}
+    tokens = access.Tokens(*(access.find_tokens(*source) for source in sources.items()))
+    token_files = [file or os.environ.get(f"{name}_FILE") for name, file in sources.items()]
+    private = filter(None, (data_dir, tls_cert, tls_key, *token_files))
+    arguments = Roots(roots, private), storage_options, Limits(max_tables, max_requests)
+    service = (
+        JournaledService(Directory(data_dir), *arguments, sync=sync, compact_after=compact_after)
+        if data_dir
+        else Service(*arguments)
+    )
     serve(
-        Handlers(Service(Roots(roots), storage_options)),
+        Handlers(service),
         listen,
         insecure=insecure,
+        tokens=tokens,
+        tls=None if tls_cert is None or tls_key is None else access.Certificate(tls_cert, tls_key),
+        metrics_address=metrics,
+        memory=max_memory,
         parent_pid=parent_pid,
         exit_after_job=exit_after_job,
         on_ready=lambda address: click.echo(f"listening on {address}"),

@@ -133,7 +133,7 @@ def list_tables(place: Place, folders: Sequence[str]) -> Any:
         return [{**line(m.table, m.rows, m.settings), "kind": m.kind} for m in manifests]
     with place.cluster() as cluster:
         live = [tf_ps.Table.attach(name) for name in cluster.tables()]
-        return [line(table.name, len(table), table._settings) for table in live]
+        return [line(table.name, _rows_now(table), table._settings) for table in live]
 
 
 @_command("stats")
@@ -309,3 +309,8 @@ def convert(
     folder = Folder(path, place.storage_options)
     save_blocks(folder, "checkpoint", check_name(named["name"]), settings, saved.blocks())
     return _written(place, path)
+
+
+def _rows_now(table: Any) -> int:
+    """Unlike len(), this does not wait for a load, which may be one that will never end."""
+    return sum(info.rows for info in table._placed.describe())

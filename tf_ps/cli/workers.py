@@ -59,6 +59,7 @@ def job_of(servers: str | None, workers: int | None, heter_workers: int = 0) -> 
                 workers=workers or 1,
                 heter_workers=heter_workers,
                 plain_chief=True,
+                journal=False,  # as with one worker, whose servers have none
             )
             sys.exit(status)
     with (

@@ -19,7 +19,8 @@ class Attendance:
         self._member = pb.Member(job=job, index=index, count=count, instance=new_id())
         request = pb.JoinRequest(member=self._member, unique=unique)
         self.rejoined: bool = connection.each("Join", lambda _: request)[0].rejoined
-        self._standing: dict[str, bytes] = {}
+        # For each server, to post again should it restart before the others have read them.
+        self._posted: list[dict[str, bytes]] = [{} for _ in range(connection.servers)]
         self._left = threading.Event()
         for server in range(connection.servers):
             threading.Thread(
@@ -30,11 +31,12 @@ class Attendance:
         self, values: Mapping[str, bytes], withdrawn: Sequence[str] = (), server: int = 0
     ) -> None:
         request = pb.PostRequest(member=self._member, values=values, withdrawn=withdrawn)
+        for key in withdrawn:
+            self._posted[server].pop(key, None)
+        self._posted[server].update(values)
         self._connection.call(server, "Post", request)
 
     def announce(self, key: str, value: bytes) -> None:
-        """Posts for good: also again, should the server restart."""
-        self._standing[key] = value
         self.post({key: value})
 
     def look(
@@ -65,8 +67,9 @@ class Attendance:
         while not self._left.is_set():
             # ValueError: the channel was closed. Whatever else is wrong, the next call says so.
             with suppress(TableError, ValueError):
-                if server == 0 and self._standing:
-                    self.post(dict(self._standing))
+                for key, value in self._posted[server].copy().items():
+                    request = pb.PostRequest(member=self._member, values={key: value})
+                    self._connection.call(server, "Post", request)
                 self._connection.call(server, "Stay", self._member)
             time.sleep(0.2)
 

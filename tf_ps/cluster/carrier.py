@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from tf_ps import _native
 from tf_ps.cluster.peer import Peer
+from tf_ps.cluster.waiting import Watch
 from tf_ps.server.status import status_of
 
 _THREADS_PER_SERVER = 24
@@ -24,12 +25,14 @@ class Carrier:
         self._threads: list[threading.Thread] = []
         self._idle = 0
         self._closed = False
+        self._watch = Watch([peer.waits for peer in peers], self.channel.interrupt)
         with self._lock:
             self._start_thread()
 
     def close(self) -> None:
         with self._lock:
             self._closed = True
+        self._watch.close()
         self.channel.close()
         for peer in self._peers:
             peer.close()

@@ -7,12 +7,14 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from tf_ps.cluster.connection import Connection
+from tf_ps.cluster.credentials import Credentials, token_of_environment
 from tf_ps.cluster.embedded import EmbeddedConnection
 from tf_ps.cluster.processes import ServerProcesses
 from tf_ps.errors import TableError
 from tf_ps.settings.checks import integer, number
 
 DEFAULT_TIMEOUT = 30.0
+_FOR_EVER = 1e8  # gRPC takes a deadline much further off for one that has passed
 
 _open_clusters: list["Cluster"] = []  # the last is the default
 _side_clusters: list["Cluster"] = []  # opened for a graph that another process traced
@@ -77,32 +79,46 @@ class Cluster:
         return f"<tf_ps.Cluster {','.join(self.addresses) or 'embedded'}>"
 
 
-def connect(servers: str | Sequence[str], *, timeout: float = DEFAULT_TIMEOUT) -> Cluster:
+def connect(
+    servers: str | Sequence[str],
+    *,
+    timeout: float | None = None,
+    token: str | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
+) -> Cluster:
     """Connects to running servers, and makes them the default for new tables.
 
     Args:
         servers: "host:port,host:port", or a list. Every client must give the same order.
-        timeout: The seconds for which a request is retried before its server counts as down.
+        timeout: The seconds for which a request is retried before its server counts as down. By
+            default TF_PS_TIMEOUT, or 30.
+        token: By default TF_PS_TOKEN, or the first line of the file TF_PS_TOKEN_FILE.
+        tls_ca: A PEM file of the authorities that may sign the servers' certificates. It turns TLS
+            on. By default TF_PS_TLS_CA.
     """
     listed = servers.split(",") if isinstance(servers, str) else servers
-    return _make_default(Cluster(_dial([a.strip() for a in listed if a.strip()], timeout)))
+    addresses = [address.strip() for address in listed if address.strip()]
+    return _make_default(Cluster(_dial(addresses, timeout, Credentials.find(token, tls_ca))))
 
 
 def local_cluster(
     servers: int = 2,
     *,
     root: str | os.PathLike[str] | None = None,
-    timeout: float = DEFAULT_TIMEOUT,
+    timeout: float | None = None,
+    data_dir: str | os.PathLike[str] | None = None,
 ) -> Cluster:
     """Starts servers on this machine, and makes them the default for new tables.
 
-    They stop when the cluster is closed or this process ends, and their rows go with them. Under
-    `root` they write and read checkpoints themselves.
+    They stop when the cluster is closed or this process ends. Their rows go with them, unless they
+    have a `data_dir`; then one that dies is also started again. Under `root` they write and read
+    checkpoints themselves.
     """
     arguments = [] if root is None else [f"--root={os.fspath(root)}"]
-    processes = ServerProcesses(integer("servers", servers, 1, 256), arguments)
+    credentials = Credentials(token_of_environment())
+    processes = ServerProcesses(integer("servers", servers, 1, 256), arguments, data_dir)
     try:
-        return _make_default(Cluster(_dial(processes.addresses, timeout), processes))
+        return _make_default(Cluster(_dial(processes.addresses, timeout, credentials), processes))
     except BaseException:
         processes.stop()
         raise
@@ -120,21 +136,30 @@ def default_cluster() -> Cluster:
         return _open_clusters[-1] if _open_clusters else embedded()
 
 
-def cluster_at(addresses: Sequence[str]) -> Cluster:
+def cluster_at(addresses: Sequence[str], token: str | None = None) -> Cluster:
     """An open cluster with these addresses, or a new one that does not become the default."""
     with _default_lock:
         for cluster in (*_open_clusters, *_side_clusters):
             if cluster.addresses == tuple(addresses):
                 return cluster
-        _side_clusters.append(Cluster(_dial(addresses, DEFAULT_TIMEOUT)))
+        _side_clusters.append(Cluster(_dial(addresses, None, Credentials.find(token))))
         return _side_clusters[-1]
 
 
-def _dial(addresses: Sequence[str], timeout: float) -> Connection:
+def _dial(addresses: Sequence[str], timeout: float | None, credentials: Credentials) -> Connection:
     # Here, so that a process with embedded tables never loads gRPC.
     from tf_ps.cluster.remote import RemoteConnection
 
-    return RemoteConnection(addresses, number("timeout", timeout, 0, open_="("))
+    seconds = number("timeout", _default_timeout() if timeout is None else timeout, 0, open_="(")
+    return RemoteConnection(addresses, min(seconds, _FOR_EVER), credentials)
+
+
+def _default_timeout() -> float:
+    text = os.environ.get("TF_PS_TIMEOUT", "").strip()
+    try:
+        return float(text or DEFAULT_TIMEOUT)
+    except ValueError:
+        raise ValueError(f"TF_PS_TIMEOUT must be a number of seconds, but is {text!r}.") from None
 
 
 def _make_default(cluster: Cluster) -> Cluster:

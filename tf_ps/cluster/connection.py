@@ -2,10 +2,12 @@
 
 import json
 import secrets
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from tf_ps import _native
@@ -15,6 +17,9 @@ from tf_ps.settings.table_settings import TableSettings
 
 T = TypeVar("T")
 R = TypeVar("R")
+
+# On the threads of `in_parallel`, which Ctrl-C does not reach: set once their caller has had one.
+abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
 
 
 def new_id() -> int:
@@ -27,9 +32,13 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 64) -
     items = list(items)
     if len(items) <= 1:
         return [work(item) for item in items]
-    pool = ThreadPoolExecutor(threads, "tf_ps_call")
+    given_up = abandoned.get() or threading.Event()
+    pool = ThreadPoolExecutor(threads, "tf_ps_call", abandoned.set, (given_up,))
     try:
         return list(pool.map(work, items))
+    except (KeyboardInterrupt, SystemExit):
+        given_up.set()
+        raise
     finally:
         pool.shutdown(cancel_futures=True)
 
@@ -99,13 +108,14 @@ class PlacedTable:
             self.transport.flush()
         self.connection.after_flush(self)
 
-    def describe(self, with_totals: bool = False) -> list[pb.TableInfo]:
-        """Each server's part, after this process's pushes."""
+    def describe(self, with_totals: bool = False, after_load: bool = False) -> list[pb.TableInfo]:
+        """Each server's part, after this process's pushes, and if asked after anyone's load."""
         self.flush()
-        return self._describe(with_totals)
+        return self._describe(with_totals, after_load)
 
-    def _describe(self, with_totals: bool) -> list[pb.TableInfo]:
-        infos = self.each("DescribeTable", pb.DescribeTableRequest, with_totals=with_totals)
+    def _describe(self, with_totals: bool, after_load: bool = False) -> list[pb.TableInfo]:
+        how = {"with_totals": with_totals, "after_load": after_load}
+        infos = self.each("DescribeTable", pb.DescribeTableRequest, **how)
         if (epoch := max(info.epoch for info in infos)) > self.transport.epoch:
             self.transport.note_epoch(epoch)
             self.transport.steps = max(info.step for info in infos)

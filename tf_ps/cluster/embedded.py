@@ -1,11 +1,12 @@
 """Tables in this process."""
 
+import time
 import weakref
 from typing import Any
 
 from tf_ps import _native
 from tf_ps.cluster.connection import Connection, PlacedTable, new_id
-from tf_ps.errors import TableError
+from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.service import Service
 from tf_ps.settings.table_settings import TableSettings
@@ -20,7 +21,13 @@ class EmbeddedConnection(Connection):
         self._placed: weakref.WeakValueDictionary[int, PlacedTable] = weakref.WeakValueDictionary()
 
     def call(self, server: int, method: str, request: Any) -> Any:
-        return getattr(self._service, method)(request)
+        while True:
+            try:
+                return self._service.call(method, request)
+            except ServerUnavailableError:  # another thread is loading the table
+                if method != "DescribeTable":
+                    raise
+                time.sleep(0.002)
 
     def open(self, name: str, settings: TableSettings | None) -> PlacedTable:
         if settings is None:

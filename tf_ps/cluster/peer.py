@@ -1,49 +1,50 @@
 """One server, as grpcio reaches it."""
 
-import logging
+import random
+import secrets
 import time
 from typing import Any
 
 import grpc
 
+from tf_ps.cluster.connection import abandoned
+from tf_ps.cluster.credentials import TLS_CA, Credentials
+from tf_ps.cluster.waiting import Wait, Waits
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import meeting_pb2
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.handlers import SERVICE
+from tf_ps.server.gate import CALL_ID, RECEIPT
 from tf_ps.server.meeting import MEETING
 from tf_ps.server.serve import MESSAGE_OPTIONS
+from tf_ps.server.service import SERVICE
 
-logger = logging.getLogger("tf_ps")
-
-# These read or write every row. Their deadline is long, and pings notice a frozen server meanwhile.
-_LONG_CALLS = {
-    "SetPolicy",
-    "DescribeTable",
-    "DropTable",
-    "Shrink",
-    "Reset",
-    "WriteRows",
-    "TakeRows",
-    "BeginExport",
-    "CommitExport",
-    "SavePart",
-    "VerifyPart",
-    "LoadPart",
-    "Stay",
-}
 _RESPONSES = {
     method.name: getattr(module, method.output_type.name)
     for service, module in ((SERVICE, pb), (MEETING, meeting_pb2))
     for method in service.methods
 }
+# The others may read or write every row. Their deadline is long, and pings notice a frozen server.
+_SHORT_CALLS = {
+    *("Pull", "Push", "Identify", "Claim", "OpenTable", "ListTables", "CanReach"),
+    *("ReadRows", "ReadDeletions", *(set(MEETING.methods_by_name) - {"Stay"})),
+}
+# Of the long ones, these need no id to be made twice, or must not get an earlier answer.
+_PLAIN_CALLS = {"DescribeTable", "Stay"}
 _LONG_SECONDS = 6 * 3600
-_TIMEOUTS_FOR_A_LOAD = 60
-_SILENT = (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.DEADLINE_EXCEEDED)
+_TIMEOUTS_WHILE_AT_WORK = 60
+_MOST_BREAKS = 20  # of one long call, which may be what kills the server
+_IMPATIENT_SECONDS = 1.0
+_GLANCE = 0.1
+
+_Code = grpc.StatusCode
+_AT_WORK = ("is being loaded", "is recovering")
+_MISSING_PART = "lacks the part of worker"
+_BAD_TLS = ("certificate_verify_failed", "wrong_version_number", "verification check failed")
 
 
 class Peer:
-    def __init__(self, address: str, timeout: float) -> None:
-        self.address, self._timeout = address, timeout
+    def __init__(self, address: str, timeout: float, credentials: Credentials) -> None:
+        self.address, self.waits, self._timeout = address, Waits(address), timeout
         half_ms = int(min(max(500 * timeout, 500), 2**30))
         options = (
             *MESSAGE_OPTIONS,
@@ -57,68 +58,161 @@ class Peer:
             ("grpc.http2.ping_timeout_ms", 2 * half_ms),
             ("grpc.http2.max_pings_without_data", 0),
         )
-        self._channel = grpc.insecure_channel(address, options)
+        self._has_tls = credentials.authorities is not None
+        if self._has_tls:
+            trust = grpc.ssl_channel_credentials(credentials.authorities)
+            self._channel = grpc.secure_channel(address, trust, options)
+        else:
+            self._channel = grpc.insecure_channel(address, options)
         self._methods = {
             method.name: self._channel.unary_unary(f"/{service.full_name}/{method.name}")
             for service in (SERVICE, MEETING)
             for method in service.methods
         }
-
-    def send(self, method: str, request: bytes) -> bytes:
-        """Repeats a call that is safe to repeat, until it is answered or the timeout has passed."""
-        start, attempts, patience = time.monotonic(), 0, self._timeout
-        while True:
-            attempts += 1
-            pause = min(0.01 * attempts**2, 0.5)
-            try:
-                left = min(self._timeout, start + patience - time.monotonic())
-                return self._methods[method](request, timeout=left)
-            except grpc.RpcError as error:
-                if error.code() != grpc.StatusCode.UNAVAILABLE:
-                    raise self._explain(error) from None
-                if _is_loading(error):
-                    waited = time.monotonic() - start
-                    patience = min(waited + self._timeout, _TIMEOUTS_FOR_A_LOAD * self._timeout)
-                if time.monotonic() + 2 * pause > start + patience:
-                    raise self._explain(error) from None
-            if attempts == 8:
-                logger.warning("Waiting for the table server at %s.", self.address)
-            time.sleep(pause)
+        self._token = {"authorization": f"Bearer {credentials.token}"} if credentials.token else {}
+        self._receipts: tuple[int, dict[str, str]] = 0, {}  # the latest one's position, and itself
 
     def call(self, method: str, request: Any) -> Any:
-        response_type = _RESPONSES[method]
-        if method not in _LONG_CALLS:
-            return response_type.FromString(self.send(method, request.SerializeToString()))
-        self.send("Identify", b"")  # waits for the connection, which the call below does not
-        try:
-            response = self._methods[method](request.SerializeToString(), timeout=_LONG_SECONDS)
-        except grpc.RpcError as error:
-            raise self._explain(error) from None
-        return response_type.FromString(response)
+        return _RESPONSES[method].FromString(self.send(method, request.SerializeToString()))
+
+    def send(self, method: str, request: bytes) -> bytes:
+        """Sends it again and again, until it is answered or the timeout has passed."""
+        hurried = self.waits.impatient and method not in ("Pull", "Push")
+        timeout = min(self._timeout, _IMPATIENT_SECONDS) if hurried else self._timeout
+        with self.waits.waiting(timeout, expected=method in ("Await", "Tick")) as wait:
+            if method in _SHORT_CALLS:
+                response = self._repeat(method, request, wait)
+            else:
+                response = self._repeat_long(method, request, wait, timeout)
+        self.waits.note_answer()
+        return response
 
     def close(self) -> None:
         self._channel.close()
 
+    def _repeat(self, method: str, request: bytes, wait: Wait) -> bytes:
+        attempts = 0
+        while True:
+            try:
+                left = min(self._timeout, wait.deadline - time.monotonic())
+                return self._attempt(method, request, left, {})
+            except grpc.RpcError as error:
+                self._pause(error, wait, attempts := attempts + 1)
+
+    def _repeat_long(self, method: str, request: bytes, wait: Wait, timeout: float) -> bytes:
+        name = {} if method in _PLAIN_CALLS else {CALL_ID: secrets.token_hex(12)}
+        attempts = breaks = 0
+        while True:
+            # This waits for the server, which the call below would do for hours.
+            protocol = pb.Identity.FromString(self._repeat("Identify", b"", wait)).protocol
+            began, wait.expected, wait.reason = time.monotonic(), True, ""
+            try:
+                return self._attempt(method, request, _LONG_SECONDS, name)
+            except grpc.RpcError as error:
+                wait.expected = False
+                if not _is_answer(error):
+                    if not protocol or method == "Stay" or (breaks := breaks + 1) > _MOST_BREAKS:
+                        raise self._explain(error) from None
+                    wait.since, wait.deadline = time.monotonic(), time.monotonic() + timeout
+                else:
+                    wait.deadline += time.monotonic() - began
+                self._pause(error, wait, attempts := attempts + 1)
+
+    def _attempt(self, method: str, request: bytes, seconds: float, extra: dict[str, str]) -> bytes:
+        metadata = tuple({**self._token, **self._receipts[1], **extra}.items()) or None
+        invoke = self._methods[method]
+        if (given_up := abandoned.get()) is not None:
+            call = invoke.future(request, seconds, metadata)
+            while not _has_ended(call):
+                if given_up.is_set():
+                    call.cancel()
+                    raise KeyboardInterrupt
+            response = call.result()
+        elif method == "Pull":
+            return invoke(request, seconds, metadata)
+        else:
+            response, call = invoke.with_call(request, seconds, metadata)
+        for key, receipt in call.trailing_metadata() or ():
+            if key == RECEIPT and (position := int(receipt.split(".")[1])) > self._receipts[0]:
+                self._receipts = position, {RECEIPT: receipt}
+        return response
+
+    def _pause(self, error: Any, wait: Wait, attempts: int) -> None:
+        """Raises unless another attempt is worth making."""
+        details, now = error.details() or "", time.monotonic()
+        if not _may_pass(error):
+            raise self._explain(error) from None
+        if details.endswith(_AT_WORK) and not self.waits.impatient:
+            longest = wait.since + _TIMEOUTS_WHILE_AT_WORK * self._timeout
+            wait.deadline = min(now + self._timeout, longest)
+        # With jitter, or all workers would come back to a restarted server at the same instant.
+        pause = min(0.01 * attempts**2, 0.5) * _jitter.uniform(0.5, 1)
+        if now + 2 * pause > wait.deadline:
+            raise self._explain(error) from None
+        said = details[:1].lower() + details[1:]
+        wait.reason = said if _is_answer(error) else "it cannot be reached"
+        if (given_up := abandoned.get()) is None:
+            time.sleep(pause)
+        elif given_up.wait(pause):
+            raise KeyboardInterrupt
+
     def _explain(self, error: Any) -> Exception:
-        code, details = error.code(), error.details()
-        if code == grpc.StatusCode.INVALID_ARGUMENT:
+        code, details = error.code(), error.details() or ""
+        if code == _Code.INVALID_ARGUMENT:
             return ValueError(details)
-        if _is_loading(error):
+        if code == _Code.UNAVAILABLE and _is_bad_tls(details):
+            return TableError(
+                f"TLS with {self.address} failed ({details}). The server needs --tls-cert, signed "
+                f"by the authority in `tls_ca` or {TLS_CA}, for the very host in this address."
+            )
+        if details.endswith("is being loaded"):
             return ServerUnavailableError(
                 f"On {self.address}, {details} still. If the process that was loading it has died, "
                 "load it again or clear it."
             )
-        if code == grpc.StatusCode.UNAVAILABLE and "lacks the part of worker" in details:
+        if code == _Code.UNAVAILABLE and _MISSING_PART in details:
             return TableError(f"{details}, for which {self.address} waited in vain.")
-        if code in _SILENT:
+        if _may_pass(error) or code == _Code.DEADLINE_EXCEEDED:
+            hung_up = code == _Code.UNAVAILABLE and "refused" not in details
+            maybe_tls = hung_up and not (self._has_tls or _is_answer(error))
             return ServerUnavailableError(
                 f"The table server at {self.address} did not answer within {self._timeout:g} s "
                 f"({details}). Check that `tf-ps server` is running there, or raise `timeout`."
+                + f" If it uses TLS, give `tls_ca` or {TLS_CA}."
+                * maybe_tls
             )
-        if code == grpc.StatusCode.UNIMPLEMENTED:
+        if code == _Code.UNIMPLEMENTED:
             return TableError(f"{self.address} is not a tf_ps server, or is too old: {details}")
         return TableError(f"Server {self.address}: {details}")
 
 
-def _is_loading(error: Any) -> bool:
-    return (error.details() or "").endswith("is being loaded")
+_jitter = random.Random()  # the shared one is the user's, and seeded
+
+
+def _has_ended(call: Any) -> bool:
+    try:
+        call.exception(_GLANCE)
+    except grpc.FutureTimeoutError:
+        return False
+    return True
+
+
+def _is_answer(error: Any) -> bool:
+    """Whether the server itself said "not now", so that it is alive and did nothing."""
+    details = error.details() or ""
+    return details.endswith((*_AT_WORK, "is busy")) or _MISSING_PART in details
+
+
+def _is_bad_tls(details: str) -> bool:
+    return any(sign in details.lower() for sign in _BAD_TLS)
+
+
+def _may_pass(error: Any) -> bool:
+    code, details = error.code(), error.details() or ""
+    if code == _Code.UNAVAILABLE:
+        return not _is_bad_tls(details)
+    # How gRPC reports a connection that ended in the middle of a call depends on the moment.
+    if code == _Code.CANCELLED:
+        return "Channel closed" not in details
+    broke = "Stream removed" in details or "RST_STREAM" in details
+    return broke and code in (_Code.UNKNOWN, _Code.INTERNAL)

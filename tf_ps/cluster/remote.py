@@ -12,6 +12,7 @@ from tf_ps import _native
 from tf_ps.cluster import identity
 from tf_ps.cluster.carrier import Carrier
 from tf_ps.cluster.connection import Connection, PlacedTable, in_parallel, new_id
+from tf_ps.cluster.credentials import Credentials
 from tf_ps.cluster.peer import Peer
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
@@ -22,13 +23,13 @@ logger = logging.getLogger("tf_ps")
 
 
 class RemoteConnection(Connection):
-    def __init__(self, addresses: Sequence[str], timeout: float) -> None:
+    def __init__(self, addresses: Sequence[str], timeout: float, credentials: Credentials) -> None:
         self.addresses, self.servers = tuple(addresses), len(addresses)
         if not addresses:
             raise ValueError('Name at least one server, as in "host:port,host:port".')
         if len({split_address(address) for address in addresses}) < len(addresses):
             raise ValueError(f"A server is listed twice in {','.join(addresses)}.")
-        self._peers = [Peer(address, timeout) for address in addresses]
+        self._peers = [Peer(address, timeout, credentials) for address in addresses]
         self._carrier = Carrier(self._peers)
         self._placed: dict[int, PlacedTable] = {}
         self._lock = threading.Lock()
@@ -97,6 +98,11 @@ class RemoteConnection(Connection):
         self._closed = True
         with ExitStack() as steps:  # each runs, last first, whatever the others raise
             steps.callback(self._carrier.close)
+            if silent := [peer.address for peer in self._peers if peer.waits.impatient]:
+                logger.warning(
+                    "Interrupted: updates for %s may not have arrived.", ",".join(silent)
+                )
+                return
             for table in self._placed.values():
                 steps.callback(table.transport.flush)
 

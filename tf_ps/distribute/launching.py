@@ -1,6 +1,9 @@
 """Starts a job's processes, relays their output, and ends them all."""
 
 import logging
+import math
+import os
+import secrets
 import sys
 import time
 from collections.abc import Sequence
@@ -11,10 +14,12 @@ from tf_ps.cluster.attendance import look_in
 from tf_ps.cluster.cluster import cluster_at
 from tf_ps.cluster.connection import new_id
 from tf_ps.cluster.job import RESTART_TOGETHER
+from tf_ps.cluster.processes import FAILED_STARTS, data_dir_of
 from tf_ps.distribute import roles
 from tf_ps.distribute.machines import Machines, Place, Process, ThisMachine
 from tf_ps.distribute.process_group import PYTHON
 from tf_ps.errors import TableError
+from tf_ps.server.access import TOKEN, find_tokens
 from tf_ps.settings.checks import integer, number
 
 logger = logging.getLogger("tf_ps")
@@ -22,6 +27,14 @@ logger = logging.getLogger("tf_ps")
 _POLL_SECONDS, _START_SECONDS = 0.05, 120
 _RESTARTS_ON_RAY = 3
 _READY = b"listening on "
+# Ray's processes do not inherit the launcher's environment.
+_PASSED_ON = (
+    "TF_PS_TIMEOUT",
+    "TF_PS_TLS_CA",
+    "TF_PS_TLS_CERT",
+    "TF_PS_TLS_KEY",
+    "TF_PS_READ_TOKEN",
+)
 
 
 def launch(
@@ -34,6 +47,8 @@ def launch(
     keep_going: bool = False,
     grace: float = 30,
     server_options: Sequence[str] = (),
+    data_dir: str | os.PathLike[str] | None = None,
+    journal: bool = True,
     ray: str | None = None,
     ray_cpus: float = 0,
     plain_chief: bool = False,
@@ -47,6 +62,9 @@ def launch(
         keep_going: After that, asynchronous workers go on without one that failed.
         grace: The seconds between SIGTERM and SIGKILL when the job is stopped.
         server_options: Flags for `tf-ps server`.
+        data_dir: Each server that it starts keeps its journal under this folder, and its rows
+            outlast the job. By default they use a temporary one.
+        journal: Without one, a dead server is not started again, and ends the job.
         ray: The address of a Ray cluster to run on, or "auto".
         ray_cpus: How many of Ray's CPUs each process reserves.
         plain_chief: The chief's output gets no prefix.
@@ -60,16 +78,34 @@ def launch(
     if restarts is None:
         restarts = _RESTARTS_ON_RAY if ray else 0
     restarts, grace = integer("restarts", restarts, 0, 2**31), number("grace", grace, 0)
+    flags = _values_of(server_options)
+    if "--data-dir" in flags:
+        raise ValueError(
+            "Servers cannot share a directory. Give --data-dir to the launcher itself."
+        )
+    if data_dir is not None and not (journal and isinstance(servers, int)):
+        raise ValueError("--data-dir is for the journals of servers that the launcher starts.")
+    token = next(iter(find_tokens(TOKEN, flags.get("--token-file"))), None)
+    if token is None and isinstance(servers, int):
+        token = secrets.token_hex(32)
     with ExitStack() as ending:
         machines = _machines(ray, ray_cpus)
         ending.callback(machines.close)
-        job = _Supervisor(machines, list(command), counts, grace, plain_chief)
+        job = _Supervisor(machines, list(command), counts, grace, plain_chief, token)
         ending.callback(job.stop)
         if isinstance(servers, int):
-            job.start_servers(integer("servers", servers, 1, 256), server_options)
+            job.start_servers(
+                integer("servers", servers, 1, 256), server_options, journal, data_dir
+            )
         else:
             job.addresses = roles.addresses(servers)
         return job.run(restarts, keep_going)
+
+
+def _values_of(options: Sequence[str]) -> dict[str, str]:
+    """Each flag, and the word after its `=` or after itself."""
+    words = [part for option in options for part in option.split("=", 1)]
+    return dict(zip(words, [*words[1:], ""], strict=False))
 
 
 def _machines(ray: str | None, cpus: float) -> Machines:
@@ -87,7 +123,10 @@ class _Task:
     place: Place
     plain: bool = False
     process: Process | None = None
-    address: str = field(default="", init=False)  # a server's
+    # A server's:
+    address: str = field(default="", init=False)
+    options: list[str] = field(default_factory=list, init=False)
+    failed_starts: int = field(default=0, init=False)
 
     def __str__(self) -> str:
         return f"{self.role} {self.index}"
@@ -99,7 +138,7 @@ class _Task:
         lines, status = self.process.poll()
         for descriptor, line in lines:
             if self.role == "server" and line.startswith(_READY):
-                self.address = line.split()[-1].decode()
+                self.address, self.failed_starts = line.split()[-1].decode(), 0
                 continue
             stream = sys.stdout if descriptor == 1 else sys.stderr
             text = line.decode(errors="replace").removesuffix("\n")
@@ -117,7 +156,12 @@ class _Supervisor:
         counts: dict[str, int],
         grace: float,
         plain_chief: bool,
+        token: str | None,
     ) -> None:
+        # In the environment, since anyone on a machine can read its command lines.
+        self._shared = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
+        self._shared |= {TOKEN: token} if token else {}
+        self._journal = False
         self._machines, self._command, self._counts, self._grace = machines, command, counts, grace
         self.addresses: tuple[str, ...] = ()
         self._run = ""
@@ -128,12 +172,23 @@ class _Supervisor:
             for index in range(count)
         ]
 
-    def start_servers(self, count: int, options: Sequence[str]) -> None:
+    def start_servers(
+        self,
+        count: int,
+        options: Sequence[str],
+        journal: bool,
+        data_dir: str | os.PathLike[str] | None,
+    ) -> None:
+        self._journal = journal
         self._servers = [_Task("server", i, self._machines.place("server")) for i in range(count)]
         for task in self._servers:
-            command = [PYTHON, "-m", "tf_ps", "server", f"--listen={task.place.host}:0", "--quiet"]
-            task.process = task.place.start([*command, *options], {}, True)
-        deadline = time.monotonic() + _START_SECONDS
+            task.options = list(options)
+            if journal:
+                parent = task.place.scratch() if data_dir is None else os.path.abspath(data_dir)
+                task.options.append(f"--data-dir={data_dir_of(parent, task.index)}")
+            self._start_server(task)
+        # A recovery takes its time.
+        deadline = time.monotonic() + (_START_SECONDS if data_dir is None else math.inf)
         for task in self._servers:
             while not task.address:
                 if task.poll() is not None or time.monotonic() > deadline:
@@ -147,9 +202,14 @@ class _Supervisor:
         while any(task.process for task in self._members):
             time.sleep(_POLL_SECONDS)
             for task in self._servers:
-                if (status := task.poll()) is not None:
+                if (status := task.poll()) is None:
+                    continue
+                task.failed_starts += 0 < status < 128  # not by a signal
+                if not self._journal or task.failed_starts >= FAILED_STARTS:
                     logger.error("Table %s ended with status %d. Stopping the job.", task, status)
                     return first_failure or status or 1
+                logger.warning("Table %s ended with status %d. Restarting it.", task, status)
+                self._start_server(task)
             for task in self._members:
                 if not (status := task.poll()):
                     continue
@@ -183,10 +243,16 @@ class _Supervisor:
     def _start(self, task: _Task) -> None:
         workers, heter = self._counts.values()
         role = roles.Role(task.role, task.index, workers, self.addresses, heter, self._run)
-        task.process = task.place.start(self._command, roles.to_environment(role), not task.plain)
+        environment = self._shared | roles.to_environment(role)
+        task.process = task.place.start(self._command, environment, not task.plain)
+
+    def _start_server(self, task: _Task) -> None:
+        listen = f"--listen={task.address or f'{task.place.host}:0'}"
+        command = [PYTHON, "-m", "tf_ps", "server", listen, "--quiet", *task.options]
+        task.process = task.place.start(command, self._shared, True)
 
     def _must_restart_together(self) -> bool:
-        connection = cluster_at(self.addresses)._connection
+        connection = cluster_at(self.addresses, self._shared.get(TOKEN))._connection
         return not look_in(connection, self._run, [f"said/{RESTART_TOGETHER}"]).missing
 
     def _end(self, tasks: Sequence[_Task]) -> None:

@@ -1,9 +1,14 @@
 """Where a launcher runs its processes."""
 
+import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from tf_ps.distribute.process_group import Line, ProcessGroup
+
+# Its input closes when the launcher closes it or dies. A dying server may still add a file.
+_SWEEPER = 'read _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }'
 
 
 class Process(Protocol):
@@ -20,6 +25,8 @@ class Place(Protocol):
     def start(
         self, command: Sequence[str], environment: Mapping[str, str], capture: bool
     ) -> Process: ...
+    def scratch(self) -> str:
+        """A new folder there, which lasts until the machines are closed."""
 
 
 class Machines(Protocol):
@@ -30,6 +37,22 @@ class Machines(Protocol):
 class ThisMachine:
     host = "127.0.0.1"
 
+    def __init__(self) -> None:
+        self._sweepers: list[subprocess.Popen[bytes]] = []
+
+    def scratch(self) -> str:
+        folder = tempfile.mkdtemp(prefix="tf_ps-")
+        self._sweepers.append(
+            subprocess.Popen(
+                ["sh", "-c", _SWEEPER, "sweeper", folder],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+        )
+        return folder
+
     def place(self, role: str) -> Place:
         return self
 
@@ -39,4 +62,5 @@ class ThisMachine:
         return ProcessGroup(command, environment, capture)
 
     def close(self) -> None:
-        """It holds nothing."""
+        for sweeper in self._sweepers:
+            sweeper.communicate()

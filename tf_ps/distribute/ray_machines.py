@@ -3,6 +3,8 @@
 import contextlib
 import logging
 import os
+import shutil
+import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,6 +24,17 @@ class _Runner:
 
         return ray.util.get_node_ip_address()
 
+    def node(self) -> str:
+        import ray
+
+        return ray.get_runtime_context().get_node_id()
+
+    def scratch(self) -> str:
+        return tempfile.mkdtemp(prefix="tf_ps-")
+
+    def remove(self, folder: str) -> None:
+        shutil.rmtree(folder, ignore_errors=True)
+
     def start(self, command: Sequence[str], environment: Mapping[str, str], folder: str) -> None:
         with contextlib.suppress(OSError):  # another machine may not have it
             os.chdir(folder)
@@ -40,6 +53,17 @@ class _Actor:
 
     def __init__(self, ray: Any, handle: Any, one_machine: bool) -> None:
         self._ray, self._handle, self._one_machine = ray, handle, one_machine
+        self._folders: list[str] = []
+
+    def scratch(self) -> str:
+        self._folders.append(self._call("scratch"))
+        return self._folders[-1]
+
+    def close(self) -> None:
+        with contextlib.suppress(OSError):  # its node has gone, and the folder with it
+            for folder in self._folders:
+                self._call("remove", folder)
+        self._ray.kill(self._handle)
 
     def _call(self, method: str, *arguments: Any) -> Any:
         errors = self._ray.exceptions
@@ -87,7 +111,7 @@ class RayMachines:
             ray.init(address=address, logging_level=logging.ERROR, log_to_driver=False)
         hosts = {node["NodeManagerAddress"] for node in self._ray.nodes() if node["Alive"]}
         self._one_machine = hosts == {ray.util.get_node_ip_address()}
-        self._handles: list[Any] = []
+        self._actors: list[_Actor] = []
 
     def place(self, role: str) -> _Actor:
         has_gpus = self._ray.cluster_resources().get("GPU", 0) > 0
@@ -98,11 +122,22 @@ class RayMachines:
             "max_task_retries": -1,
             "scheduling_strategy": "SPREAD",
         }
-        self._handles.append(self._ray.remote(_Runner).options(**options).remote())
-        return _Actor(self._ray, self._handles[-1], self._one_machine)
+        actor = self._new_actor(options)
+        if role == "server":  # it must come back where its address and its data directory are
+            from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+            node = NodeAffinitySchedulingStrategy(actor._call("node"), soft=False)
+            self._actors.pop().close()
+            actor = self._new_actor({**options, "scheduling_strategy": node})
+        return actor
+
+    def _new_actor(self, options: Mapping[str, Any]) -> _Actor:
+        handle = self._ray.remote(_Runner).options(**options).remote()
+        self._actors.append(_Actor(self._ray, handle, self._one_machine))
+        return self._actors[-1]
 
     def close(self) -> None:
-        for handle in self._handles:
-            self._ray.kill(handle)
+        for actor in self._actors:
+            actor.close()
         if self._connected_here:
             self._ray.shutdown()

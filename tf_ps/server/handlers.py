@@ -1,97 +1,132 @@
-"""Turns gRPC calls into calls on the tables, and their errors into statuses."""
+"""Turns requests into calls on the tables, each on the thread that suits it."""
 
 import asyncio
-import logging
 import os
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
-
-import grpc
+from typing import TypeVar
 
 from tf_ps import _native
+from tf_ps.errors import TableError
+from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import meeting_pb2
-from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.access import Denied, Right
+from tf_ps.server.journal.service import JournaledService
 from tf_ps.server.meeting import MEETING, Meeting
+from tf_ps.server.repeats import Repeats
 from tf_ps.server.replicas import Replicas
-from tf_ps.server.service import Service
+from tf_ps.server.service import Service, parse_request
 from tf_ps.server.sessions import Sessions
-from tf_ps.server.status import status_of
-
-logger = logging.getLogger("tf_ps")
-
-SERVICE = pb.DESCRIPTOR.services_by_name["TableService"]
 
 # Smaller requests finish sooner than a thread could take them over.
 _INLINE_PULL_BYTES, _INLINE_PUSH_BYTES = 32 << 10, 256 << 10
 _ALONE_AFTER = 16  # requests in a row
 
 T = TypeVar("T")
-Handler = Callable[[bytes], Awaitable[bytes]]
 
 
 class Handlers:
     def __init__(self, service: Service) -> None:
-        self._service = service
-        self._sessions, self._replicas, self.meeting = Sessions(), Replicas(), Meeting()
+        self.service = service
+        self._journaled = service if isinstance(service, JournaledService) else None
+        self.journal = self._journaled.journal if self._journaled else None
+        self.sessions, self._replicas, self.meeting = Sessions(), Replicas(), Meeting()
+        self._repeats = Repeats()
         self._last_session = self._in_a_row = 0
-        # Two pools, so that long saves never keep a pull waiting.
+        # Apart, so that neither long saves nor a slow disk ever keep a pull waiting.
         self._steps = ThreadPoolExecutor(os.cpu_count(), "tf_ps_step")
+        self._changes = ThreadPoolExecutor(8, "tf_ps_change")
         self._maintenance = ThreadPoolExecutor(32, "tf_ps_maintenance")
 
-    async def pull(self, message: bytes) -> bytes:
+    async def recover(self) -> None:
+        if not self.journal:
+            return
+        await self._on(self._maintenance, self.journal.recover)
+        ledger = self.journal.ledger
+        self.sessions.restore(ledger.sessions.values())
+        self._repeats.answers.update(ledger.answers)
+        for piece in ledger.pieces():
+            with suppress(TableError):  # it is left over from a step that was given up
+                await self._replicas.add(_native.ReceivedPush(piece), self._apply_sum)
+
+    async def pull(self, message: bytes, right: Right = Right.WRITE) -> bytes:
         request = _native.ReceivedPull(message)
         table_id, name, server, session, after_push, settled = request.envelope
-        hosted = self._service.hosted
-        table = hosted.find(table_id, name, server).native
-        if after_push:
-            await self._sessions.get(session, settled).wait_for(after_push)
-        respond = partial(request.respond, table, hosted.identity.count)
-        inline = self._is_alone(session) or len(message) <= _INLINE_PULL_BYTES
-        return await self._run(respond, inline)
+        hosted = self.service.hosted
+        table = hosted.find(table_id, name, server)
+        if after_push and right == Right.WRITE:
+            await self.sessions.get(session, settled).wait_for(after_push)
+        respond = partial(request.respond, table.native, hosted.identity.count)
+        quick = self._is_alone(session) or len(message) <= _INLINE_PULL_BYTES
+        return respond() if quick and not table.has_budget else await self._on(self._steps, respond)
 
     async def push(self, message: bytes) -> bytes:
         request = _native.ReceivedPush(message)
-        table_id, name, server, session, number, settled = request.envelope
-        hosted = self._service.hosted
-
-        def apply(push: _native.ReceivedPush) -> None:
-            push.apply(hosted.find(table_id, name, server).native, hosted.identity.count)
-
-        def apply_sum(parts: list[_native.ReceivedPush]) -> None:
-            table = hosted.find(table_id, name, server).native
-            apply(_native.ReceivedPush(_native.sum_pushes(parts, table)))
-
-        inline = self._is_alone(session) or len(message) <= _INLINE_PUSH_BYTES
-
-        def run() -> Awaitable[None]:
-            if request.replica[3] <= 1:
-                return self._run(partial(apply, request), inline)
-            return self._replicas.add(
-                request, lambda parts: self._run(partial(apply_sum, parts), inline=False)
-            )
-
-        await self._sessions.get(session, settled).push(number, run)
+        session, number, settled = request.envelope[3:]
+        apply = self._apply if request.replica[3] <= 1 else self._add_part
+        await self.sessions.get(session, settled).push(number, partial(apply, request, message))
         return b""
 
-    async def maintain(self, method: Any, message: bytes) -> bytes:
+    def is_next(self, push: bytes) -> bool:
+        session, number, settled = _native.ReceivedPush(push).envelope[3:]
+        return self.sessions.get(session, settled).is_next(number)
+
+    async def maintain(self, method: str, message: bytes, right: Right, call_id: str) -> bytes:
         def call() -> bytes:
-            request = getattr(pb, method.input_type.name).FromString(message)
-            return getattr(self._service, method.name)(request).SerializeToString()
+            request = parse_request(method, message)
+            if right != Right.WRITE and not self.service.only_reads(method, request):
+                raise Denied(right, _ACTIONS.get(method, method))
+            return self.service.call(method, request, call_id).SerializeToString()
 
-        return await asyncio.get_running_loop().run_in_executor(self._maintenance, call)
+        start = partial(self._on, self._maintenance, call)
+        return await self._repeats.once(call_id if right == Right.WRITE else "", start)
 
-    async def meet(self, method: Any, message: bytes) -> bytes:
-        request = getattr(meeting_pb2, method.input_type.name).FromString(message)
-        return (await getattr(self.meeting, method.name)(request)).SerializeToString()
+    async def meet(self, method: str, message: bytes) -> bytes:
+        kind = getattr(meeting_pb2, MEETING.methods_by_name[method].input_type.name)
+        return (await getattr(self.meeting, method)(kind.FromString(message))).SerializeToString()
 
     async def tidy(self) -> None:
         self.meeting.forget_idle()
-        self._sessions.forget_idle()
-        for table in list(self._service.hosted.tables.values()):
-            if table.settings.retention.max_bytes is not None:
-                await self._run(table.report_evictions, inline=False)
+        self.sessions.forget_idle()
+        for table in list(self.service.hosted.tables.values()):
+            if table.has_budget:
+                await self._on(self._steps, table.report_evictions)
+
+    async def _apply(self, push: _native.ReceivedPush, message: bytes) -> None:
+        if self._journaled:
+            record = partial(self._journaled.record_push, message, [self._record_of(push)])
+            return await self._on(self._changes, record)
+        table = self.service.hosted.find(*push.envelope[:3])
+        quick = self._is_alone(push.envelope[3]) or len(message) <= _INLINE_PUSH_BYTES
+        if quick and not table.has_budget:  # else it may have to evict, which reads every row
+            return self.service.apply(push)
+        pool = self._changes if table.has_budget else self._steps
+        await self._on(pool, partial(self.service.apply, push))
+
+    async def _add_part(self, push: _native.ReceivedPush, message: bytes) -> None:
+        await self._replicas.add(push, self._apply_sum)
+        if self._journaled and push.replica[5]:  # acknowledged now, and applied with the last piece
+            record = partial(self._journaled.record_piece, message, self._record_of(push))
+            await self._on(self._changes, record)
+
+    def _apply_sum(self, parts: list[_native.ReceivedPush]) -> Awaitable[None]:
+        journaled = self._journaled
+        sessions = [self._record_of(part) for part in parts if journaled and not part.replica[5]]
+
+        def apply() -> None:
+            table = self.service.hosted.find(*parts[0].envelope[:3])
+            total = _native.sum_pushes(parts, table.native)
+            if journaled:
+                return journaled.record_push(total, sessions, group=parts[0].replica[0])
+            self.service.apply(_native.ReceivedPush(total))
+
+        return self._on(self._changes, apply)
+
+    def _record_of(self, push: _native.ReceivedPush) -> jb.Session:
+        session, number, settled = push.envelope[3:]
+        return self.sessions.get(session, settled).record(session, number)
 
     def _is_alone(self, session: int) -> bool:
         """A lone client waits for each answer anyway, so a thread would only add its wake-up."""
@@ -99,32 +134,15 @@ class Handlers:
         self._last_session = session
         return self._in_a_row > _ALONE_AFTER
 
-    async def _run(self, work: Callable[[], T], inline: bool) -> T:
-        if inline:
-            return work()
-        return await asyncio.get_running_loop().run_in_executor(self._steps, work)
-
-    def for_grpc(self) -> list[grpc.GenericRpcHandler]:
-        tables: dict[str, Handler] = {m.name: partial(self.maintain, m) for m in SERVICE.methods}
-        tables.update(Pull=self.pull, Push=self.push)
-        meeting: dict[str, Handler] = {m.name: partial(self.meet, m) for m in MEETING.methods}
-        return [
-            grpc.method_handlers_generic_handler(
-                service.full_name,
-                {name: grpc.unary_unary_rpc_method_handler(_guard(h)) for name, h in calls.items()},
-            )
-            for service, calls in ((SERVICE, tables), (MEETING, meeting))
-        ]
+    @staticmethod
+    def _on(pool: ThreadPoolExecutor, work: Callable[[], T]) -> "asyncio.Future[T]":
+        return asyncio.get_running_loop().run_in_executor(pool, work)
 
 
-def _guard(handler: Handler) -> Any:
-    async def handle(message: bytes, context: Any) -> bytes:
-        try:
-            return await handler(message)
-        except Exception as error:
-            if (status := status_of(error)) == grpc.StatusCode.INTERNAL:
-                logger.exception("A request failed.")
-            await context.abort(status, str(error)[:2000] or type(error).__name__)
-            raise
-
-    return handle
+# In a user's words, where the call's name would puzzle.
+_ACTIONS = {
+    "CanReach": "saving or loading",
+    "OpenTable": "making a table",
+    "Claim": "the first connection to fresh servers",
+    "Reset": "clearing or loading",
+}

@@ -12,7 +12,7 @@ from tf_ps.settings.table_settings import TableSettings
 
 logger = logging.getLogger("tf_ps")
 
-RESTARTED = "It was restarted or replaced, and the rows that it held are gone"
+RESTARTED = "It was restarted or replaced without its --data-dir, and its rows are gone"
 
 
 @dataclass
@@ -27,6 +27,7 @@ class HostedTable:
     export_under_way: str = ""
     deletions: bytes = b""  # the list that ReadDeletions is paging through
     evictions_reported: int = 0
+    evicted_by_shrink: int = 0  # since the process began
 
     def info(self, with_totals: bool = False) -> pb.TableInfo:
         return pb.TableInfo(
@@ -52,8 +53,12 @@ class HostedTable:
                 f"Another export, a load or a clear of '{self.name}' overtook this one."
             )
 
+    @property
+    def has_budget(self) -> bool:
+        return self.settings.retention.max_bytes is not None
+
     def report_evictions(self) -> None:
-        if self.settings.retention.max_bytes is None:
+        if not self.has_budget:
             return
         evicted = self.native.describe(False)["evicted_for_memory"]
         if evicted > self.evictions_reported:
@@ -61,6 +66,7 @@ class HostedTable:
                 "Table '%s' reached its memory budget and evicted its %d lowest-scoring rows.",
                 self.name,
                 evicted - self.evictions_reported,
+                extra={"event": "evicted", "table": self.name},
             )
         self.evictions_reported = evicted
 
@@ -79,7 +85,8 @@ class Hosted:
             raise TableError("Another server than before now answers at this address.")
 
     def add(self, table_id: int, name: str, settings: TableSettings) -> HostedTable:
-        native = _native.Table(name, settings.to_native(self.identity.count))
+        salt = table_id ^ self.identity.cluster_id
+        native = _native.Table(name, settings.to_native(self.identity.count), salt)
         table = self.tables[table_id] = HostedTable(table_id, name, settings, native)
         return table
 

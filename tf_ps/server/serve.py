@@ -7,21 +7,27 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
+from typing import Any
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from tf_ps import _native
-from tf_ps.server.handlers import SERVICE, Handlers
+from tf_ps.errors import ServerUnavailableError
+from tf_ps.server.access import Certificate, Tokens, read_file
+from tf_ps.server.gate import Gate
+from tf_ps.server.handlers import Handlers
+from tf_ps.server.limits import MAX_MESSAGE_BYTES, default_memory
 from tf_ps.server.meeting import MEETING
+from tf_ps.server.service import SERVICE
 
 logger = logging.getLogger("tf_ps")
 
 MESSAGE_OPTIONS = (
-    ("grpc.max_receive_message_length", 65 << 20),
-    ("grpc.max_send_message_length", 65 << 20),
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
 )
 _OPTIONS = (
     *MESSAGE_OPTIONS,
@@ -44,7 +50,7 @@ def split_address(address: str) -> tuple[str, int]:
     return host.strip("[]") or "127.0.0.1", int(port)
 
 
-def _bindable(address: str, insecure: bool) -> tuple[str, int]:
+def _bindable(address: str, may_be_public: bool) -> tuple[str, int]:
     """One numeric address: given a name, gRPC is content to bind any one of its addresses."""
     host, port = split_address(address)
     try:
@@ -52,10 +58,11 @@ def _bindable(address: str, insecure: bool) -> tuple[str, int]:
     except OSError as error:
         raise OSError(f"Cannot listen on {address}: {error.strerror}.") from None
     ip = ipaddress.ip_address(found[4][0])
-    if not ip.is_loopback and not insecure:
+    if not ip.is_loopback and not may_be_public:
         raise ValueError(
-            f"{address} can be reached from other machines, and anyone who reaches a server can "
-            "read and change its tables. Add --insecure if the network is trusted."
+            f"{address} can be reached from other machines, so it needs both TLS (--tls-cert and "
+            "--tls-key) and a token (--token-file or TF_PS_TOKEN). Or add --insecure if the "
+            "network is trusted."
         )
     return (f"[{ip}]" if ip.version == 6 else str(ip)), port
 
@@ -65,6 +72,10 @@ def serve(
     address: str,
     *,
     insecure: bool = False,
+    tokens: Tokens | None = None,
+    tls: Certificate | None = None,
+    metrics_address: str | None = None,
+    memory: int | None = None,
     parent_pid: int | None = None,
     exit_after_job: bool = False,
     on_ready: Callable[[str], None],
@@ -78,43 +89,93 @@ def serve(
         job_is_over = exit_after_job and handlers.meeting.jobs_are_over
         return parent_pid in (None, os.getppid()) and not job_is_over
 
-    host, port = _bindable(address, insecure)
-    _native.keep_freed_memory()
-    asyncio.run(_serve(handlers, host, port, is_needed, on_ready))
+    def announce(bound: str) -> None:
+        # Only now: a lower limit than before must not keep a server from recovering.
+        _native.set_memory_limit(memory or default_memory())
+        if metrics:
+            metrics.serving = True
+        on_ready(bound)
+
+    tokens, metrics = tokens or Tokens(), None
+    may_be_public = insecure or bool(tokens and tls)
+    host, port = _bindable(address, may_be_public)
+    with ExitStack() as stack:
+        if handlers.journal:
+            stack.callback(handlers.journal.close)
+        if metrics_address:
+            from tf_ps.server.metrics import Endpoint, Metrics
+
+            metrics = Metrics(handlers)
+            endpoint = Endpoint(*_bindable(metrics_address, may_be_public), metrics, tokens, tls)
+            stack.callback(endpoint.shutdown)
+            fields = {"event": "metrics", "url": endpoint.url}
+            logger.info("Metrics are at %s", endpoint.url, extra=fields)
+        _native.keep_freed_memory()
+        gate = Gate(handlers, tokens, metrics)
+        asyncio.run(_serve(handlers, gate, host, port, tls, is_needed, announce))
 
 
-async def _serve(
-    handlers: Handlers,
-    host: str,
-    port: int,
-    is_needed: Callable[[], bool],
-    on_ready: Callable[[str], None],
-) -> None:
-    server = grpc.aio.server(handlers=handlers.for_grpc(), options=_OPTIONS)
-    checks = health.aio.HealthServicer()
-    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    services = (SERVICE.full_name, MEETING.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
-    reflection.enable_server_reflection(services, server)
+def _bind(server: Any, host: str, port: int, tls: Certificate | None) -> int:
     try:
-        port = server.add_insecure_port(f"{host}:{port}")
+        if tls is None:
+            return server.add_insecure_port(f"{host}:{port}")
+        tls.context()
+        pair = read_file(tls.key, tls.key), read_file(tls.chain, tls.chain)
+        return server.add_secure_port(f"{host}:{port}", grpc.ssl_server_credentials([pair]))
     except RuntimeError:
         raise OSError(
             f"Cannot listen on {host}:{port}: the port is in use, or the address is not this "
             "machine's. Choose another with --listen; port 0 picks a free one."
         ) from None
 
+
+async def _serve(
+    handlers: Handlers,
+    gate: Gate,
+    host: str,
+    port: int,
+    tls: Certificate | None,
+    is_needed: Callable[[], bool],
+    on_ready: Callable[[str], None],
+) -> None:
+    server = grpc.aio.server(handlers=[gate], options=_OPTIONS)
+    checks = health.aio.HealthServicer()
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    services = (SERVICE.full_name, MEETING.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    reflection.enable_server_reflection(services, server)
+    port = _bind(server, host, port, tls)
+
+    async def report(status: Any) -> None:
+        for name in ("", SERVICE.full_name):
+            await checks.set(name, status)
+
     stop = asyncio.Event()
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    await checks.set(SERVICE.full_name, health_pb2.HealthCheckResponse.SERVING)
+    await report(health_pb2.HealthCheckResponse.NOT_SERVING)
     await server.start()
-    on_ready(f"{host}:{port}")
+    try:
+        recovery, stopped = (
+            asyncio.create_task(handlers.recover()),
+            asyncio.create_task(stop.wait()),
+        )
+        while not (recovery.done() or stop.is_set()) and is_needed():
+            await asyncio.wait([recovery, stopped], timeout=1, return_when="FIRST_COMPLETED")
+        if not recovery.done() and handlers.journal:
+            handlers.journal.stop()
+            with suppress(ServerUnavailableError):
+                await recovery
+            return
+        await recovery
+        await report(health_pb2.HealthCheckResponse.SERVING)
+        on_ready(f"{host}:{port}")
+        gate.is_open = True
 
-    while not stop.is_set() and is_needed():
-        with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(stop.wait(), 1)
-        await handlers.tidy()
-    handlers.meeting.close()
-    await checks.enter_graceful_shutdown()
-    await server.stop(_GRACE_SECONDS)
-    logger.info("Stopped.")
+        while not stop.is_set() and is_needed():
+            await asyncio.wait([stopped], timeout=1)
+            await handlers.tidy()
+    finally:
+        handlers.meeting.close()
+        await checks.enter_graceful_shutdown()
+        await server.stop(_GRACE_SECONDS)
+    logger.info("Stopped.", extra={"event": "stopped"})

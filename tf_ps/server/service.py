@@ -2,6 +2,7 @@
 
 import json
 import logging
+from functools import partial
 from typing import Any
 
 from tf_ps import _native
@@ -9,6 +10,7 @@ from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server import streaming
 from tf_ps.server.hosted import Hosted
+from tf_ps.server.limits import Limits
 from tf_ps.server.roots import Roots
 from tf_ps.server.taking import take_rows
 from tf_ps.settings.table_settings import TableSettings, check_name
@@ -17,15 +19,48 @@ from tf_ps.storage.files import StorageOptions
 
 logger = logging.getLogger("tf_ps")
 
+SERVICE = pb.DESCRIPTOR.services_by_name["TableService"]
+_PROTOCOL = 1
+_MAX_SETTINGS, _MAX_NESTING = 1 << 20, 256
+_EXPORTS = (pb.Selection.BASE, pb.Selection.DELTA)
+# A call that is not listed counts as a change: it is journaled, and needs the right to write.
+_READS = {"Identify", "ListTables", "DescribeTable", "ReadDeletions"}
+# These change a table only by way of the others.
+FILE_CALLS = {"CanReach", "SavePart", "VerifyPart", "LoadPart"}
+
 
 class Service:
-    def __init__(self, roots: Roots | None = None, storage_options: StorageOptions = None) -> None:
-        self.hosted = Hosted()
+    def __init__(
+        self,
+        roots: Roots | None = None,
+        storage_options: StorageOptions = None,
+        limits: Limits | None = None,
+    ) -> None:
+        self.hosted, self.limits = Hosted(), limits or Limits()
         self._roots = roots or Roots()
         self._storage_options = storage_options
 
+    def call(self, method: str, request: Any, call_id: str = "") -> Any:
+        return getattr(self, method)(request)
+
+    def only_reads(self, method: str, request: Any) -> bool:
+        """If so, the request is also made unable to change anything, whatever happens meanwhile."""
+        if method == "OpenTable":
+            exists = any(t.name == request.name for t in list(self.hosted.tables.values()))
+            request.create = request.create and not exists
+            return not request.create
+        if method == "ReadRows":
+            return bool(request.keys) or request.selection.kind not in _EXPORTS
+        return method in _READS
+
+    def apply(self, push: _native.ReceivedPush) -> None:
+        push.apply(self.hosted.find(*push.envelope[:3]).native, self.hosted.identity.count)
+
     def Identify(self, _: pb.Empty) -> pb.Identity:
-        return self.hosted.identity
+        answer = pb.Identity()
+        answer.CopyFrom(self.hosted.identity)
+        answer.protocol = _PROTOCOL
+        return answer
 
     def Claim(self, request: pb.Identity) -> pb.Identity:
         if not request.cluster_id or request.index >= request.count:
@@ -52,8 +87,13 @@ class Service:
                 assert settings
                 if not request.id or request.id in self.hosted.tables:
                     raise ValueError("A new table needs an id of its own.")
+                if len(self.hosted.tables) >= self.limits.tables:
+                    raise TableError(
+                        f"This server has {self.limits.tables} tables, which is its --max-tables. "
+                        f"Drop one to make '{name}'."
+                    )
                 table = self.hosted.add(request.id, name, settings)
-                logger.info("Made table '%s'.", name)
+                logger.info("Made table '%s'.", name, extra={"event": "made", "table": name})
         if settings:
             table.check_schema(settings)
         return table.info()
@@ -72,20 +112,29 @@ class Service:
         return pb.ListTablesResponse(tables=[t.info() for t in list(self.hosted.tables.values())])
 
     def DescribeTable(self, request: pb.DescribeTableRequest) -> pb.TableInfo:
-        return self.hosted[request.table].info(request.with_totals)
+        table = self.hosted[request.table]
+        if not request.after_load:
+            return table.info(request.with_totals)
+        table.native.check_not_loading()
+        info = table.info(request.with_totals)
+        table.native.check_not_loading()  # one may have begun meanwhile
+        return info
 
     def DropTable(self, request: pb.TableRef) -> pb.Empty:
         with self.hosted.lock:
             dropped = self.hosted.tables.pop(request.id, None)
         if dropped:
-            logger.info("Dropped table '%s'.", dropped.name)
+            fields = {"event": "dropped", "table": dropped.name}
+            logger.info("Dropped table '%s'.", dropped.name, extra=fields)
         return pb.Empty()
 
     def Shrink(self, request: pb.ShrinkRequest) -> pb.Count:
-        native = self.hosted[request.table].native
+        table = self.hosted[request.table]
         if request.age:
-            native.age()
-        return pb.Count(count=native.decay_and_evict() if request.evict else 0)
+            table.native.age()
+        evicted = table.native.decay_and_evict() if request.evict else 0
+        table.evicted_by_shrink += evicted
+        return pb.Count(count=evicted)
 
     def Reset(self, request: pb.ResetRequest) -> pb.Empty:
         table = self.hosted[request.table]
@@ -113,7 +162,7 @@ class Service:
                 raise ValueError(f"These keys' rows could take {size} bytes. Ask for fewer.")
             return pb.ReadRowsResponse(records=table.native.read(keys, request.with_state))
         wanted = request.selection
-        if wanted.kind in (pb.Selection.BASE, pb.Selection.DELTA):
+        if wanted.kind in _EXPORTS:
             table.check_export(wanted.export_id)
         selection = _native.Selection(
             wanted.kind,
@@ -146,8 +195,7 @@ class Service:
 
     def BeginExport(self, request: pb.ExportRequest) -> pb.Empty:
         table = self.hosted[request.table]
-        table.export_under_way = request.id
-        table.deletions = table.native.begin_export()
+        table.deletions, table.export_under_way = table.native.begin_export(), request.id
         return pb.Empty()
 
     def CommitExport(self, request: pb.ExportRequest) -> pb.Empty:
@@ -171,7 +219,8 @@ class Service:
     def SavePart(self, request: pb.SavePartRequest) -> pb.SavePartResponse:
         request.path = self._roots.check(request.path)
         settings = self.hosted[request.scan.table].settings
-        return streaming.save_part(self.ReadRows, request, settings, self._storage_options)
+        read_rows = partial(self.call, "ReadRows")
+        return streaming.save_part(read_rows, request, settings, self._storage_options)
 
     def VerifyPart(self, request: pb.PartRequest) -> pb.Empty:
         request.part.path = self._roots.check(request.part.path)
@@ -184,10 +233,19 @@ class Service:
         table, me = self.hosted[write.table], self.hosted.identity
         for block in parts.read(path, table.settings, write.with_state, self._storage_options):
             mine = records.select(block, records.servers_of(block["key"], me.count) == me.index)
-            table.native.write(write.epoch, mine.tobytes(), write.with_state, write.mode)
+            self._load_block(write, mine.tobytes())
         return pb.Empty()
+
+    def _load_block(self, write: pb.WriteRowsRequest, block: bytes) -> None:
+        self.hosted[write.table].native.write(write.epoch, block, write.with_state, write.mode)
+
+
+def parse_request(method: str, message: bytes) -> Any:
+    return getattr(pb, SERVICE.methods_by_name[method].input_type.name).FromString(message)
 
 
 def _settings(text: str) -> TableSettings | None:
+    if len(text) > _MAX_SETTINGS or text.count("[") + text.count("{") > _MAX_NESTING:
+        raise ValueError("These table settings are too long to be any table's.")
     fields: Any = json.loads(text) if text else None
     return None if fields is None else TableSettings.from_json(fields)

@@ -4,13 +4,17 @@ It all runs on the event loop, so a waiting request holds no thread.
 """
 
 import asyncio
+import copy
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 
-from tf_ps.errors import ServerUnavailableError
+from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.protos import journal_pb2 as jb
+from tf_ps.server.limits import MAX_SESSIONS, keep_newest
 
 # Forgetting a session is safe: its next request says how far it had come.
 IDLE_SECONDS = 24 * 3600
+_REMEMBERED_REFUSALS = 64  # far more than a client has on their way
 
 
 class Session:
@@ -34,7 +38,32 @@ class Session:
         while not self._is_past(number):
             waiter = asyncio.get_running_loop().create_future()
             self._waiters.append((number, waiter))
-            await waiter
+            try:
+                await waiter
+            except asyncio.CancelledError:
+                self._waiters = [each for each in self._waiters if each[1] is not waiter]
+                raise
+
+    def is_next(self, number: int) -> bool:
+        return self._is_past(number - 1)
+
+    def record(self, session_id: int, number: int) -> jb.Session:
+        """What a journal must hold of this session once the push of `number` is applied."""
+        refusals = [
+            jb.Refusal(sequence=n, invalid=isinstance(error, ValueError), message=str(error))
+            for n, error in self._refusals.items()
+        ]
+        return jb.Session(id=session_id, done=max(self._done, number), refusals=refusals)
+
+    def restore(self, record: jb.Session) -> None:
+        self._done = record.done
+        for refusal in record.refusals:
+            kind = ValueError if refusal.invalid else TableError
+            self._refusals[refusal.sequence] = kind(refusal.message)
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._applying or self._waiters)
 
     async def push(self, number: int, apply: Callable[[], Awaitable[None]]) -> None:
         if number < 1:
@@ -47,7 +76,7 @@ class Session:
             # A client that hangs up cancels this handler, but not a push that has begun.
             await asyncio.shield(self._apply(number, apply))
         elif number in self._refusals:
-            raise self._refusals[number]
+            raise copy.copy(self._refusals[number])
 
     async def _apply(self, number: int, apply: Callable[[], Awaitable[None]]) -> None:
         try:
@@ -56,7 +85,8 @@ class Session:
         except ServerUnavailableError:
             raise  # the client will send it again
         except Exception as error:
-            self._refusals[number] = error
+            # A copy, since the traceback holds on to the request's megabytes.
+            keep_newest(self._refusals, number, copy.copy(error), _REMEMBERED_REFUSALS)
             self._done = max(self._done, number)
             raise
         finally:
@@ -88,6 +118,17 @@ class Sessions:
         session.settle(settled)
         return session
 
+    def __len__(self) -> int:
+        return len(self._sessions)
+
+    def restore(self, records: Iterable[jb.Session]) -> None:
+        for record in records:
+            self.get(record.id, 0).restore(record)
+
     def forget_idle(self) -> None:
         oldest = time.monotonic() - IDLE_SECONDS
-        self._sessions = {key: s for key, s in self._sessions.items() if s.last_used > oldest}
+        if len(self._sessions) > MAX_SESSIONS:
+            times = sorted(session.last_used for session in self._sessions.values())
+            oldest = max(oldest, times[-MAX_SESSIONS])
+        sessions = self._sessions.items()
+        self._sessions = {key: s for key, s in sessions if s.last_used >= oldest or s.is_busy}

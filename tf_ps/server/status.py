@@ -4,9 +4,12 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.server.access import Denied
 
 
 def status_of(error: Exception) -> grpc.StatusCode:
+    if isinstance(error, Denied):
+        return grpc.StatusCode.PERMISSION_DENIED if error.right else grpc.StatusCode.UNAUTHENTICATED
     if isinstance(error, ValueError | DecodeError):
         return grpc.StatusCode.INVALID_ARGUMENT
     if isinstance(error, ServerUnavailableError):

@@ -139,7 +139,7 @@ class TableSettings:
                 if (values := arguments.pop(name, None)) is not None:
                     arguments[name] = read(values)
             return cls(**arguments)
-        except (AttributeError, KeyError, TypeError) as error:
+        except (AttributeError, KeyError, OverflowError, TypeError) as error:
             raise ValueError(f"These table settings are not understood: {error!r}.") from None
 
     def to_native(self, servers: int = 1) -> dict[str, Any]:

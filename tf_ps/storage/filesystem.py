@@ -11,6 +11,10 @@ from pyarrow import fs
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
 
 
+def is_url(path: str) -> bool:
+    return _URL.fullmatch(path) is not None
+
+
 def resolve(
     path: str | os.PathLike[str], options: Mapping[str, Any] | None = None
 ) -> tuple[fs.FileSystem, str]:

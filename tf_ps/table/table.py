@@ -121,14 +121,14 @@ class Table(ConfiguredTable):
         self._placed.flush()
 
     def __len__(self) -> int:
-        return sum(info.rows for info in self._placed.describe())
+        return sum(info.rows for info in self._placed.describe(after_load=True))
 
     def __bool__(self) -> bool:
         return True
 
     def stats(self) -> dict[str, Any]:
         """Sizes and totals. docs/tables.md explains each."""
-        infos = self._placed.describe(with_totals=True)
+        infos = self._placed.describe(with_totals=True, after_load=True)
         by_slot = sum((Counter(dict(info.rows_by_slot)) for info in infos), Counter[int]())
         return {
             **{name: sum(getattr(i, name) for i in infos) for name in (*_SUMMED, "show", "click")},

@@ -1,0 +1,178 @@
+#include <doctest/doctest.h>
+
+#include <algorithm>
+#include <numeric>
+#include <random>
+#include <thread>
+
+#include "cc/client/messages.h"
+#include "cc/table/image.h"
+#include "cc/table/memory_limit.h"
+#include "cc/table/records.h"
+#include "cc/table/retention.h"
+
+namespace tf_ps {
+namespace {
+
+constexpr size_t kDim = 3;
+
+Settings Staged() {
+  Settings settings;
+  settings.dim = kDim;
+  settings.admission = {Admission::Kind::kCount, 2};
+  settings.retention.decay = 0.9;
+  settings.retention.min_score = 0.085;
+  return settings;
+}
+
+OwnedUpdate RandomUpdate(uint64_t seed, size_t count = 500) {
+  std::mt19937_64 random(seed);
+  OwnedUpdate update;
+  update.header = {0, seed, 0.5, 0};
+  for (size_t i = 0; i < count; ++i) {
+    update.keys.push_back(10 * i + random() % 10);
+    update.counts.push_back(1);
+    update.counts.push_back(0);
+    for (size_t j = 0; j < kDim; ++j) update.gradients.push_back(Unit(random()));
+  }
+  return update;
+}
+
+std::string ImageOf(const Table& table, size_t shard) {
+  std::string image(ImageBytes(table.view(), shard), 0);
+  WriteImage(table.view(), shard, image.data(), image.size());
+  return image;
+}
+
+std::string Contents(const Table& table) {
+  std::vector<uint64_t> keys(5000);
+  std::iota(keys.begin(), keys.end(), 0);
+  return ReadRecords(table, keys.data(), keys.size(), true);
+}
+
+TEST_CASE("images taken amid pushes, shrinks, evictions, pulls and saves replay to the same rows") {
+  Settings settings = Staged();
+  settings.retention.max_bytes = 100'000;
+  Table table("t", settings), copy("t", settings);
+  auto change = [](Table& changed, uint64_t position) {
+    position % 10 ? changed.Push(RandomUpdate(position).view()) : void(DecayAndEvict(changed));
+  };
+
+  std::mutex turn;
+  std::vector<std::vector<Eviction>> journal;
+  std::atomic<bool> done = false;
+  auto change_once = [&] {
+    std::lock_guard lock(turn);
+    change(table, journal.size() + 1);
+    journal.push_back(TakeEvictions(table.view()));
+  };
+  auto until_done = [&](auto work) {
+    return std::thread([&, work] {
+      for (int i = 0; i < 200 && !done; ++i) work();
+    });
+  };
+  std::thread threads[] = {
+      until_done(change_once),
+      until_done([&] {
+        const OwnedUpdate wanted = RandomUpdate(0);
+        std::vector<float> rows(wanted.gradients.size());
+        table.Pull(wanted.keys.data(), wanted.keys.size(), {}, rows.data());
+      }),
+      until_done([&] {
+        const Table::View now = table.view();
+        std::string saved;
+        Scan(*now.rows, 0, kEndOfScan, 1 << 20,
+             [&](Row& row) { AppendRecord(*now.rules, row, true, saved); });
+      }),
+  };
+  for (size_t shard = 0; shard < kShards; ++shard) {
+    change_once();
+    std::lock_guard lock(turn);
+    ReadImage(copy.view(), shard, ImageOf(table, shard), journal.size());
+  }
+  done = true;
+  for (std::thread& thread : threads) thread.join();
+
+  for (size_t position = 1; position <= journal.size(); ++position) {
+    copy.view().rows->replaying = position;
+    change(copy, position);
+    for (const Eviction& eviction : journal[position - 1]) Evict(copy.view(), eviction);
+  }
+  copy.view().rows->replaying = 0;
+  CHECK(Measure(table, false).evicted_for_memory > 0);
+  CHECK(Measure(copy, false).evicted_for_memory == Measure(table, false).evicted_for_memory);
+  CHECK(Contents(copy) == Contents(table));
+}
+
+TEST_CASE("an image that is cut short or has a wrong count is refused and changes nothing") {
+  Table table("t", Staged()), copy("t", Staged());
+  for (uint64_t seed = 0; seed < 4; ++seed) table.Push(RandomUpdate(seed).view());
+  const std::string image = ImageOf(table, 0);
+  for (size_t size = 0; size < image.size(); ++size) {
+    REQUIRE_THROWS_AS(ReadImage(copy.view(), 0, image.substr(0, size), 1), Error);
+  }
+  for (size_t at = 0; at < 32; ++at) {
+    std::string wrong = image;
+    wrong[at] ^= 0x40;
+    REQUIRE_THROWS_AS(ReadImage(copy.view(), 0, wrong, 1), Error);
+  }
+  CHECK_THROWS_AS(ReadImage(copy.view(), 1, image, 1), Error);
+  CHECK_THROWS_AS(ReadImage(copy.view(), kShards, image, 1), Error);
+  CHECK(Measure(copy, false).rows == 0);
+}
+
+TEST_CASE("the memory limit counts every table, and rows that go make room") {
+  const uint64_t before = Rows::footprint_of_all();
+  Table table("t", Staged());
+  SetMemoryLimit(before + 30'000);
+  {
+    Table other("other", Staged());
+    other.Push(RandomUpdate(1).view());
+    CHECK_THROWS_AS(table.Push(RandomUpdate(1).view()), Error);
+    CHECK(Measure(table, false).rows == 0);
+  }
+  CHECK_NOTHROW(table.Push(RandomUpdate(1).view()));
+  SetMemoryLimit(~uint64_t{0});
+  table.Reset(1, false);
+  CHECK(Rows::footprint_of_all() == before);
+}
+
+TEST_CASE("100,000 mangled requests are read within their bounds, and a refusal changes no row") {
+  Table table("t", Staged());
+  const OwnedUpdate update = RandomUpdate(1, 4);
+  const Piece all{0, update.keys.size(), {}};
+  std::string valid(WritePushRequest({}, update.view(), kDim, all, nullptr), 0);
+  WritePushRequest({}, update.view(), kDim, all, valid.data());
+  std::string pull(WritePullRequest({}, {}, update.keys.data(), all, nullptr), 0);
+  WritePullRequest({}, {}, update.keys.data(), all, pull.data());
+  auto rows = [&] { return ReadRecords(table, update.keys.data(), update.keys.size(), true); };
+
+  std::mt19937_64 random(1);
+  int refused = 0, changed = 0;
+  for (int i = 0; i < 100'000; ++i) {
+    std::string text = i % 4 ? valid : pull;
+    for (int n = random() % 3; n >= 0; --n) {
+      text.replace(random() % text.size(), random() % 3, 1, static_cast<char>(random()));
+    }
+    // Of exactly its size, so that AddressSanitizer sees a read of one byte too many.
+    const std::vector<char> bytes(text.begin(), text.end() - (i % 5 ? 0 : random() % text.size()));
+    const std::string before = rows();
+    try {
+      if (i % 4) {
+        ReceivedPush({bytes.data(), bytes.size()}).Apply(table, 1);
+      } else {
+        const ReceivedPull request({bytes.data(), bytes.size()});
+        std::vector<char> response(request.ResponseSize(table));
+        request.Respond(table, 1, response.data());
+      }
+    } catch (const Error&) {
+      ++refused;
+      changed += rows() != before;
+    }
+  }
+  CHECK(refused > 50'000);
+  CHECK(changed == 0);
+}
+
+}  // namespace
+}  // namespace tf_ps

@@ -1,0 +1,217 @@
+"""A service that keeps being restarted from its directory, beside one that never is."""
+
+import json
+import os
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+
+import tf_ps
+from tests.server.history import IDENTITY, History, contents, perform, recovered
+from tests.servers import newest
+from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.journal import frames
+from tf_ps.server.journal.snapshot import Snapshot
+from tf_ps.server.service import Service
+
+
+class Pair:
+    def __init__(self, path, seed, **history):
+        self.path, self.twin, self.service = path, Service(), recovered(path)
+        self.history, self.made = History(self.twin, seed, **history), Counter()
+
+    def change(self, count=1, **kinds):
+        for _ in range(count):
+            method, request = self.history.next(**kinds)
+            answer = perform(self.twin, method, request)
+            assert perform(self.service, method, request) == answer
+            self.made[method] += not isinstance(answer, str)
+
+    def restart(self):
+        self.service.journal.close()
+        self.service = recovered(self.path)
+        assert contents(self.service) == contents(self.twin)
+
+
+def meanwhile(monkeypatch, work):
+    """Runs `work` between any two shards of a snapshot."""
+    images = Snapshot._images
+
+    def interleaved(*arguments):
+        for image in images(*arguments):
+            yield image
+            work()
+
+    monkeypatch.setattr(Snapshot, "_images", interleaved)
+
+
+@pytest.mark.parametrize(
+    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))]
+)
+def test_any_changes_come_back_to_the_bit_also_from_amid_a_snapshot(tmp_path, monkeypatch, seed):
+    pair, random = Pair(tmp_path, seed), np.random.default_rng(seed)
+    meanwhile(monkeypatch, lambda: pair.change(int(random.random() < 0.4), across_tables=False))
+    for _ in range(12):
+        pair.change(30)
+        if random.random() < 0.7:
+            pair.service.journal.compact()
+            pair.change(int(random.integers(20)))
+        pair.restart()
+    assert len(+pair.made) >= 13
+    assert len(list(tmp_path.glob("snapshot-*"))) == 1
+    pair.service.journal.close()
+
+
+def test_a_large_table_evicts_the_same_rows_however_they_came_to_lie(tmp_path):
+    """Its cutoff is from a sample, and a snapshot closes the gaps that erased rows left."""
+    pair, ref = Pair(tmp_path, 0), pb.TableRef(id=1)
+
+    def both(method, request):
+        assert perform(pair.service, method, request) == perform(pair.twin, method, request)
+
+    def push(first, last):
+        counts = np.random.default_rng(first).random((last - first, 2), np.float32)
+        keys = np.arange(first, last, dtype=np.uint64)
+        both("Push", pb.PushRequest(table_id=1, keys=keys.tobytes(), counts=counts.tobytes()))
+
+    settings = json.dumps({"dim": 1, "retention": {"max_bytes": 44 * 200_000}})
+    both("Claim", IDENTITY)
+    fields = {"name": "t", "create": True, "id": 1, "settings": settings}
+    both("OpenTable", pb.OpenTableRequest(identity=IDENTITY, **fields))
+    push(1, 190_000)
+    holes = np.arange(1, 190_000, 7, dtype=np.uint64)
+    both("EraseRows", pb.EraseRowsRequest(table=ref, keys=holes.tobytes()))
+    pair.service.journal.compact()
+    pair.restart()
+    push(200_000, 260_000)
+    assert pair.twin.hosted[ref].info().evicted_for_memory > 20_000
+    pair.restart()
+    pair.service.journal.close()
+
+
+def test_a_death_at_any_step_of_a_compaction_loses_nothing(tmp_path, monkeypatch):
+    pair, copies = Pair(tmp_path / "live", 3), []
+
+    def before(function):
+        def copying(*arguments, **options):
+            copy = shutil.copytree(pair.path, tmp_path / str(len(copies)))
+            copies.append((copy, contents(pair.twin)))
+            return function(*arguments, **options)
+
+        return copying
+
+    pair.change(40)
+    pair.service.journal.compact()
+    pair.change(20)
+    shards = iter(range(1000))
+    with monkeypatch.context() as patch:
+        meanwhile(patch, lambda: pair.change(next(shards) % 20 == 0, across_tables=False))
+        for name in ("fsync", "fdatasync", "ftruncate", "rename", "unlink"):
+            patch.setattr(os, name, before(getattr(os, name)))
+        pair.service.journal.compact()
+    pair.service.journal.close()
+    assert len(copies) >= 7
+    for copy, expected in copies:
+        service = recovered(copy)
+        assert contents(service) == expected
+        service.journal.close()
+        assert not (copy / "draft").exists()
+        assert len(list(copy.glob("snapshot-*"))) == 1
+
+
+@pytest.fixture
+def written(tmp_path):
+    """A directory with a snapshot, and the state and the journal's length after each change."""
+    pair, states = Pair(tmp_path, 5, keys=100), {}
+    pair.change(20)
+    pair.service.journal.compact()
+    while len(states) < 10:
+        pair.change()
+        states[newest(tmp_path, "journal").stat().st_size] = contents(pair.twin)
+    pair.service.journal.close()
+    return states
+
+
+@pytest.mark.parametrize("debris", [b"", bytes(5000), b"TFPS" * 30], ids=["cut", "zeros", "junk"])
+def test_a_torn_tail_is_dropped_and_the_journal_goes_on(tmp_path, written, debris, caplog):
+    journal, (*_, whole, end) = newest(tmp_path, "journal"), written
+    data = journal.read_bytes()
+    for length in (whole + 1, whole + 43, whole + 44, whole + 50, (whole + end) // 2, end - 1):
+        journal.write_bytes(data[:length] + (debris and b"\xa5" + debris))
+        service = recovered(tmp_path)
+        assert contents(service) == written[whole]
+        service.call("DropTable", pb.TableRef(id=1))
+        service.journal.close()
+        service = recovered(tmp_path)
+        assert 1 not in service.hosted.tables
+        service.journal.close()
+    assert caplog.text.count("Dropped a torn change") == 6
+
+
+@pytest.mark.parametrize("kind", ["journal", "snapshot"])
+def test_damage_anywhere_else_is_refused_by_name_and_left_as_it_is(tmp_path, written, kind):
+    file = newest(tmp_path, kind)
+    data = file.read_bytes()
+    end = sorted(written)[-2] if kind == "journal" else len(data)
+    for at in (*range(0, 72, 3), *np.random.default_rng(0).integers(end, size=25), end - 1):
+        damaged = data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]
+        file.write_bytes(damaged)
+        with pytest.raises(tf_ps.TableError, match=f"{file} is damaged at byte"):
+            recovered(tmp_path)
+        assert file.read_bytes() == damaged
+
+
+@pytest.mark.parametrize(
+    ("harm", "message"),
+    [
+        (lambda path: newest(path, "journal").unlink(), "a file is missing"),
+        (lambda path: newest(path, "snapshot").unlink(), "a file is missing"),
+        (lambda path: os.truncate(newest(path, "snapshot"), 0), "cut short"),
+        (lambda path: (path / "format.json").unlink(), "not a server's data directory"),
+        (lambda path: (path / "format.json").write_text("[]"), "format.json is damaged"),
+        (
+            lambda path: (path / "format.json").write_text(
+                '{"format": "tf_ps data directory", "version": 2}'
+            ),
+            "of version 2, and this tf_ps reads version 1",
+        ),
+    ],
+)
+def test_a_directory_that_is_not_whole_is_refused(tmp_path, written, harm, message):
+    harm(tmp_path)
+    with pytest.raises(tf_ps.TableError, match=message):
+        recovered(tmp_path)
+
+
+def test_a_snapshot_is_refused_without_the_changes_made_during_it(tmp_path, monkeypatch):
+    pair = Pair(tmp_path, 5, keys=100)
+    pair.change(20)
+    meanwhile(monkeypatch, lambda: pair.change(across_tables=False))
+    pair.service.journal.compact()
+    pair.service.journal.close()
+    os.truncate(newest(tmp_path, "journal"), 0)
+    with pytest.raises(tf_ps.TableError, match="lacks change"):
+        recovered(tmp_path)
+
+
+def test_after_a_power_loss_a_hole_among_changes_not_yet_flushed_is_a_torn_tail(tmp_path):
+    for last_flushed, torn in ((1, True), (2, False)):
+        with (path := tmp_path / "journal").open("wb") as file:
+            for position, safe in ((1, 0), (2, 1), (3, last_flushed)):
+                size = frames.write(file.fileno(), position, [b"change"], safe)
+            os.pwrite(file.fileno(), bytes(size), size)
+        with pytest.raises(frames.Damage) as caught:
+            list(frames.read(path))
+        assert frames.is_torn_tail(caught.value, 2) == torn
+
+
+@pytest.mark.parametrize("sync", [False, True])
+def test_only_sync_flushes_each_change_before_its_answer(tmp_path, monkeypatch, sync):
+    service, flushed, flush = recovered(tmp_path, sync=sync), [], os.fdatasync
+    monkeypatch.setattr(os, "fdatasync", lambda file: (flush(file), flushed.append(os.fstat(file))))
+    service.call("Claim", IDENTITY)
+    size = newest(tmp_path, "journal").stat().st_size
+    assert [status.st_size for status in flushed] == [size] * sync
+    service.journal.close()

@@ -1,0 +1,69 @@
+"""Decides when the journal is folded into a snapshot, on a thread of its own."""
+
+import logging
+import threading
+from collections.abc import Callable
+
+from tf_ps.errors import ServerUnavailableError
+
+logger = logging.getLogger("tf_ps")
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+
+
+class Compactor:
+    """It compacts when a replay would cost more than reading the rows, or when most have gone.
+
+    A byte of journal then costs at most one of snapshot, and the directory follows the rows' size.
+    """
+
+    def __init__(self, compact: Callable[[], None], live_bytes: Callable[[], int], floor: int):
+        self.work = 0  # of a replay, in bytes or their worth
+        self.snapshot_bytes = self.done = self.failed = 0
+        self._compact, self._live_bytes, self._floor = compact, live_bytes, floor
+        self._wake, self._stop = threading.Event(), threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tf_ps_compactor", daemon=True)
+
+    def start(self) -> None:
+        self._wake.set()
+        self._thread.start()
+
+    def add(self, work: int) -> None:
+        self.work += work
+        if self._is_due():
+            self._wake.set()
+
+    def close(self) -> None:
+        self._stop.set()
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join()
+
+    def _is_due(self) -> bool:
+        live = self._live_bytes()
+        shrunk = self.snapshot_bytes > 2 * live + self._floor
+        return self.work > max(self._floor, live) or (shrunk and self.work > 0)
+
+    def _run(self) -> None:
+        pause = _FIRST_PAUSE
+        while self._wake.wait() and not self._stop.is_set():
+            self._wake.clear()
+            if not self._is_due():
+                continue
+            try:
+                self._compact()
+            except ServerUnavailableError:  # the server is stopping
+                return
+            except Exception as error:
+                self.failed += 1
+                logger.warning(
+                    "No snapshot could be written, so the journal keeps growing: %s",
+                    error,
+                    exc_info=not isinstance(error, OSError),
+                    extra={"event": "snapshot_failed"},
+                )
+                self._stop.wait(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+                self._wake.set()
+            else:
+                self.done, pause = self.done + 1, _FIRST_PAUSE

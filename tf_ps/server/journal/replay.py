@@ -1,0 +1,43 @@
+"""Makes a journaled change again."""
+
+from tf_ps import _native
+from tf_ps.protos import journal_pb2 as jb
+from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.service import Service, parse_request
+
+# What these do to a shard depends on no other shard or table, so they may happen during a snapshot
+# (see cc/table/image.h). Any other change waits for its end, and is replayed on the whole state.
+SHARD_BY_SHARD = {
+    *("Push", "Piece", "Claim", "OpenTable", "SetPolicy", "DropTable", "Shrink", "Reset"),
+    *("EndLoad", "ReadRows", "WriteRows", "EraseRows", "BeginExport", "CommitExport"),
+}
+
+
+def replay(service: Service, entry: jb.Entry, payloads: list[bytes], position: int) -> None:
+    table = service.hosted.tables.get(entry.table_id)
+    if entry.method not in SHARD_BY_SHARD:
+        end_replay(service)
+    elif table:
+        _native.Replayable(table.native).replay_at(position)
+
+    if entry.method == "Push":
+        service.apply(_native.ReceivedPush(payloads[0]))
+    elif entry.method == "ReadRows":
+        scan = pb.ReadRowsRequest.FromString(payloads[0])
+        while scan.cursor < scan.end:
+            scan.cursor = service.ReadRows(scan).cursor
+    elif entry.method != "Piece":
+        getattr(service, entry.method)(parse_request(entry.method, payloads[0]))
+
+    if table and entry.method == "BeginExport":
+        table.deletions = payloads[1]
+    for eviction in entry.evictions:
+        assert table
+        _native.Replayable(table.native).evict(eviction.round, eviction.cutoff)
+
+
+def end_replay(service: Service) -> None:
+    for table in service.hosted.tables.values():
+        rows = _native.Replayable(table.native)
+        rows.replay_at(0)
+        rows.take_evictions()
