@@ -79,10 +79,10 @@ def newest(directory, kind):
 
 
 @contextmanager
-def cutting_proxy(address, cut, cut_requests=None):
+def cutting_proxy(address, cut, cut_requests=None, silently=False):
     """While `cut` is set, the server's next bytes are dropped, and the connection with them.
 
-    `cut_requests` does the same to the client's.
+    `cut_requests` does the same to the client's. `silently`: the connection stays open, and dead.
     """
     host, port = address.split(":")
 
@@ -91,6 +91,8 @@ def cutting_proxy(address, cut, cut_requests=None):
             while data := source.recv(1 << 16):
                 if event and event.is_set():
                     event.clear()
+                    while silently and source.recv(1 << 16):
+                        pass
                     break
                 sink.sendall(data)
         with suppress(OSError):

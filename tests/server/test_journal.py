@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.journal import frames
 from tf_ps.server.journal.snapshot import Snapshot
 from tf_ps.server.service import Service
+from tf_ps.storage.records import record_type
 
 
 class Pair:
@@ -127,19 +129,20 @@ def written(tmp_path):
     pair, states = Pair(tmp_path, 5, keys=100), {}
     pair.change(20)
     pair.service.journal.compact()
-    while len(states) < 10:
+    while len(states) < 10 or np.diff([*states])[-1] < 600:  # the last is longer than a sector
         pair.change()
         states[newest(tmp_path, "journal").stat().st_size] = contents(pair.twin)
     pair.service.journal.close()
     return states
 
 
-@pytest.mark.parametrize("debris", [b"", bytes(5000), b"TFPS" * 30], ids=["cut", "zeros", "junk"])
-def test_a_torn_tail_is_dropped_and_the_journal_goes_on(tmp_path, written, debris, caplog):
+def test_a_torn_tail_is_dropped_and_the_journal_goes_on(tmp_path, written, caplog):
     journal, (*_, whole, end) = newest(tmp_path, "journal"), written
     data = journal.read_bytes()
-    for length in (whole + 1, whole + 43, whole + 44, whole + 50, (whole + end) // 2, end - 1):
-        journal.write_bytes(data[:length] + (debris and b"\xa5" + debris))
+    cuts = [data[:at] for at in (whole + 1, whole + 43, whole + 44, whole + 50, end - 1)]
+    blank = [data[:at].ljust(end, b"\0") for at in (whole, whole - whole % 512 + 512)]
+    for torn in (*cuts, *blank, data[:whole] + b"TFPS" * 30):
+        journal.write_bytes(torn)
         service = recovered(tmp_path)
         assert contents(service) == written[whole]
         service.call("DropTable", pb.TableRef(id=1))
@@ -147,7 +150,7 @@ def test_a_torn_tail_is_dropped_and_the_journal_goes_on(tmp_path, written, debri
         service = recovered(tmp_path)
         assert 1 not in service.hosted.tables
         service.journal.close()
-    assert caplog.text.count("Dropped a torn change") == 6
+    assert caplog.text.count("Dropped a torn change") == 8
 
 
 @pytest.mark.parametrize("kind", ["journal", "snapshot"])
@@ -155,7 +158,7 @@ def test_damage_anywhere_else_is_refused_by_name_and_left_as_it_is(tmp_path, wri
     file = newest(tmp_path, kind)
     data = file.read_bytes()
     end = sorted(written)[-2] if kind == "journal" else len(data)
-    for at in (*range(0, 72, 3), *np.random.default_rng(0).integers(end, size=25), end - 1):
+    for at in (*range(0, 72, 3), *np.random.default_rng(0).integers(end, size=25), len(data) - 1):
         damaged = data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]
         file.write_bytes(damaged)
         with pytest.raises(tf_ps.TableError, match=f"{file} is damaged at byte"):
@@ -214,4 +217,24 @@ def test_only_sync_flushes_each_change_before_its_answer(tmp_path, monkeypatch, 
     service.call("Claim", IDENTITY)
     size = newest(tmp_path, "journal").stat().st_size
     assert [status.st_size for status in flushed] == [size] * sync
+    service.journal.close()
+
+
+def test_a_directory_of_version_1_opens(tmp_path):
+    """Its snapshot was taken amid changes, and its journal has changes of many kinds."""
+    sample = Path(__file__).parents[1] / "formats" / "journal_v1"
+    expected = json.loads((sample / "expected.json").read_text())
+    service = recovered(shutil.copytree(sample / "data", tmp_path / "data"))
+    ledger = service.journal.ledger
+    assert {str(key): s.done for key, s in ledger.sessions.items()} == expected["sessions"]
+    assert {call: answer.hex() for call, answer in ledger.answers.items()} == expected["answers"]
+    assert [table.name for table in service.hosted.tables.values()] == list(expected["tables"])
+    for table in service.hosted.tables.values():
+        wanted, info = expected["tables"][table.name], table.info()
+        assert {name: getattr(info, name) for name in wanted["info"]} == wanted["info"]
+        assert np.frombuffer(table.native.pending_deletions(), "u8").tolist() == wanted["deletions"]
+        packed = table.native.read(np.arange(100, dtype=np.uint64), True)
+        rows = np.frombuffer(packed, record_type(table.settings, True))
+        for name, values in wanted["rows"].items():
+            np.testing.assert_allclose(rows[name], values, rtol=1e-6)
     service.journal.close()

@@ -16,6 +16,8 @@ import tf_ps
 from tests.jobs import wait_until
 from tests.servers import KEYS, ONES, Server, counting_table, cutting_proxy
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.storage.records import record_type
+from tf_ps.table import transfer
 
 
 def python(code, *arguments):
@@ -46,6 +48,7 @@ WORKER = """
 """
 
 
+@pytest.mark.slow
 def test_four_workers_lose_no_show_to_lost_replies_cuts_pauses_and_kills(tmp_path):
     with ExitStack() as stack:
         flags = "--compact-after=200K", "--data-dir"
@@ -83,6 +86,21 @@ def test_four_workers_lose_no_show_to_lost_replies_cuts_pauses_and_kills(tmp_pat
         assert table.stats()["show"] == sent
 
 
+@pytest.mark.slow
+def test_a_connection_that_goes_silent_is_replaced_within_the_timeout(on_servers):
+    cut = threading.Event()
+    with (
+        cutting_proxy(on_servers(1).addresses[0], cut, silently=True) as address,
+        tf_ps.connect(address, timeout=15),
+    ):
+        table = counting_table()
+        cut.set()
+        table.push(KEYS, -ONES)
+        assert (table.lookup(KEYS) == 1).all()
+        assert not cut.is_set()
+
+
+@pytest.mark.slow
 def test_a_paused_server_stops_its_worker_after_a_few_pushes(caplog):
     with Server() as server, tf_ps.connect(server.address), ThreadPoolExecutor() as pool:
         table, queued = counting_table(), []
@@ -112,7 +130,7 @@ WAITING = {
 @pytest.mark.parametrize(
     ("call", "fault"),
     [
-        ("fit", signal.SIGKILL),
+        pytest.param("fit", signal.SIGKILL, marks=pytest.mark.slow),
         pytest.param("fit", signal.SIGSTOP, marks=pytest.mark.slow),
         ("push", signal.SIGKILL),
         ("shrink", signal.SIGKILL),
@@ -185,9 +203,6 @@ def test_the_environment_sets_the_timeout(monkeypatch):
 
 @pytest.mark.parametrize("count", [len, lambda table: table.stats()["rows"]], ids=["len", "stats"])
 def test_counts_wait_for_the_end_of_a_load(cluster, count):
-    from tf_ps.storage.records import record_type
-    from tf_ps.table import transfer
-
     table = counting_table(cluster=cluster)
     rows = np.zeros(100, record_type(table._settings, False))
     rows["key"] = KEYS

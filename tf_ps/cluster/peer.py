@@ -14,7 +14,7 @@ from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import meeting_pb2
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.gate import CALL_ID, RECEIPT
-from tf_ps.server.meeting import MEETING
+from tf_ps.server.meeting import LONGEST_WAIT, MEETING
 from tf_ps.server.serve import MESSAGE_OPTIONS
 from tf_ps.server.service import SERVICE
 
@@ -45,7 +45,8 @@ _BAD_TLS = ("certificate_verify_failed", "wrong_version_number", "verification c
 class Peer:
     def __init__(self, address: str, timeout: float, credentials: Credentials) -> None:
         self.address, self.waits, self._timeout = address, Waits(address), timeout
-        half_ms = int(min(max(500 * timeout, 500), 2**30))
+        # A connection that has gone silent is replaced half way through the timeout.
+        ping_ms = int(min(max(1000 * timeout / 6, 500), 2**29))
         options = (
             *MESSAGE_OPTIONS,
             ("grpc.enable_http_proxy", 0),
@@ -53,9 +54,9 @@ class Peer:
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 1000),
-            ("grpc.keepalive_time_ms", half_ms),
-            ("grpc.keepalive_timeout_ms", 2 * half_ms),
-            ("grpc.http2.ping_timeout_ms", 2 * half_ms),
+            ("grpc.keepalive_time_ms", ping_ms),
+            ("grpc.keepalive_timeout_ms", 2 * ping_ms),
+            ("grpc.http2.ping_timeout_ms", 2 * ping_ms),
             ("grpc.http2.max_pings_without_data", 0),
         )
         self._has_tls = credentials.authorities is not None
@@ -79,7 +80,7 @@ class Peer:
         """Sends it again and again, until it is answered or the timeout has passed."""
         hurried = self.waits.impatient and method not in ("Pull", "Push")
         timeout = min(self._timeout, _IMPATIENT_SECONDS) if hurried else self._timeout
-        with self.waits.waiting(timeout, expected=method in ("Await", "Tick")) as wait:
+        with self.waits.waiting(timeout, LONGEST_WAIT * (method in ("Await", "Tick"))) as wait:
             if method in _SHORT_CALLS:
                 response = self._repeat(method, request, wait)
             else:
@@ -94,7 +95,9 @@ class Peer:
         attempts = 0
         while True:
             try:
-                left = min(self._timeout, wait.deadline - time.monotonic())
+                # The first attempt leaves time for another, in case only its answer was lost.
+                share = 0.5 if attempts == 0 and method in ("Pull", "Push") else 1
+                left = min(share * self._timeout, wait.deadline - time.monotonic())
                 return self._attempt(method, request, left, {})
             except grpc.RpcError as error:
                 self._pause(error, wait, attempts := attempts + 1)
@@ -105,11 +108,11 @@ class Peer:
         while True:
             # This waits for the server, which the call below would do for hours.
             protocol = pb.Identity.FromString(self._repeat("Identify", b"", wait)).protocol
-            began, wait.expected, wait.reason = time.monotonic(), True, ""
+            began, wait.expected, wait.reason = time.monotonic(), _LONG_SECONDS, ""
             try:
                 return self._attempt(method, request, _LONG_SECONDS, name)
             except grpc.RpcError as error:
-                wait.expected = False
+                wait.expected = 0
                 if not _is_answer(error):
                     if not protocol or method == "Stay" or (breaks := breaks + 1) > _MOST_BREAKS:
                         raise self._explain(error) from None
@@ -150,7 +153,8 @@ class Peer:
         if now + 2 * pause > wait.deadline:
             raise self._explain(error) from None
         said = details[:1].lower() + details[1:]
-        wait.reason = said if _is_answer(error) else "it cannot be reached"
+        silent = error.code() == _Code.DEADLINE_EXCEEDED
+        wait.reason = said if _is_answer(error) else "" if silent else "it cannot be reached"
         if (given_up := abandoned.get()) is None:
             time.sleep(pause)
         elif given_up.wait(pause):
@@ -172,7 +176,7 @@ class Peer:
             )
         if code == _Code.UNAVAILABLE and _MISSING_PART in details:
             return TableError(f"{details}, for which {self.address} waited in vain.")
-        if _may_pass(error) or code == _Code.DEADLINE_EXCEEDED:
+        if _may_pass(error):
             hung_up = code == _Code.UNAVAILABLE and "refused" not in details
             maybe_tls = hung_up and not (self._has_tls or _is_answer(error))
             return ServerUnavailableError(
@@ -209,7 +213,7 @@ def _is_bad_tls(details: str) -> bool:
 
 def _may_pass(error: Any) -> bool:
     code, details = error.code(), error.details() or ""
-    if code == _Code.UNAVAILABLE:
+    if code in (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED):
         return not _is_bad_tls(details)
     # How gRPC reports a connection that ended in the middle of a call depends on the moment.
     if code == _Code.CANCELLED:

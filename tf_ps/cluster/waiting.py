@@ -24,10 +24,10 @@ class Wait:
     deadline: float
     since: float = field(default_factory=time.monotonic)
     reason: str = ""  # why the last attempt failed
-    expected: bool = False  # the call takes its time, so silence is no news
+    expected: float = 0  # the seconds for which silence is no news
 
     def stalled_for(self, now: float) -> float:
-        return 0 if self.expected and not self.reason else now - self.since
+        return now - self.since - (0 if self.reason else self.expected)
 
 
 class Waits:
@@ -44,7 +44,7 @@ class Waits:
         return time.monotonic() < self._impatient_until
 
     @contextmanager
-    def waiting(self, seconds: float, expected: bool) -> Iterator[Wait]:
+    def waiting(self, seconds: float, expected: float) -> Iterator[Wait]:
         wait = Wait(time.monotonic() + seconds, expected=expected)
         self._waits.add(wait)
         try:
@@ -73,7 +73,9 @@ class Waits:
         now = time.monotonic()
         for wait in self.stalled():
             due = _SAY_AFTER_REFUSAL if wait.reason else _SAY_AFTER_SILENCE
-            if now - wait.since > due and (not self._said_at or now - self._said_at > _SAY_EVERY):
+            if wait.stalled_for(now) > due and (
+                not self._said_at or now - self._said_at > _SAY_EVERY
+            ):
                 self._said_at = now
                 logger.warning(
                     "Waiting for the table server at %s, for up to %.0f s more: %s.",

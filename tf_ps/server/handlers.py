@@ -13,6 +13,7 @@ from tf_ps.errors import TableError
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import meeting_pb2
 from tf_ps.server.access import Denied, Right
+from tf_ps.server.hosted import HostedTable
 from tf_ps.server.journal.service import JournaledService
 from tf_ps.server.meeting import MEETING, Meeting
 from tf_ps.server.repeats import Repeats
@@ -34,7 +35,7 @@ class Handlers:
         self.journal = self._journaled.journal if self._journaled else None
         self.sessions, self._replicas, self.meeting = Sessions(), Replicas(), Meeting()
         self._repeats = Repeats()
-        self._last_session = self._in_a_row = 0
+        self._last_session = self._in_a_row = self._maintaining = 0
         # Apart, so that neither long saves nor a slow disk ever keep a pull waiting.
         self._steps = ThreadPoolExecutor(os.cpu_count(), "tf_ps_step")
         self._changes = ThreadPoolExecutor(8, "tf_ps_change")
@@ -60,7 +61,9 @@ class Handlers:
             await self.sessions.get(session, settled).wait_for(after_push)
         respond = partial(request.respond, table.native, hosted.identity.count)
         quick = self._is_alone(session) or len(message) <= _INLINE_PULL_BYTES
-        return respond() if quick and not table.has_budget else await self._on(self._steps, respond)
+        if quick and not self._may_be_slow(table):
+            return respond()
+        return await self._on(self._steps, respond)
 
     async def push(self, message: bytes) -> bytes:
         request = _native.ReceivedPush(message)
@@ -81,7 +84,11 @@ class Handlers:
             return self.service.call(method, request, call_id).SerializeToString()
 
         start = partial(self._on, self._maintenance, call)
-        return await self._repeats.once(call_id if right == Right.WRITE else "", start)
+        self._maintaining += 1
+        try:
+            return await self._repeats.once(call_id if right == Right.WRITE else "", start)
+        finally:
+            self._maintaining -= 1
 
     async def meet(self, method: str, message: bytes) -> bytes:
         kind = getattr(meeting_pb2, MEETING.methods_by_name[method].input_type.name)
@@ -100,7 +107,7 @@ class Handlers:
             return await self._on(self._changes, record)
         table = self.service.hosted.find(*push.envelope[:3])
         quick = self._is_alone(push.envelope[3]) or len(message) <= _INLINE_PUSH_BYTES
-        if quick and not table.has_budget:  # else it may have to evict, which reads every row
+        if quick and not self._may_be_slow(table):
             return self.service.apply(push)
         pool = self._changes if table.has_budget else self._steps
         await self._on(pool, partial(self.service.apply, push))
@@ -127,6 +134,10 @@ class Handlers:
     def _record_of(self, push: _native.ReceivedPush) -> jb.Session:
         session, number, settled = push.envelope[3:]
         return self.sessions.get(session, settled).record(session, number)
+
+    def _may_be_slow(self, table: HostedTable) -> bool:
+        """An eviction or another call could hold the request up, and the event loop with it."""
+        return table.has_budget or self._maintaining > 0
 
     def _is_alone(self, session: int) -> bool:
         """A lone client waits for each answer anyway, so a thread would only add its wake-up."""

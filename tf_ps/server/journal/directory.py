@@ -9,6 +9,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from tf_ps.errors import TableError
+from tf_ps.storage import files
+from tf_ps.storage.filesystem import resolve
 
 VERSION = 1
 _FORMAT = "tf_ps data directory"
@@ -88,6 +90,8 @@ class Directory:
                 os.fsync(file.fileno())
             self.draft.rename(marker)
             self.sync()
+            with suppress(PermissionError):
+                files.sync(*resolve(self.path.parent))
         try:
             fields = json.loads(marker.read_bytes())
             name, version = fields["format"], fields["version"]

@@ -20,6 +20,7 @@ from tf_ps.errors import TableError
 _MAGIC = b"TFPS"
 _FIELDS = struct.Struct("<4s4Q")
 HEADER_BYTES = _FIELDS.size + 8
+_SECTOR = 512
 _PARTS_A_WRITE = 512  # the kernel takes 1024
 
 
@@ -80,9 +81,18 @@ def read(path: Path) -> Iterator[Frame]:
 
 
 def is_torn_tail(damage: Damage, position: int) -> bool:
-    """Whether the frame of `position` may never have been whole: no later one says that it was."""
+    """Whether the frame of `position` may never have been whole.
+
+    A death leaves a frame short, and a power loss leaves sectors blank. And no later frame may say
+    that this one was safe.
+    """
     with damage.path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
         at = damage.offset
+        first = _parse(data[at : at + HEADER_BYTES])
+        if first and (end := at + HEADER_BYTES + first.length) <= len(data):
+            starts = range(at - at % _SECTOR + _SECTOR, end, _SECTOR)
+            if all(data[start : start + _SECTOR].strip(b"\0") for start in starts):
+                return False
         while (at := data.find(_MAGIC, at)) >= 0:
             header = _parse(data[at : at + HEADER_BYTES])
             if header and header.safe >= position:

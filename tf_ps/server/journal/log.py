@@ -59,10 +59,10 @@ class Log:
     def reserve(self, size: int) -> None:
         """Raises OSError unless the disk has room for `size` more bytes."""
         end = self._end + size
+        if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < end:
+            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
         if end <= self._reserved:
             return
-        if 0 <= resource.getrlimit(resource.RLIMIT_FSIZE)[0] < end + _RESERVED_AT_ONCE:
-            raise OSError(errno.EFBIG, os.strerror(errno.EFBIG))
         for wanted in (size + _RESERVED_AT_ONCE, size):
             failure = _native.reserve_disk(self._descriptor, self._end, wanted)
             if failure == errno.EOPNOTSUPP:
