@@ -4,6 +4,7 @@ import json
 import numpy as np
 import pytest
 
+from tests import jobs
 from tests.support import run_cli, run_python
 from tf_ps.models import generated_log
 
@@ -84,3 +85,16 @@ def test_criteo_is_learned_alike_on_any_number_of_servers(real_data):
     assert results[0]["auc"] >= 0.755
     counts = ",".join(f"I{i}" for i in range(1, 14))
     assert summary("train", *files, "--ignore", counts)["auc"] >= 0.71
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", [[], ["--synchronous"]])
+def test_workers_share_the_file_and_save_one_model(logs, tmp_path, flags):
+    train, test = logs
+    command = [*jobs.TF_PS, "train", train, "--validation", test, "--workers=2", "--json", *flags]
+    result = json.loads(jobs.run([*command, "--out", tmp_path]).stdout)
+    assert result["examples"] == 12_000 and result["auc"] > 0.65
+    with test.open() as file:
+        labels = np.array([int(row["click"]) for row in csv.DictReader(file)])
+    p = np.array(run_cli("predict", tmp_path, test).stdout.split(), float)
+    assert -np.log(np.where(labels, p, 1 - p)).mean() == pytest.approx(result["log_loss"], abs=1e-6)

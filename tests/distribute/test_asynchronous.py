@@ -81,6 +81,16 @@ def test_saving_carries_the_servers_optimiser_state(on_servers, tmp_path):
     assert np.array_equal(one_more(keras.models.load_model(tmp_path / "model.keras")), expected)
 
 
+def test_a_model_that_makes_its_weights_in_its_first_step_shares_them(on_servers):
+    on_servers(1)
+    for train in (lambda m: m.fit(IDS, LABELS, **QUIET), lambda m: m.train_on_batch(IDS, LABELS)):
+        model = tf_ps.models.WideDeep(tf_ps.Table("ads", 2, wide=True), tower=[4])
+        model.compile(SharedOptimizer(name=model.name), "bce", steps_per_execution=2)
+        train(model)
+        kernel = model.tower.logits.kernel.numpy()
+        assert kernel.any() and np.array_equal(model.optimizer.tables[0].read()[-2], kernel)
+
+
 def test_what_the_servers_cannot_do_is_refused():
     with pytest.raises(ValueError, match="cannot run the optimiser 'RMSprop'"):
         SharedOptimizer(keras.optimizers.RMSprop())

@@ -94,3 +94,29 @@ def test_layers_can_be_frozen_for_a_while_and_xla_switched_off():
     assert [weight.name for weight in model.trainable_weights] == ["gamma"]
     vars(model)[private_api.JIT_FLAG] = False
     assert not model.jit_compile
+
+
+def test_what_the_loops_under_a_strategy_borrow_from_keras():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    optimizer = keras.optimizers.AdamW(0.5)
+    model.compile(optimizer, "mse", metrics=["mae"])
+    assert private_api.is_fully_built(model, False) and not private_api.is_fully_built(model, True)
+    private_api.build_compiled_parts(model, tf.ones([1, 1]), tf.ones([1, 1]))
+    assert private_api.is_fully_built(model, True)
+    assert private_api.restored_epoch(model) is None
+    assert [private_api.validates(model, epoch, 2) for epoch in (0, 1)] == [False, True]
+    assert private_api.metrics_in_order(model, {"mae": 2, "loss": 1}) == [1, 2]
+
+    assert private_api.step_counter(optimizer) is optimizer.iterations
+    assert private_api.learning_rate_of(optimizer) == 0.5
+    assert not private_api.excludes_from_weight_decay(optimizer)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    assert private_api.excludes_from_weight_decay(optimizer)
+
+    x = tf.ones([10, 1])
+    (kept, _, _), (held_out, _, _) = private_api.train_validation_split((x, x, None), 0.2)
+    assert (len(kept), len(held_out)) == (8, 2) and private_api.are_arrays(x)
+    adapter = private_api.data_adapter(x, batch_size=5)
+    assert (adapter.num_batches, adapter.batch_size) == (2, 5)
+    assert private_api.replica_specs(tf.TensorSpec([5, 1])) == tf.TensorSpec([None, 1])
+    assert private_api.potentially_ragged_concat([x, x]).shape == (20, 1)

@@ -39,7 +39,15 @@ def test_docstring_examples_hold(module):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/keras.md", "docs/tables.md", "docs/saving.md", "docs/servers.md"]
+    "page",
+    [
+        "README.md",
+        "docs/keras.md",
+        "docs/tables.md",
+        "docs/saving.md",
+        "docs/servers.md",
+        "docs/distributed.md",
+    ],
 )
 def test_a_pages_snippets_run_in_order(page, tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)

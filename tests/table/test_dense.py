@@ -1,4 +1,5 @@
 import doctest
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -104,6 +105,33 @@ def test_other_shapes_of_the_same_size_are_refused(on_servers, tmp_path):
         table.copy_to(other)
     with pytest.raises(ValueError, match="must have the shapes"):
         table.push([np.ones((3, 2))])
+
+
+def test_a_small_table_is_on_one_server_and_a_large_one_is_spread_evenly(on_servers):
+    on_servers(3)
+    small, large = DenseTable("small", SHAPES), DenseTable("large", [(30 * 256, 256)])
+    small.assign(arrays(0))
+    large.assign([np.zeros(large.shapes[0])])
+    assert sorted(small._blocks.stats()["rows_by_server"]) == [0, 0, 6]
+    assert set(large._blocks.stats()["rows_by_server"]) <= {9 * 256, 10 * 256, 11 * 256}
+
+
+def test_assigning_can_keep_the_optimisers_state(cluster):
+    kept, untouched = DenseTable("kept", SHAPES), DenseTable("untouched", SHAPES)
+    for table in (kept, untouched):
+        table.assign(arrays(0))
+        table.push(arrays(1))
+    kept.assign([value + 1 for value in kept.read()], keep_state=True)
+    for table in (kept, untouched):
+        table.push(arrays(2))
+    np.testing.assert_allclose(flat(kept.read()), flat(untouched.read()) + 1, atol=1e-6)
+
+
+def test_a_checkpoint_of_the_first_layout_still_loads():
+    table = DenseTable("tower", [(300, 256), (3,)], optimizer=optimizers.DecayedSum())
+    table.load(Path(__file__).parents[1] / "formats" / "dense_v1")
+    kernel, bias = table.read()
+    assert (kernel == np.arange(300)[:, None]).all() and bias.tolist() == [-1, -2, -3]
 
 
 def test_the_docstring_is_right():

@@ -1,11 +1,12 @@
 """`tf-ps train` and `tf-ps demo`."""
 
 import json
-import os
+import math
 import tempfile
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,19 +15,15 @@ import click
 import tf_ps
 from tf_ps.cli.data_options import DataOptions, data_options
 from tf_ps.cli.tensorflow_output import import_tensorflow
+from tf_ps.cli.workers import job_of, servers_option, workers_option
 
 if TYPE_CHECKING:
+    from tf_ps.cluster.job import Job
     from tf_ps.models.click_model import ClickModel
 
 _SHUFFLE_BUFFER = 100_000
 _POSITIVE = click.IntRange(1)
 
-_servers = click.option(
-    "--servers",
-    metavar="N|ADDRESSES",
-    help="Start N servers on this machine, or use those at HOST:PORT,HOST:PORT. By default, "
-    "TF_PS_SERVERS or none: the table is in this process.",
-)
 _json = click.option(
     "--json", "as_json", is_flag=True, help="Print the summary as one JSON object."
 )
@@ -36,20 +33,19 @@ def _sizes(_context: click.Context, _flag: click.Parameter, given: str) -> list[
     return [_POSITIVE(size) for size in given.split(",") if size.strip()]
 
 
-def _cluster(servers: str | None) -> "tf_ps.Cluster":
-    servers = servers or os.environ.get("TF_PS_SERVERS") or "0"
-    if not servers.isdecimal():
-        return tf_ps.connect(servers)
-    return tf_ps.local_cluster(int(servers)) if int(servers) else tf_ps.embedded()
-
-
 @click.command(context_settings={"show_default": True})
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
 @click.option("--validation", multiple=True, metavar="FILE", help="Scored after training.")
-@_servers
+@servers_option
+@workers_option
+@click.option(
+    "--synchronous",
+    is_flag=True,
+    help="The workers step together, and do not each go their own way.",
+)
 @click.option("--table", "name", default="features", help="The table's name on the servers.")
 @click.option("--epochs", default=1, type=_POSITIVE, help="Click models overfit beyond one.")
-@click.option("--batch-size", default=256, type=_POSITIVE)
+@click.option("--batch-size", default=256, type=_POSITIVE, help="For each worker.")
 @click.option("--dim", default=16, type=_POSITIVE, help="The width of a key's vector.")
 @click.option("--tower", default="256,128,64", callback=_sizes, help="The hidden layers' sizes.")
 @click.option("--learning-rate", default=1e-3, type=click.FloatRange(0), help="The tower's.")
@@ -71,62 +67,80 @@ def _cluster(servers: str | None) -> "tf_ps.Cluster":
 @_json
 @data_options()
 def train(
-    files: Sequence[str],
-    validation: Sequence[str],
-    servers: str | None,
-    name: str,
-    out: Path | None,
-    as_json: bool,
-    data: DataOptions,
-    **options: Any,
+    files: Sequence[str], servers: str | None, workers: int | None, as_json: bool, **options: Any
 ) -> None:
     """Train wide&deep on the click logs in FILE, which are streamed."""
-    import_tensorflow()
-    import keras
+    with job_of(servers, workers) as job:
+        result = _train(job, files, options.pop("data"), options)
+    if result is None:
+        return
+    from tf_ps.cli.training_output import print_summary
 
-    from tf_ps.cli.training_output import print_summary, report_skipped
+    click.echo(json.dumps(result)) if as_json else print_summary(result)
+
+
+def _train(
+    job: "Job", files: Sequence[str], data: DataOptions, options: dict[str, Any]
+) -> dict[str, Any] | None:
+    """The summary, on the chief."""
+    together = options["synchronous"] and job.workers > 1
+    import_tensorflow(devices=not together)
+    scope = tf_ps.distribute.synchronous_strategy().scope() if together else nullcontext()
+    from tf_ps.cli.training_output import report_skipped
     from tf_ps.data import Progress
-    from tf_ps.models.click_model import ClickModel
 
-    if options["cvm"] and options["epochs"] > 1:
-        warnings.warn(
-            "With --cvm, from the second epoch on an example's own click is in its features.",
-            stacklevel=1,
-        )
-    layout = data.detect(files)
-    click.echo(layout.describe(), err=True)
-    scoring = Progress()
-    held_out = validation and data.read(validation, layout, batch_size=4096, progress=scoring)
-    # Mistakes in these two should not wait for the end of training.
-    if validation:
-        next(iter(data.read(validation, layout, batch_size=1)), None)
-    if out:
-        out.mkdir(parents=True, exist_ok=True)
+    layout, validation, out = data.detect(files), options["validation"], options["out"]
+    if job.is_chief:
+        if options["cvm"] and options["epochs"] > 1:
+            warnings.warn(
+                "With --cvm, from the second epoch on an example's own click is in its features.",
+                stacklevel=1,
+            )
+        click.echo(layout.describe(), err=True)
+        # Mistakes in these two should not wait for the end of training.
+        if validation:
+            next(iter(data.read(validation, layout, batch_size=1)), None)
+        if out:
+            out.mkdir(parents=True, exist_ok=True)
 
-    with _cluster(servers) as cluster:
-        keras.utils.set_random_seed(options["seed"])
-        fixed = {key: options[key] for key in ("dim", "seed", "precision")}
-        table = tf_ps.Table(name, wide=True, cluster=cluster, **fixed)
-        if options["table_learning_rate"] is not None:
-            table.learning_rate = options["table_learning_rate"]
-        # A negative that was kept stands for those that were not.
-        show = "sample_weight" if data.negative_rate < 1 and not layout.weight else None
-        shape = options["tower"], options["learning_rate"]
-        model = ClickModel.build(layout, table, *shape, cvm=options["cvm"], show=show)
-        result = _fit(model, files, data, options)
+    with scope:
+        model = _build(job, layout, data, options)
+    result: dict[str, Any] | None = _fit(job, model, files, data, options)
+    if result and job.is_chief:
         if out:
             model.save(out)
+        scoring = Progress()
+        held_out = validation and data.read(validation, layout, batch_size=4096, progress=scoring)
         result |= model.evaluate(held_out if validation else [])
         report_skipped(scoring)
-        result |= {key: table.stats()[key] for key in ("rows", "row_bytes")}
-    if as_json:
-        click.echo(json.dumps(result))
-    else:
-        print_summary(result)
+        result |= {key: model.table.stats()[key] for key in ("rows", "row_bytes")}
+    if together:  # TensorFlow takes a worker that has left for one that has failed
+        job.barrier("scored", timeout=math.inf)
+    return result if job.is_chief else None
+
+
+def _build(job: "Job", layout: Any, data: DataOptions, options: dict[str, Any]) -> "ClickModel":
+    import keras
+
+    from tf_ps.models.click_model import ClickModel
+
+    keras.utils.set_random_seed(options["seed"])
+    fixed = {key: options[key] for key in ("dim", "seed", "precision")}
+    table = tf_ps.Table(options["name"], wide=True, cluster=job.cluster, **fixed)
+    if options["table_learning_rate"] is not None:
+        table.learning_rate = options["table_learning_rate"]
+    # A negative that was kept stands for those that were not.
+    show = "sample_weight" if data.negative_rate < 1 and not layout.weight else None
+    shape = options["tower"], options["learning_rate"]
+    return ClickModel.build(layout, table, *shape, cvm=options["cvm"], show=show)
 
 
 def _fit(
-    model: "ClickModel", files: Sequence[str], data: DataOptions, options: dict[str, Any]
+    job: "Job",
+    model: "ClickModel",
+    files: Sequence[str],
+    data: DataOptions,
+    options: dict[str, Any],
 ) -> dict[str, Any]:
     from tf_ps.cli.training_output import ProgressBar, report_skipped
     from tf_ps.data import Progress
@@ -140,24 +154,30 @@ def _fit(
         shuffle_buffer=_SHUFFLE_BUFFER,
         seed=options["seed"],
         progress=reading,
+        worker=job.index,
+        workers=job.workers,
     )
-    progress, start = ProgressBar(reading), time.monotonic()
+    progress, start = ProgressBar(reading, job), time.monotonic()
     with progress.bar, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Your input ran out of data")  # a stream has no length
-        model.model.fit(
-            batches, epochs=options["epochs"], shuffle=False, verbose=0, callbacks=[progress]
-        )
-    seconds = time.monotonic() - start
+        model.fit(batches, options["epochs"], [progress])
     report_skipped(reading)
+    counts = [progress.examples, reading.skipped_lines, reading.examples, reading.positives]
+    totals = job.sum("trained", counts, timeout=math.inf, survivors=True).tolist()
+    examples, skipped, in_a_pass, positives = totals
+    if not in_a_pass:
+        raise ValueError(f"No examples in {', '.join(files)}.")
+    Progress(examples=in_a_pass, positives=positives).require_both_classes()
+    model.take_shared_weights()
     return {
-        "examples": progress.examples,
-        "examples_per_s": round(progress.examples / seconds),
-        "skipped_lines": reading.skipped_lines,
+        "examples": examples,
+        "examples_per_s": round(examples / (time.monotonic() - start)),
+        "skipped_lines": skipped,
     }
 
 
 @click.command()
-@_servers
+@servers_option
 @_json
 def demo(servers: str | None, as_json: bool) -> None:
     """Train wide&deep on a generated click log."""

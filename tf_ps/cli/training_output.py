@@ -8,6 +8,7 @@ from rich import filesize, progress
 from rich.console import Console
 from rich.table import Table
 
+from tf_ps.cluster.job import Job
 from tf_ps.data import Progress
 
 _SECONDS_BETWEEN_LINES = 10
@@ -16,8 +17,9 @@ _SECONDS_BETWEEN_LINES = 10
 class ProgressBar(keras.callbacks.Callback):
     """A bar on a terminal, and a line now and then in a log. It also counts the examples."""
 
-    def __init__(self, reading: Progress) -> None:
+    def __init__(self, reading: Progress, job: Job) -> None:
         super().__init__()
+        self._is_alone = job.workers == 1
         self._reading, self._console = reading, Console(stderr=True, highlight=False)
         self.bar = progress.Progress(
             progress.TextColumn("{task.description}"),
@@ -40,7 +42,8 @@ class ProgressBar(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
         self.examples += self._reading.examples
-        self._reading.require_both_classes()
+        if self._is_alone:  # a worker's share may well be of one class
+            self._reading.require_both_classes()
         self._show(logs, True)
 
     def _show(self, logs: Any, as_line: bool) -> None:

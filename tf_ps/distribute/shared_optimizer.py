@@ -94,6 +94,10 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         super().build(variables)
         shares, job = self._shares, current_job()
         with tf.init_scope():
+            if late := [v.path for v in variables if not v.value.is_initialized()]:
+                raise ValueError(
+                    f"{late} have no values yet to share. Call the model on a batch before `fit`."
+                )
             # As a schedule, so that each push carries the rate that callbacks have set.
             rule = dataclasses.replace(self._rule, learning_rate=lambda _: self._rate())
             shares.weights = SharedVariables(self.name, variables, rule, self._cluster)

@@ -15,10 +15,11 @@ from numpy.typing import NDArray
 
 from tf_ps.data import Layout, NumericFeatures
 from tf_ps.errors import TableError
+from tf_ps.models.validation_scores import ValidationScores
 from tf_ps.models.wide_deep import WideDeep
 from tf_ps.settings.snapshots import Snapshots
 from tf_ps.table.table import Table
-from tf_ps.training.click_metrics import ClickMetrics
+from tf_ps.training.asynchronous import shared_if_needed
 from tf_ps.training.exporting import export
 
 _MODEL, _LAYOUT, _TABLES = "model.keras", "layout.json", "tables"
@@ -43,12 +44,23 @@ class ClickModel:
         features = NumericFeatures(numbers) if numbers else None
         model = WideDeep(table, tower=tower, features=features, name="wide_deep", **options)
         optimizer = keras.optimizers.Adam(learning_rate)
+        if not tf.distribute.has_strategy():  # named after the table, which the user can choose
+            optimizer = shared_if_needed(model, optimizer, f"{table.name}.tower")
         model.compile(optimizer, "binary_crossentropy", steps_per_execution=_STEPS_PER_CALL)
         return cls(layout, model)
 
     @property
     def table(self) -> Table:
         return self.model.tables[0]
+
+    def fit(self, batches: tf.data.Dataset, epochs: int, callbacks: Sequence[Any]) -> None:
+        """`batches` are this worker's own."""
+        own = (lambda _: batches) if self.model._has_strategy else batches
+        self.model.fit(own, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks)
+
+    def take_shared_weights(self) -> None:
+        """What asynchronous workers that finished later have added."""
+        self.model._fetch_shared_weights()
 
     def _predictor(self) -> Any:
         return tf.function(
@@ -61,7 +73,7 @@ class ClickModel:
         return (probabilities.numpy()[:, 0] for probabilities in map(self._predictor(), batches))
 
     def evaluate(self, batches: tf.data.Dataset) -> dict[str, float | None]:
-        metrics, predict = ClickMetrics(), self._predictor()
+        metrics, predict = ValidationScores(), self._predictor()
         for x, label, *weight in batches:
             metrics.add(label, predict(x), *weight)
         return metrics.result()

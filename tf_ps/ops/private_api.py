@@ -40,6 +40,7 @@ __all__ = [
     "potentially_ragged_concat",
     "replica_specs",
     "restored_epoch",
+    "specs_of_batches",
     "step_counter",
     "take_added_losses",
     "trace",
@@ -174,6 +175,15 @@ def learning_rate_of(optimizer: Any) -> Any:
 def excludes_from_weight_decay(optimizer: Any) -> bool:
     names = "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"
     return any(getattr(optimizer, name, None) for name in names)
+
+
+def specs_of_batches(epoch_iterator: Any, batch: Any) -> Any:
+    """From whichever of the two Keras' `_maybe_symbolic_build` was given."""
+    if epoch_iterator is not None:
+        return epoch_iterator._distributed_dataset.element_spec
+    return tf.nest.map_structure(
+        lambda leaf: None if leaf is None else tf.type_spec_from_value(leaf), batch
+    )
 
 
 def replica_specs(element_spec: Any) -> Any:

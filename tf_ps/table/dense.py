@@ -18,9 +18,11 @@ from tf_ps.settings.optimizers import LearningRate, Optimizer, ShowAdagrad
 from tf_ps.storage.files import StorageOptions
 from tf_ps.table.table import Path, Table
 
-# Part of the stored format: each array in turn is cut into rows of this many values, its last one
-# filled up with zeros, and the rows have the keys 0, 1, 2...
+# Part of the stored format, as is `_keys_of`: each array in turn is cut into rows of this many
+# values, its last one filled up with zeros.
 BLOCK = 256
+# A request costs a server as much as sending a few of these runs, so none is split further.
+_ROWS_IN_A_RUN = 256
 
 
 class DenseTable:
@@ -62,18 +64,20 @@ class DenseTable:
         if isinstance(rule, ShowAdagrad):
             raise ValueError("A dense table has no shows for ShowAdagrad. Use Adagrad or Adam.")
         ends = np.cumsum([-(-size // BLOCK) for size in self._sizes])
-        self._all_keys = np.arange(ends[-1], dtype=np.uint64)
-        self._keys = np.split(self._all_keys, ends[:-1])  # by array
         # The seed is part of a table's schema and is otherwise unused here, so it makes servers,
         # checkpoints and copies refuse values that were laid out for other shapes.
-        digest = hashlib.sha256(json.dumps(self.shapes).encode()).digest()
+        seed = int.from_bytes(
+            hashlib.sha256(json.dumps(self.shapes).encode()).digest()[:6], "little"
+        )
+        self._all_keys = _keys_of(int(ends[-1]), seed)
+        self._keys = np.split(self._all_keys, ends[:-1])  # by array
         try:
             self._blocks = Table(
                 name,
                 BLOCK,
                 optimizer=rule,
                 initializer="zeros",
-                seed=int.from_bytes(digest[:6], "little"),
+                seed=seed,
                 padding_id=None,
                 storage_options=storage_options,
                 cluster=cluster,
@@ -108,18 +112,22 @@ class DenseTable:
         rows = self._join("arrays", arrays)
         if not (keep_state and self.has_values and np.isfinite(rows).all()):
             return self._blocks.assign(self._all_keys, rows)
+        order = np.argsort(self._all_keys)
         for stored in self._blocks._blocks(None, with_state=True):
             changed = stored.copy()
-            changed["weights"] = rows[changed["key"]]
+            changed["weights"] = rows[
+                order[np.searchsorted(self._all_keys, stored["key"], sorter=order)]
+            ]
             self._blocks._write(changed, pb.WriteRowsRequest.MERGE, with_state=True)
 
     def read(self) -> list[NDArray[np.float32]]:
         """The values, after this process's pushes."""
         self._require_values()
-        rows = self._blocks.lookup(self._all_keys)
+        ends = np.cumsum([len(keys) for keys in self._keys])
+        pieces = np.split(self._blocks.lookup(self._all_keys), ends[:-1])
         return [
-            rows[keys].reshape(-1)[: math.prod(shape)].reshape(shape)
-            for keys, shape in zip(self._keys, self.shapes, strict=True)
+            rows.reshape(-1)[: math.prod(shape)].reshape(shape)
+            for rows, shape in zip(pieces, self.shapes, strict=True)
         ]
 
     def push(self, gradients: Sequence[Any], *, decay: bool = True) -> None:
@@ -179,3 +187,18 @@ class DenseTable:
 
     def __repr__(self) -> str:
         return f"<tf_ps.DenseTable '{self.name}' of {sum(self._sizes)} values>"
+
+
+def _keys_of(count: int, seed: int) -> NDArray[np.uint64]:
+    """Keys that route each run of rows to one server, and the runs evenly, on any cluster.
+
+    They are the routing function of protos/tf_ps.proto run backwards, from the top 16 bits wanted.
+    """
+    rows = np.arange(count, dtype=np.uint64)
+    golden = np.uint64(0x9E3779B97F4A7C15)
+    run = (rows // np.uint64(_ROWS_IN_A_RUN) + np.uint64(seed)) * golden
+    x = run & np.uint64(0xFFFF << 48) | rows * golden & np.uint64(2**48 - 1)
+    for shift, factor in ((31, 0x94D049BB133111EB), (27, 0xBF58476D1CE4E5B9), (30, 1)):
+        x ^= x >> np.uint64(shift) ^ x >> np.uint64(2 * shift)
+        x *= np.uint64(pow(factor, -1, 2**64))
+    return x

@@ -16,6 +16,7 @@ from tf_ps.distribute import replica_steps
 from tf_ps.distribute.coordinated_steps import CoordinatedSteps
 from tf_ps.distribute.shared_optimizer import shared_optimizer_of
 from tf_ps.layers.table_state import rewinding
+from tf_ps.ops import private_api
 from tf_ps.ops.ids import size_of_axis
 from tf_ps.ops.replicas import is_coordinated, workers_of
 from tf_ps.ops.training_pull import sums_its_loss
@@ -103,6 +104,14 @@ class ManyWorkers(keras.Model):
     def _fetch_shared_weights(self) -> None:
         if (optimizer := shared_optimizer_of(self)) is not None and optimizer.built:
             optimizer.pause()
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Variables that the step's own trace makes would have no values yet to share."""
+        if shared_optimizer_of(self) is not None and not private_api.is_fully_built(self, False):
+            specs = private_api.specs_of_batches(iterator, data_batch)
+            forward = tf.function(functools.partial(self, training=False), autograph=False)
+            forward.get_concrete_function(keras.utils.unpack_x_y_sample_weight(specs)[0])
+        super()._maybe_symbolic_build(iterator, data_batch)
 
     def _make_function(self, step_function: Callable[[Any], Any]) -> Any:
         if not self._has_strategy:

@@ -1,4 +1,4 @@
-"""The quality of click predictions, from sums that take any number of batches in fixed memory."""
+"""What `tf-ps train` reports: finer than metrics.ClickMetrics, whose buckets are Paddle's."""
 
 from typing import Any
 
@@ -8,7 +8,7 @@ import numpy as np
 _BUCKETS, _LOGIT_RANGE = 1 << 18, 17.0
 
 
-class ClickMetrics:
+class ValidationScores:
     def __init__(self) -> None:
         self._histograms = np.zeros((2, _BUCKETS))  # of negatives, and of positives
         self._log_loss = self._correct = 0.0
