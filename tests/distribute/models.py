@@ -71,7 +71,10 @@ def build(prefix="", optimizer=None, **options):
     model = Clicks(prefix)
     optimizer = optimizer or keras.optimizers.SGD(0.5, momentum=0.5)
     model.compile(
-        optimizer, "binary_crossentropy", metrics=[keras.metrics.AUC(name="auc")], **options
+        optimizer,
+        "binary_crossentropy",
+        metrics=[keras.metrics.AUC(name="auc"), tf_ps.metrics.ClickMetrics(["copc", "examples"])],
+        **options,
     )
     return model
 
@@ -92,7 +95,9 @@ def fit_score_predict(model):
     scores = model.evaluate(batches(2), verbose=0, return_dict=True)
     predictions = model.predict(batches(3), verbose=0)
     assert predictions.shape == (EXAMPLES, 1)
-    logs = [history[name] for name in ("loss", "auc", "val_loss", "val_auc")]
+    logs = [
+        history[name] for name in ("loss", "auc", "val_loss", "val_auc", "val_copc", "examples")
+    ]
     return np.concatenate(
         [state(model), np.ravel(logs), [scores["loss"], scores["auc"]], predictions[:, 0]]
     )

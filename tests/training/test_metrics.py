@@ -95,6 +95,7 @@ def test_they_are_keras_metrics_that_a_saved_model_keeps(tmp_path):
     model.save(tmp_path / "model.keras")
     scores = keras.models.load_model(tmp_path / "model.keras").evaluate(users, y, return_dict=True)
     assert scores == model.evaluate(users, y, return_dict=True)
+    assert over_workers(model) == pytest.approx(scores)
     assert scores["log_loss"] == pytest.approx(scores["loss"], rel=1e-5)
 
 

@@ -1,6 +1,6 @@
 """Metrics whose state is sums, so that those of replicas and workers add up exactly."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
@@ -132,7 +132,7 @@ def over_workers(
             means are; or a model, after its `fit` or `evaluate`.
     """
     if isinstance(metrics, keras.Model) and metrics.distribute_strategy.num_replicas_in_sync > 1:
-        return {name: float(value) for name, value in metrics.get_metrics_result().items()}
+        return plain_logs(metrics.get_metrics_result())
     listed = metrics.metrics if isinstance(metrics, keras.Model) else keras.tree.flatten(metrics)
     variables = [variable for metric in listed for variable in metric.variables]
     own = [np.asarray(variable.numpy(), np.float64).reshape(-1) for variable in variables]
@@ -142,9 +142,16 @@ def over_workers(
         (variable, tf.cast(piece.reshape(variable.shape), variable.dtype))
         for variable, piece in zip(variables, pieces, strict=False)
     ]
-    results: dict[str, Any] = {}
     with keras.StatelessScope(summed):
-        for metric in listed:
-            result = metric.result()
-            results |= result if isinstance(result, dict) else {metric.name: result}
-    return {name: float(value) for name, value in results.items()}
+        return plain_logs({metric.name: metric.result() for metric in listed})
+
+
+def plain_logs(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Floats in place of scalars, and a metric's several results each under its own name."""
+    plain: dict[str, Any] = {}
+    for name, value in logs.items():
+        if isinstance(value, Mapping):
+            plain |= plain_logs(value)
+        else:
+            plain[name] = float(value) if getattr(value, "shape", None) == () else value
+    return plain

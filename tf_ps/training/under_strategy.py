@@ -19,6 +19,7 @@ from tf_ps.layers.table_state import is_stand_in
 from tf_ps.ops import private_api
 from tf_ps.ops.replicas import is_coordinated
 from tf_ps.training.chief import own_callbacks
+from tf_ps.training.summed_metrics import plain_logs
 
 
 class StrategyLoops:
@@ -147,10 +148,7 @@ class StrategyLoops:
 
     def _results(self, last_logs: Any) -> dict[str, Any]:
         """The metrics over all replicas, and whatever else the step's own logs have."""
-        logs = {**last_logs, **self._model.get_metrics_result()}
-        return {
-            name: float(v) if getattr(v, "shape", None) == () else v for name, v in logs.items()
-        }
+        return plain_logs({**last_logs, **self._model.get_metrics_result()})
 
     def _callbacks(self, given: SimpleNamespace, **parameters: Any) -> Any:
         if isinstance(given.callbacks, keras.callbacks.CallbackList):
