@@ -109,7 +109,7 @@ class ManyWorkers(keras.Model):
         """Variables that the step's own trace makes would have no values yet to share."""
         if shared_optimizer_of(self) is not None and not private_api.is_fully_built(self, False):
             specs = private_api.specs_of_batches(iterator, data_batch)
-            forward = tf.function(functools.partial(self, training=False), autograph=False)
+            forward = tf.function(functools.partial(self.__call__, training=False), autograph=False)
             forward.get_concrete_function(keras.utils.unpack_x_y_sample_weight(specs)[0])
         super()._maybe_symbolic_build(iterator, data_batch)
 
