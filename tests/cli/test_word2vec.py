@@ -14,10 +14,12 @@ from gensim.models import KeyedVectors
 
 import tf_ps
 from tests import jobs
+from tests.object_store import object_store  # noqa: F401
 from tests.planted_text import planted_text, purity
 from tests.support import run_cli
 from tf_ps.cli.word2vec import word2vec
 from tf_ps.models.word2vec_checkpoint import Checkpoint
+from tf_ps.storage.replacing import replacing
 
 STORED = Path(__file__).parents[1] / "formats" / "word2vec_v1"
 SHORT = ["--dim=8", "--epochs=2", "--batch-size=2048", "--shuffle-buffer=9000"]
@@ -145,6 +147,7 @@ def test_a_range_of_steps_is_profiled():
         ("a\nb\n" * 9, [], "nothing to train on"),
         ("a b c d " * 9, ["--loss=hierarchical", "--max-code-length=1"], "is 2 long, over the max"),
         ("a b " * 9, ["--out=bad.txt"], "part of the corpus, and would be overwritten"),
+        ("a b " * 9, ["--vocabulary=./out.txt"], "is the vocabulary, and would be overwritten"),
         ("a b " * 9, ["--out=."], "it is a folder"),
         ("a b " * 9, ["--out=corpus.txt/vectors"], "Cannot write corpus.txt/vectors"),
         ("a b " * 9, ["--checkpoint=corpus.txt"], "corpus.txt"),
@@ -187,12 +190,13 @@ def test_a_terminal_gets_a_bar():
     assert all(part in shown.decode() for part in ("━", "100%", "loss", "words/s"))
 
 
+@pytest.mark.slow
 def test_two_workers_on_two_servers_share_the_corpus_and_only_the_chief_writes():
     command = [*jobs.TF_PS, "word2vec", "corpus.txt", "--out=out.txt", "--epochs=2", "--json"]
     done = jobs.run([*command, "--workers=2", "--servers=2", "--checkpoint=run", "--save-every=50"])
     (line,) = done.stdout.splitlines()
     assert json.loads(line)["words"] == 2 * 40_000
-    assert done.stderr.count("Pass 2/2") == 1
+    assert "\nPass 2/2" in done.stderr and "[worker 1] Pass" not in done.stderr
     assert purity(tf_ps.WordVectors.load("out.txt")) > 0.95
     saved = Checkpoint("run").read()
     rows = tf_ps.Table.open(f"run/embedding-{saved.slot}", cluster=tf_ps.embedded())
@@ -213,3 +217,18 @@ def test_a_job_whose_worker_is_killed_goes_on_from_its_checkpoint():
     assert job.returncode == 0, log
     assert "Restarting all workers" in log and "Resuming after step" in log
     assert purity(tf_ps.WordVectors.load("out.txt")) > 0.95
+
+
+@pytest.mark.slow
+def test_the_corpus_the_checkpoint_and_the_vectors_may_be_in_an_object_store(object_store):  # noqa: F811
+    url, options = object_store
+    with replacing(f"{url}/corpus.txt.gz", options) as file:
+        file.write(Path("corpus.txt").read_bytes())
+    flags = [*SHORT, f"--checkpoint={url}/run", "--resume"]
+    flags += [f"--storage-option={name}={value}" for name, value in options.items()]
+    for epochs in (1, 2):
+        there = {"corpus": f"{url}/corpus.txt.gz", "out": f"{url}/vectors.bin"}
+        assert train(*flags, f"--epochs={epochs}", **there)[0]["words"] == 40_000
+    train(*SHORT)
+    stored = tf_ps.WordVectors.load(f"{url}/vectors.bin", storage_options=options)
+    assert (stored.vectors == tf_ps.WordVectors.load("out.txt").vectors).all()

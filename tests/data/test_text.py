@@ -80,6 +80,7 @@ def test_the_minimum_count_is_over_all_files_and_no_word_spans_two(write):
         ("a a a a a b c", "too small to train: of the 3 different words in .* 1 reach the minimum"),
         (b"one two\n" * 20 + b"caf\xe9 au lait", r"line 21 \(byte 164\): 0xe9 is not UTF-8"),
         ("one 猫".encode()[:-1], r"line 1 \(byte 5\): 0xe7 is not UTF-8"),
+        (b"PK\x03\x04\x14\0 text8", "is a zip or xz archive"),
         ("one two".encode("utf-16"), "iconv -f utf-16"),
         ("one two".encode("utf-16-le"), "a NUL byte"),
         (gzip.compress(b"one two " * 99)[:-9], "Cannot read .*corpus.txt"),

@@ -296,6 +296,8 @@ def test_a_classifier_learns_reloads_and_exports(kind, model_class, policy, dtyp
     model.evaluate([x, y], np.zeros(len(y)), batch_size=2048, verbose=0)
     assert table.rows() == rows
     model.save(tmp_path / "model.keras")
+    with pytest.raises(ValueError, match="Export a model that uses its `scores`"):
+        tf_ps.export(model, tmp_path / "served")
 
     class Ranker(keras.Model):
         def __init__(self, trained):

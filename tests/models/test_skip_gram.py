@@ -9,7 +9,7 @@ import tensorflow as tf
 
 import tf_ps
 from tests.planted_text import planted_text, purity
-from tests.support import everything
+from tests.support import everything, run_python
 from tf_ps.models import SkipGram
 from tf_ps.optimizers import SGD, Adam, Ftrl, ShowAdagrad
 
@@ -110,3 +110,28 @@ def test_the_stored_sample_opens():
     for head in model.heads:
         scores = head.scores(model.vectors(), [0, 1, 2, 3])
         np.testing.assert_allclose(scores, expected[head.name], rtol=1e-5)
+
+
+@pytest.mark.slow
+def test_two_replicas_take_the_steps_of_one():
+    code = """
+        import numpy as np, tensorflow as tf, tf_ps
+        cpu = tf.config.list_physical_devices("CPU")[0]
+        halves = [tf.config.LogicalDeviceConfiguration()] * 2
+        tf.config.set_logical_device_configuration(cpu, halves)
+        words = np.random.default_rng(0).integers(0, 9, (64, 3))
+        data = tf.data.Dataset.from_tensor_slices((words[:, 0], words[:, 1:])).batch(16)
+
+        def fit(strategy, loss):
+            with strategy.scope():
+                model = tf_ps.models.SkipGram(np.arange(1, 10), 8, loss)
+                model.compile()
+            return model.fit(data, epochs=3, verbose=0).history["loss"], model.vectors()
+
+        one, two = tf.distribute.get_strategy(), tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"])
+        for alone, mirrored in zip(fit(one, "hierarchical"), fit(two, "hierarchical")):
+            np.testing.assert_allclose(mirrored, alone, atol=1e-4)
+        losses, _ = fit(two, "nce")
+        assert losses[-1] < losses[0]
+    """
+    run_python(code)

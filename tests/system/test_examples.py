@@ -46,6 +46,7 @@ def test_docstring_examples_hold(module):
         "docs/tables.md",
         "docs/saving.md",
         "docs/servers.md",
+        "docs/word2vec.md",
         "docs/distributed.md",
     ],
 )

@@ -1,4 +1,5 @@
 import json
+import os
 
 import numpy as np
 import pytest
@@ -119,7 +120,7 @@ def test_scores_agree_with_gensim(vectors, tmp_path):
     assert score_pairs(vectors, tmp_path / "pairs") == expected
     for separator in (",", ";", " "):
         lines = map(separator.join, [["one", "other", "score"], *pairs])
-        (tmp_path / "sheet").write_text("\r\n".join(lines), "utf-8-sig")
+        (tmp_path / "sheet").write_text("\r\n".join(lines).replace("É", "E\u0301"), "utf-8-sig")
         assert score_pairs(vectors, tmp_path / "sheet") == expected
     accuracy, _ = theirs.evaluate_word_analogies(str(tmp_path / "questions"), restrict_vocab=30)
     assert score_analogies(vectors, tmp_path / "questions", 30).value == accuracy > 0
@@ -159,5 +160,8 @@ def test_the_commands_answer_without_tensorflow(tmp_path):
     assert lines[:4] == ["man\t0.7071", "reina♛\t0.5000", "0.0000", "reina♛\t0.9586"]
     assert lines[4:] == ["Spearman 1.0000 on the 3 of 4 pairs that are known"]
     assert json.loads(last) == {"accuracy": {"value": 1, "used": 1, "total": 1}}
+    ascii_only = {**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    done = run_cli("vectors", "similarity", tmp_path / "v.bin", "king", "reina♛", env=ascii_only)
+    assert done.stdout == "0.5000\n"
     done = run_cli("vectors", "nearest", tmp_path / "v.bin", "kings", check=False)
     assert done.stderr == "Error: 'kings' is not among the 4 words. Did you mean 'king'?\n"

@@ -20,6 +20,11 @@ def vectors() -> None:
     """Query word vectors in word2vec's text or binary format."""
 
 
+def _typed(word: str) -> str:
+    """In an ASCII locale Python leaves the other bytes of an argument undecoded."""
+    return word.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def _print(ranked: Sequence[tuple[str, float]]) -> None:
     for word, cosine in ranked:
         click.echo(f"{word}\t{cosine:.4f}")
@@ -32,7 +37,7 @@ def _print(ranked: Sequence[tuple[str, float]]) -> None:
 @storage_option
 def nearest(file: str, word: str, count: int, **options: Any) -> None:
     """Print the words nearest to WORD, with their cosines."""
-    _print(tf_ps.WordVectors.load(file, **options).nearest(word, count))
+    _print(tf_ps.WordVectors.load(file, **options).nearest(_typed(word), count))
 
 
 @vectors.command()
@@ -41,7 +46,7 @@ def nearest(file: str, word: str, count: int, **options: Any) -> None:
 @storage_option
 def similarity(file: str, words: tuple[str, str], **options: Any) -> None:
     """Print the cosine of two words."""
-    click.echo(f"{tf_ps.WordVectors.load(file, **options).similarity(*words):.4f}")
+    click.echo(f"{tf_ps.WordVectors.load(file, **options).similarity(*map(_typed, words)):.4f}")
 
 
 @vectors.command()
@@ -51,7 +56,8 @@ def similarity(file: str, words: tuple[str, str], **options: Any) -> None:
 @storage_option
 def analogy(file: str, words: tuple[str, str, str], count: int, **options: Any) -> None:
     """Print what is to C as B is to A: `man king woman` should give queen."""
-    _print(tf_ps.WordVectors.load(file, **options).analogy(*words, count))
+    a, b, c = map(_typed, words)
+    _print(tf_ps.WordVectors.load(file, **options).analogy(a, b, c, count))
 
 
 @vectors.command()

@@ -140,9 +140,15 @@ def _check_outputs(corpus: Sequence[str], out: str, flags: dict[str, Any]) -> No
     from tf_ps.storage.replacing import check_writable
 
     options = flags["storage_options"]
+
+    def real(path: str) -> str:
+        return os.path.realpath(resolve(path, options)[1])
+
+    if real(out) in map(real, filter(None, [flags["vocabulary"], flags["save_vocabulary"]])):
+        raise ValueError(f"{out} is the vocabulary, and would be overwritten.")
     inputs = {os.path.realpath(source.path) for source in list_files(corpus, options)}
     for path in filter(None, [out, flags["save_vocabulary"]]):
-        if os.path.realpath(resolve(path, options)[1]) in inputs:
+        if real(path) in inputs:
             raise ValueError(f"{path} is part of the corpus, and would be overwritten.")
         check_writable(path, options)
 

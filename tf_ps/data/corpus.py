@@ -8,12 +8,17 @@ from tf_ps.data.files import Source
 from tf_ps.data.progress import Progress
 
 MAX_WORD_BYTES = 16 << 20
+_ARCHIVES = (b"PK\x03\x04", b"\xfd7zXZ")
 
 
 def text_pieces(source: Source, progress: Progress) -> Iterator[bytes]:
     """Checked UTF-8, however long its lines are. Of a shared file, this worker's part of each."""
     offset, line = 0, 1
     for piece in _between_words(source, progress):
+        if offset == 0 and piece.startswith(_ARCHIVES):
+            raise ValueError(
+                f"{source.name} is a zip or xz archive. Unpack it, or compress the text with gzip."
+            )
         if problem := _first_problem(piece):
             at, what = problem
             line += piece.count(b"\n", 0, at)

@@ -51,8 +51,8 @@ class SkipGrams:
         subsample: A word with the share f of the corpus is kept with probability
             sqrt(subsample / f) + subsample / f. 0 keeps all. By default 1e-4, or one over the size
             of the vocabulary if that is more, so that no word of average frequency is thinned.
-        shuffle_buffer: How many kept words to shuffle at a time, at 20 bytes each. 0 keeps their
-            order.
+        shuffle_buffer: How many kept words to shuffle at a time, at some 30 bytes each. 0 keeps
+            their order.
         worker, workers: Which share of the corpus to read.
     """
 

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_ps.layers import table_config
 from tf_ps.layers.table_layer import TableLayer
+from tf_ps.ops import frozen
 from tf_ps.ops.filling import fill_cvm
 from tf_ps.ops.ids import as_ids, without_placeholder_floats
 from tf_ps.ops.logistic_loss import logistic_loss
@@ -67,6 +68,10 @@ class OutputLayer(TableLayer):
         return None
 
     def _loss(self, inputs: tf.Tensor, decisions: Decisions, training: bool | None) -> tf.Tensor:
+        if frozen.is_frozen(self.table):
+            raise ValueError(
+                f"The loss of '{self.name}' is for training. Export a model that uses its `scores`."
+            )
         keys, answers, splits = decisions
         with on_cpu():
             shape, by_example = tf.shape(inputs), splits

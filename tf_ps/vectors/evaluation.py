@@ -3,6 +3,7 @@
 import csv
 import math
 import os
+import unicodedata
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -78,7 +79,7 @@ def _lines(
         text = read_whole(path, options).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"{os.fspath(path)} is not UTF-8, at byte {error.start + 1:,}.") from None
-    for number, line in enumerate(text.casefold().splitlines(), 1):
+    for number, line in enumerate(_folded(text).splitlines(), 1):
         if line.strip() and not line.startswith(comment):
             yield number, line.strip()
 
@@ -96,9 +97,13 @@ def _number(text: str) -> float | None:
         return None
 
 
+def _folded(text: str) -> str:
+    return unicodedata.normalize("NFC", text.casefold())
+
+
 def _by_folded_word(vectors: WordVectors, limit: int) -> dict[str, int]:
     """The first spelling wins, which is the most frequent."""
-    return {word.casefold(): i for i, word in reversed(list(enumerate(vectors.words[:limit])))}
+    return {_folded(word): i for i, word in reversed(list(enumerate(vectors.words[:limit])))}
 
 
 def _ranks(values: Any) -> Any:
