@@ -4,14 +4,14 @@ import asyncio
 import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 
 @contextmanager
-def delayed_server(pull_seconds, push_seconds=None):
-    """Gives the server's address and process id."""
+def delayed_server(pull_seconds, push_seconds=None, pushes_queue=False):
+    """Gives the server's address and process id. With `pushes_queue`, they wait one at a time."""
     delays = [str(pull_seconds), str(pull_seconds if push_seconds is None else push_seconds)]
-    command = [sys.executable, __file__, *delays]
+    command = [sys.executable, __file__, *delays, str(int(pushes_queue))]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             yield process.stdout.readline().strip(), process.pid
@@ -19,10 +19,12 @@ def delayed_server(pull_seconds, push_seconds=None):
             process.terminate()
 
 
-def main(pull_seconds, push_seconds):
+def main(pull_seconds, push_seconds, pushes_queue):
     from tf_ps.server.handlers import Handlers
     from tf_ps.server.serve import serve
     from tf_ps.server.service import Service
+
+    turn = asyncio.Lock() if pushes_queue else nullcontext()
 
     class Delayed(Handlers):
         async def pull(self, *request):
@@ -30,7 +32,8 @@ def main(pull_seconds, push_seconds):
             return await super().pull(*request)
 
         async def push(self, message):
-            await asyncio.sleep(push_seconds)
+            async with turn:
+                await asyncio.sleep(push_seconds)
             return await super().push(message)
 
     def announce(address):

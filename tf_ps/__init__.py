@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from tf_ps.table.table import Table
     from tf_ps.training.exporting import export
     from tf_ps.training.model import Model
+    from tf_ps.training.pipeline import Pipeline
     from tf_ps.training.split_model import SplitModel
     from tf_ps.vectors.word_vectors import WordVectors
 
@@ -37,6 +38,7 @@ __all__ = [
     "Cluster",
     "DenseTable",
     "Model",
+    "Pipeline",
     "Retention",
     "Score",
     "ServerUnavailableError",
@@ -65,6 +67,7 @@ _HOMES = {
     **dict.fromkeys(("Cluster", "connect", "embedded", "local_cluster"), "cluster.cluster"),
     "DenseTable": "table.dense",
     "Model": "training.model",
+    "Pipeline": "training.pipeline",
     "Retention": "settings.retention",
     "Score": "settings.retention",
     "Snapshots": "settings.snapshots",

@@ -4,6 +4,7 @@
 #include <deque>
 #include <thread>
 
+#include "cc/client/meters.h"
 #include "cc/table/parallel.h"
 
 namespace tf_ps {
@@ -12,9 +13,11 @@ namespace {
 constexpr size_t kKeysWorthQueueing = 1024, kQueueLength = 4;
 
 struct FinishedPull : PendingPull {
-  explicit FinishedPull(uint64_t epoch) : epoch(epoch) {}
+  FinishedPull(uint64_t epoch, int64_t draining) : epoch(epoch), draining(draining) {}
   uint64_t Wait() override { return epoch; }
+  int64_t held() const override { return draining; }
   uint64_t epoch;
+  int64_t draining;
 };
 
 class EmbeddedTransport : public Transport, public std::enable_shared_from_this<EmbeddedTransport> {
@@ -23,10 +26,12 @@ class EmbeddedTransport : public Transport, public std::enable_shared_from_this<
 
   std::unique_ptr<PendingPull> StartPull(const uint64_t* keys, size_t count, PullOptions options,
                                          float* rows) override {
+    const int64_t start = Nanoseconds();
     Drain();
+    const int64_t draining = Nanoseconds() - start;
     for (;; std::this_thread::sleep_for(std::chrono::milliseconds(2))) {
       try {
-        return std::make_unique<FinishedPull>(table_->Pull(keys, count, options, rows));
+        return std::make_unique<FinishedPull>(table_->Pull(keys, count, options, rows), draining);
       } catch (const Error& error) {
         if (error.code() != Code::kUnavailable) throw;  // else another thread is loading it
       }

@@ -3,6 +3,7 @@
 #include <list>
 
 #include "cc/client/merge.h"
+#include "cc/client/meters.h"
 #include "cc/client/protobuf.h"
 
 namespace tf_ps {
@@ -18,7 +19,7 @@ namespace part {
 enum : uint32_t { kGroup = 1, kStep, kRank, kSize, kPiece, kMore, kSkipped };
 }
 namespace response {
-enum : uint32_t { kRows = 1, kEpoch };
+enum : uint32_t { kRows = 1, kEpoch, kHeld };
 }
 constexpr uint32_t kPaddingField = 15;
 constexpr size_t kLargestResponse = 64 << 20;
@@ -134,12 +135,14 @@ size_t WritePushRequest(const Envelope& envelope, const Update& update, size_t w
   return writer.size();
 }
 
-uint64_t ReadPullResponse(std::string_view message, size_t width, const Piece& piece, float* rows) {
+PullResult ReadPullResponse(std::string_view message, size_t width, const Piece& piece,
+                            float* rows) {
   std::string_view payload;
-  uint64_t epoch = 0;
+  PullResult result;
   for (protobuf::Reader reader(message); reader.Next();) {
     if (reader.field() == response::kRows) payload = reader.Bytes();
-    if (reader.field() == response::kEpoch) epoch = reader.Fixed64();
+    if (reader.field() == response::kEpoch) result.epoch = reader.Fixed64();
+    if (reader.field() == response::kHeld) result.held = reader.Fixed64();
   }
   const size_t bytes = width * sizeof(float);
   if (payload.size() != piece.count * bytes) {
@@ -150,7 +153,7 @@ uint64_t ReadPullResponse(std::string_view message, size_t width, const Piece& p
   for (const uint32_t position : piece.positions) {
     std::memcpy(rows + position * width, std::exchange(in, in + bytes), bytes);
   }
-  return epoch;
+  return result;
 }
 
 void ReceivedRequest::CheckRouting(const uint64_t* keys, size_t count, uint32_t servers) const {
@@ -160,7 +163,7 @@ void ReceivedRequest::CheckRouting(const uint64_t* keys, size_t count, uint32_t 
   }
 }
 
-ReceivedPull::ReceivedPull(std::string_view message) {
+ReceivedPull::ReceivedPull(std::string_view message) : received_(Nanoseconds()) {
   for (protobuf::Reader reader(message); reader.Next();) {
     ReadEnvelopeField(reader, envelope, keys_);
     if (reader.field() == request::kTraining) options_.training = reader.Varint();
@@ -178,10 +181,12 @@ size_t ReceivedPull::ResponseSize(const Table& table) const {
   protobuf::Writer writer(nullptr);
   writer.Payload(response::kRows, RowBytes(table), kPaddingField);
   writer.Fixed64(response::kEpoch, 0);
+  writer.Fixed64(response::kHeld, 0);
   return writer.size();
 }
 
 void ReceivedPull::Respond(const Table& table, uint32_t servers, char* out) const {
+  const int64_t held = envelope.sequence > envelope.settled ? Nanoseconds() - received_ : 0;
   const size_t count = keys_.size() / 8;
   const Column<uint64_t> keys(keys_, count, "keys");
   CheckRouting(keys.data, count, servers);
@@ -189,6 +194,7 @@ void ReceivedPull::Respond(const Table& table, uint32_t servers, char* out) cons
   auto* rows =
       reinterpret_cast<float*>(writer.Payload(response::kRows, RowBytes(table), kPaddingField));
   writer.Fixed64(response::kEpoch, table.Pull(keys.data, count, options_, rows));
+  writer.Fixed64(response::kHeld, held);
 }
 
 ReceivedPush::ReceivedPush(std::string_view message) {

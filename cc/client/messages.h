@@ -32,8 +32,14 @@ size_t WritePullRequest(const Envelope& envelope, PullOptions options, const uin
 size_t WritePushRequest(const Envelope& envelope, const Update& update, size_t width,
                         const Piece& piece, char* out, const ReplicaPart& replica = {});
 
-// Puts the rows in their places, and returns the epoch.
-uint64_t ReadPullResponse(std::string_view message, size_t width, const Piece& piece, float* rows);
+struct PullResult {
+  uint64_t epoch = 0;
+  int64_t held = 0;  // nanoseconds
+};
+
+// Puts the rows in their places.
+PullResult ReadPullResponse(std::string_view message, size_t width, const Piece& piece,
+                            float* rows);
 
 // A request as the server receives it. It points into the message, which must outlive it.
 class ReceivedRequest {
@@ -56,6 +62,7 @@ class ReceivedPull : public ReceivedRequest {
  private:
   size_t RowBytes(const Table& table) const;
   PullOptions options_;
+  int64_t received_;
 };
 
 class ReceivedPush : public ReceivedRequest {

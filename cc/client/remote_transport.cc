@@ -46,6 +46,7 @@ struct Gathering {
   float* rows;  // null once the caller has gone
   size_t outstanding = 0, writing = 0;
   uint64_t epoch = ~uint64_t{0};  // the oldest: rows from before a load must not be pushed after it
+  int64_t held = 0;
   std::exception_ptr failure;
 };
 
@@ -65,14 +66,15 @@ class PullRpc : public Rpc {
     if (!rows) return;
     ++all_->writing;
     lock.unlock();
-    uint64_t epoch = ~uint64_t{0};
+    PullResult result{~uint64_t{0}};
     try {
-      epoch = ReadPullResponse(response, all_->width, piece_, rows);
+      result = ReadPullResponse(response, all_->width, piece_, rows);
     } catch (const Error& error) {
       Fail(error);
     }
     lock.lock();
-    all_->epoch = std::min(all_->epoch, epoch);
+    all_->epoch = std::min(all_->epoch, result.epoch);
+    all_->held = std::max(all_->held, result.held);
     --all_->writing;
     --all_->outstanding;
     lock.unlock();
@@ -91,6 +93,8 @@ class PullRpc : public Rpc {
 };
 
 struct RemotePull : PendingPull {
+  int64_t held() const override { return all->held; }
+
   ~RemotePull() override {
     std::unique_lock lock(all->mutex);
     all->rows = nullptr;

@@ -1,6 +1,9 @@
 #include "cc/client/table_client.h"
 
+#include <algorithm>
 #include <cmath>
+
+#include "cc/client/meters.h"
 
 namespace tf_ps {
 
@@ -47,12 +50,27 @@ uint64_t TableClient::Await(PendingPull& pull) {
 uint64_t TableClient::Pull(const uint64_t* ids, size_t count, PullOptions options, int32_t* index,
                            const std::function<Outputs(size_t)>& allocate) {
   transport_->RaiseFailedPush();
+  int64_t mark = Nanoseconds();
+  auto lap = [&] {
+    const int64_t before = std::exchange(mark, Nanoseconds());
+    return mark - before;
+  };
+  auto finish = [&](PendingPull& pull) {
+    const uint64_t epoch = Await(pull);
+    const int64_t spent = lap(), held = std::clamp<int64_t>(pull.held(), 0, spent);
+    AddTo(Meter::kPull, spent - held);
+    AddTo(Meter::kWaitForPush, held);
+    return epoch;
+  };
   const uint64_t step = transport_->steps;
   if (options.training && options.with_counts) trains_with_counts_ = true;
   auto current = [&](const auto& batch) {
     return batch && Await(*batch->pull) == transport_->epoch();
   };
   auto allocate_for = [&](const KeySet& keys) {
+    const size_t columns = settings().width() + 2 * options.with_counts;
+    AddTo(Meter::kKeys, keys.size());
+    AddTo(Meter::kPulledBytes, keys.size() * (sizeof(uint64_t) + columns * sizeof(float)));
     const Outputs out = allocate(keys.size());
     std::copy_n(keys.keys(), keys.size(), out.keys);
     return out.rows;
@@ -64,10 +82,12 @@ uint64_t TableClient::Pull(const uint64_t* ids, size_t count, PullOptions option
     std::copy(batch->index.begin(), batch->index.end(), index);
     std::copy(batch->rows.begin(), batch->rows.end(), allocate_for(batch->keys));
     ++prefetch_hits;
-    return batch->pull->Wait();
+    return finish(*batch->pull);
   }
 
+  AddTo(Meter::kPull, lap());
   const KeySet keys = Deduplicate(ids, count, index);
+  AddTo(Meter::kDedup, lap());
   float* rows = allocate_for(keys);
   Buffer<int32_t> numbers;
   batch = options.training ? prefetched_.FindCovering(keys, options.with_counts, step, numbers)
@@ -80,9 +100,9 @@ uint64_t TableClient::Pull(const uint64_t* ids, size_t count, PullOptions option
       std::copy_n(&batch->rows[(numbers[i] + size_t{1}) * stride - width], width, rows + i * width);
     }
     ++prefetch_hits;
-    return batch->pull->Wait();
+    return finish(*batch->pull);
   }
-  return Await(*transport_->StartPull(keys.keys(), keys.size(), options, rows));
+  return finish(*transport_->StartPull(keys.keys(), keys.size(), options, rows));
 }
 
 void TableClient::Lookup(const uint64_t* ids, size_t count, PullOptions options, float* rows) {
@@ -95,7 +115,8 @@ void TableClient::Lookup(const uint64_t* ids, size_t count, PullOptions options,
   }
 }
 
-void TableClient::Prefetch(const uint64_t* ids, size_t count, uint64_t max_staleness) {
+void TableClient::Prefetch(const uint64_t* ids, size_t count, uint64_t max_staleness,
+                           size_t pulls) {
   Buffer<int32_t> index(count);
   KeySet keys = Deduplicate(ids, count, index.data());
   // The step is read before the pull starts, so the rows are at least this fresh.
@@ -105,7 +126,7 @@ void TableClient::Prefetch(const uint64_t* ids, size_t count, uint64_t max_stale
   batch->rows.resize(batch->keys.size() * (settings().width() + 2 * batch->with_counts));
   batch->pull = transport_->StartPull(batch->keys.keys(), batch->keys.size(),
                                       {true, batch->with_counts}, batch->rows.data());
-  prefetched_.Add(std::move(batch), max_staleness + 2);
+  prefetched_.Add(std::move(batch), (max_staleness + 2) * pulls);
 }
 
 float TableClient::Choose(Rate set, Rate scheduled) const {
@@ -119,6 +140,7 @@ float TableClient::Choose(Rate set, Rate scheduled) const {
 
 void TableClient::Push(const std::vector<Contribution>& parts, const PushOptions& options) {
   transport_->RaiseFailedPush();
+  const Timed timed(Meter::kPush);
   auto update = std::make_shared<OwnedUpdate>();
   std::unique_lock lock(mutex_);
   const Settings settings = settings_;
@@ -153,6 +175,8 @@ void TableClient::Push(const std::vector<Contribution>& parts, const PushOptions
     return;
   }
   update->header.step = ++transport_->steps;
+  const size_t words = update->gradients.size() + update->counts.size() + update->slots.size();
+  AddTo(Meter::kPushedBytes, update->keys.size() * sizeof(uint64_t) + words * sizeof(float));
   transport_->Push(std::move(update));
 }
 

@@ -48,8 +48,8 @@ class TableClient {
   void Lookup(const uint64_t* ids, size_t count, PullOptions options, float* rows);
 
   // Starts the training pull of a coming batch. Its rows are used if by then the table has had no
-  // more than `max_staleness` further updates from this process.
-  void Prefetch(const uint64_t* ids, size_t count, uint64_t max_staleness);
+  // more than `max_staleness` further updates from this process. A step makes `pulls` of them.
+  void Prefetch(const uint64_t* ids, size_t count, uint64_t max_staleness, size_t pulls = 1);
   void ForgetPrefetched() { prefetched_.Clear(); }
 
   // Queues one update. Bad input throws before anything is sent.

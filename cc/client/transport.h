@@ -42,6 +42,8 @@ class PendingPull {
   virtual ~PendingPull() = default;
   // Returns the epoch of the rows, or throws.
   virtual uint64_t Wait() = 0;
+  // After Wait: for how many nanoseconds it was held back for the pushes that it must see.
+  virtual int64_t held() const = 0;
 };
 
 // The way to one table. Thread-safe. A pull sees every push that was made before it began.

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "cc/client/fill.h"
+#include "cc/client/meters.h"
 #include "cc/ops/kernel.h"
 
 namespace tf_ps::ops {
@@ -105,6 +106,7 @@ struct FillCvm : FillKernel {
   }
 
   void Compute(Call& call) const {
+    const Timed timed(Meter::kFill);
     const Inputs in = Read(call);
     Fill(in.layout, in.bags, in.rows.data, in.extra, call.Output<float>(0, in.deep).data,
          call.Output<float>(1, in.wide).data);
@@ -116,6 +118,7 @@ struct FillCvmGrad : FillKernel {
   static void InferShapes(Shapes& shapes) { shapes.SetLike(0, kRows); }
 
   void Compute(Call& call) const {
+    const Timed timed(Meter::kFillGradient);
     const Inputs in = Read(call);
     FillGradient(in.layout, in.bags, Gradient(call, kDeepGradient, in.deep),
                  Gradient(call, kWideGradient, in.wide), in.rows.shape[0],
@@ -128,6 +131,7 @@ struct FillCvmWeightsGrad : FillKernel {
   static void InferShapes(Shapes& shapes) { shapes.SetLike(0, kWeights); }
 
   void Compute(Call& call) const {
+    const Timed timed(Meter::kFillGradient);
     Require(weighted_, "there are no weights to take a gradient for");
     const Inputs in = Read(call);
     WeightGradient(in.layout, in.bags, in.rows.data, Gradient(call, kDeepGradient, in.deep),
@@ -143,6 +147,7 @@ class CountKeys {
   static void InferShapes(Shapes& shapes) { shapes.Set(0, {kUnknown, 2}); }
 
   void Compute(Call& call) const {
+    const Timed timed(Meter::kFill);
     const int64_t keys = call.Input<int64_t>(0).size;
     const auto index = call.Input<int32_t>(1);
     const auto splits = call.Input<int64_t>(2);

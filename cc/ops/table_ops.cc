@@ -54,17 +54,19 @@ class Pull : TableKernel {
 class Prefetch : TableKernel {
  public:
   explicit Prefetch(const Attributes& attributes)
-      : TableKernel(attributes), max_staleness_(attributes.Int("max_staleness")) {}
+      : TableKernel(attributes),
+        max_staleness_(attributes.Int("max_staleness")),
+        pulls_(attributes.Int("pulls")) {}
 
   static void InferShapes(Shapes&) {}
 
   void Compute(Call& call) const {
     const auto ids = call.Input<uint64_t>(0);
-    client()->Prefetch(ids.data, ids.size, max_staleness_);
+    client()->Prefetch(ids.data, ids.size, max_staleness_, pulls_);
   }
 
  private:
-  uint64_t max_staleness_;
+  uint64_t max_staleness_, pulls_;
 };
 
 class Steps : TableKernel {
@@ -158,7 +160,7 @@ const bool kRegistered =
     Register<Prefetch>({"TfPsPrefetch",
                         {"ids: int64"},
                         {},
-                        {kHandle, kTable, "max_staleness: int >= 0"},
+                        {kHandle, kTable, "max_staleness: int >= 0", "pulls: int >= 1 = 1"},
                         /*stateful=*/true}) &&
     Register<Steps>(
         {"TfPsSteps", {kOrder}, {"steps: int64"}, {kHandle, kTable}, /*stateful=*/true}) &&

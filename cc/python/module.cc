@@ -1,3 +1,4 @@
+#include "cc/client/meters.h"
 #include "cc/python/bindings.h"
 #include "cc/table/hash.h"
 #include "cc/table/memory_limit.h"
@@ -44,6 +45,11 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);  // tables in a user's globals live until the process ends
   nb::register_exception_translator(TranslateError);
   module.def("uses_avx2", UsesAvx2);
+  module.def("meters", [] {
+    nb::dict values;
+    for (size_t i = 0; i < kMeterNames.size(); ++i) values[kMeterNames[i]] = ValueOf(Meter(i));
+    return values;
+  });
   module.def("keep_freed_memory", KeepFreedMemory);
   module.def("set_memory_limit", SetMemoryLimit);
   module.def("memory_in_use", Rows::footprint_of_all);

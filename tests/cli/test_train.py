@@ -98,3 +98,39 @@ def test_workers_share_the_file_and_save_one_model(logs, tmp_path, flags):
         labels = np.array([int(row["click"]) for row in csv.DictReader(file)])
     p = np.array(run_cli("predict", tmp_path, test).stdout.split(), float)
     assert -np.log(np.where(labels, p, 1 - p)).mean() == pytest.approx(result["log_loss"], abs=1e-6)
+
+
+@pytest.mark.slow
+def test_workers_feed_a_heterogeneous_one_and_are_profiled(logs, tmp_path):
+    flags = ["--workers=2", "--heter-workers=1", "--micro-batch-size=100", "--device=cpu"]
+    flags += [
+        "--profile",
+        f"--log-dir={tmp_path}",
+        "--trace-steps=2,3",
+        "--out",
+        tmp_path / "model",
+    ]
+    done = jobs.run([*jobs.TF_PS, "train", logs[0], "--validation", logs[1], *flags, "--json"])
+    result = json.loads(done.stdout.splitlines()[-1])
+    assert result["examples"] == 12_000
+    assert result["auc"] > 0.65
+    assert result["profile"][0]["stages"]["copy to device"]["ms"] > 0
+    assert result["profile"][0]["verdict"] in done.stderr
+    assert len(list(tmp_path.glob("stages-*/plugins/profile/*/*.xplane.pb"))) == 2
+    assert len(run_cli("predict", tmp_path / "model", logs[1]).stdout.split()) == 3000
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        pytest.param(["--device=GPU:99"], "TensorFlow sees CPU:0", marks=pytest.mark.slow),
+        (["--workers=1", "--heter-workers=2"], "may not exceed --workers"),
+        (["--workers=2", "--synchronous", "--profile"], "does not go with --profile"),
+        (["--trace-steps=1,2"], "needs a --log-dir"),
+        (["--trace-steps=5"], "not a range of steps"),
+    ],
+)
+def test_flags_for_the_tower_that_cannot_be_honoured_are_refused(logs, flags, message):
+    done = run_cli("train", logs[0], *flags, check=False)
+    assert done.returncode
+    assert message in done.stderr

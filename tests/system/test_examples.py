@@ -48,6 +48,7 @@ def test_docstring_examples_hold(module):
         "docs/servers.md",
         "docs/word2vec.md",
         "docs/distributed.md",
+        pytest.param("docs/heterogeneous.md", marks=pytest.mark.slow),
     ],
 )
 def test_a_pages_snippets_run_in_order(page, tmp_path):

@@ -105,6 +105,7 @@ def main():
         tf.config.set_logical_device_configuration(tf.config.list_physical_devices()[0], halves)
     with tf.device("CPU:0"):
         built = keras.Sequential([keras.Input((4,)), keras.layers.Dense(1)])
+    staged, in_pieces = tf_ps.Pipeline(2), tf_ps.Pipeline(0, 5, metrics_on_cpu=True)
     found = {
         "tower": TOWER,
         "on the CPU": run(lambda: wide_deep("cpu")),
@@ -113,6 +114,8 @@ def main():
         "named": run(lambda: wide_deep(TOWER)),
         "XLA": run(lambda: wide_deep(TOWER), jit_compile=True),
         "float16": run(lambda: wide_deep(TOWER, dtype="mixed_float16")),
+        "pipeline": run(lambda: wide_deep(None, pipeline=staged), scope=None if HAS_GPU else TOWER),
+        "micro-batches": run(lambda: wide_deep(TOWER, pipeline=in_pieces)),
         "2 slots": run(lambda: slot_by_slot(TOWER, 2)),
         "6 slots": run(lambda: slot_by_slot(TOWER, 6)),
         "absent": error_of(lambda: wide_deep("GPU:99")),

@@ -2,10 +2,12 @@
 
 import keras
 import numpy as np
+import tensorflow as tf
 
 import tf_ps
 from tests.support import column
 from tf_ps.layers import SparseEmbedding
+from tf_ps.ops import statistics
 
 KEYS = np.arange(1, 60)
 
@@ -29,12 +31,48 @@ def awkward(kind=tf_ps.SplitModel, name="t", embed_weights=True, random=True):
     embed = [SparseEmbedding(table, cvm=True, activity_regularizer=keras.regularizers.L2(1e-2))]
     embed += [layers.Dropout(0.25, seed=1)]
     embed += [layers.Dense(5, "tanh", kernel_regularizer="l2")] * embed_weights
-    tower = [layers.GlobalAveragePooling1D()]
+    tower = [layers.GlobalAveragePooling1D(), Centre()]
     tower += [layers.Dense(6, "tanh", activity_regularizer="l1", kernel_regularizer="l2")]
     tower += [layers.BatchNormalization(), layers.Dropout(0.25, seed=2)] * random
     tower += [layers.Dense(1, "sigmoid", bias_initializer=keras.initializers.Constant(20))]
     halves = keras.Sequential([keras.Input((3,), dtype="int64"), *embed]), keras.Sequential(tower)
     return kind(*halves)
+
+
+class Centre(keras.Layer):
+    """Keeps a decayed sum, as DataNorm does."""
+
+    def build(self, shape):
+        self.total = self.add_weight(shape[-1:], "zeros", trainable=False)
+        statistics.declare(self.total, 0.5)
+
+    def call(self, x, training=None):
+        centred = x - 0.01 * self.total
+        if training:
+            statistics.accumulate(self.total, keras.ops.sum(keras.ops.stop_gradient(x), 0), 0.5)
+        return centred
+
+
+class Calls(keras.Layer):
+    """Calls Python with what passes through it."""
+
+    def __init__(self, forward=None, backward=None):
+        super().__init__()
+        self.hooks = forward, backward
+
+    def compute_output_shape(self, shape):
+        return shape
+
+    def call(self, x):
+        def through(hook, value):
+            done = [tf.numpy_function(hook, [value], [])] if hook else []
+            with tf.control_dependencies(done):
+                return tf.identity(value)
+
+        forward, backward = self.hooks
+        return tf.custom_gradient(lambda x: (through(forward, x), lambda d: through(backward, d)))(
+            x
+        )
 
 
 def wide_deep(name="t", **options):

@@ -25,7 +25,9 @@ def devices_of(run, part_of_name):
     return {device for op, device in run["ops"] if part_of_name in op}
 
 
-@pytest.mark.parametrize("case", ["by default", "named", "float16", "6 slots"])
+@pytest.mark.parametrize(
+    "case", ["by default", "named", "float16", "6 slots", "pipeline", "micro-batches"]
+)
 def test_table_ops_run_on_the_cpu_and_every_matmul_on_the_towers_device(found, case):
     run = found[case]
     assert {op for op, _ in run["ops"] if op.startswith("TfPs")} >= TABLE_OPS
@@ -71,9 +73,11 @@ def test_xla_compiles_the_tower_and_nothing_else(found):
 
 
 @pytest.mark.parametrize(
-    ("case", "tolerance"), [("by default", 1e-5), ("named", 1e-5), ("XLA", 1e-5), ("float16", 2e-3)]
+    "case", ["by default", "named", "XLA", "float16", "pipeline", "micro-batches"]
 )
-def test_the_result_is_that_of_the_cpu(found, case, tolerance):
+def test_the_result_is_that_of_the_cpu(found, case):
+    """An epoch is one batch here, so even the pipeline's rows are fresh."""
+    tolerance = 2e-3 if case == "float16" else 1e-5
     for what in ("losses", "rows"):
         np.testing.assert_allclose(found[case][what], found["on the CPU"][what], atol=tolerance)
 

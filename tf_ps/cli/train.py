@@ -15,6 +15,7 @@ import click
 import tf_ps
 from tf_ps.cli.data_options import DataOptions, data_options
 from tf_ps.cli.tensorflow_output import import_tensorflow
+from tf_ps.cli.tower_options import check_tower_options, model_options, report_of, tower_options
 from tf_ps.cli.workers import job_of, servers_option, workers_option
 
 if TYPE_CHECKING:
@@ -64,13 +65,15 @@ def _sizes(_context: click.Context, _flag: click.Parameter, given: str) -> list[
     type=click.Path(file_okay=False, path_type=Path),
     help="Save the model there, for `predict` and `export`.",
 )
+@tower_options
 @_json
 @data_options()
 def train(
     files: Sequence[str], servers: str | None, workers: int | None, as_json: bool, **options: Any
 ) -> None:
     """Train wide&deep on the click logs in FILE, which are streamed."""
-    with job_of(servers, workers) as job:
+    check_tower_options(options, workers)
+    with job_of(servers, workers, options["heter_workers"]) as job:
         result = _train(job, files, options.pop("data"), options)
     if result is None:
         return
@@ -105,6 +108,9 @@ def _train(
 
     with scope:
         model = _build(job, layout, data, options)
+    if job.role == "heter":
+        model.model.fit()
+        return None
     result: dict[str, Any] | None = _fit(job, model, files, data, options)
     if result and job.is_chief:
         if out:
@@ -132,7 +138,8 @@ def _build(job: "Job", layout: Any, data: DataOptions, options: dict[str, Any]) 
     # A negative that was kept stands for those that were not.
     show = "sample_weight" if data.negative_rate < 1 and not layout.weight else None
     shape = options["tower"], options["learning_rate"]
-    return ClickModel.build(layout, table, *shape, cvm=options["cvm"], show=show)
+    placed = model_options(options, job)
+    return ClickModel.build(layout, table, *shape, cvm=options["cvm"], show=show, **placed)
 
 
 def _fit(
@@ -157,10 +164,11 @@ def _fit(
         worker=job.index,
         workers=job.workers,
     )
+    report = report_of(options)
     progress, start = ProgressBar(reading, job), time.monotonic()
     with progress.bar, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Your input ran out of data")  # a stream has no length
-        model.fit(batches, options["epochs"], [progress])
+        model.fit(batches, options["epochs"], [progress, report] if report else [progress])
     report_skipped(reading)
     counts = [progress.examples, reading.skipped_lines, reading.examples, reading.positives]
     totals = job.sum("trained", counts, timeout=math.inf, survivors=True).tolist()
@@ -173,6 +181,7 @@ def _fit(
         "examples": examples,
         "examples_per_s": round(examples / (time.monotonic() - start)),
         "skipped_lines": skipped,
+        **({"profile": report.reports} if report else {}),
     }
 
 

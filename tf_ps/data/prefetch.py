@@ -29,20 +29,26 @@ def prefetch_rows(
         depth: How many batches ahead to fetch.
     """
     depth = integer("depth", depth, 1, 64)
-    attributes = table._handle.op_attributes()
 
-    def hint(batch: Any) -> Any:
+    def hinted(batch: Any) -> Any:
         x = batch[0] if isinstance(batch, tuple) else batch
-        values = values_of(as_ids((ids or _usual_ids)(x)))
-        native_ops.tf_ps_prefetch(values, max_staleness=depth + 1, **attributes)
+        hint(table, (ids or _usual_ids)(x), depth + 1)
         return batch
 
     is_tuple = isinstance(dataset.element_spec, tuple)
-    each = tf.autograph.experimental.do_not_convert(lambda *b: hint(b if is_tuple else b[0]))
+    each = tf.autograph.experimental.do_not_convert(lambda *b: hinted(b if is_tuple else b[0]))
     options = tf.data.Options()
     # A hint is no state worth refusing to checkpoint an iterator for.
     options.experimental_external_state_policy = tf.data.experimental.ExternalStatePolicy.IGNORE
     return dataset.map(each).prefetch(depth).with_options(options)
+
+
+def hint(table: Table, ids: Any, max_staleness: int, pulls: int = 1) -> None:
+    """Starts the pull of `ids`, one of the `pulls` that a step makes."""
+    attributes = table._handle.op_attributes()
+    native_ops.tf_ps_prefetch(
+        values_of(as_ids(ids)), max_staleness=max_staleness, pulls=pulls, **attributes
+    )
 
 
 def _usual_ids(x: Any) -> Any:

@@ -214,7 +214,10 @@ class _Supervisor:
                 if not (status := task.poll()):
                     continue
                 news = f"{str(task).capitalize()} ended with status {status}."
-                together = (restarts or keep_going) and self._must_restart_together()
+                # A heterogeneous worker takes the tower with it.
+                together = task.role == "heter" or (
+                    (restarts or keep_going) and self._must_restart_together()
+                )
                 if restarts:
                     restarts -= 1
                     logger.warning("%s Restarting %s.", news, "all workers" if together else "it")
@@ -244,6 +247,10 @@ class _Supervisor:
         workers, heter = self._counts.values()
         role = roles.Role(task.role, task.index, workers, self.addresses, heter, self._run)
         environment = self._shared | roles.to_environment(role)
+        if heter and task.role == "worker":  # TensorFlow would take the tower's GPU memory
+            environment["CUDA_VISIBLE_DEVICES"] = ""
+        elif heter > 1:
+            environment["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
         task.process = task.place.start(self._command, environment, not task.plain)
 
     def _start_server(self, task: _Task) -> None:

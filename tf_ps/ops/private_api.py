@@ -17,6 +17,8 @@ from keras.src.saving import saving_lib
 from keras.src.trainers.data_adapters import get_data_adapter as data_adapter
 from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays as are_arrays
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from tensorflow.core.protobuf import struct_pb2
+from tensorflow.python.saved_model import nested_structure_coder
 
 __all__ = [
     "Functional",
@@ -26,6 +28,8 @@ __all__ = [
     "as_outermost",
     "build_compiled_parts",
     "data_adapter",
+    "decode_specs",
+    "encode_specs",
     "excludes_from_weight_decay",
     "file_being_saved",
     "functional_init_arguments",
@@ -43,6 +47,7 @@ __all__ = [
     "specs_of_batches",
     "step_counter",
     "take_added_losses",
+    "takes_training",
     "trace",
     "track_loss",
     "train_validation_split",
@@ -51,6 +56,7 @@ __all__ = [
 ]
 
 JIT_FLAG = "_jit_compile"  # of a model; its setter has other effects
+MASK = "_keras_mask"
 
 
 class WatchesSavedModel(tf.train.experimental.PythonState):
@@ -113,13 +119,17 @@ def training_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any) 
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weight, training=True)
 
 
+def takes_training(model: keras.Model) -> bool:
+    return model._call_has_training_arg
+
+
 def track_loss(model: keras.Model, loss: Any, examples: Any) -> None:
     model._loss_tracker.update_state(loss, sample_weight=examples)
 
 
 def notes_on(tensor: Any) -> dict[str, Any]:
     """The mask and the logits that Keras hangs on a tensor, and that any copy of it lacks."""
-    notes = {name: getattr(tensor, name, None) for name in ("_keras_mask", "_keras_logits")}
+    notes = {name: getattr(tensor, name, None) for name in (MASK, "_keras_logits")}
     return {name: note for name, note in notes.items() if note is not None}
 
 
@@ -194,6 +204,15 @@ def replica_specs(element_spec: Any) -> Any:
         return spec if isinstance(spec, tf.NoneTensorSpec) else spec._unbatch()._batch(None)
 
     return tf.nest.map_structure(of_any_size, element_spec)
+
+
+def encode_specs(specs: Any) -> bytes:
+    """A nest of specs, as a SavedModel stores it."""
+    return nested_structure_coder.encode_structure(specs).SerializeToString(deterministic=True)
+
+
+def decode_specs(encoded: bytes) -> Any:
+    return nested_structure_coder.decode_proto(struct_pb2.StructuredValue.FromString(encoded))
 
 
 def trace(*, through_control_flow: bool = False) -> Any:

@@ -80,12 +80,27 @@ def current() -> Step | None:
 
 
 @contextmanager
-def entered(context: Step) -> Iterator[None]:
+def within(context: Step) -> Iterator[None]:
     outer, _state.step = current(), context
     try:
         yield
     finally:
         _state.step = outer
+
+
+@contextmanager
+def collecting_statistics() -> Iterator[list[Increment]]:
+    """For a loop's body or a nested function, which must hand them out to the step's graph."""
+    collected: list[Increment] = []
+    with within(inner := Step(None, None, None, None)):
+        yield collected
+    collected += inner.statistics.values()
+
+
+@contextmanager
+def entered(context: Step) -> Iterator[None]:
+    with within(context):
+        yield
     context.push()
 
 

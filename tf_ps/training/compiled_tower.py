@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.ops import private_api
+from tf_ps.ops import private_api, statistics, step_context
 from tf_ps.training.crossing import Crossing
 
 
@@ -35,10 +35,18 @@ class CompiledTower:
         return None
 
     def __call__(self, activations: Any) -> Any:
-        def call(given: Crossing) -> Crossing:
+        increments: list[statistics.Increment] = []
+
+        def call(given: Crossing) -> tuple[Crossing, list[tf.Tensor]]:
+            with step_context.collecting_statistics() as collected:
+                outputs = self._tower(given.unpack(), training=True)
+            increments[:] = collected
             # Without its logits, a loss would lose the gradient of a saturated sigmoid.
-            return Crossing.of(self._tower(given.unpack(), training=True), self._tower)
+            return Crossing.of(outputs, self._tower), [each.value for each in collected]
 
         # A new function for each trace of the step, which may follow a change to the layers.
         compiled = tf.function(call, jit_compile=True, autograph=False)
-        return compiled(Crossing.of(activations)).unpack(self._tower)
+        outputs, values = compiled(Crossing.of(activations))
+        for (variable, _, decay), value in zip(increments, values, strict=True):
+            statistics.accumulate(variable, value, decay)
+        return outputs.unpack(self._tower)

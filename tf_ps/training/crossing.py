@@ -30,6 +30,9 @@ class Crossing(NamedTuple):
             layer.add_loss(self.losses)
         return self.outputs
 
+    def has_masks(self) -> bool:
+        return any(private_api.MASK in notes for notes in self.notes)
+
     def floats(self) -> list[tf.Tensor]:
         """The tensors that can have a gradient."""
         tensors = tf.nest.flatten(self, expand_composites=True)

@@ -44,15 +44,23 @@ class TowerPass(NamedTuple):
     d_weights: Gradients  # for each of the model's trainable weights
 
 
+def overrides(model: keras.Model, method: str) -> bool:
+    """Whether it is a user's, and not that of Keras or tf_ps."""
+    owner = next(cls for cls in type(model).__mro__ if method in vars(cls))
+    return owner.__module__.partition(".")[0] not in ("keras", "tf_ps")
+
+
 def stops_at_the_cut(model: keras.Model) -> bool:
     return _embedding.get() is model
 
 
-def embed(model: keras.Model, x: Any) -> tuple[Crossing, Callable[[Gradients], Gradients]]:
+def embed(
+    model: keras.Model, x: Any, persistent: bool = False
+) -> tuple[Crossing, Callable[[Gradients], Gradients]]:
     """The activations, and their backward pass, which gives the tables their gradients."""
     token = _embedding.set(model)
     try:
-        with on_cpu(), tf.GradientTape() as tape:
+        with on_cpu(), tf.GradientTape(persistent) as tape:
             # Through the model, which casts the inputs, and in which the layers find the loss.
             crossing = copied(Crossing.of(model(x, training=True), model), "activation")
     finally:
@@ -103,15 +111,19 @@ def are_anchors(model: keras.Model) -> list[bool]:
     return [id(weight) in anchors for weight in model.trainable_weights]
 
 
+def build_optimizer(model: keras.Model) -> None:
+    if not model.optimizer.built:
+        with keras.name_scope(model.optimizer.name):
+            model.optimizer.build(model.trainable_weights)
+
+
 def update(model: keras.Model, gradients: Gradients, alarms: Sequence[tf.Tensor]) -> None:
     """One step of the optimiser. Each alarm is zero, or NaN if a table's gradient overflowed.
 
     The anchors are left out: they stay zero, and each would cost a copy between devices.
     """
+    build_optimizer(model)
     optimizer, weights = model.optimizer, model.trainable_weights
-    if not optimizer.built:
-        with keras.name_scope(optimizer.name):
-            optimizer.build(weights)
     anchors, gradients = are_anchors(model), list(gradients)
     chosen = [i for i, is_anchor in enumerate(anchors) if not is_anchor]
     if not any(gradients[i] is not None for i in chosen):  # the optimiser still counts the step

@@ -15,12 +15,13 @@ from tf_ps.ops.training_pull import scales_loss
 from tf_ps.table.table import Table
 from tf_ps.training import signatures
 from tf_ps.training.exporting import export
-from tf_ps.training.many_workers import ManyWorkers
+from tf_ps.training.pipeline import Pipeline
+from tf_ps.training.pipelined_model import PipelinedModel
 
 Source = str | Callable[[Any, Any, Any], Any] | None
 
 
-class Model(ManyWorkers):
+class Model(PipelinedModel):
     """A keras.Model that gives its tables their shows and clicks, and one update for each step.
 
     Build it from inputs and outputs, or subclass it. A subclass's own `train_step` should call this
@@ -30,6 +31,7 @@ class Model(ManyWorkers):
         show: Each example's shows; by default 1. The name of an entry of `y` or `x`,
             "sample_weight", or a function of `(x, y, sample_weight)`.
         click: Likewise. By default the label, within 0 and 1, if there is one for each example.
+        pipeline: Overlaps the steps of `fit`, and splits their batches.
     """
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Model":
@@ -38,7 +40,12 @@ class Model(ManyWorkers):
         return super().__new__(cls)
 
     def __init__(
-        self, *args: Any, show: Source = None, click: Source = None, **kwargs: Any
+        self,
+        *args: Any,
+        show: Source = None,
+        click: Source = None,
+        pipeline: Pipeline | None = None,
+        **kwargs: Any,
     ) -> None:
         is_graph = isinstance(self, private_api.Functional)
         if private_api.functional_init_arguments(args, kwargs) and not is_graph:
@@ -50,6 +57,7 @@ class Model(ManyWorkers):
             keras.saving.deserialize_keras_object(s) if isinstance(s, dict) else s
             for s in (show, click)
         )
+        self.pipeline = pipeline
         # Also here: Keras looks for the flag before a model's `build` has made its layers.
         self.supports_jit = False
         self._inputs_seen: signatures.InputRecord | None = None

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.cluster.job import current_job
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import private_api
 from tf_ps.ops.placement import find_device, on, on_cpu, short_name
@@ -17,7 +18,7 @@ class _StepInHalves(keras.Model):
     """Takes the place of Keras' step, below tf_ps.Model's."""
 
     def train_step(self, data: Any) -> Any:
-        if type(self).call is SplitModel.call:
+        if not halves.overrides(self, "call"):
             return halves.train_step(self, data)
         with on(self.tower_device):
             return super().train_step(data)
@@ -96,7 +97,9 @@ class SplitModel(Model, _StepInHalves):
         return cls(**{**config, **halves})
 
 
-def _device_for(tower: keras.Layer, name: str) -> str:
+def _device_for(tower: keras.Layer, name: str) -> str | None:
+    if (job := current_job()).heter_workers and job.role == "worker":
+        return None  # the name is for the heterogeneous worker, which runs the same script
     device = find_device(name)
     if tf.distribute.has_strategy():
         raise ValueError("A tf.distribute strategy places the tower itself. Leave `device` out.")

@@ -58,6 +58,8 @@ def weights_named(model: keras.Model, name: str) -> list[Any]:
 class StepCallback(keras.callbacks.Callback):
     """A subclass that overrides `on_train_begin` or `on_train_batch_begin` must call these."""
 
+    _needs_loss = True
+
     def __init__(self) -> None:
         super().__init__()
         self._variants: dict[int, _Variant] = {}  # by model
@@ -76,6 +78,12 @@ class StepCallback(keras.callbacks.Callback):
     def _changes(self, model: keras.Model) -> Callable[[], Any]:
         """Makes the context that each call of the train function runs in."""
         return ExitStack
+
+    def _around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        return step
+
+    def _feeds(self, iterator: Any) -> Any:
+        return iterator
 
     def _weigh(self, x: Any, sample_weight: Any) -> Any:
         return sample_weight
@@ -124,8 +132,11 @@ class _Variant:
         self._hooks: list[tuple[Any, str, Any]] = [
             (on, name, self._tap(on, name)) for (_, name), on in taps.items()
         ]
+        step = self._step(model.train_step)
+        for callback in callbacks:
+            step = callback._around(step)
         self._hooks += [
-            (model, "train_step", self._step(model.train_step)),
+            (model, "train_step", step),
             (model, "compute_loss", self._loss(model.compute_loss)),
             (model.optimizer, "apply", self._after_watching(model.optimizer.apply)),
         ]
@@ -141,6 +152,8 @@ class _Variant:
             self._function = model.train_function
 
     def __call__(self, iterator: Any) -> Any:
+        for callback in self.callbacks:
+            iterator = callback._feeds(iterator)
         with self._hooked():
             return self._function(iterator)
 
@@ -171,9 +184,9 @@ class _Variant:
                 logs = train_step(data)
             finally:
                 self._replica.tensors = None
-            if not tensors.named:
+            if not tensors.named and (needy := [c for c in self.callbacks if c._needs_loss]):
                 raise ValueError(
-                    f"{type(self.callbacks[0]).__name__} needs a `train_step` that gets its loss "
+                    f"{type(needy[0]).__name__} needs a `train_step` that gets its loss "
                     "from `self.compute_loss`."
                 )
             return logs

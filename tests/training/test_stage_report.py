@@ -1,0 +1,147 @@
+"""What the stage report counts, and whom it blames. benchmarks/bench_pipeline.py times it."""
+
+import time
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import tf_ps
+from benchmarks.delayed_server import delayed_server
+from tests.training.split_models import Calls, Uncut, assert_same, clicks, outcome, wide_deep
+from tf_ps import Pipeline
+from tf_ps.callbacks import StageReport, StopOnNaN
+
+STAGES = ["read", "dedup", "pull", "fill", "copy to device", "tower", "copy back", "push"]
+LONG = 0.15  # far above any stage of these models, on a loaded machine too
+slow = pytest.mark.slow
+
+
+def model_with(pipeline, kind=tf_ps.SplitModel, hook=None, **options):
+    embed = tf_ps.layers.SparseEmbedding(tf_ps.Table("t", 4), "sum")
+    tower = keras.Sequential([Calls(hook), keras.layers.Dense(1)])
+    model = kind(embed, tower, pipeline=pipeline)
+    model.compile("sgd", "mse", **options)
+    return model
+
+
+def batches(count):
+    ids = np.array([[1, 2, 2], [3, 0, 1]])
+    return tf.data.Dataset.from_tensors((ids, np.ones((2, 1), "float32"))).repeat(count)
+
+
+def fit(model, data, *callbacks, **options):
+    return model.fit(data, shuffle=False, verbose=0, callbacks=list(callbacks), **options)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: model_with(None),
+        lambda: model_with(None, steps_per_execution=2),
+        lambda: model_with(None, run_eagerly=True),
+        lambda: model_with(Pipeline(0)),
+        lambda: model_with(Pipeline(1), Uncut),
+    ],
+    ids=["plain", "several steps a call", "eager", "pipeline", "no cut"],
+)
+def test_keys_bytes_and_examples_are_counted_without_validation(make, capsys):
+    model, report = make(), StageReport()
+    fit(model, batches(8), report, epochs=2, validation_data=batches(3))
+    last = report.reports[1]
+    assert (len(report.reports), last["steps"], last["keys_per_step"]) == (2, 8, 3)
+    assert last["examples_per_s"] == pytest.approx(2000 / last["step_ms"])
+    assert last["pulled_bytes_per_step"] == 3 * (8 + 4 * 4)
+    assert last["pushed_bytes_per_step"] == 3 * (8 + 4 * 4 + 2 * 4)
+    assert last["activation_bytes_per_step"] == 2 * 4 * 4 * (type(model) is not Uncut)
+    assert [name for name in last["stages"] if name in STAGES] == STAGES
+    busy = [
+        "read",
+        "prefetch" if type(model) is Uncut else "dedup",
+        "pull",
+        "fill",
+        "tower",
+        "push",
+    ]
+    assert all(last["stages"][name]["ms"] > 0 for name in busy)
+    is_timed = model.pipeline and type(model) is not Uncut
+    assert last["stages"]["tower"]["source"] == ("measured" if is_timed else "derived")
+    out, printed = capsys.readouterr()
+    assert not out
+    assert all(word in printed for word in (*STAGES, "waiting", "derived", last["verdict"]))
+
+
+@pytest.mark.parametrize("pipeline", [pytest.param(None, marks=slow), Pipeline(2)], ids=str)
+@pytest.mark.parametrize(
+    "stage", [pytest.param("read", marks=slow), pytest.param("pull", marks=slow), "tower", "push"]
+)
+def test_the_slow_stage_is_named(stage, pipeline):
+    def wait(name):
+        return lambda _: time.sleep(LONG * (name == stage))
+
+    with (
+        delayed_server(LONG * (stage == "pull"), 3 * LONG * (stage == "push")) as (address, _),
+        tf_ps.connect(address),
+    ):
+        model, report = model_with(pipeline, hook=wait("tower")), StageReport(verbose=False)
+        fit(model, batches(10).map(lambda x, y: (x, Calls(wait("read")).call(y))), report)
+    assert report.reports[0]["bottleneck"] == stage
+    assert report.reports[0]["verdict"].startswith(f"Bottleneck: {stage},")
+
+
+def test_the_report_changes_no_bit():
+    results = []
+    for callbacks in ([], [StageReport(verbose=False)]):
+        model = wide_deep()
+        model.compile("sgd", "bce")
+        data = tf.data.Dataset.from_tensor_slices(clicks(48)).batch(8)
+        results.append(outcome(model, fit(model, data, *callbacks)))
+    assert_same(*results, 0)
+
+
+def test_it_follows_a_pipeline_that_another_callback_has_put_into_one_graph():
+    model, report = model_with(Pipeline()), StageReport(verbose=False)
+    with pytest.warns(UserWarning, match="do not overlap"):
+        fit(model, batches(8), report, StopOnNaN())
+    assert report.reports[0]["stages"]["tower"]["source"] == "derived"
+    assert report.reports[0]["keys_per_step"] == 3
+
+
+def test_figures_and_a_trace_are_written_for_tensorboard(tmp_path):
+    report = StageReport(tmp_path, every=5, trace=(3, 4), verbose=False)
+    fit(model_with(Pipeline(0)), batches(12), report)
+    records = tf.data.TFRecordDataset([str(path) for path in tmp_path.glob("stages/*.v2")])
+    events = [tf.compat.v1.Event.FromString(record) for record in records.as_numpy_iterator()]
+    written = {
+        (event.step, value.tag): tf.make_ndarray(value.tensor).item()
+        for event in events
+        for value in event.summary.value
+    }
+    assert [one["steps"] for one in report.reports] == [3, 5, 2]
+    for step, one in zip((5, 10, 12), report.reports, strict=True):
+        assert written[step, "stage_ms/pull"] == pytest.approx(one["stages"]["pull"]["ms"])
+        assert written[step, "step/examples_per_s"] == pytest.approx(one["examples_per_s"])
+        assert written[step, "bottleneck"].decode() == one["verdict"]
+    (trace,) = tmp_path.glob("stages/plugins/profile/*/*.xplane.pb")
+    assert b"TfPsPull" in trace.read_bytes()
+
+
+def test_a_fit_that_is_all_warm_up_says_so(capsys):
+    fit(model_with(None), batches(2), report := StageReport())
+    assert not report.reports
+    assert "Too few steps" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"trace": (1, 2)}, "needs a `log_dir`"),
+        ({"log_dir": "logs", "trace": (3, 2)}, "must be from 3"),
+        ({"log_dir": "logs", "trace": 3}, "first step, last step"),
+        ({"every": 0}, "`every` must be from 1"),
+    ],
+)
+def test_bad_options_are_refused(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        StageReport(**options)

@@ -1,0 +1,40 @@
+"""The native sums that the stage report reads. cc/client/meters.h lists them."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import tensorflow as tf
+
+from tf_ps.ops.ids import values_of
+from tf_ps.ops.library import native_ops
+from tf_ps.ops.placement import on_cpu
+
+T = TypeVar("T")
+
+
+def add(meter: str, amount: Any) -> None:
+    with on_cpu():
+        native_ops.tf_ps_add_to_meter(tf.cast(amount, tf.int64), meter=meter, since=False)
+
+
+def count_batch(examples: Any) -> None:
+    add("batches", 1)
+    add("examples", examples)
+
+
+def count_crossing(activations: Any) -> None:
+    with on_cpu():
+        tensors = [values_of(one) for one in tf.nest.flatten(activations) if one is not None]
+        add("crossing_bytes", sum(tf.size(one, tf.int64) * one.dtype.size for one in tensors))
+
+
+def timed(meter: str, work: Callable[[], T]) -> T:
+    """Adds the time until the results of `work` are there."""
+    with on_cpu():
+        start = native_ops.tf_ps_clock()
+    with tf.control_dependencies([start]):
+        results = work()
+    tensors = [one for one in tf.nest.flatten(results, expand_composites=True) if one is not None]
+    with on_cpu(), tf.control_dependencies(tensors):
+        native_ops.tf_ps_add_to_meter(start, meter=meter, since=True)
+    return results

@@ -1,0 +1,221 @@
+"""tf_ps.callbacks.StageReport."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+from rich import filesize
+from rich.console import Console
+from rich.table import Column, Table
+
+from tf_ps import _native
+from tf_ps.cluster.job import current_job
+from tf_ps.ops import meters, private_api
+from tf_ps.settings.checks import integer
+from tf_ps.training.cut_steps import device_of_tower
+from tf_ps.training.halves import Batch
+from tf_ps.training.stage_times import summarise
+from tf_ps.training.step_callback import StepCallback, Tensors
+
+_WARM_UP_STEPS = 2  # each function's first run optimises its graph
+
+
+class StageReport(StepCallback):
+    """Says after each epoch where a step's time went, and which stage holds the others up.
+
+    Args:
+        log_dir: Also writes the figures there, for TensorBoard.
+        every: Also reports after each so many steps.
+        trace: `(first, last)`: these steps of the fit, counted from 1, are traced into `log_dir`
+            with TensorFlow's profiler.
+        verbose: Prints each report on standard error.
+
+    Attributes:
+        reports: The figures of each report, as dicts.
+    """
+
+    _needs_loss = False
+
+    def __init__(
+        self,
+        log_dir: str | os.PathLike[str] | None = None,
+        *,
+        every: int | None = None,
+        trace: tuple[int, int] | None = None,
+        verbose: bool = True,
+    ) -> None:
+        super().__init__()
+        self.log_dir = None if log_dir is None else os.fspath(log_dir)
+        self.every = None if every is None else integer("every", every, 1, 2**63)
+        self.trace, self.verbose = trace and _checked_range(trace), verbose
+        if trace and self.log_dir is None:
+            raise ValueError("`trace` needs a `log_dir` to write to.")
+        self.reports: list[dict[str, Any]] = []
+        self._is_tracing = self._counts = False
+        self._start: dict[str, float] | None = None
+        self._iterator: Any = None
+        self._steps = 0  # over all fits, so that a chart goes on
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        if self.model.distribute_strategy is not tf.distribute.get_strategy():
+            raise ValueError(
+                "StageReport cannot tell the replicas of a tf.distribute strategy apart. Profile "
+                "one worker, or asynchronous ones."
+            )
+        self._trace(False)  # of a fit that failed
+        self._staged = getattr(self.model, "_staged", None)
+        self._start = None
+        self._first_step = self._reported = self._steps
+        self._sums: defaultdict[str, float] = defaultdict(float)
+
+    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+        self._end_stretch()
+        if self.every and self._steps - self._reported >= self.every:
+            self._report()
+        done, each = self._steps - self._first_step, self.model.steps_per_execution
+        if self.trace:
+            first, last = self.trace
+            self._trace(done < last and done + each >= first)
+        self._steps += each
+        self._counts = done >= _WARM_UP_STEPS
+        if not self._staged:
+            super().on_train_batch_begin(batch, logs)
+        self._start = self._read()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        self._end_stretch()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        self._end_stretch()
+        self._report()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self._trace(False)
+        self._iterator = None
+
+    def _read(self) -> dict[str, float]:
+        lanes = dict(self._staged.clock.sums) if self._staged else {}
+        own = {f"lane.{name}": value for name, value in lanes.items()}
+        return {**_native.meters(), **own, "seconds": time.perf_counter()}
+
+    def _end_stretch(self) -> None:
+        start, self._start = self._start, None
+        if start is None:
+            return
+        now = self._read()
+        if self._staged and now.get("lane.calls") == start.get("lane.calls"):
+            self._staged = None  # another callback has put the steps back into one graph
+        elif self._counts:
+            for name, value in now.items():
+                self._sums[name] += value - start.get(name, 0)
+
+    def _tapped(self, model: keras.Model) -> Sequence[tuple[keras.Layer, str]]:
+        return [(model.embed, "call")] if hasattr(model, "_call_tower") else []
+
+    def _reaches_layers(self, model: keras.Model) -> bool:
+        return False  # none of the tower's
+
+    def _watch(self, tensors: Tensors, loss: tf.Tensor) -> tf.Tensor:
+        for embed, method in self._tapped(tensors.model):
+            meters.count_crossing(tensors.results(embed, method))
+        return loss
+
+    def _around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def timed(data: Any) -> Any:
+            def work() -> Any:
+                return step(data), tf.constant(0)  # something to wait for, even without logs
+
+            if private_api.trace() is not None:
+                self._counts = False  # tracing is no part of a step
+                work = tf.function(work, autograph=False)  # which ends when all of its ops have
+            meters.count_batch(Batch.of(data).examples)
+            return meters.timed("step", work)[0]
+
+        return timed
+
+    def _feeds(self, iterator: Any) -> Any:
+        if not isinstance(self._iterator, _TimedIterator) or self._iterator.inner is not iterator:
+            self._iterator = _TimedIterator(iterator)
+        return self._iterator
+
+    def _report(self) -> None:
+        sums, self._sums, self._reported = self._sums, defaultdict(float), self._steps
+        if not sums["batches"] or (self._staged and not sums["lane.steps"]):
+            if self.verbose and not self.reports:
+                Console(stderr=True).out("Too few steps for a stage report.", highlight=False)
+            return
+        device = device_of_tower(self.model) if self._tapped(self.model) else "CPU"
+        report = summarise(sums, self._staged.mode if self._staged else "graph", device)
+        self.reports.append(report)
+        if self.verbose:
+            _print(report)
+        if self.log_dir is not None:
+            _write(report, self._folder(), self._steps)
+
+    def _folder(self) -> str:
+        job = current_job()
+        return os.path.join(self.log_dir or "", "stages" + f"-{job.index}" * (job.workers > 1))
+
+    def _trace(self, wanted: bool) -> None:
+        if wanted and not self._is_tracing:
+            tf.profiler.experimental.start(self._folder())
+        elif self._is_tracing and not wanted:
+            tf.profiler.experimental.stop()
+        self._is_tracing = wanted
+
+
+class _TimedIterator(tf.experimental.ExtensionType):
+    """Takes an iterator's place in Keras' train function, which may read within its graph."""
+
+    inner: tf.data.Iterator
+
+    def get_next_as_optional(self) -> Any:
+        return meters.timed("read", self.inner.get_next_as_optional)
+
+
+tf.data.Iterator.register(_TimedIterator)
+
+
+def _checked_range(steps: Any) -> tuple[int, int]:
+    if not isinstance(steps, tuple | list) or len(steps) != 2:
+        raise TypeError(f"`trace` must be (first step, last step), but is {steps!r}.")
+    first = integer("trace[0]", steps[0], 1, 2**63)
+    return first, integer("trace[1]", steps[1], first, 2**63)
+
+
+def _print(report: dict[str, Any]) -> None:
+    numbers = (Column(title, justify="right") for title in ("ms a step", "Share"))
+    table = Table("Stage", *numbers, "", box=None, pad_edge=False)
+    for name, stage in report["stages"].items():
+        table.add_row(name, f"{stage['ms']:.2f}", f"{stage['share']:.0%}", stage["source"])
+    pulled, pushed, crossed = (
+        filesize.decimal(round(report[f"{what}_bytes_per_step"]))
+        for what in ("pulled", "pushed", "activation")
+    )
+    console = Console(stderr=True, highlight=False, soft_wrap=True)
+    console.print(table)
+    console.out(
+        f"{report['step_ms']:.2f} ms a step over {report['steps']:,} steps, "
+        f"{report['examples_per_s']:,.0f} examples/s\n"
+        f"Each step: {report['keys_per_step']:,.0f} distinct keys, {pulled} pulled, {pushed} "
+        f"pushed, {crossed} of activations\n{report['verdict']}",
+        highlight=False,
+    )
+
+
+def _write(report: dict[str, Any], folder: str, step: int) -> None:
+    """Without tf.summary.scalar, which needs TensorBoard itself to be installed."""
+    scalars = {f"step/{k}": v for k, v in report.items() if isinstance(v, float)}
+    for name, stage in report["stages"].items():
+        scalars |= {f"stage_{unit}/{name}": stage[unit] for unit in ("ms", "share")}
+    writer = tf.summary.create_file_writer(folder)
+    with writer.as_default(), tf.summary.record_if(True):
+        for tag, value in (*scalars.items(), ("bottleneck", report["verdict"])):
+            metadata = tf.compat.v1.SummaryMetadata()
+            metadata.plugin_data.plugin_name = "text" if isinstance(value, str) else "scalars"
+            tf.summary.write(tag, tf.constant(value), step, metadata)
+    writer.close()
