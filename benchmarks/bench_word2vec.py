@@ -27,7 +27,7 @@ OURS = {
     "tf_ps-1-server": ["--servers=1"],
     "tf_ps-2x2": ["--servers=2", "--workers=2"],
 }
-STOCK_BATCH_SIZES = {"stock-adagrad": 4096, "stock-sgd": 2048}  # the fastest of those tried
+STOCK_BATCH_SIZES = {"stock-adagrad": 4096, "stock-sgd": 2048}  # the faster on a sample
 SYSTEMS = [*OURS, "gensim", *STOCK_BATCH_SIZES]
 
 
