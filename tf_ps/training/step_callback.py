@@ -17,6 +17,7 @@ import tensorflow as tf
 from tf_ps.data.layout import listing
 from tf_ps.layers.table_layer import dense_variables
 from tf_ps.ops import private_api
+from tf_ps.ops.tracing import build_by_tracing
 
 _ABSENT = object()
 
@@ -244,7 +245,7 @@ def _build(model: keras.Model, iterator: Any) -> None:
     is_plain = isinstance(iterator, tf.data.Iterator)  # under a strategy, Keras has built it
     if is_plain and not all(layer.built for layer in private_api.all_layers(model)):
         spec = keras.utils.unpack_x_y_sample_weight(iterator.element_spec)[0]
-        tf.function(lambda x: model(x, training=False), autograph=False).get_concrete_function(spec)
+        build_by_tracing(lambda x: model(x, training=False), spec)
     if model.optimizer is not None and not model.optimizer.built:
         with model.distribute_strategy.scope():
             model.optimizer.build(model.trainable_variables)

@@ -18,6 +18,7 @@ from tf_ps.distribute.replica_steps import joined
 from tf_ps.layers.table_state import is_stand_in
 from tf_ps.ops import private_api
 from tf_ps.ops.replicas import is_coordinated
+from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.training.chief import own_callbacks
 from tf_ps.training.summed_metrics import plain_logs
 
@@ -173,7 +174,7 @@ class StrategyLoops:
 
         with self._strategy.scope():
             if not private_api.is_fully_built(model, compiled):
-                tf.function(trace, autograph=False).get_concrete_function(feed.element_spec)
+                build_by_tracing(trace, feed.element_spec)
             if optimizer and not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
 
