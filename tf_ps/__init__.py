@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         layers,
         metrics,
         models,
+        online,
         ops,
         optimizers,
     )
@@ -58,6 +59,7 @@ __all__ = [
     "local_cluster",
     "metrics",
     "models",
+    "online",
     "ops",
     "optimizers",
     "step",

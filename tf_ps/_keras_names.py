@@ -14,6 +14,7 @@ from typing import Any
 
 HOMES = {
     "ClickMetrics": "tf_ps.metrics",
+    "DataNorm": "tf_ps.layers",
     "FeatureKeys": "tf_ps.layers",
     "Functional": "tf_ps.training.model",
     "HierarchicalSigmoid": "tf_ps.layers",
@@ -22,6 +23,7 @@ HOMES = {
     "NumericFeatures": "tf_ps.data",
     "SkipGram": "tf_ps.models",
     "SharedOptimizer": "tf_ps.distribute",
+    "SlotFeatures": "tf_ps.online.slot_features",
     "SparseEmbedding": "tf_ps.layers",
     "SplitModel": "tf_ps.training.split_model",
     "WideDeep": "tf_ps.models",

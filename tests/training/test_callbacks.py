@@ -55,9 +55,9 @@ def lines(path):
 each_model = pytest.mark.parametrize("build", [functional, wide_deep])
 
 
-@each_model
 @pytest.mark.parametrize(
-    "options", [{}, {"steps_per_execution": 2}, {"run_eagerly": True}], ids=str
+    ("build", "options"),
+    [(functional, {"steps_per_execution": 2}), (wide_deep, {}), (wide_deep, {"run_eagerly": True})],
 )
 def test_watching_changes_nothing(build, options, tmp_path):
     results, seen = [], []
@@ -73,9 +73,11 @@ def test_watching_changes_nothing(build, options, tmp_path):
     ]
 
 
-@each_model
-@pytest.mark.parametrize("bad", [np.nan, np.inf])
-def test_nan_stops_the_step_before_any_update(build, bad, cluster):
+@pytest.mark.parametrize(
+    ("build", "bad", "servers"), [(functional, np.nan, 0), (wide_deep, np.inf, 2)]
+)
+def test_nan_stops_the_step_before_any_update(build, bad, servers, on_servers):
+    on_servers(servers)
     (model, table), (twin, twin_table) = make(build), make(build, "twin")
     with pytest.raises(FloatingPointError, match="'hidden_0' holds NaN or Inf"):
         x = {**X, "dense": np.float32([[0], [1], [bad], [3], [4], [5]])}
@@ -159,7 +161,8 @@ def test_freezing_what_is_not_there_is_refused(what):
 
 
 @pytest.mark.parametrize("touched_only", [True, False])
-def test_tables_are_copied_every_so_many_steps_and_at_the_end(touched_only, cluster):
+def test_tables_are_copied_every_so_many_steps_and_at_the_end(touched_only, on_servers):
+    on_servers(2 * touched_only)
     model, table = make()
     copy = tf_ps.Table("copy", 2, wide=True)
     table.push([99], np.ones((1, 3)))

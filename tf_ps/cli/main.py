@@ -9,7 +9,18 @@ import warnings
 import click
 
 import tf_ps
-from tf_ps.cli import inspect, launch, predict, server, tables, train, vectors, word2vec
+from tf_ps.cli import (
+    follow,
+    inspect,
+    launch,
+    online,
+    predict,
+    server,
+    tables,
+    train,
+    vectors,
+    word2vec,
+)
 from tf_ps.cli.tensorflow_output import message_of
 
 
@@ -24,6 +35,8 @@ for command in (
     train.train,
     predict.predict,
     predict.export,
+    online.online,
+    follow.follow,
     inspect.inspect,
     server.server,
     launch.launch,

@@ -32,7 +32,9 @@ def count_or_addresses(servers: str) -> int | str:
 
 
 @contextmanager
-def job_of(servers: str | None, workers: int | None, heter_workers: int = 0) -> Iterator["Job"]:
+def job_of(
+    servers: str | None, workers: int | None, heter_workers: int = 0, grace: float = 30
+) -> Iterator["Job"]:
     """This process's job, with its servers as the default. Enter it before importing TensorFlow.
 
     If several processes are asked for and this is not yet one of them, it becomes their launcher,
@@ -58,6 +60,7 @@ def job_of(servers: str | None, workers: int | None, heter_workers: int = 0) -> 
                 servers=count_or_addresses(given or "1"),
                 workers=workers or 1,
                 heter_workers=heter_workers,
+                grace=grace,
                 plain_chief=True,
                 journal=False,  # as with one worker, whose servers have none
             )

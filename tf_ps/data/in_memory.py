@@ -86,14 +86,13 @@ class InMemoryDataset:
     def batches(self, batch_size: int) -> tf.data.Dataset:
         """Batches like those of `read`. Each pass has the order of the latest `shuffle`."""
         self._examples()
+        return to_dataset(self._in_order, self._passes.spec(), batch_size)
 
-        def one_pass() -> Iterable[Examples]:
-            examples, order = self._examples(), self._order
-            if examples is None:
-                return ()
-            return in_order(examples, np.arange(len(examples)) if order is None else order)
-
-        return to_dataset(one_pass, self._passes.spec(), batch_size)
+    def _in_order(self) -> Iterable[Examples]:
+        examples, order = self._examples(), self._order
+        if examples is None:
+            return ()
+        return in_order(examples, np.arange(len(examples)) if order is None else order)
 
     def release(self) -> None:
         """Frees the examples, and stops a load in the background."""

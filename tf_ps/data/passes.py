@@ -40,6 +40,7 @@ class Passes:
         skip_bad_lines: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
+        may_be_empty: bool = False,
     ) -> None:
         if not 0 < negative_rate <= 1:
             raise ValueError(f"`negative_rate` must be above 0 and at most 1, not {negative_rate}.")
@@ -56,13 +57,13 @@ class Passes:
         self.progress = Progress() if progress is None else progress
         self.progress.total_bytes = sum(source.size for source in self._sources)
         self._reader = FileReader(layout, labels, text, pipe_command, skip_bad_lines)
-        self._seed, self._worker, self._alone = seed, worker, workers == 1
+        self._seed, self._worker = seed, worker
+        self._may_be_empty = may_be_empty or workers > 1
         self._negative_rate, self._files_at_once = negative_rate, files_at_once
         self._draws = 0
 
     def spec(self) -> dict[str, tf.TypeSpec]:
-        weight = {"weight": tf.TensorSpec([None], tf.float32)} if self._negative_rate < 1 else {}
-        return self._reader.spec() | weight
+        return _spec(self._reader, self._negative_rate)
 
     def next_random(self) -> np.random.Generator:
         self._draws += 1
@@ -86,7 +87,7 @@ class Passes:
         skipped = "\n  ".join(
             [f"Skipped {progress.skipped_lines:,} bad lines:", *progress.problems]
         )
-        if not found_any and self._alone:
+        if not found_any and not self._may_be_empty:
             names = listing([source.name for source in self._sources], most=4)
             raise ValueError(f"No examples in {names}. {skipped if progress.problems else ''}")
         if progress.problems:
@@ -110,6 +111,18 @@ class Passes:
         finally:
             for stack, _ in opened:
                 stack.close()
+
+
+def batch_spec(
+    layout: Layout, text: Sequence[str] = (), negative_rate: float = 1.0, **_: Any
+) -> dict[str, tf.TypeSpec]:
+    """What `Passes.spec` will be for these options, before there are any files."""
+    return _spec(FileReader(layout, True, text, None, False), negative_rate)
+
+
+def _spec(reader: FileReader, negative_rate: float) -> dict[str, tf.TypeSpec]:
+    weight = {"weight": tf.TensorSpec([None], tf.float32)} if negative_rate < 1 else {}
+    return reader.spec() | weight
 
 
 def _downsampled(examples: Examples, rate: float, random: np.random.Generator) -> Examples:

@@ -1,6 +1,9 @@
 """A table in a layer's config, and the table that such a config brings back."""
 
 import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -24,6 +27,17 @@ class _Revival:
 
 
 _revivals: weakref.WeakKeyDictionary[Table, _Revival] = weakref.WeakKeyDictionary()
+_given: ContextVar[Mapping[str, Table] | None] = ContextVar("tables", default=None)
+
+
+@contextmanager
+def using(tables: Mapping[str, Table]) -> Iterator[None]:
+    """Configs bring back these tables, by name, whatever their own settings say."""
+    token = _given.set(tables)
+    try:
+        yield
+    finally:
+        _given.reset(token)
 
 
 def describe(user: TableLayer) -> dict[str, Any]:
@@ -51,6 +65,8 @@ def revive(config: dict[str, Any]) -> Table:
     Keras does not say where one model's configs end. The next begins when a `user` asks again, or
     once the table has been loaded or trained.
     """
+    if given := _given.get():
+        return given[config["name"]]
     connection, user = default_cluster()._connection, config["user"]
     for table, revival in reversed(list(_revivals.items())):
         if revival.config_id != config["id"]:

@@ -36,6 +36,7 @@ __all__ = [
     "in_symbolic_scope",
     "is_fully_built",
     "is_loading_a_model",
+    "layers_in_order",
     "learning_rate_of",
     "metrics_in_order",
     "not_trainable",
@@ -101,6 +102,12 @@ def is_loading_a_model() -> bool:
 def file_being_saved() -> str:
     paths = [frame.f_locals.get("filepath") for frame in _keras_saving_frames()]
     return next((str(path) for path in reversed(paths) if path), "")
+
+
+def layers_in_order(model: keras.Layer) -> list[keras.Layer]:
+    """Depth first, as each layer lists its own."""
+    inner = model._flatten_layers(include_self=False, recursive=False)
+    return [model, *(each for layer in inner for each in layers_in_order(layer))]
 
 
 def all_layers(model: keras.Layer) -> list[keras.Layer]:

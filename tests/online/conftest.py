@@ -1,0 +1,17 @@
+import pytest
+
+import tf_ps
+from tests.online.jobs import job_keys, write_job, write_logs
+
+
+@pytest.fixture(scope="session")
+def logs(tmp_path_factory):
+    return write_logs(tmp_path_factory.mktemp("logs"), days=3)
+
+
+@pytest.fixture(scope="session")
+def finished(logs, tmp_path_factory):
+    """The output of two days of the usual job, never stopped. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("finished")
+    tf_ps.online.run(write_job(folder, job_keys(logs)))
+    return folder / "output"

@@ -1,0 +1,145 @@
+"""A phase at work on the passes of a job, alone or among other workers."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ps.cluster.job import Job
+from tf_ps.data.layout import Layout
+from tf_ps.distribute.shared_optimizer import shared_optimizer_of
+from tf_ps.layers.table_layer import table_layers
+from tf_ps.online.phase import Phase
+from tf_ps.ops import private_api
+from tf_ps.ops.tracing import build_by_tracing
+from tf_ps.training.freezing import Freeze
+from tf_ps.training.summed_metrics import ClickMetrics, over_workers
+
+SCORING_BATCH = 4096
+_THRESHOLDS = 2**16 - 1  # fine enough for rates of a tenth of a percent
+
+
+class RunningPhase:
+    """Between phases, every worker's own variables are the truth, and the same on all.
+
+    So layers can be shared between phases, and be restored or shifted, without the servers' copy.
+    """
+
+    def __init__(
+        self,
+        phase: Phase,
+        source: str,
+        layout: Layout,
+        batches: tf.data.Dataset,
+        scoring_batches: tf.data.Dataset,
+        job: Job,
+    ) -> None:
+        self.phase, self.source, self._job = phase, source, job
+        self._batches, self._scoring_batches = batches, scoring_batches
+        model = phase.model
+        self._shared = shared_optimizer_of(model)
+        if (
+            job.workers > 1
+            and not self._shared
+            and model.distribute_strategy.num_replicas_in_sync == 1
+        ):
+            raise ValueError(
+                f"Each worker would train a tower of its own for '{phase.name}'. Use tf_ps.Model "
+                "and compile it after joining the job, or give it a SharedOptimizer."
+            )
+        with model.distribute_strategy.scope():
+            build_by_tracing(self._build, *batches.element_spec)
+        phase._describe(layout)
+        self._scores = ClickMetrics(num_thresholds=_THRESHOLDS)
+
+        def add(x: Any, label: Any, weight: Any = None) -> None:
+            self._scores.update_state(label, model(x, training=False), weight)
+
+        self._add = tf.function(add, input_signature=batches.element_spec, autograph=False)
+        fixed = [table for table in phase.tables if table not in phase._updated()]
+        self._callbacks = [Freeze(tables=fixed)] * bool(fixed) + phase.callbacks
+
+    def _build(self, x: Any, label: Any, weight: Any = None) -> None:
+        """The metrics too, which a worker that gets no batch must have to add up."""
+        output = self.phase.model(x, training=False)
+        if not isinstance(output, tf.Tensor) or output.shape[1:] not in ([], [1], [2]):
+            raise ValueError(
+                f"The model of '{self.phase.name}' must give one tensor of probabilities, "
+                f"[batch, 1] or [batch, 2], but gives {output}."
+            )
+        private_api.build_compiled_parts(self.phase.model, label, output)
+
+    def drop_shared_weights(self) -> None:
+        """Those that an earlier run left on the servers: the checkpoint is what counts."""
+        if self._shared and not self._shared.built and self._job.is_chief:
+            name, cluster = self._shared.name, self._job.cluster
+            for table in cluster.tables():
+                if table == name or table.startswith(f"{name}.statistics"):
+                    cluster.drop(table)
+
+    def build_optimizer(self) -> None:
+        model = self.phase.model
+        if not model.optimizer.built:
+            with model.distribute_strategy.scope():
+                model.optimizer.build(model.trainable_variables)
+
+    def share_the_chiefs_weights(self) -> None:
+        if self._shared and self._job.is_chief:
+            self._shared.overwrite()
+        self._meet()
+        if self._shared:
+            self._shared.pull()
+        self._meet()  # or a quick worker's first push would reach a slow one's pull
+
+    def score(self) -> dict[str, Any]:
+        self._scores.reset_state()
+        for batch in self._scoring_batches:
+            self._add(*batch)
+        self._meet()
+        scores: dict[str, Any] = over_workers(self._scores, self._job, name="online scores")
+        if math.isnan(scores["auc"]):
+            raise FloatingPointError(
+                f"The model of '{self.phase.name}' predicts NaN. Look for extreme inputs."
+            )
+        del scores["examples"]  # the sum of their weights, and not their number
+        return scores | ({} if 0 < scores["actual_ctr"] < 1 else {"auc": None})
+
+    def train(self) -> dict[str, Any]:
+        self.share_the_chiefs_weights()
+        model = self.phase.model
+        # As a function, a strategy takes the batches as this worker's own.
+        batches = (
+            (lambda _: self._batches) if getattr(model, "_has_strategy", False) else self._batches
+        )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Your input ran out of data")  # it has no length
+            model.fit(batches, shuffle=False, verbose=0, callbacks=self._callbacks)
+        self._meet()
+        if self._shared:
+            self._shared.pull()
+        return over_workers(model, self._job, name="online training")
+
+    def _meet(self) -> None:
+        self._job.barrier("online phase", timeout=math.inf)
+
+
+def check_together(running: Sequence[RunningPhase]) -> None:
+    for place, later in enumerate(running):
+        counted = {layer.table for layer in table_layers(later.phase.model) if layer.cvm}
+        for earlier in running[:place]:
+            first, second = earlier.phase.name, later.phase.name
+            if first.casefold() == second.casefold():
+                raise ValueError(f"Two phases are named '{second}'. Rename one.")
+            if earlier._shared and later._shared and earlier._shared.name == later._shared.name:
+                raise ValueError(
+                    f"'{first}' and '{second}' would keep their weights in the same dense table, "
+                    f"'{later._shared.name}'. Give each model, or SharedOptimizer, its own name."
+                )
+            if earlier.source == later.source and counted & set(earlier.phase._updated()):
+                raise ValueError(
+                    f"The phase '{second}' sees CVM columns to which '{first}' has just added the "
+                    "same examples' clicks, so it would learn to read its labels. Put it first, or "
+                    f"set update_tables of '{first}' to false."
+                )

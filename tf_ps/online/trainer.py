@@ -1,0 +1,436 @@
+"""The loop over days and passes."""
+
+import json
+import logging
+import math
+import os
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from datetime import datetime, timezone
+from typing import Any
+
+from tf_ps.cluster.job import Job, current_job
+from tf_ps.layers.data_norm import DataNorm
+from tf_ps.online import checkpoints
+from tf_ps.online.artefact import Artefact
+from tf_ps.online.donefiles import Donefiles, Entry
+from tf_ps.online.feed import Feed, Loaded
+from tf_ps.online.hooks import Hooks
+from tf_ps.online.lock import locked
+from tf_ps.online.phase import Phase
+from tf_ps.online.publishing import Publisher, delete_oldest
+from tf_ps.online.publishing_settings import Publishing
+from tf_ps.online.report import Report
+from tf_ps.online.running_phase import SCORING_BATCH, RunningPhase, check_together
+from tf_ps.online.schedule import DEFAULT_SOURCE, Late, Pass, Schedule
+from tf_ps.online.sources import Source
+from tf_ps.online.stopping import on_sigterm
+from tf_ps.online.store import Store
+from tf_ps.ops import private_api
+from tf_ps.settings.checks import integer, number
+from tf_ps.storage.files import StorageOptions
+from tf_ps.table.table import Table
+
+logger = logging.getLogger("tf_ps")
+
+Path = str | os.PathLike[str]
+
+
+class Trainer:
+    """Trains on logs as they land, publishes for serving, and resumes from its last checkpoint.
+
+    In a job of several workers each makes one and calls `run`. docs/online.md has the rules.
+
+    Args:
+        output: A folder or URL, which one trainer at a time may write to.
+        phases: They train on each pass in this order.
+        data: One source, or several by the names that phases give.
+        checkpoint_every: In passes. There is also one at the end of each day, and on a stop.
+        keep_checkpoints: None keeps all.
+        statistics_decay: By which each DataNorm with a `slot_dim` is shifted after a shrink. By
+            default the decay of its phase's tables.
+        start_from: A checkpoint or base of another job, for when `output` has no checkpoint.
+        start_tables: Which tables to load from there. By default all that it has.
+        tables: Others than the phases', to shrink and checkpoint too.
+        seed: With the day and the pass, it decides the order of the examples.
+    """
+
+    def __init__(
+        self,
+        output: Path,
+        phases: Sequence[Phase],
+        data: Source | Mapping[str, Source],
+        schedule: Schedule,
+        *,
+        publishing: Publishing | None = None,
+        checkpoint_every: int | None = 6,
+        keep_checkpoints: int | None = 3,
+        late: Late | None = None,
+        statistics_decay: float | None = None,
+        start_from: Path | None = None,
+        start_tables: Sequence[str] | None = None,
+        tables: Sequence[Table] = (),
+        seed: int = 0,
+        hooks: Sequence[Hooks] = (),
+        storage_options: StorageOptions = None,
+    ) -> None:
+        self.phases, self.schedule, self.hooks = list(phases), schedule, list(hooks)
+        if not self.phases:
+            raise ValueError("`phases` is empty. Give at least one.")
+        given = {DEFAULT_SOURCE: data} if isinstance(data, Source) else dict(data)
+        self._source_names = [_source_of(phase, given) for phase in self.phases]
+        self._sources = {name: given[name] for name in self._source_names}
+        for source in self._sources.values():
+            schedule._check_template(source.template)
+        for name, value in (
+            ("checkpoint_every", checkpoint_every),
+            ("keep_checkpoints", keep_checkpoints),
+        ):
+            if value is not None:
+                integer(name, value, 1, 2**31)
+        if statistics_decay is not None:
+            number("statistics_decay", statistics_decay, 0, 1, open_="(")
+        self._output, self._publishing = Store(output, storage_options), publishing or Publishing()
+        self._checkpoint_every, self._keep = checkpoint_every, keep_checkpoints
+        self._late, self._statistics_decay = late or Late(), statistics_decay
+        self._start_from, self._start_tables = start_from, start_tables
+        self._other_tables, self._seed = list(tables), integer("seed", seed, 0, 2**64 - 1)
+        self._stopping = threading.Event()
+
+    def stop(self) -> None:
+        """What SIGTERM does, from any thread: `run` finishes the pass, checkpoints and returns."""
+        self._stopping.set()
+
+    def run(self) -> Pass:
+        """Returns the point that is checkpointed, when the schedule ends or the job is stopped."""
+        with owning(self._output, current_job()) as done:
+            return self._run(done)
+
+    def _run(self, done: Donefiles) -> Pass:
+        self._job, self._done = current_job(), done
+        self._feed = Feed(
+            self._sources, self.schedule, self._late, self._seed, self._job, self._stopping
+        )
+        for hooks in self.hooks:
+            hooks.trainer = self
+        try:
+            with on_sigterm(self._stopping):
+                self._set_up()
+                self._start()
+                self._loop()
+                self._checkpoint()
+                self._call("on_end", self._at)
+        finally:
+            self._stopping.set()  # ends the feed's wait
+            self._stopping = threading.Event()
+        return self._at
+
+    def _set_up(self) -> None:
+        self._running = [
+            RunningPhase(
+                phase,
+                name,
+                self._sources[name].layout,
+                self._feed.batches(name, phase.batch_size),
+                self._feed.batches(name, max(phase.batch_size, SCORING_BATCH)),
+                self._job,
+            )
+            for phase, name in zip(self.phases, self._source_names, strict=True)
+        ]
+        check_together(self._running)
+        self._tables: dict[str, Table] = {}
+        for table in (*(t for phase in self.phases for t in phase.tables), *self._other_tables):
+            if self._tables.setdefault(table.name, table) is not table:
+                raise ValueError(f"Two tables are named '{table.name}'. Share one Table object.")
+        self._tables = dict(sorted(self._tables.items()))
+        if unknown := {*self._publishing.rows, *(self._start_tables or ())} - set(self._tables):
+            raise ValueError(f"The job has no table '{min(unknown)}', but {list(self._tables)}.")
+        self._shifts = _shifts(self.phases, self._statistics_decay)
+        self._optimizers = {p.name: checkpoints.describe_optimizer(p) for p in self.phases}
+
+    def _start(self) -> None:
+        entries = self._done.entries("checkpoint")
+        self._at = Pass(self.schedule.start, 0)
+        self._saved_at: Pass | None = None
+        self._passes, self._trained_today = 0, False
+        saved = None
+        if entries:
+            saved = Artefact(self._output.within(entries[-1].folder))
+            self._resume_at(entries[-1].at, saved)
+        elif self._start_from is not None:
+            saved = Artefact(Store(self._start_from, self._output.options))
+        with self._timed(f"Loaded {saved.path}" if saved else "Started cold"):
+            self._restore(saved, is_own=bool(entries))
+        if self._job.is_chief:
+            self._report = Report(self._output, self._at)
+            self._publisher = Publisher(
+                self._output, self._done, self._publishing, self.schedule, self.phases
+            )
+        self._call("on_start", self._at)
+        self._publish(Publisher.at_start)
+        # Also when cold: servers outlive a killed trainer, and must have something to go back to.
+        self._checkpoint()
+
+    def _resume_at(self, at: Pass, saved: Artefact) -> None:
+        in_a_day = at.number or any(entry.at > at for entry in self._done.releases())
+        if (
+            saved.fields["numbering"] != self.schedule._numbering()
+            and in_a_day
+            and at.day >= self.schedule.start
+        ):
+            minutes, *hours = saved.fields["numbering"]
+            raise ValueError(
+                f"The job stopped within {at.day_name}, with passes of {minutes} minutes in the "
+                f"hours {hours}. Other passes would skip or repeat data: finish that day as it "
+                "was, with it as `end`, and change them then."
+            )
+        self._passes, self._trained_today = saved.fields["passes"], saved.fields["trained_today"]
+        if at < self._at:
+            logger.warning("The last checkpoint is of %s. Going on from `start`, %s.", at, self._at)
+        else:
+            self._at = self._saved_at = at
+
+    def _restore(self, saved: Artefact | None, is_own: bool) -> None:
+        is_chief = self._job.is_chief
+        same = [bool(saved and checkpoints.restore_network(saved, phase)) for phase in self.phases]
+        for running in self._running:
+            running.drop_shared_weights()
+        if saved and is_chief:
+            self._restore_tables(saved, is_own)
+        self._meet()
+        for running, is_same in zip(self._running, same, strict=True):
+            running.build_optimizer()
+            self._meet()
+            if saved and is_same:
+                setup = self._optimizers[running.phase.name]
+                checkpoints.restore_optimizer(saved, running.phase, setup, is_chief)
+            running.share_the_chiefs_weights()
+        for table in self._tables.values():
+            len(table)  # learns of the chief's load
+
+    def _restore_tables(self, saved: Artefact, is_own: bool) -> None:
+        wanted = None if is_own else self._start_tables
+        if absent := set(wanted or ()) - set(saved.tables):
+            raise ValueError(
+                f"{saved.path} has no table '{min(absent)}', but {list(saved.tables)}."
+            )
+        for name, table in self._tables.items():
+            if name in (saved.tables if wanted is None else wanted):
+                checkpoints.restore_table(saved, table, exactly=is_own)
+            else:
+                logger.warning("Table '%s' is not loaded, and keeps its %d rows.", name, len(table))
+
+    def _loop(self) -> None:
+        passes = self.schedule.after(self._at)
+        if at := next(passes, None):
+            self._feed.prepare(at)
+        while at and not self._all_stop():
+            start = time.monotonic()
+            if (data := self._feed.take()) is None:
+                break
+            if following := next(passes, None):
+                self._feed.prepare(following)
+            self._pass(at, data, {"wait": time.monotonic() - start, "load": data.seconds})
+            if at.number == self.schedule.passes_per_day:
+                self._end_day()
+            elif self._checkpoint_every and at.number % self._checkpoint_every == 0:
+                self._checkpoint()
+            at = following
+        self._stopping.set()
+        self._feed.give_up()
+
+    def _all_stop(self) -> bool:
+        return bool(self._job.sum("online stop", self._stopping.is_set(), timeout=math.inf))
+
+    def _pass(self, at: Pass, data: Loaded, seconds: dict[str, float]) -> None:
+        self._call("on_pass_begin", at, data.datasets)
+        sizes = [len(data.datasets.get(each.source, ())) for each in self._running]
+        examples = self._job.sum("online examples", sizes, timeout=math.inf).tolist()
+        phases: dict[str, Any] = {
+            phase.name: {"examples": count, "before": {}, "training": {}}
+            for phase, count in zip(self.phases, examples, strict=True)
+        }
+        busy = [each for each, count in zip(self._running, examples, strict=True) if count]
+        with _adding_time(seconds, "score"):
+            for running in busy:
+                before = phases[running.phase.name]["before"] = running.score()
+                self._call("on_scored", at, running.phase, before)
+        for running in busy:
+            self._call("on_phase_begin", at, running.phase)
+            with _adding_time(seconds, "train"):
+                training = phases[running.phase.name]["training"] = running.train()
+            self._say("%s, %s: %s", at, running.phase.name, _figures(training))
+            self._call("on_phase_end", at, running.phase, training)
+        data.release()
+        self._at, self._passes = at, self._passes + 1
+        self._trained_today |= bool(busy)
+        with _adding_time(seconds, "publish"):
+            self._publish(Publisher.after_pass)
+        record = self._record(at, phases, data.missing, seconds)
+        self._call("on_pass_end", at, record)
+        if self._job.is_chief:
+            self._report.add(record, self._passes)
+        names = ("examples", "auc", "log_loss", "copc", "rows", "examples_per_s")
+        self._say("%s: %s", at, _figures({name: record.get(name) for name in names}))
+
+    def _record(
+        self, at: Pass, phases: dict[str, Any], missing: list[str], seconds: dict[str, float]
+    ) -> dict[str, Any]:
+        served = phases[next((p for p in self.phases if p.publish), self.phases[0]).name]
+        infos = {name: table._placed.describe() for name, table in self._tables.items()}
+        rows = {name: sum(info.rows for info in each) for name, each in infos.items()}
+        speed = served["examples"] / seconds["train"] if "train" in seconds else None
+        return {
+            "day": at.day_name,
+            "pass": at.number,
+            "examples": served["examples"],
+            "auc": None,
+            **served["before"],
+            "rows": sum(rows.values()),
+            "allocated_bytes": sum(
+                info.allocated_bytes for each in infos.values() for info in each
+            ),
+            "examples_per_s": speed and round(speed),
+            "missing": missing,
+            "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+            "seconds": {stage: round(value, 3) for stage, value in seconds.items()},
+            "tables": rows,
+            "phases": phases,
+        }
+
+    def _end_day(self) -> None:
+        day = self._at
+        # A day without data says nothing about which keys have gone out of use.
+        if self._trained_today:
+            for table in self._tables.values() if self._job.is_chief else ():
+                if not table.read_only:
+                    start, evicted = time.monotonic(), table.shrink()
+                    took = time.monotonic() - start
+                    self._say("Shrank '%s' by %d rows in %.2f s.", table.name, evicted, took)
+            for layer, decay in self._shifts:
+                layer.shift(decay)
+        self._meet()
+        self._at, self._trained_today = day.next_day(), False
+        self._call("on_day_end", day.day)
+        self._publish(Publisher.after_day)
+        self._checkpoint()
+
+    def _publish(self, stage: Callable[[Publisher, Pass], Entry | None]) -> None:
+        self._meet()  # a hook may have pushed
+        start = time.monotonic()
+        if self._job.is_chief and (entry := stage(self._publisher, self._at)):
+            path = self._output.path(entry.folder)
+            self._say("Published %s in %.2f s.", path, time.monotonic() - start)
+            self._call("on_published", self._at, entry.kind, path)
+        self._meet()
+
+    def _checkpoint(self) -> None:
+        if self._saved_at == self._at:
+            return
+        entry, self._saved_at = Entry(self._at, "checkpoint"), self._at
+        self._meet()
+        if self._job.is_chief:
+            with self._timed(f"Saved {self._output.path(entry.folder)}"):
+                checkpoints.save(self._output, entry, self._tables, self.phases, **self._state())
+                self._done.record(entry)
+            if self._keep:
+                delete_oldest(self._output, self._done.entries("checkpoint")[: -self._keep])
+            self._publisher.prune(self._at)
+            self._call("on_checkpoint", self._at, self._output.path(entry.folder))
+        self._meet()
+
+    def _state(self) -> dict[str, Any]:
+        return {
+            "passes": self._passes,
+            "trained_today": self._trained_today,
+            "numbering": self.schedule._numbering(),
+            "optimizers": self._optimizers,
+            "sources": {
+                name: {
+                    "layout": json.loads(each.layout.to_json()),
+                    "detected_with": each._detected_with,
+                }
+                for name, each in self._sources.items()
+            },
+        }
+
+    def _meet(self) -> None:
+        self._job.barrier("online", timeout=math.inf)
+
+    def _call(self, stage: str, *arguments: Any) -> None:
+        for hooks in self.hooks:
+            getattr(hooks, stage)(*arguments)
+
+    def _say(self, *message: Any) -> None:
+        if self._job.is_chief:
+            logger.info(*message)
+
+    @contextmanager
+    def _timed(self, what: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self._say("%s in %.2f s.", what, time.monotonic() - start)
+
+
+@contextmanager
+def owning(output: Store, job: Job) -> Iterator[Donefiles]:
+    """Returns on every worker once the chief holds the output's lock."""
+    if job.role != "worker" or job.heter_workers:
+        raise ValueError(
+            "An online job has workers and servers only, and no heterogeneous workers."
+        )
+    if job.rejoined:
+        raise ValueError(
+            "A worker cannot rejoin an online job in the middle of a pass. Start all of them "
+            "again, and they resume from the last checkpoint."
+        )
+    with ExitStack() as stack:
+        job.restart_together()
+        done = (
+            Donefiles(output, stack.enter_context(locked(output)))
+            if job.is_chief
+            else Donefiles(output)
+        )
+        job.barrier("online lock", timeout=math.inf)
+        yield done
+
+
+def _source_of(phase: Phase, sources: Mapping[str, Source]) -> str:
+    if phase.data is None and len(sources) == 1:
+        return next(iter(sources))
+    if phase.data is None or phase.data not in sources:
+        raise ValueError(f"The `data` of the phase '{phase.name}' must be one of {list(sources)}.")
+    return phase.data
+
+
+def _shifts(phases: Sequence[Phase], stated: float | None) -> list[tuple[DataNorm, float]]:
+    """Each layer once, however many phases share it."""
+    shifts = {}
+    for phase in phases:
+        decays = {table.retention.decay for table in phase.tables} if stated is None else {stated}
+        for layer in private_api.all_layers(phase.model):
+            if not (isinstance(layer, DataNorm) and layer.slot_dim and decays):
+                continue
+            if len(decays) > 1 or not min(decays):
+                raise ValueError(
+                    f"The tables of '{phase.name}' decay by {sorted(decays)}. Say by how much to "
+                    f"shift '{layer.name}' each day, as `statistics_decay`."
+                )
+            shifts[id(layer)] = layer, min(decays)
+    return list(shifts.values())
+
+
+@contextmanager
+def _adding_time(seconds: dict[str, float], stage: str) -> Iterator[None]:
+    start = time.monotonic()
+    yield
+    seconds[stage] = seconds.get(stage, 0) + time.monotonic() - start
+
+
+def _figures(values: Mapping[str, Any]) -> str:
+    shown = {name: value for name, value in values.items() if isinstance(value, int | float)}
+    return ", ".join(
+        f"{name} {v:,}" if isinstance(v, int) else f"{name} {v:.4f}" for name, v in shown.items()
+    )
