@@ -68,14 +68,11 @@ def report_of(model, data):
 
 def show(slowed, report, **more):
     stages = {name: round(stage["ms"], 1) for name, stage in report["stages"].items()}
-    slowest = max(ms for name, ms in stages.items() if name != "waiting")
-    facts = {
-        "slowed": slowed,
-        "named": report["bottleneck"],
-        "step_ms": round(report["step_ms"], 1),
-    }
-    ratio = round(report["step_ms"] / slowest, 3)
-    print(json.dumps({**facts, "over_slowest": ratio, **more, "ms": stages}), flush=True)
+    step, busiest = report["step_ms"], max(report["threads_ms"].values())
+    facts = {"slowed": slowed, "named": report["bottleneck"], "step_ms": round(step, 1)}
+    facts["over_that_stage"] = round(step / report["stages"][slowed]["ms"], 2)
+    facts["over_busiest_thread"] = round(step / busiest, 2)
+    print(json.dumps({**facts, **more, "ms": stages}), flush=True)
 
 
 def waiting_model(name, seconds, pipeline, dim=16):
@@ -94,7 +91,7 @@ def overlap(depth):
             )
         show(slowed, piped, plain_ms=round(plain["step_ms"], 1), plain_named=plain["bottleneck"])
     # These two can only be given more work: many keys with narrow rows, or few with wide ones.
-    for slowed, dim, bag, keys in (("dedup", 1, 100, 300_000), ("fill", 128, 64, 1000)):
+    for slowed, dim, bag, keys in (("dedup", 1, 100, 150_000), ("fill", 128, 64, 1000)):
         model = waiting_model(slowed, USUAL, tf_ps.Pipeline(depth), dim)
         show(slowed, report_of(model, batches(0, (BATCH // 2, SLOTS, bag), keys)))
 

@@ -1,6 +1,7 @@
 """What the stage report counts, and whom it blames. benchmarks/bench_pipeline.py times it."""
 
 import time
+from collections import defaultdict
 
 import keras
 import numpy as np
@@ -12,6 +13,7 @@ from benchmarks.delayed_server import delayed_server
 from tests.training.split_models import Calls, Uncut, assert_same, clicks, outcome, wide_deep
 from tf_ps import Pipeline
 from tf_ps.callbacks import StageReport, StopOnNaN
+from tf_ps.training.stage_times import summarise
 
 STAGES = ["read", "dedup", "pull", "fill", "copy to device", "tower", "copy back", "push"]
 LONG = 0.15  # far above any stage of these models, on a loaded machine too
@@ -88,6 +90,17 @@ def test_the_slow_stage_is_named(stage, pipeline):
         fit(model, batches(10).map(lambda x, y: (x, Calls(wait("read")).call(y))), report)
     assert report.reports[0]["bottleneck"] == stage
     assert report.reports[0]["verdict"].startswith(f"Bottleneck: {stage},")
+
+
+def test_stages_that_share_a_thread_outweigh_a_longer_one_that_has_its_own():
+    native = {"dedup": 7e6, "pull": 6e6, "fill": 3e6, "fill_gradient": 5e6, "batches": 1}
+    lanes = {"front": 0.017, "tower": 0.009, "back": 0.006}
+    sums = defaultdict(float, {**native, "seconds": 0.017, "lane.steps": 1, "lane.waiting": 0.008})
+    for name, seconds in lanes.items():
+        sums |= {f"lane.{name}": seconds, f"lane.{name}.calls": 1}
+    report = summarise(sums, "cut", "CPU")
+    assert report["bottleneck"] == "dedup"
+    assert report["threads_ms"] == pytest.approx({"read": 0, "front": 17, "back": 6, "caller": 9})
 
 
 def test_the_report_changes_no_bit():

@@ -59,6 +59,8 @@ def summarise(sums: Mapping[str, float], mode: str, device: str) -> dict[str, An
     there, here = (crossing * each for each in _seconds_for_a_byte(short_name(device)))
     copies: Stages = {"copy to device": (there, DERIVED), "copy back": (here, DERIVED)}
     more: Stages = {}
+    in_front: dict[str, float] = {}
+    in_back: dict[str, float] = {}
     if mode == "graph":
         read, tower = front("read"), (front("step") - of_tables - there - here, DERIVED)
         loop = step - front("step") - read
@@ -71,10 +73,16 @@ def summarise(sums: Mapping[str, float], mode: str, device: str) -> dict[str, An
             loop -= lane("step")
         else:
             tower = lane("tower") - there - here, DERIVED if there else MEASURED
-            other = lane("front") + lane("back") - of_tables
+            in_front = {"dedup": dedup, "pull": pull, "fill": front("fill")}
+            in_front["push"] = front("wait_for_push")
+            in_back = {"fill": back("fill_gradient"), "push": back("push")}
             if not lane("back"):  # the tower's function also runs the backward pass of `embed`
-                within = back("fill_gradient") + back("push")
-                tower, other = (tower[0] - within, DERIVED), other + within
+                tower, in_back = (tower[0] - sum(in_back.values()), DERIVED), {}
+            other = 0.0
+            for name, within in (("front", in_front), ("back", in_back)):
+                if within:
+                    within["other CPU ops"] = max(lane(name) - sum(within.values()), 0)
+                    other += within["other CPU ops"]
             more["other CPU ops"] = other, DERIVED
             loop -= lane("tower") * (mode == "cut")
         if mode == "remote":
@@ -98,6 +106,7 @@ def summarise(sums: Mapping[str, float], mode: str, device: str) -> dict[str, An
         "waiting": (step - max(tower[0], 0), DERIVED),
     }
     times = {name: max(seconds, 0) for name, (seconds, _) in stages.items()}
+    threads = _by_thread(times, in_front, in_back, mode)
     return {
         "steps": int(steps),
         "step_ms": 1000 * step,
@@ -110,24 +119,43 @@ def summarise(sums: Mapping[str, float], mode: str, device: str) -> dict[str, An
             name: {"ms": 1000 * times[name], "share": times[name] / step, "source": source}
             for name, (_, source) in stages.items()
         },
-        **_verdict(times, step, mode),
+        "threads_ms": {name: 1000 * sum(parts.values()) for name, parts in threads.items()},
+        **_verdict(threads, times, step, mode),
     }
 
 
-def _verdict(times: Mapping[str, float], step: float, mode: str) -> dict[str, str]:
-    slowest = max((name for name in times if name != "waiting"), key=times.__getitem__)
+def _verdict(
+    threads: Mapping[str, Mapping[str, float]], times: Mapping[str, float], step: float, mode: str
+) -> dict[str, str]:
+    """Stages that share a thread add up, so it is the longest stage of the busiest thread."""
+    busiest = max(threads.values(), key=lambda stages: sum(stages.values()))
+    slowest = max(busiest, key=busiest.__getitem__)
     if mode == "graph" and times["read"] > _SHARE_OF_A_SLOW_READER * step:
         slowest = "read"
     advice = _ADVICE[slowest]
     if mode == "graph" and slowest in ("pull", "push"):
         advice += " A tf_ps.Pipeline would hide it behind the tower."
-    elif mode != "graph" and step > _WELL_OVERLAPPED * times[slowest]:
+    elif mode != "graph" and step > _WELL_OVERLAPPED * sum(busiest.values()):
         advice += " The stages overlap little: they lack cores, or the pipeline lacks depth."
-    share = times[slowest] / step
-    return {
-        "bottleneck": slowest,
-        "verdict": f"Bottleneck: {slowest}, {share:.0%} of a step. {advice}",
-    }
+    verdict = f"Bottleneck: {slowest}, {times[slowest] / step:.0%} of a step. {advice}"
+    return {"bottleneck": slowest, "verdict": verdict}
+
+
+def _by_thread(
+    times: Mapping[str, float], front: dict[str, float], back: dict[str, float], mode: str
+) -> dict[str, dict[str, float]]:
+    rest = {name: seconds for name, seconds in times.items() if name != "waiting"}
+    if mode == "graph":
+        return {"caller": rest}
+    apart = ["read", "after", "prefetch"]
+    apart += ["copy to device", "tower", "copy back"] * (mode == "remote")
+    threads = {name: {name: rest.pop(name)} for name in apart if name in rest}
+    for thread, stages in (("front", front), ("back", back)):
+        if stages:
+            threads[thread] = stages
+        for name, seconds in stages.items():
+            rest[name] = max(rest[name] - seconds, 0)
+    return {**threads, "caller": rest}
 
 
 @functools.cache
