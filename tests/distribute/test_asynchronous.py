@@ -91,6 +91,19 @@ def test_a_model_that_makes_its_weights_in_its_first_step_shares_them(on_servers
         assert kernel.any() and np.array_equal(model.optimizer.tables[0].read()[-2], kernel)
 
 
+def test_a_model_trained_alone_keeps_its_tower_when_a_job_loads_it(on_servers, tmp_path):
+    alone = small_model("adam")
+    alone.fit(IDS, LABELS, epochs=2, **QUIET)
+    alone.save(tmp_path / "model.keras")
+    servers = on_servers(1).addresses
+    with tf_ps.distribute.join("chief", workers=2, servers=servers, name="warm start"):
+        with pytest.warns(UserWarning, match="Skipping variable loading for optimizer"):
+            model = keras.models.load_model(tmp_path / "model.keras")
+        model.optimizer.learning_rate = 0.0
+        model.fit(IDS, LABELS, **QUIET)
+        assert np.array_equal(model.optimizer.tables[0].read()[1], kernel(alone))
+
+
 def test_what_the_servers_cannot_do_is_refused():
     with pytest.raises(ValueError, match="cannot run the optimiser 'RMSprop'"):
         SharedOptimizer(keras.optimizers.RMSprop())

@@ -74,6 +74,18 @@ def train_mirrored_in_every_way():
     sparse = tf.data.Dataset.from_tensor_slices((tf.sparse.from_dense(ids), y)).batch(7)
     same(lambda m: losses(m, sparse), sparse=True)
 
+    with strategy.scope():
+        model = build("adam")
+    best = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
+    model.fit(batches, epochs=2, callbacks=[best], **QUIET)
+    model.save("model.keras")
+    tf_ps.export(model, "exported")
+    with strategy.scope():
+        loaded = keras.models.load_model("model.keras")
+    served = tf.saved_model.load("exported").serve(ids)
+    np.testing.assert_allclose(served, loaded.predict(ids, verbose=0), atol=1e-6)
+    assert losses(loaded, batches) == losses(model, batches)
+
     with strategy.scope():  # an overflow on the second replica only
         model = build(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1)))
     before = model.layers[-1].kernel.numpy()
@@ -83,8 +95,8 @@ def train_mirrored_in_every_way():
 
 
 @pytest.mark.slow
-def test_mirrored_takes_whatever_keras_takes():
-    jobs.run(jobs.command_for(train_mirrored_in_every_way))
+def test_mirrored_takes_whatever_keras_takes(tmp_path):
+    jobs.run(jobs.command_for(train_mirrored_in_every_way), cwd=tmp_path)
 
 
 def synchronous_model():

@@ -15,6 +15,7 @@ from tf_ps.ops import frozen
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve
 from tf_ps.training import signatures
+from tf_ps.training.chief import gets_ready_to_save
 
 
 def export(
@@ -38,6 +39,8 @@ def export(
         tower_only: For a SplitModel whose tables are too large to copy: exports the tower, with the
             outputs of `embed` as its inputs.
     """
+    if isinstance(model, keras.Model) and not gets_ready_to_save(model, path):
+        return
     inputs = _inputs_of(model) if input_signature is None else input_signature
     if isinstance(inputs, list) and len(inputs) == 1:  # as Keras writes a signature
         (inputs,) = inputs

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import logging
 from collections.abc import Callable
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -21,10 +20,8 @@ from tf_ps.ops.ids import size_of_axis
 from tf_ps.ops.replicas import is_coordinated, workers_of
 from tf_ps.ops.training_pull import sums_its_loss
 from tf_ps.training.asynchronous import InStep, shared_if_needed
-from tf_ps.training.chief import is_chief, own_callbacks
+from tf_ps.training.chief import gets_ready_to_save, own_callbacks
 from tf_ps.training.under_strategy import StrategyLoops
-
-logger = logging.getLogger("tf_ps")
 
 _STRATEGIES = (
     tf.distribute.MirroredStrategy,
@@ -66,7 +63,8 @@ class ManyWorkers(keras.Model):
         if not owner.__module__.startswith("tf_ps."):
             return super().compile_from_config(config)
         self.compile(**keras.saving.deserialize_keras_object(config))
-        if self.optimizer is not None and self.built:
+        # One that was shared just now would take the weights from before they are loaded.
+        if self.optimizer is not None and self.built and not self._times_shared:
             with self.distribute_strategy.scope():
                 self.optimizer.build(self.trainable_variables)
 
@@ -179,19 +177,17 @@ class ManyWorkers(keras.Model):
 
     @functools.wraps(keras.Model.save)
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().save(filepath, *args, **kwargs) if self._saves(filepath) else None
+        return (
+            super().save(filepath, *args, **kwargs) if gets_ready_to_save(self, filepath) else None
+        )
 
     @functools.wraps(keras.Model.save_weights)
     def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
-        return super().save_weights(filepath, *args, **kwargs) if self._saves(filepath) else None
-
-    def _saves(self, filepath: Any) -> bool:
-        if not is_chief(self):
-            logger.info("Leaving it to the chief to save %s.", filepath)
-            return False
-        if (optimizer := shared_optimizer_of(self)) is not None and optimizer.built:
-            optimizer.pull()
-        return True
+        return (
+            super().save_weights(filepath, *args, **kwargs)
+            if gets_ready_to_save(self, filepath)
+            else None
+        )
 
 
 def _by_name(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SimpleNamespace:
