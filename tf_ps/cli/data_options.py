@@ -2,11 +2,12 @@
 
 import dataclasses
 import functools
-import json
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import click
+
+from tf_ps.cli.storage_option import STORAGE_FLAG
 
 if TYPE_CHECKING:
     import tensorflow as tf
@@ -23,19 +24,6 @@ def _names(_context: click.Context, _flag: click.Parameter, given: Sequence[str]
 
 def _delimiter(_context: click.Context, _flag: click.Parameter, given: str | None) -> str | None:
     return "\t" if given in ("tab", r"\t") else given
-
-
-def _storage(_context: click.Context, _flag: click.Parameter, given: Sequence[str]) -> Any:
-    options = {}
-    for each in given:
-        name, equals, value = each.partition("=")
-        if not equals:
-            raise click.BadParameter("write it as NAME=VALUE.")
-        # A key made of digits is still text.
-        is_text = "key" in name or "token" in name
-        literal = value.lower() in ("true", "false") or (value.isdecimal() and not is_text)
-        options[name] = json.loads(value.lower()) if literal else value
-    return options or None
 
 
 _LIST: dict[str, Any] = {"metavar": "COL,...", "multiple": True, "callback": _names}
@@ -76,12 +64,7 @@ _READING_FLAGS: dict[str, dict[str, Any]] = {
         "help": "A shell command that converts each file, from standard input to standard output.",
     },
     "--skip-bad-lines": {"is_flag": True, "help": "Count and report bad lines, and go on."},
-    "--storage-option": {
-        "metavar": "NAME=VALUE",
-        "multiple": True,
-        "callback": _storage,
-        "help": "An argument for pyarrow's S3, GCS or HDFS file system.",
-    },
+    "--storage-option": STORAGE_FLAG,
 }
 _SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
     "--negative-rate": {

@@ -13,6 +13,7 @@ from tf_ps.cluster import identity
 from tf_ps.cluster.carrier import Carrier
 from tf_ps.cluster.connection import Connection, PlacedTable, in_parallel, new_id
 from tf_ps.cluster.credentials import Credentials
+from tf_ps.cluster.job import current_job
 from tf_ps.cluster.peer import Peer
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
@@ -75,7 +76,9 @@ class RemoteConnection(Connection):
         table.transport.note_epoch(max(info.epoch for info in infos))
         table.transport.steps = max(table.transport.steps, *(info.step for info in infos))
         if rows := sum(info.rows for info in infos):
-            logger.warning("Attached to table '%s', which has %d rows on the servers.", name, rows)
+            job = current_job()  # the others expect what the chief has put there
+            log = logger.warning if job.is_chief or job.rejoined else logger.info
+            log("Attached to table '%s', which has %d rows on the servers.", name, rows)
         return table
 
     def tables(self) -> list[PlacedTable]:
