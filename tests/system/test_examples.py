@@ -51,6 +51,7 @@ def test_docstring_examples_hold(module):
         "docs/online.md",
         "docs/distributed.md",
         pytest.param("docs/heterogeneous.md", marks=pytest.mark.slow),
+        "docs/durability.md",
     ],
 )
 def test_a_pages_snippets_run_in_order(page, tmp_path):
