@@ -25,6 +25,11 @@ Settings Staged() {
   return settings;
 }
 
+// On the heap: ThreadSanitizer takes a mutex on the stack for one that an earlier test had there.
+std::unique_ptr<Table> NewTable(const Settings& settings = Staged()) {
+  return std::make_unique<Table>("t", settings);
+}
+
 OwnedUpdate RandomUpdate(uint64_t seed, size_t count = 500) {
   std::mt19937_64 random(seed);
   OwnedUpdate update;
@@ -53,7 +58,8 @@ std::string Contents(const Table& table) {
 TEST_CASE("images taken amid pushes, shrinks, evictions, pulls and saves replay to the same rows") {
   Settings settings = Staged();
   settings.retention.max_bytes = 100'000;
-  Table table("t", settings), copy("t", settings);
+  const auto first = NewTable(settings), second = NewTable(settings);
+  Table &table = *first, &copy = *second;
   auto change = [](Table& changed, uint64_t position) {
     position % 10 ? changed.Push(RandomUpdate(position).view()) : void(DecayAndEvict(changed));
   };
@@ -105,7 +111,8 @@ TEST_CASE("images taken amid pushes, shrinks, evictions, pulls and saves replay 
 }
 
 TEST_CASE("an image that is cut short or has a wrong count is refused and changes nothing") {
-  Table table("t", Staged()), copy("t", Staged());
+  const auto first = NewTable(), second = NewTable();
+  Table &table = *first, &copy = *second;
   for (uint64_t seed = 0; seed < 4; ++seed) table.Push(RandomUpdate(seed).view());
   const std::string image = ImageOf(table, 0);
   for (size_t size = 0; size < image.size(); ++size) {
@@ -123,11 +130,12 @@ TEST_CASE("an image that is cut short or has a wrong count is refused and change
 
 TEST_CASE("the memory limit counts every table, and rows that go make room") {
   const uint64_t before = Rows::footprint_of_all();
-  Table table("t", Staged());
+  const auto owner = NewTable();
+  Table& table = *owner;
   SetMemoryLimit(before + 30'000);
   {
-    Table other("other", Staged());
-    other.Push(RandomUpdate(1).view());
+    const auto other = NewTable();
+    other->Push(RandomUpdate(1).view());
     CHECK_THROWS_AS(table.Push(RandomUpdate(1).view()), Error);
     CHECK(Measure(table, false).rows == 0);
   }
@@ -138,7 +146,8 @@ TEST_CASE("the memory limit counts every table, and rows that go make room") {
 }
 
 TEST_CASE("100,000 mangled requests are read within their bounds, and a refusal changes no row") {
-  Table table("t", Staged());
+  const auto owner = NewTable();
+  Table& table = *owner;
   const OwnedUpdate update = RandomUpdate(1, 4);
   const Piece all{0, update.keys.size(), {}};
   std::string valid(WritePushRequest({}, update.view(), kDim, all, nullptr), 0);

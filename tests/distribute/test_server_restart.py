@@ -4,6 +4,8 @@ import json
 import os
 import signal
 import sys
+from contextlib import nullcontext, suppress
+from pathlib import Path
 
 import pytest
 
@@ -99,18 +101,15 @@ def test_rows_outlast_a_job_that_names_a_data_dir_and_each_job_has_its_own_token
     assert first[-1] != second[-1]
 
 
+def spoil_and_kill():
+    tf_ps.distribute.join()
+    Path("rows/server-0/format.json").write_text("")
+    kill_server(0)
+    signal.pause()
+
+
 def test_a_server_that_cannot_come_back_ends_the_job_with_the_cause(tmp_path):
-    code = f"""
-        import os, pathlib, time, tf_ps
-        tf_ps.distribute.join()
-        pathlib.Path("rows/server-0/format.json").write_text("")
-        launcher = os.getppid()
-        for pid in open(f"/proc/{{launcher}}/task/{{launcher}}/children").read().split():
-            if "--data-dir" in open(f"/proc/{{pid}}/cmdline").read():
-                os.kill(int(pid), {signal.SIGKILL.value})
-        time.sleep(300)
-    """
-    done = launch(tmp_path, code, "--data-dir=rows", "--grace=0", check=False)
+    done = launch(tmp_path, spoil_and_kill, "--data-dir=rows", "--grace=0", check=False)
     assert done.returncode == 1
     assert "format.json is damaged" in done.stderr
     assert "Stopping the job" in done.stderr
@@ -119,3 +118,54 @@ def test_a_server_that_cannot_come_back_ends_the_job_with_the_cause(tmp_path):
 def test_servers_cannot_be_given_one_directory_to_share():
     with pytest.raises(ValueError, match="cannot share a directory"):
         tf_ps.distribute.launch([sys.executable], server_options=["--data-dir", "rows"])
+
+
+def kill_server(number):
+    """One of those of this process's launcher."""
+    launcher = os.getppid()
+    for pid in Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split():
+        with suppress(FileNotFoundError):
+            if Path(f"/proc/{pid}/cmdline").read_text().endswith(f"/server-{number}\0"):
+                return os.kill(int(pid), signal.SIGKILL)
+    raise AssertionError(f"Server {number} is not running.")
+
+
+def train_through_kills(job, scope):
+    import keras
+
+    from tests.distribute import models
+
+    def kill(batch, logs):
+        if job.is_chief and batch in (2, 6):
+            kill_server(batch // 4)
+
+    states = []
+    for prefix, callbacks in (
+        ("a", []),
+        ("b", [keras.callbacks.LambdaCallback(on_batch_end=kill)]),
+    ):
+        with scope():
+            model = models.build(prefix)
+        model.fit(models.batches(0, 320), shuffle=False, verbose=0, callbacks=callbacks)
+        job.barrier()
+        states.append(models.state(model))
+    return states, model.tables[0].stats()["show"] / models.ids_in(0, 320)
+
+
+def train_synchronously():
+    with tf_ps.distribute.join() as job:
+        strategy = tf_ps.distribute.synchronous_strategy()
+        (undisturbed, disturbed), passes = train_through_kills(job, strategy.scope)
+        assert (disturbed.tobytes(), passes) == (undisturbed.tobytes(), 1)
+
+
+def train_asynchronously():
+    with tf_ps.distribute.join() as job:
+        assert train_through_kills(job, nullcontext)[1] == job.workers
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("train", [train_synchronously, train_asynchronously])
+def test_two_workers_train_on_through_the_death_of_each_server(tmp_path, train):
+    done = launch(tmp_path, train, "--servers=2", "--workers=2", env={"TF_PS_TIMEOUT": "200"})
+    assert done.stderr.count("Restarting it.") == 2
