@@ -17,7 +17,7 @@ from tf_ps.server.journal.ledger import Ledger
 from tf_ps.settings.table_settings import TableSettings
 
 # Left to itself the kernel would flush gigabytes at the end, and the journal would queue behind.
-_SYNC_BYTES = 256 << 20
+_SYNC_BYTES = 16 << 20
 
 
 class Snapshot:
