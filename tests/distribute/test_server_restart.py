@@ -88,6 +88,7 @@ def test_on_ray_too_even_if_the_servers_actor_dies(tmp_path):
     check(done, tmp_path / "report")
 
 
+@pytest.mark.slow
 def test_rows_outlast_a_job_that_names_a_data_dir_and_each_job_has_its_own_token(tmp_path):
     code = """
         import os, tf_ps
@@ -108,6 +109,7 @@ def spoil_and_kill():
     signal.pause()
 
 
+@pytest.mark.slow
 def test_a_server_that_cannot_come_back_ends_the_job_with_the_cause(tmp_path):
     done = launch(tmp_path, spoil_and_kill, "--data-dir=rows", "--grace=0", check=False)
     assert done.returncode == 1

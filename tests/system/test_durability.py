@@ -17,10 +17,12 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 import tf_ps
-from tests.jobs import wait_until
+from tests.jobs import ROOT, wait_until
+from tests.server.history import recovered
 from tests.server.raw import ask, push_request, start
 from tests.servers import KEYS, ONES, Server, counting_table, cutting_proxy, newest
-from tests.support import everything, run_cli, train_randomly
+from tests.support import everything, run_cli, run_python, train_randomly
+from tf_ps.cluster.attendance import Attendance
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server import streaming
 
@@ -265,6 +267,37 @@ def test_health_is_not_serving_during_recovery_and_clients_wait_for_its_end(serv
     assert [event["rows"] for event in wait_until(lambda: server.events("recovered"))] == [100]
 
 
+def test_a_value_for_a_barrier_is_posted_again_for_a_worker_that_had_not_seen_it(server):
+    with tf_ps.connect(server.address) as cluster:
+        quick, slow = (Attendance(cluster._connection, "job", n, 2, True) for n in range(2))
+        quick.post({"barrier": b"here"})
+        server.restart()
+        wait_until(lambda: slow.look(["barrier"], 1).values.get("barrier") == b"here")
+        for member in (quick, slow):
+            member.leave(failed=False)
+
+
+def test_a_server_that_cannot_write_what_it_has_applied_exits_without_an_answer(data):
+    code = """
+        import os, sys
+        from tests.server.history import IDENTITY, recovered
+
+        def fail_half_way(file, parts):
+            os.write(file, parts[0])
+            raise OSError(5, "Input/output error")
+
+        service = recovered(sys.argv[1])
+        os.writev = fail_half_way
+        print(service.call("Claim", IDENTITY))
+    """
+    done = run_python(code, data, check=False, cwd=ROOT)
+    assert (done.returncode, done.stdout) == (74, "")
+    assert "Input/output error" in done.stderr
+    service = recovered(data)
+    assert service.hosted.identity.cluster_id == 0
+    service.journal.close()
+
+
 def test_a_local_cluster_with_a_data_dir_restarts_its_servers_and_outlives_its_script(data):
     with tf_ps.local_cluster(2, data_dir=data) as cluster:
         table = counting_table()
@@ -280,7 +313,7 @@ def test_a_local_cluster_with_a_data_dir_restarts_its_servers_and_outlives_its_s
 @pytest.mark.slow
 def test_ten_kills_during_fit_leave_the_same_bits_in_table_and_tower():
     command = [sys.executable, "-m", "tests.system.killed_fit", "10"]
-    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     result = json.loads(done.stdout)
     assert (result["same_table"], result["same_tower"]) == (True, True)

@@ -162,6 +162,7 @@ def test_ctrl_c_ends_a_wait_that_would_last_an_hour(call, fault):
             job.kill()
 
 
+@pytest.mark.slow
 def test_updates_outlast_a_ctrl_c_if_the_program_goes_on(tmp_path):
     code = """
         import signal, sys, numpy as np, tf_ps
