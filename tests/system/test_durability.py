@@ -23,6 +23,7 @@ from tests.server.raw import ask, push_request, start
 from tests.servers import KEYS, ONES, Server, counting_table, cutting_proxy, newest
 from tests.support import everything, run_cli, run_python, train_randomly
 from tf_ps.cluster.attendance import Attendance
+from tf_ps.cluster.peer import Peer
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server import streaming
 
@@ -38,33 +39,68 @@ def server(data, tmp_path):
         yield server
 
 
-def test_loads_copies_dense_tables_and_the_chain_of_deltas_outlive_their_sources(server, tmp_path):
-    def story(folder, crash, **where):
-        table = tf_ps.Table("t", 2, retention=tf_ps.Retention(min_score=0.5), **where)
-        other, serving = tf_ps.Table("other", 2, **where), tf_ps.Table("serving", 2, **where)
-        dense = tf_ps.DenseTable("dense", [(3, 2)], optimizer="adam", **where)
-        train_randomly(table)
-        table.save(folder / "checkpoint")
-        table.clear()
-        table.load(folder / "checkpoint")
-        shutil.rmtree(folder / "checkpoint")
-        table.copy_to(other)
-        table.save_base(folder / "base")
-        serving.apply(folder / "base")
-        dense.assign([np.ones((3, 2))])
-        dense.push([np.full((3, 2), 0.5)])
-        table.assign([7, 9000], np.ones((2, 2)))
-        assert table.shrink() > 0
-        dense.read()
-        crash()
-        train_randomly(table, seed=1)
-        table.save_delta(folder / "delta")
-        serving.apply(folder / "delta")
-        crash()
-        return [everything(each) for each in (table, other, serving, dense._blocks)]
+def story(folder, crash, **where):
+    table = tf_ps.Table("t", 2, retention=tf_ps.Retention(min_score=0.5), **where)
+    other, serving = tf_ps.Table("other", 2, **where), tf_ps.Table("serving", 2, **where)
+    dense = tf_ps.DenseTable("dense", [(3, 2)], optimizer="adam", **where)
+    train_randomly(table)
+    table.save(folder / "checkpoint")
+    table.clear()
+    table.load(folder / "checkpoint")
+    shutil.rmtree(folder / "checkpoint")
+    table.copy_to(other)
+    table.save_base(folder / "base")
+    serving.apply(folder / "base")
+    dense.assign([np.ones((3, 2))])
+    dense.push([np.full((3, 2), 0.5)])
+    table.assign([7, 9000], np.ones((2, 2)))
+    assert table.shrink() > 0
+    dense.read()
+    crash()
+    train_randomly(table, seed=1)
+    table.save_delta(folder / "delta")
+    serving.apply(folder / "delta")
+    crash()
+    return [everything(each) for each in (table, other, serving, dense._blocks)]
 
+
+def test_loads_copies_dense_tables_and_the_chain_of_deltas_outlive_their_sources(server, tmp_path):
     undisturbed = story(tmp_path / "a", lambda: None, cluster=tf_ps.embedded())
     assert story(tmp_path / "b", server.restart) == undisturbed
+
+
+@pytest.mark.slow
+def test_each_kind_of_call_survives_a_death_between_its_effect_and_its_answer(
+    server, tmp_path, monkeypatch
+):
+    attempt, deaths, turn = Peer._attempt, set(), threading.Lock()
+
+    def dying(peer, method, request, *arguments):
+        answer = attempt(peer, method, request, *arguments)
+        with turn:
+            if method in ("Identify", "DescribeTable") or method in deaths:
+                return answer
+            deaths.add(method)
+            server.kill()
+            try:
+                return attempt(peer, method, request, *arguments)  # for gRPC's own error
+            finally:
+                server.start()
+
+    undisturbed = story(tmp_path / "a", lambda: None, cluster=tf_ps.embedded())
+    monkeypatch.setattr(Peer, "_attempt", dying)
+    assert story(tmp_path / "b", lambda: None) == undisturbed
+    changes = {
+        "Push",
+        "Shrink",
+        "Reset",
+        "EndLoad",
+        "CommitExport",
+        "TakeRows",
+        "SavePart",
+        "LoadPart",
+    }
+    assert changes <= deaths
 
 
 def test_what_was_applied_or_refused_is_remembered_across_a_restart(server):

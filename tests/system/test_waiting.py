@@ -115,13 +115,18 @@ def test_a_paused_server_stops_its_worker_after_a_few_pushes(caplog):
         assert "answers again" in caplog.text
 
 
+FIT = """
+    model = {}
+    model.compile("sgd", "mse")
+    stall = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: epoch or pause())
+    model.fit(np.arange(640).reshape(320, 2), np.ones(320), epochs=9, callbacks=[stall], verbose=0)
+"""
 WAITING = {
-    "fit": """
-        model = tf_ps.models.WideDeep(table, tower=[])
-        model.compile("sgd", "bce")
-        stall = keras.callbacks.LambdaCallback(on_epoch_end=lambda epoch, _: epoch or pause())
-        model.fit(np.arange(64).reshape(32, 2), np.ones(32), epochs=9, callbacks=[stall], verbose=0)
-    """,
+    "fit": FIT.format(
+        "keras.Model(ids := keras.Input([2], dtype='int64'), "
+        "tf_ps.layers.SparseEmbedding(table, 'sum')(ids)[:, :1])"
+    ),
+    "pipelined fit": FIT.format("tf_ps.models.WideDeep(table, pipeline=tf_ps.Pipeline(depth=2))"),
     "push": "pause(); [table.push(np.arange(99), np.ones((99, 3))) for _ in range(99)]",
     "shrink": "pause(); table.shrink()",
 }
@@ -131,7 +136,7 @@ WAITING = {
     ("call", "fault"),
     [
         pytest.param("fit", signal.SIGKILL, marks=pytest.mark.slow),
-        pytest.param("fit", signal.SIGSTOP, marks=pytest.mark.slow),
+        pytest.param("pipelined fit", signal.SIGSTOP, marks=pytest.mark.slow),
         ("push", signal.SIGKILL),
         ("shrink", signal.SIGKILL),
         pytest.param("shrink", signal.SIGSTOP, marks=pytest.mark.slow),
@@ -139,7 +144,7 @@ WAITING = {
 )
 def test_ctrl_c_ends_a_wait_that_would_last_an_hour(call, fault):
     prologue = f"""
-        import signal, sys, numpy as np, tf_ps{", keras" * (call == "fit")}
+        import signal, sys, numpy as np, tf_ps{", keras" * ("fit" in call)}
         signal.signal(signal.SIGINT, signal.default_int_handler)
         tf_ps.connect(sys.argv[1], timeout=3600)
         table = tf_ps.Table("t", 2, wide=True)
