@@ -1,10 +1,11 @@
 """How well a pipeline keeps its tower busy, whom the stage report blames, and what it costs.
 
-overlap   Each stage in turn is slowed. The tower stands in for an accelerator: it waits without
-          using the CPU. So do the reader and the table's server.
-remote    The same with the tower in a heterogeneous worker.
-cost      The stage report's share of a step, with a real tower on the CPU.
-quality   The mean AUC of `tf-ps train` over five seeds. It needs TRAIN and TEST.
+overlap         Each stage in turn is slowed. The tower stands in for an accelerator: it waits
+                without using the CPU. So do the reader and the table's server.
+remote          The same with the tower in a heterogeneous worker.
+cost            The stage report's share of a step, with a real tower on the CPU.
+quality         The mean AUC of `tf-ps train` over five seeds. It needs TRAIN and TEST.
+remote_quality  The same with a heterogeneous worker.
 """
 
 import argparse
@@ -148,13 +149,13 @@ def cost(depth, rounds=30):
         print(json.dumps({"mode": name} | {k: round(v, 2) for k, v in facts.items()}), flush=True)
 
 
-def quality(training, validation, depth):
+def quality(training, validation, depth, remotely=False):
     loopback.isolate()
     from tf_ps.cli.train import train
 
     def auc(flags):
         arguments = [training, "--validation", validation, "--json", *flags]
-        if "--heter-workers=1" in flags:
+        if remotely:
             command = [sys.executable, "-m", "tf_ps", "train", *arguments]
             out = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
             return json.loads(out.splitlines()[-1])["auc"]
@@ -163,20 +164,21 @@ def quality(training, validation, depth):
         return json.loads(out.getvalue())["auc"]
 
     deep = f"--pipeline-depth={depth}"
-    for flags in (
-        ["--pipeline-depth=0"],
-        [deep],
-        [deep, "--micro-batch-size=64"],
-        [deep, "--heter-workers=1"],
-        [deep, "--heter-workers=1", "--workers=2"],
-    ):
+    local = ["--pipeline-depth=0"], [deep], [deep, "--micro-batch-size=64"]
+    for flags in [[deep, "--heter-workers=1"]] if remotely else local:
         aucs = [round(auc([*flags, f"--seed={seed}"]), 4) for seed in range(5)]
         mean = round(statistics.mean(aucs), 4)
         print(json.dumps({"flags": " ".join(flags), "mean_auc": mean, "aucs": aucs}), flush=True)
 
 
+def remote_quality(training, validation, depth):
+    quality(training, validation, depth, remotely=True)
+
+
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (overlap, remote, cost, quality, member)}
+    parts = {
+        part.__name__: part for part in (overlap, remote, cost, quality, remote_quality, member)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

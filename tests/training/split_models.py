@@ -81,6 +81,30 @@ def wide_deep(name="t", **options):
     return tf_ps.models.WideDeep(table, **{"tower": [8], "cvm": True, **options})
 
 
+class Heads(keras.Layer):
+    def __init__(self):
+        super().__init__()
+        self.click, self.value = keras.layers.Dense(1, "sigmoid"), keras.layers.Dense(1)
+
+    def build(self, shape):
+        self.click.build(shape)
+        self.value.build(shape)
+
+    def call(self, x):
+        return {"click": self.click(x), "value": self.value(x)}
+
+
+def two_heads_trained(name, pipeline):
+    """In even batches: Keras weighs an output's own loss by the size only where that is static."""
+    keras.utils.set_random_seed(0)
+    embed = SparseEmbedding(tf_ps.Table(name, 4), "mean")
+    model = tf_ps.SplitModel(embed, Heads(), click="click", pipeline=pipeline)
+    model.compile("sgd", {"click": "bce", "value": "mse"}, {"click": 1.0, "value": 0.5})
+    ids, labels = clicks()
+    y = {"click": labels, "value": 3 * labels}
+    return outcome(model, model.fit(ids, y, batch_size=10, shuffle=False, verbose=0))
+
+
 def clicks(examples=50):
     random = np.random.default_rng(0)
     ids = random.integers(1, 60, (examples, 3))

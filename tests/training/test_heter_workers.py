@@ -82,6 +82,9 @@ def test_masks_losses_seeds_and_a_loss_scale_reach_the_remote_tower(tmp_path):
             found = train(name, tf_ps.Pipeline(0), make)
             if job.role == "worker":
                 assert_same(found, alone(lambda: train(name, None, make)))
+        found = two_heads_trained("c", tf_ps.Pipeline(0))
+        if job.role == "worker":
+            assert_same(found, alone(lambda: two_heads_trained("c_plain", None)))
         say(cases=len(cases))
         """,
     )
@@ -123,6 +126,27 @@ def test_workers_with_uneven_shares_end_with_one_trained_tower(tmp_path, heter_w
     assert list(said.values()) == [{"biases": [1080, 1160], "row": 160}] * 3
 
 
+@slow
+def test_asynchronous_workers_with_towers_of_their_own_can_have_pipelines(tmp_path):
+    _, said = run_job(
+        tmp_path,
+        """
+        table = tf_ps.Table("t", 1, optimizer=tf_ps.optimizers.SGD(0.0))
+        embed = tf_ps.layers.SparseEmbedding(table, "sum")
+        model = tf_ps.SplitModel(embed, keras.layers.Dense(1), pipeline=tf_ps.Pipeline(2, 1))
+        model.compile(keras.optimizers.SGD(1.0), lambda _, predicted: -predicted)
+        ones = tf.data.Dataset.from_tensors((tf.ones([2, 1], tf.int64), tf.zeros([2, 1])))
+        fit(model, ones.repeat(20))
+        job.barrier()
+        model.optimizer.pull()
+        say(bias=model.tower.bias.numpy(), shows=column(table, "show")[1])
+        """,
+        2,
+        0,
+    )
+    assert list(said.values()) == [{"bias": [40], "shows": 80}] * 2
+
+
 DISTURBED = """
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the launcher would end the worker first
     model = wide_deep()
@@ -146,7 +170,8 @@ DISTURBED = """
 """
 
 
-@pytest.mark.parametrize("blow", ["SIGKILL", pytest.param("SIGSTOP", marks=slow)])
+@slow
+@pytest.mark.parametrize("blow", ["SIGKILL", "SIGSTOP"])
 def test_a_killed_or_frozen_heterogeneous_worker_is_named_in_time(tmp_path, blow):
     done, said = run_job(tmp_path, DISTURBED.format(blow), check=False)
     assert said["worker0"]["error"].startswith("Heterogeneous worker 0 at 127.0.0.1:")

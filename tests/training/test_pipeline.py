@@ -19,6 +19,7 @@ from tests.training.split_models import (
     awkward,
     clicks,
     outcome,
+    two_heads_trained,
     wide_deep,
 )
 from tf_ps import Pipeline
@@ -65,9 +66,9 @@ def plain(name):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("wide&deep", {}),
+        slow("wide&deep", {}),
         ("wide&deep", {"micro_batch_size": 7, "metrics_on_cpu": True}),
-        ("weights in embed", {}),
+        slow("weights in embed", {}),
         slow("float16", {}),
         slow("dropout", {}),
         slow("wide&deep", {"accumulate_steps": 3}),
@@ -107,6 +108,11 @@ def test_a_loss_of_the_models_own_gets_its_piece_of_ragged_inputs():
     assert_same(*results)
 
 
+@pytest.mark.slow
+def test_micro_batches_of_two_heads_give_each_ones_loss():
+    assert_same(two_heads_trained("t", Pipeline(0, 5)), two_heads_trained("t", None))
+
+
 def counting(pipeline, kind=tf_ps.SplitModel, tower=None, **options):
     """Each step adds 1 to key 1, which it predicts: so many updates its rows have seen."""
     table = tf_ps.Table("t", 1, optimizer=tf_ps.optimizers.SGD(1.0), initializer="zeros")
@@ -134,7 +140,7 @@ def lanes_alive():
     return [thread.name for thread in threading.enumerate() if thread.name in ours]
 
 
-@pytest.mark.parametrize("depth", [0, 1, 3])
+@pytest.mark.parametrize("depth", [slow(0), slow(1), 3])
 def test_rows_are_stale_within_the_depth_and_no_update_is_lost(cluster, depth):
     seen = []
     model, table = counting(Pipeline(depth, after_step=lambda _, out: seen.append(int(out[0, 0]))))
@@ -329,6 +335,7 @@ def test_what_cannot_be_honoured_is_refused(make, message):
         make().fit(np.ones((3, 1), int), np.zeros((3, 1)), verbose=0)
 
 
+@pytest.mark.slow
 def test_a_model_with_a_pipeline_is_saved_as_one_without(tmp_path):
     model = wide_deep(pipeline=Pipeline(after_step=lambda *_: None))
     model.compile("adam", "bce")

@@ -21,10 +21,12 @@ def test_two_tapes_give_what_one_does():
     assert_same(trained(awkward()), trained(awkward(Uncut)), 1e-6)
 
 
+@pytest.mark.slow
 def test_a_compiled_tower_keeps_its_masks_losses_and_logits():
     assert_same(trained(awkward(random=False), jit_compile=True), trained(awkward(random=False)))
 
 
+@pytest.mark.slow
 def test_a_compiled_tower_is_exported_without_xla(tmp_path):
     model = wide_deep()
     trained(model, jit_compile=True)
@@ -39,6 +41,7 @@ def test_a_tower_that_xla_cannot_compile_says_so():
         wide_deep(tower=tower).compile("sgd", "bce", jit_compile=True)
 
 
+@pytest.mark.slow
 def test_a_subclass_keeps_its_own_call():
     class Flipped(tf_ps.SplitModel):
         def call(self, inputs, training=None):

@@ -7,6 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
 import tf_ps
 from benchmarks.delayed_server import delayed_server
@@ -40,9 +41,9 @@ def fit(model, data, *callbacks, **options):
 @pytest.mark.parametrize(
     "make",
     [
-        lambda: model_with(None),
+        pytest.param(lambda: model_with(None), marks=slow),
         lambda: model_with(None, steps_per_execution=2),
-        lambda: model_with(None, run_eagerly=True),
+        pytest.param(lambda: model_with(None, run_eagerly=True), marks=slow),
         lambda: model_with(Pipeline(0)),
         lambda: model_with(Pipeline(1), Uncut),
     ],
@@ -76,7 +77,7 @@ def test_keys_bytes_and_examples_are_counted_without_validation(make, capsys):
 
 @pytest.mark.parametrize("pipeline", [pytest.param(None, marks=slow), Pipeline(2)], ids=str)
 @pytest.mark.parametrize(
-    "stage", [pytest.param("read", marks=slow), pytest.param("pull", marks=slow), "tower", "push"]
+    "stage", [*(pytest.param(name, marks=slow) for name in ("read", "pull", "tower")), "push"]
 )
 def test_the_slow_stage_is_named(stage, pipeline):
     def wait(name):
@@ -103,6 +104,7 @@ def test_stages_that_share_a_thread_outweigh_a_longer_one_that_has_its_own():
     assert report["threads_ms"] == pytest.approx({"read": 0, "front": 17, "back": 6, "caller": 9})
 
 
+@slow
 def test_the_report_changes_no_bit():
     results = []
     for callbacks in ([], [StageReport(verbose=False)]):
@@ -124,12 +126,13 @@ def test_it_follows_a_pipeline_that_another_callback_has_put_into_one_graph():
 def test_figures_and_a_trace_are_written_for_tensorboard(tmp_path):
     report = StageReport(tmp_path, every=5, trace=(3, 4), verbose=False)
     fit(model_with(Pipeline(0)), batches(12), report)
-    records = tf.data.TFRecordDataset([str(path) for path in tmp_path.glob("stages/*.v2")])
-    events = [tf.compat.v1.Event.FromString(record) for record in records.as_numpy_iterator()]
+    board = EventAccumulator(str(tmp_path / "stages"), tensor_size_guidance={"scalars": 0})
+    board.Reload()
     written = {
-        (event.step, value.tag): tf.make_ndarray(value.tensor).item()
-        for event in events
-        for value in event.summary.value
+        (event.step, tag): tf.make_ndarray(event.tensor_proto).item()
+        for plugin in ("scalars", "text")
+        for tag in board.PluginTagToContent(plugin)
+        for event in board.Tensors(tag)
     }
     assert [one["steps"] for one in report.reports] == [3, 5, 2]
     for step, one in zip((5, 10, 12), report.reports, strict=True):

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_ps.data.prefetch import hint
 from tf_ps.ops import meters, private_api
 from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.training.halves import Batch
 from tf_ps.training.lanes import Ticket
 from tf_ps.training.pipeline import Pipeline
@@ -26,7 +27,7 @@ class PrefetchedSteps(StagedSteps):
 
     def _make_hints(self, specs: Any) -> Callable[..., Any]:
         """Cuts the ops that lead to each pull's ids out of a forward pass."""
-        model, tables = self.model, {table._handle.id: table for table in self.model.tables}
+        model = self.model
         flat = [one for one in tf.nest.flatten(specs, expand_composites=True) if one is not None]
         inputs: list[tf.Tensor] = []
 
@@ -42,8 +43,8 @@ class PrefetchedSteps(StagedSteps):
             forward(tf.nest.pack_sequence_as(specs, parts, expand_composites=True))
 
         if not all(layer.built for layer in private_api.all_layers(model)):
-            trace(forward, specs)
-            tables = {table._handle.id: table for table in model.tables}
+            build_by_tracing(forward, specs)
+        tables = {table._handle.id: table for table in model.tables}
         whole = tf.compat.v1.wrap_function(forward_flat, flat)
         pulls = [
             op

@@ -180,9 +180,7 @@ class RemoteSteps(CutSteps):
         self.clock.add("copy_back", max(time.perf_counter() - start - max(there, 0), 0))
         self.clock.add("tower", reply.header["seconds_of_tower"])
         feedback, predictions, loss = reply.body
-        return step._replace(
-            trained=Trained(Feedback(*feedback), Crossing(*predictions), loss, None)
-        )
+        return step._replace(trained=Trained(Feedback(*feedback), Crossing(*predictions), loss))
 
     def _tower(self, step: InFlight) -> Trained:
         assert step.trained

@@ -9,6 +9,7 @@ import tensorflow as tf
 from tf_ps.ops import meters, private_api, step_context
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pushing import is_finite
+from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.ops.training_pull import scales_loss
 from tf_ps.training import halves, micro_batches
 from tf_ps.training.crossing import Crossing, copied
@@ -93,7 +94,7 @@ def build(model: keras.Model, x: Any, device: str) -> None:
             model(x, training=True)
 
     if not all(layer.built for layer in private_api.all_layers(model)):
-        trace(call, x)
+        build_by_tracing(call, x)
     with tf.device(device):
         halves.build_optimizer(model)
 
