@@ -157,6 +157,11 @@ def test_the_written_job_is_valid_with_and_without_its_commented_keys(encoding, 
     assert keys.late.timeout and keys.hooks and keys.phases[0].dump and keys.shared
 
 
+def test_a_section_without_keys_has_its_defaults(tmp_path):
+    keys = JobFile.read(write_job(tmp_path, job_keys("logs", publish=None, start_from=None))).keys
+    assert (keys.publish.every, keys.start_from) == (6, None)
+
+
 def test_the_command_reports_every_mistake_before_it_loads_tensorflow(tmp_path):
     job = write_job(tmp_path, job_keys("logs", seed=-1, checkpoint={"kep": 1}))
     code = "import sys; sys.modules['tensorflow'] = None; from tf_ps.cli.main import main; main()"

@@ -72,6 +72,7 @@ def test_each_pass_has_a_line_and_a_point_in_tensorboard(finished):
     lines, board = metrics(finished), EventAccumulator(str(finished / "tensorboard")).Reload()
     assert lines[0]["auc"] < 0.7 < lines[-1]["auc"]  # scored before any training, and then after
     assert lines[-1]["auc"] == lines[-1]["phases"]["join"]["before"]["auc"]
+    assert lines[-1]["bucket_error"] is None
     assert set(lines[-1]["phases"]["update"]["training"]) == {"loss", "auc", "copc"}
     for name in ("quality/auc", "calibration/copc", "size/rows", "speed/examples_per_s"):
         points = board.Scalars(name)
@@ -94,6 +95,10 @@ def test_the_join_phase_sees_no_click_of_its_own_pass(finished):
     counted = first["data_norm/batch_size"] > 100
     assert counted.tolist() == [False] * 16 + [True]
     assert (second["data_norm/batch_size"] > 100).all()
+
+
+def test_the_first_release_of_a_cold_start_is_no_worse_than_a_coin(finished):
+    assert metrics(finished)[1]["log_loss"] < math.log(2)
 
 
 def test_the_end_of_a_day_shifts_the_mean_of_the_shows_alone(finished):

@@ -99,7 +99,7 @@ def _parse(path: Path) -> dict[str, Any]:
         ) from None
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "Check the indentation, and put text that starts with % or has ': ' in quotes."
+        hint = "Indent with spaces, and put text that starts with % or has ': ' in quotes."
         hint = "Remove one." if "twice" in str(error.problem) else hint
         raise ValueError(f"{path}, line {line}: {error.problem}. {hint}") from None
     except (yaml.YAMLError, ValueError) as error:

@@ -21,6 +21,12 @@ Function = Annotated[str, Field(pattern=r"^.+:[A-Za-z_]\w*$")]
 class _Section(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _may_be_empty(cls, given: Any) -> Any:
+        """As a section is when all its keys are commented out."""
+        return {} if given is None else given
+
     @model_validator(mode="after")
     def _checked(self) -> Any:
         try:

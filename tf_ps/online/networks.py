@@ -13,6 +13,8 @@ from tf_ps.online.job_keys import Network
 from tf_ps.online.slot_features import SlotFeatures
 from tf_ps.table.table import Table
 
+_FIRST_CVM_SCALE = 1e-4  # of the variance
+
 
 @dataclass(frozen=True)
 class Parts:
@@ -39,11 +41,16 @@ def hidden_layers(sizes: Sequence[int], name: str) -> keras.Layer:
 
 
 def declared(parts: Parts, table: Table, network: Network) -> WideDeep:
+    def hidden(place: int, size: int) -> keras.Layer:
+        # In a job's first pass no key has shows, so nothing trains the weights that CVM columns
+        # meet. At the usual scale they would then throw the first release's predictions far off.
+        scale = _FIRST_CVM_SCALE if network.cvm and place == 0 else 1.0
+        start = keras.initializers.VarianceScaling(scale, "fan_avg", "uniform")
+        return keras.layers.Dense(size, "relu", kernel_initializer=start, name=f"hidden_{place}")
+
     layers = [
-        parts.shared[each]
-        if isinstance(each, str)
-        else keras.layers.Dense(each, "relu", name=f"hidden_{i}")
-        for i, each in enumerate(network.tower)
+        parts.shared[each] if isinstance(each, str) else hidden(place, each)
+        for place, each in enumerate(network.tower)
     ]
     if network.data_norm:
         blocks = {"slot_dim": 2 + table.dim, "slots": len(parts.features.slots)}

@@ -104,6 +104,8 @@ class RunningPhase:
                 f"The model of '{self.phase.name}' predicts NaN. Look for extreme inputs."
             )
         del scores["examples"]  # the sum of their weights, and not their number
+        # It is 0 when no range of predictions had enough clicks to be judged.
+        scores["bucket_error"] = scores["bucket_error"] or None
         return scores | ({} if 0 < scores["actual_ctr"] < 1 else {"auc": None})
 
     def train(self) -> dict[str, Any]:
