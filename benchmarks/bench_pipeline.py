@@ -116,7 +116,7 @@ def member(slowed, depth):
             show(slowed, report)
 
 
-def cost(depth, rounds=30):
+def cost(depth, rounds=40):
     """Short epochs with and without the report take turns, so that noise meets both alike."""
     import keras
 

@@ -120,3 +120,10 @@ def test_what_the_loops_under_a_strategy_borrow_from_keras():
     assert (adapter.num_batches, adapter.batch_size) == (2, 5)
     assert private_api.replica_specs(tf.TensorSpec([5, 1])) == tf.TensorSpec([None, 1])
     assert private_api.potentially_ragged_concat([x, x]).shape == (20, 1)
+
+
+def test_specs_survive_as_bytes_and_a_calls_training_argument_is_seen():
+    specs = ({"a": tf.RaggedTensorSpec([None, None], tf.int64)}, [None, tf.TensorSpec([None, 2])])
+    assert private_api.decode_specs(private_api.encode_specs(specs)) == specs
+    assert private_api.takes_training(keras.Sequential())
+    assert not private_api.takes_training(keras.Model())

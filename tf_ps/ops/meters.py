@@ -1,15 +1,25 @@
 """The native sums that the stage report reads. cc/client/meters.h lists them."""
 
+import time
+from collections import Counter
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import tensorflow as tf
 
+from tf_ps import _native
 from tf_ps.ops.ids import values_of
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import on_cpu
 
 T = TypeVar("T")
+
+# Outside a graph, two ops would cost more than all the rest of the report.
+_timed_in_python: Counter[str] = Counter()
+
+
+def read() -> dict[str, int]:
+    return {name: value + _timed_in_python[name] for name, value in _native.meters().items()}
 
 
 def add(meter: str, amount: Any) -> None:
@@ -30,6 +40,11 @@ def count_crossing(activations: Any) -> None:
 
 def timed(meter: str, work: Callable[[], T]) -> T:
     """Adds the time until the results of `work` are there."""
+    if tf.executing_eagerly():
+        begun = time.perf_counter_ns()
+        results = work()
+        _timed_in_python[meter] += time.perf_counter_ns() - begun
+        return results
     with on_cpu():
         start = native_ops.tf_ps_clock()
     with tf.control_dependencies([start]):

@@ -12,7 +12,6 @@ from rich import filesize
 from rich.console import Console
 from rich.table import Column, Table
 
-from tf_ps import _native
 from tf_ps.cluster.job import current_job
 from tf_ps.ops import meters, private_api
 from tf_ps.settings.checks import integer
@@ -55,7 +54,7 @@ class StageReport(StepCallback):
         if trace and self.log_dir is None:
             raise ValueError("`trace` needs a `log_dir` to write to.")
         self.reports: list[dict[str, Any]] = []
-        self._is_tracing = self._counts = False
+        self._is_tracing = False
         self._start: dict[str, float] | None = None
         self._iterator: Any = None
         self._steps = 0  # over all fits, so that a chart goes on
@@ -68,23 +67,29 @@ class StageReport(StepCallback):
             )
         self._trace(False)  # of a fit that failed
         self._staged = getattr(self.model, "_staged", None)
+        self._calls = self._staged and self._staged.clock.sums["calls"]
         self._start = None
         self._first_step = self._reported = self._steps
         self._sums: defaultdict[str, float] = defaultdict(float)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._end_stretch()
-        if self.every and self._steps - self._reported >= self.every:
-            self._report()
         done, each = self._steps - self._first_step, self.model.steps_per_execution
-        if self.trace:
-            first, last = self.trace
-            self._trace(done < last and done + each >= first)
+        if self._staged and done == each and self._staged.clock.sums["calls"] == self._calls:
+            self._staged = None  # another callback has put the steps back into one graph
+        if self.every and self._steps - self._reported >= self.every:
+            self._end_stretch()
+            self._report()
+        if (
+            self.trace
+            and (done < self.trace[1] and done + each >= self.trace[0]) != self._is_tracing
+        ):
+            self._end_stretch()
+            self._trace(not self._is_tracing)
         self._steps += each
-        self._counts = done >= _WARM_UP_STEPS
         if not self._staged:
             super().on_train_batch_begin(batch, logs)
-        self._start = self._read()
+        if self._start is None and done >= _WARM_UP_STEPS:
+            self._start = self._read()
 
     def on_test_begin(self, logs: Any = None) -> None:
         self._end_stretch()
@@ -100,17 +105,12 @@ class StageReport(StepCallback):
     def _read(self) -> dict[str, float]:
         lanes = dict(self._staged.clock.sums) if self._staged else {}
         own = {f"lane.{name}": value for name, value in lanes.items()}
-        return {**_native.meters(), **own, "seconds": time.perf_counter()}
+        return {**meters.read(), **own, "seconds": time.perf_counter()}
 
     def _end_stretch(self) -> None:
         start, self._start = self._start, None
-        if start is None:
-            return
-        now = self._read()
-        if self._staged and now.get("lane.calls") == start.get("lane.calls"):
-            self._staged = None  # another callback has put the steps back into one graph
-        elif self._counts:
-            for name, value in now.items():
+        if start is not None:
+            for name, value in self._read().items():
                 self._sums[name] += value - start.get(name, 0)
 
     def _tapped(self, model: keras.Model) -> Sequence[tuple[keras.Layer, str]]:
@@ -130,7 +130,7 @@ class StageReport(StepCallback):
                 return step(data), tf.constant(0)  # something to wait for, even without logs
 
             if private_api.trace() is not None:
-                self._counts = False  # tracing is no part of a step
+                self._end_stretch()  # tracing is no part of a step
                 work = tf.function(work, autograph=False)  # which ends when all of its ops have
             meters.count_batch(Batch.of(data).examples)
             return meters.timed("step", work)[0]
