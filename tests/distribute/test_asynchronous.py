@@ -6,6 +6,7 @@ import time
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from keras.callbacks import LambdaCallback
 
 import tf_ps
@@ -104,6 +105,21 @@ def test_a_model_trained_alone_keeps_its_tower_when_a_job_loads_it(on_servers, t
         assert np.array_equal(model.optimizer.tables[0].read()[1], kernel(alone))
 
 
+def test_a_model_that_has_not_trained_scores_with_the_servers_tower(on_servers):
+    on_servers(1)
+    trained = small_model(SharedOptimizer("sgd"))
+    trained.fit(IDS, LABELS, **QUIET)
+    for score in (
+        lambda m: m.predict(IDS, verbose=0),
+        lambda m: m.evaluate(IDS, LABELS, verbose=0),
+    ):
+        assert np.array_equal(score(small_model(SharedOptimizer("sgd"))), score(trained))
+    unbuilt = tf_ps.models.WideDeep(tf_ps.Table("ads", 2, wide=True), tower=[4])
+    unbuilt.compile(SharedOptimizer("sgd"), "bce")
+    with pytest.raises(ValueError, match="no weights yet to fetch it into"):
+        unbuilt.predict(IDS, verbose=0)
+
+
 def test_what_the_servers_cannot_do_is_refused():
     with pytest.raises(ValueError, match="cannot run the optimiser 'RMSprop'"):
         SharedOptimizer(keras.optimizers.RMSprop())
@@ -189,3 +205,76 @@ def test_max_staleness_holds_a_fast_worker_back_but_not_for_a_dead_one(tmp_path)
     assert done.returncode == 137 and "[worker 0] finished alone" in done.stdout, done.stderr[
         -6000:
     ]
+
+
+def train_unevenly():
+    with tf_ps.distribute.join(timeout=200) as job:
+
+        def assert_one_tower(model):
+            job.barrier()
+            model.evaluate(IDS, LABELS, verbose=0)
+            assert len(set(job.gather("tower", kernel(model).tobytes()))) == 1
+
+        batches = tf.data.Dataset.from_tensor_slices((IDS, LABELS)).batch(2)
+        for idle in range(2):
+            model = small_model("sgd")
+            model.fit(batches.filter(lambda *_, has_data=job.index != idle: has_data), **QUIET)
+            assert_one_tower(model)
+
+        def interrupt(epoch, logs):
+            if epoch == 2:
+                raise KeyboardInterrupt
+
+        backup, epochs = keras.callbacks.BackupAndRestore("backup"), []
+        with pytest.raises(KeyboardInterrupt):
+            small_model("sgd").fit(
+                batches, epochs=4, callbacks=[backup, LambdaCallback(interrupt)], **QUIET
+            )
+        job.barrier()
+        note = LambdaCallback(lambda epoch, _: epochs.append(epoch))
+        small_model("sgd").fit(batches, epochs=4, callbacks=[backup, note], **QUIET)
+        assert epochs == [2, 3]
+        job.barrier()
+
+        model = small_model("sgd")
+        stopping = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
+        model.fit(batches.repeat(1 + 100 * job.index), callbacks=[stopping], **QUIET)
+        assert_one_tower(model)
+
+        keras.mixed_precision.set_global_policy("mixed_float16")
+        model = small_model("sgd")
+        model.fit(batches, **QUIET)
+        assert_one_tower(model)
+        assert set(
+            model.optimizer.inner_optimizer.tables[0]._blocks.rows()["show"].to_pylist()
+        ) == {8}
+
+        with pytest.warns(UserWarning, match="a tower of its own"):
+            small_model("sgd", keras.Model).fit(batches, **QUIET)
+        with tf.distribute.MirroredStrategy().scope():
+            model = small_model("sgd")
+        with pytest.raises(ValueError, match="would train different towers"):
+            model.fit(batches, **QUIET)
+
+
+@pytest.mark.slow
+def test_workers_keep_one_tower_without_data_after_a_backup_and_when_they_stop_early(tmp_path):
+    jobs.launch(tmp_path, train_unevenly, "--workers=2")
+
+
+def train_alone_and_die_once():
+    job, model = tf_ps.distribute.join(), small_model("sgd")
+
+    def die(batch, logs):
+        if not job.rejoined and os.path.exists("backup") and batch == 1:
+            model.tables[0].flush()
+            os.kill(os.getpid(), 9)
+
+    callbacks = [keras.callbacks.BackupAndRestore("backup"), LambdaCallback(on_train_batch_end=die)]
+    model.fit(IDS, LABELS, batch_size=2, epochs=2, callbacks=callbacks, **QUIET)
+    assert job.rejoined and model.tables[0].stats()["show"] == 2 * IDS.size
+
+
+@pytest.mark.slow
+def test_a_lone_worker_that_restarts_rewinds_its_tables_with_its_tower(tmp_path):
+    jobs.launch(tmp_path, train_alone_and_die_once, "--workers=1", "--restarts=1")

@@ -45,12 +45,12 @@ def train_mirrored_in_every_way():
     random = np.random.default_rng(0)
     ids, y = random.integers(1, 30, (50, 3)), random.integers(0, 2, (50, 1))
 
-    def build(optimizer="sgd", sparse=False):
+    def build(optimizer=lambda: "sgd", sparse=False, middle=keras.layers.Identity):
         inputs = keras.Input((3,), dtype="int64", sparse=sparse)
         x = tf_ps.layers.SparseEmbedding(tf_ps.Table("t", 2), "sum")(inputs)
         head = keras.layers.Dense(1, "sigmoid", kernel_initializer=keras.initializers.HeUniform(0))
-        model = tf_ps.Model(inputs, head(x))
-        model.compile(optimizer, "binary_crossentropy")
+        model = tf_ps.Model(inputs, head(middle()(x)))
+        model.compile(optimizer(), "binary_crossentropy")
         return model
 
     def same(train, **options):
@@ -75,7 +75,7 @@ def train_mirrored_in_every_way():
     same(lambda m: losses(m, sparse), sparse=True)
 
     with strategy.scope():
-        model = build("adam")
+        model = build(lambda: "adam")
     best = keras.callbacks.EarlyStopping("loss", restore_best_weights=True)
     model.fit(batches, epochs=2, callbacks=[best], **QUIET)
     model.save("model.keras")
@@ -86,8 +86,36 @@ def train_mirrored_in_every_way():
     np.testing.assert_allclose(served, loaded.predict(ids, verbose=0), atol=1e-6)
     assert losses(loaded, batches) == losses(model, batches)
 
+    def clipped():
+        return keras.optimizers.SGD(1.0, global_clipnorm=0.01)
+
+    for optimizer in (clipped, lambda: keras.optimizers.LossScaleOptimizer(clipped())):
+        same(lambda m: [*losses(m, ids, y, 7)[0], *m.get_weights()[-2][:, 0]], optimizer=optimizer)
+
+    def by_hand(model):
+        replicas = model.distribute_strategy
+
+        def step(x, labels):
+            share = 5 / replicas.num_replicas_in_sync
+            with tf_ps.step(examples=share), tf.GradientTape() as tape:
+                each = keras.losses.binary_crossentropy(labels, model(x, training=True))
+                tape.gradient(tf.reduce_sum(each) / 5, model.trainable_variables)
+
+        run = tf.function(lambda batch: replicas.run(step, batch))
+        for batch in replicas.experimental_distribute_dataset(batches.rebatch(5)):
+            run(batch)
+        return model.tables[0].stats()["steps"]
+
+    same(by_hand)
+
+    with strategy.scope():  # the last batch leaves the second replica with nothing
+        model = build(middle=lambda: keras.layers.BatchNormalization(momentum=0.5))
+    model.fit(ids[:17], y[:17], 8, **QUIET)
+    first, second = model.predict(ids[[0, 0]], verbose=0)
+    assert np.isfinite(first) and first == second
+
     with strategy.scope():  # an overflow on the second replica only
-        model = build(keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1)))
+        model = build(lambda: keras.optimizers.LossScaleOptimizer(keras.optimizers.SGD(0.1)))
     before = model.layers[-1].kernel.numpy()
     model.fit(ids[:2], y[:2], sample_weight=np.float32([1, 1e38]), **QUIET)
     assert np.array_equal(model.layers[-1].kernel.numpy(), before)
@@ -134,6 +162,15 @@ def train_synchronously():
     stopping = LambdaCallback(on_train_batch_end=stop)
     model.fit(models.batches(), epochs=3, verbose=0, callbacks=[stopping])
     assert steps == [0]
+
+    with model.distribute_strategy.scope():  # an overflow on the second worker only
+        clipped = keras.optimizers.SGD(0.1, global_clipnorm=0.1)
+        scaled = models.build("scaled", keras.optimizers.LossScaleOptimizer(clipped))
+    x, y = models.data(count=4)
+    weights = tf.constant([1, 1, 1, 1e38])
+    scaled.fit(tf.data.Dataset.from_tensor_slices((x, y, weights)).batch(2), **QUIET)
+    assert int(scaled.optimizer.iterations.numpy()) == 1
+    assert [table.stats()["skipped_steps"] for table in scaled.tables] == [1, 1]
 
     model.load_weights("saved0.weights.h5")
     model.evaluate(models.batches(), verbose=0)

@@ -104,12 +104,19 @@ def test_what_the_loops_under_a_strategy_borrow_from_keras():
     private_api.build_compiled_parts(model, tf.ones([1, 1]), tf.ones([1, 1]))
     assert private_api.is_fully_built(model, True)
     assert private_api.restored_epoch(model) is None
+    private_api.resume_at(model, 1)
+    assert model.fit(tf.ones([1, 1]), tf.ones([1, 1]), epochs=2, verbose=0).epoch == [1]
+    assert hasattr(keras.layers.BatchNormalization, private_api.MOMENTS)
+    assert hasattr(optimizer, private_api.CLIP) and hasattr(
+        optimizer, private_api.SUM_OVER_REPLICAS
+    )
     assert [private_api.validates(model, epoch, 2) for epoch in (0, 1)] == [False, True]
     assert private_api.metrics_in_order(model, {"mae": 2, "loss": 1}) == [1, 2]
 
     assert private_api.step_counter(optimizer) is optimizer.iterations
     assert private_api.learning_rate_of(optimizer) == 0.5
     assert not private_api.excludes_from_weight_decay(optimizer)
+    optimizer = keras.optimizers.AdamW()  # one that is not built
     optimizer.exclude_from_weight_decay(var_names=["bias"])
     assert private_api.excludes_from_weight_decay(optimizer)
 

@@ -82,6 +82,11 @@ class Job:
         return self.role == "worker" and self.index == 0
 
     @property
+    def _joins_others(self) -> bool:
+        """It has rejoined, and what the servers hold may be other processes' training."""
+        return self.rejoined and self.workers + self.heter_workers > 1
+
+    @property
     def _leader(self) -> int:
         """The place in the roster of the first process that trains a tower."""
         return self.workers if self.heter_workers else 0

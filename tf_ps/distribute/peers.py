@@ -37,6 +37,11 @@ class Peers:
         return rows if self.size == 1 else self._total(tf.constant(rows)).numpy()
 
     def take_from_chief(self, variables: Sequence[Any]) -> None:
+        """Gives every replica the values of the chief's first."""
+        if self.local_replicas > 1:
+            for variable in variables:
+                if not variable.trainable:
+                    variable.assign(variable.numpy())
         if self.size == 1 or not variables:
             return
         arrays = [np.asarray(variable.numpy(), np.float64) for variable in variables]

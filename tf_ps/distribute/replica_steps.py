@@ -2,15 +2,14 @@
 
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from tf_ps.distribute import batch_shares
 from tf_ps.distribute.feed import Feed, Shares
+from tf_ps.distribute.one_batch import as_one_batch
 from tf_ps.ops import private_api, replicas
 
 _replica = threading.local()  # each traces in a thread of its own
@@ -38,28 +37,12 @@ def on_replicas(model: Any, step: Callable[[Any], Any]) -> Callable[[Shares], tu
         data = strategy.experimental_distribute_values_from_function(
             lambda context: parts[context.replica_id_in_sync_group % len(parts)]
         )
-        with _overflowing_together(getattr(model, "optimizer", None)):
+        with as_one_batch(model):
             return strategy.experimental_local_results(strategy.run(in_replica, (data, examples)))
 
     if not model.run_eagerly:
         run = tf.function(run, autograph=False, reduce_retracing=True)
     return lambda shares: run(shares.parts, tf.constant(shares.examples, tf.float32))
-
-
-@contextmanager
-def _overflowing_together(optimizer: Any) -> Iterator[None]:
-    """Keras' loss scaling looks at one replica's gradients, and would apply another's overflow."""
-    if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        yield
-        return
-    is_finite = optimizer.check_finite
-    vars(optimizer)["check_finite"] = lambda gradients: tf.equal(
-        replicas.summed(1 - tf.cast(is_finite(gradients), tf.float32)), 0
-    )
-    try:
-        yield
-    finally:
-        del vars(optimizer)["check_finite"]
 
 
 def make_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any]:

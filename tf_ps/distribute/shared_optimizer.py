@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.cluster.cluster import Cluster
+from tf_ps.cluster.cluster import Cluster, default_cluster
 from tf_ps.cluster.job import current_job
 from tf_ps.distribute.pacing import Pace
 from tf_ps.distribute.shared_variables import SharedVariables
@@ -41,6 +41,7 @@ class _Shares:
     pace: Pace | None = None
     variables_of_model: Any = tuple
     starts_from_own_values: bool = False
+    has_begun_a_fit: bool = False
 
     def all(self) -> list[SharedVariables]:
         return [self.weights, *self.statistics] if self.weights else []
@@ -121,6 +122,11 @@ class SharedOptimizer(keras.optimizers.Optimizer):
                     found.shared_in = share
         return list(dict.fromkeys(found.shared_in for _, found in declared))
 
+    def _has_weights_to_fetch(self) -> bool:
+        """Before it is built: others have trained the tower, and this model has not been loaded."""
+        cluster = self._cluster or default_cluster()
+        return not self._shares.starts_from_own_values and self.name in cluster.tables()
+
     def _rate(self) -> Any:
         return tf.convert_to_tensor(self.learning_rate)
 
@@ -128,9 +134,8 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         shares, job, signal = self._shares, current_job(), f"first values of {self.name}"
         empty = [share for share in shares.all() if not share.table.has_values]
         if job._leads:
-            for share in (
-                shares.all() if shares.starts_from_own_values and not job.rejoined else empty
-            ):
+            overwrites = shares.starts_from_own_values and not job._joins_others
+            for share in shares.all() if overwrites else empty:
                 share.overwrite()
             job.announce(signal)
         elif empty:

@@ -68,7 +68,7 @@ def rewinding(allowed: bool) -> Iterator[None]:
 
 def _may_rewind(table: Table) -> bool:
     job, stated = current_job(), _rewinds.get()
-    by_role = job.is_chief and not job.rejoined
+    by_role = job.is_chief and not job._joins_others
     return not table.cluster.addresses or (by_role if stated is None else stated)
 
 

@@ -45,6 +45,7 @@ __all__ = [
     "potentially_ragged_concat",
     "replica_specs",
     "restored_epoch",
+    "resume_at",
     "specs_of_batches",
     "step_counter",
     "take_added_losses",
@@ -58,6 +59,8 @@ __all__ = [
 
 JIT_FLAG = "_jit_compile"  # of a model; its setter has other effects
 MASK = "_keras_mask"
+CLIP, SUM_OVER_REPLICAS = "_clip_gradients", "_all_reduce_sum_gradients"  # of an optimiser
+MOMENTS = "_moments"  # of BatchNormalization
 
 
 class WatchesSavedModel(tf.train.experimental.PythonState):
@@ -169,6 +172,11 @@ def build_compiled_parts(model: keras.Model, y: Any, y_pred: Any) -> None:
 def restored_epoch(model: keras.Model) -> int | None:
     """Where BackupAndRestore resumes."""
     return model._initial_epoch
+
+
+def resume_at(model: keras.Model, epoch: int | None) -> None:
+    """From `on_train_begin`, as BackupAndRestore does. It holds for later fits too."""
+    model._initial_epoch = epoch
 
 
 def validates(model: keras.Model, epoch: int, validation_freq: Any) -> bool:

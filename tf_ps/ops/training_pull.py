@@ -1,5 +1,6 @@
 """A pull whose gradient updates the table."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.cluster.job import current_job
 from tf_ps.ops import private_api, step_context
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled
@@ -39,6 +41,8 @@ def attach_gradient(
     optimizer = getattr(model, "optimizer", None)
     loss_is_mean = loss_is_mean and not sums_its_loss(model)
     probes = step is None and (may_be_scaled or scales_loss(optimizer))
+    if step is None and optimizer is not None:
+        _warn_of_own_tower(model, getattr(optimizer, "inner_optimizer", optimizer))
     given = step or Step(None, None, None, None)
     # A gradient inside tf.cond or a nested tf.function cannot hand its tensors to the outer graph.
     records = step is not None and step.graph is private_api.trace()
@@ -80,6 +84,19 @@ def attach_gradient(
     if probes:
         add_loss(probe)
     return replace(pulled, rows=rows)
+
+
+def _warn_of_own_tower(model: Any, optimizer: Any) -> None:
+    job = current_job()
+    if job.workers == 1 or job.heter_workers or tf.distribute.has_strategy():
+        return
+    is_shared = hasattr(optimizer, "max_staleness")
+    if not is_shared and any(len(weight.shape) for weight in model.trainable_weights):
+        warnings.warn(
+            f"Each worker trains a tower of its own for '{model.name}', on the same tables. Make "
+            "it a tf_ps.Model, or compile it with a tf_ps.distribute.SharedOptimizer.",
+            stacklevel=2,
+        )
 
 
 def _usable(step: Step | None) -> Step | None:

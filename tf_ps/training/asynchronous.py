@@ -1,11 +1,13 @@
 """What an ordinary `fit` needs besides SharedOptimizer when several workers run it."""
 
+import math
 from typing import Any
 
 import keras
 
 from tf_ps.cluster.job import current_job
 from tf_ps.distribute.shared_optimizer import SharedOptimizer, shared_optimizer_of
+from tf_ps.ops import private_api
 
 
 def shared_if_needed(model: Any, optimizer: Any, name: str) -> Any:
@@ -34,20 +36,53 @@ def shared_if_needed(model: Any, optimizer: Any, name: str) -> Any:
         ) from None
 
 
-class InStep(keras.callbacks.Callback):
+def in_step(callbacks: list[Any]) -> list[Any]:
+    """The user's callbacks, between those that a worker with a SharedOptimizer needs."""
+    rewinds = any(getattr(callback, "restore_best_weights", False) for callback in callbacks)
+    return [*([_EndTogether()] if rewinds else []), *callbacks, _InStep()]
+
+
+class _EndTogether(keras.callbacks.Callback):
+    """The chief's return to its best weights would fail the pushes of those that still train."""
+
+    def on_train_end(self, logs: Any = None) -> None:
+        current_job().barrier("restore_best_weights", timeout=math.inf, survivors=True)
+
+
+class _InStep(keras.callbacks.Callback):
     """Comes after the user's callbacks, so after whatever they restore or validate."""
+
+    _resumed = False
 
     def on_train_begin(self, logs: Any = None) -> None:
         """Nobody pushes before the chief has restored its backup, which would refuse the push."""
         job, signal = current_job(), f"start of {self._optimizer.name}"
+        shares = self._optimizer._shares
         if job._leads:
-            job.announce(signal)
+            self._build()
+            # A chief that rejoins has rewound nothing, so its epoch says nothing of the others'.
+            epoch = 0 if job.rejoined else private_api.restored_epoch(self.model) or 0
+            job.announce(signal, b"%d" % epoch)
         else:
-            job.wait_for(signal, sender=job._leader)
+            epoch = int(job.wait_for(signal, sender=job._leader))
+            self._build()
+            if epoch and not shares.has_begun_a_fit:  # the backup has the earlier epochs of all
+                self._resumed = True
+                private_api.resume_at(self.model, epoch)
+        shares.has_begun_a_fit = True
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
         if self._optimizer.built:
             self._optimizer.resume()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._resumed:
+            private_api.resume_at(self.model, None)
+
+    def _build(self) -> None:
+        """Not left to the first step, which a worker with no data never takes."""
+        if not self.model.optimizer.built and self.model.trainable_variables:
+            self.model.optimizer.build(self.model.trainable_variables)
 
     @property
     def _optimizer(self) -> SharedOptimizer:

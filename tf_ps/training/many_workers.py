@@ -19,7 +19,7 @@ from tf_ps.ops import private_api
 from tf_ps.ops.ids import size_of_axis
 from tf_ps.ops.replicas import is_coordinated, workers_of
 from tf_ps.ops.training_pull import sums_its_loss
-from tf_ps.training.asynchronous import InStep, shared_if_needed
+from tf_ps.training.asynchronous import in_step, shared_if_needed
 from tf_ps.training.chief import gets_ready_to_save, own_callbacks
 from tf_ps.training.under_strategy import StrategyLoops
 
@@ -77,8 +77,8 @@ class ManyWorkers(keras.Model):
             return super().fit(*args, **kwargs)
         given = _by_name(keras.Model.fit, args, kwargs)
         if not isinstance(given.callbacks, keras.callbacks.CallbackList):
-            in_step = [InStep()] if shared_optimizer_of(self) else []
-            given.callbacks = [*own_callbacks(self, given.callbacks), *in_step]
+            own = own_callbacks(self, given.callbacks)
+            given.callbacks = in_step(own) if shared_optimizer_of(self) else own
         return super().fit(**vars(given))
 
     @functools.wraps(keras.Model.evaluate)
@@ -103,6 +103,23 @@ class ManyWorkers(keras.Model):
         if (optimizer := shared_optimizer_of(self)) is not None and optimizer.built:
             optimizer.pause()
 
+    def _attach_to_shared_weights(self) -> None:
+        """A worker that scores before it has trained would do so with a tower of random weights."""
+        optimizer = shared_optimizer_of(self)
+        if optimizer is None or optimizer.built or not optimizer._has_weights_to_fetch():
+            return
+        if not self.built:
+            raise ValueError(
+                f"The tower of '{self.name}' is on the servers, and this worker has no weights yet "
+                "to fetch it into. Call the model on a batch first."
+            )
+        self.optimizer.build(self.trainable_variables)
+        optimizer.pause()
+
+    def make_test_function(self, force: bool = False) -> Any:
+        self._attach_to_shared_weights()
+        return super().make_test_function(force)
+
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Variables that the step's own trace makes would have no values yet to share."""
         if shared_optimizer_of(self) is not None and not private_api.is_fully_built(self, False):
@@ -120,6 +137,7 @@ class ManyWorkers(keras.Model):
 
     def make_predict_function(self, force: bool = False) -> None:
         if not self._has_strategy:
+            self._attach_to_shared_weights()
             super().make_predict_function(force)
         elif force or self.predict_function is None:  # type: ignore[has-type]
             self.predict_function = replica_steps.make_predict_function(self)
@@ -173,7 +191,7 @@ class ManyWorkers(keras.Model):
             return
         optimizer._shares.starts_from_own_values = True
         if optimizer.built:
-            optimizer.overwrite() if job._leads and not job.rejoined else optimizer.pull()
+            optimizer.overwrite() if job._leads and not job._joins_others else optimizer.pull()
 
     @functools.wraps(keras.Model.save)
     def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:

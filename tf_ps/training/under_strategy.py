@@ -11,6 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.cluster.job import current_job
 from tf_ps.distribute.coordinated_steps import CoordinatedSteps, WorkerFeed
 from tf_ps.distribute.feed import Feed, is_dataset_function
 from tf_ps.distribute.peers import Peers
@@ -30,6 +31,7 @@ class StrategyLoops:
 
     def fit(self, given: SimpleNamespace) -> Any:
         model = self._model
+        self._check_spans_job()
         data, held_out = (given.x, given.y, given.sample_weight), given.validation_data
         if given.validation_split and held_out is None:
             data, held_out = private_api.train_validation_split(data, given.validation_split)
@@ -60,6 +62,7 @@ class StrategyLoops:
                 if validation is not None and private_api.validates(
                     model, epoch, given.validation_freq
                 ):
+                    self._take_averages_from_chief()
                     scores = self._score(validation, given.validation_steps, callbacks)
                     logs |= {f"val_{name}": value for name, value in scores.items()}
                 callbacks.on_epoch_end(epoch, logs)
@@ -109,6 +112,15 @@ class StrategyLoops:
         return tf.nest.map_structure(
             lambda value: value.numpy() if isinstance(value, tf.Tensor) else value, joined(outputs)
         )
+
+    def _check_spans_job(self) -> None:
+        job = current_job()
+        if job.role == "worker" and job.workers not in (1, self._peers.size):
+            raise ValueError(
+                f"The job has {job.workers} workers, but this {type(self._strategy).__name__} "
+                f"spans {self._peers.size}, so they would train different towers on the same "
+                "tables. Use tf_ps.distribute.synchronous_strategy(), or no strategy."
+            )
 
     def _training_feed(self, x: Any, y: Any, weight: Any, given: SimpleNamespace) -> Any:
         if is_coordinated(self._strategy) and is_dataset_function(x):
@@ -184,6 +196,11 @@ class StrategyLoops:
         if self._peers.rank:
             for table in self._model.tables:
                 table._placed.describe()  # learns of a load, and of the count of steps that it set
+
+    def _take_averages_from_chief(self) -> None:
+        """Each replica keeps its own, such as BatchNormalization's, and the first's are saved."""
+        weights = self._model.non_trainable_weights
+        self._peers.take_from_chief([weight for weight in weights if not is_stand_in(weight)])
 
 
 def _run(

@@ -1,0 +1,52 @@
+"""Mends the places where Keras takes a replica's share for the whole batch."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_ps.ops import private_api, replicas
+
+
+@contextmanager
+def as_one_batch(model: Any) -> Iterator[None]:
+    """Around `strategy.run`."""
+    outer = getattr(model, "optimizer", None)
+    optimizer = getattr(outer, "inner_optimizer", outer)
+    with ExitStack() as stack:
+
+        def wrap(target: Any, name: str, wrapper: Any) -> None:
+            vars(target)[name] = partial(wrapper, getattr(target, name))
+            stack.callback(vars(target).pop, name)
+
+        if isinstance(outer, keras.optimizers.LossScaleOptimizer):
+            wrap(outer, "check_finite", _finite_on_all)
+        if optimizer and (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
+            wrap(optimizer, private_api.CLIP, _clipping_the_sum)
+            wrap(optimizer, private_api.SUM_OVER_REPLICAS, lambda _, summed: summed)
+        for layer in private_api.all_layers(model):
+            if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
+                wrap(layer, private_api.MOMENTS, partial(_moments_unless_empty, layer))
+        yield
+
+
+def _finite_on_all(is_finite: Any, gradients: Any) -> tf.Tensor:
+    """Keras' loss scaling looks at one replica's gradients, and would apply another's overflow."""
+    return tf.equal(replicas.summed(1 - tf.cast(is_finite(gradients), tf.float32)), 0)
+
+
+def _clipping_the_sum(clip: Any, gradients: Any) -> Any:
+    """Keras clips each replica's part, and adds them up afterwards."""
+    return clip(replicas.summed(list(gradients)))
+
+
+def _moments_unless_empty(layer: Any, moments: Any, inputs: Any, *args: Any) -> Any:
+    """Those of no examples are NaN, which would reach the averages and every replica's weights."""
+    averages = layer.moving_mean, layer.moving_variance
+    return tuple(
+        tf.where(tf.size(inputs) > 0, found, tf.cast(average, found.dtype))
+        for found, average in zip(moments(inputs, *args), averages, strict=True)
+    )
