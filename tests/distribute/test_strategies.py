@@ -82,7 +82,8 @@ def train_mirrored_in_every_way():
     tf_ps.export(model, "exported")
     with strategy.scope():
         loaded = keras.models.load_model("model.keras")
-    served = tf.saved_model.load("exported").serve(ids)
+    exported = tf.saved_model.load("exported")  # its variables go with it
+    served = exported.serve(ids)
     np.testing.assert_allclose(served, loaded.predict(ids, verbose=0), atol=1e-6)
     assert losses(loaded, batches) == losses(model, batches)
 
