@@ -79,6 +79,22 @@ def test_only_training_changes_the_statistics_and_once_a_step():
     assert statistics(layer)[:2, 0].tolist() == [(1e4 * 0.5 + 3) * 0.5 + 3, 3 * 0.5 + 3]
 
 
+def test_micro_batches_add_up_to_their_batch():
+    def statistics_after(pipeline):
+        keras.utils.set_random_seed(0)
+        layer = DataNorm(4, initial_size=1, decay=0.9)
+        table = tf_ps.Table("normed", 2, wide=True)
+        model = tf_ps.models.WideDeep(table, tower=layer, cvm=True, pipeline=pipeline)
+        model.compile("sgd", "binary_crossentropy")
+        ids = np.random.default_rng(0).integers(1, 9, (32, 2))
+        model.fit(ids, ids[:, :1] % 2, batch_size=8, shuffle=False, verbose=0)
+        return statistics(layer)
+
+    whole = statistics_after(None)
+    assert whole[0].min() > 10
+    close(statistics_after(tf_ps.Pipeline(depth=0, micro_batch_size=3)), whole)
+
+
 def test_counts_go_on_where_float32_would_stop():
     layer = DataNorm(initial_size=2**25, decay=1)
     layer(tf.ones([1, 1]), training=True)
