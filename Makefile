@@ -3,7 +3,7 @@ CXX ?= c++
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard cc/*/*.cc cc/*/*.h protos/*.proto) cc/Makefile setup.py
 
-.PHONY: build demo test test-all test-native lint format bench
+.PHONY: build demo test test-all test-native test-versions lint format bench
 
 build: .venv/built
 
@@ -22,6 +22,11 @@ test-native:
 	  { echo "The C++ tests need doctest (Debian: apt install doctest-dev)." >&2; exit 1; }
 	$(MAKE) -C cc -j2 test OUT=../build/address SANITIZE=address,undefined
 	$(MAKE) -C cc -j2 test OUT=../build/thread SANITIZE=thread
+
+# One wheel against every TensorFlow that is supported.
+VERSIONS ?= $(foreach name,tensorflow tensorflow-cpu,$(foreach n,18 19 20 21 22,$(name)==2.$(n).*))
+test-versions: build
+	set -f; PYTHON=$(PYTHON) .ci/matrix $(VERSIONS)
 
 lint: build
 	$(BIN)/ruff check .

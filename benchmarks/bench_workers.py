@@ -20,6 +20,7 @@ import workload as w
 import tf_ps
 
 SEEDS, WARMUP = range(5), 5
+SIZES = ("1x1", "2x2", "4x4", "8x8")
 MODES = ("one_process", "asynchronous", "synchronous", "parameter_server")
 
 
@@ -64,7 +65,12 @@ def scaling_worker(args):
             figures = {name: round(value, 2) for name, value in figures.items()}
             print(
                 json.dumps(
-                    {"mode": args.mode, "size": job.workers, **figures, "bytes": round(sent)}
+                    {
+                        "mode": args.mode,
+                        "size": f"{len(servers)}x{job.workers}",
+                        **figures,
+                        "bytes": round(sent),
+                    }
                 )
             )
         job.barrier("reported")
@@ -72,8 +78,8 @@ def scaling_worker(args):
 
 def scaling(args):
     for mode in args.modes or ("asynchronous", "synchronous"):
-        for size in (1, 2, 4, 8):
-            with tf_ps.local_cluster(size) as cluster:
+        for servers, size in (map(int, each.split("x")) for each in args.sizes):
+            with tf_ps.local_cluster(servers) as cluster:
                 flags = [f"--mode={mode}", f"--steps={max(args.steps // size, 15)}"]
                 flags.append(f"--server-pids={','.join(map(str, cluster.pids))}")
                 command = [sys.executable, __file__, "scaling_worker", *flags]
@@ -167,6 +173,7 @@ if __name__ == "__main__":
     parser.add_argument("part", choices=parts)
     parser.add_argument("files", nargs="*")
     parser.add_argument("--modes", nargs="+", choices=MODES)
+    parser.add_argument("--sizes", nargs="+", default=SIZES, metavar="SERVERSxWORKERS")
     parser.add_argument("--steps", type=int, default=80, help="timed steps of all workers together")
     parser.add_argument("--mode", help=argparse.SUPPRESS)
     parser.add_argument("--server-pids", help=argparse.SUPPRESS)

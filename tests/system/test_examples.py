@@ -39,22 +39,15 @@ def test_docstring_examples_hold(module):
     assert (result.failed, result.attempted > 0) == (0, True)
 
 
-@pytest.mark.parametrize(
-    "page",
-    [
-        "README.md",
-        "docs/keras.md",
-        "docs/tables.md",
-        "docs/saving.md",
-        "docs/servers.md",
-        "docs/word2vec.md",
-        "docs/online.md",
-        "docs/distributed.md",
-        pytest.param("docs/heterogeneous.md", marks=pytest.mark.slow),
-        "docs/durability.md",
-    ],
-)
+def pages_with_snippets():
+    for page in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))):
+        if "```python" in page.read_text():
+            marks = () if page.stem in ("README", "keras", "tables") else pytest.mark.slow
+            yield pytest.param(page, marks=marks, id=page.name)
+
+
+@pytest.mark.parametrize("page", list(pages_with_snippets()))
 def test_a_pages_snippets_run_in_order(page, tmp_path):
-    snippets = re.findall(r"```python\n(.*?)```", (REPOSITORY / page).read_text(), re.DOTALL)
+    snippets = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     assert snippets
     run_python("\n".join(snippets), cwd=tmp_path)
