@@ -178,3 +178,21 @@ def test_a_compiled_loss_that_sums_gives_the_same_steps_as_its_mean():
         model.train_on_batch(IDS, LABELS)
         rows.append(table.lookup(IDS))
     np.testing.assert_allclose(*rows, rtol=1e-5)
+
+
+def test_a_subclass_keeps_an_attribute_of_its_own_named_pipeline(tmp_path):
+    class Own(tf_ps.Model):
+        def __init__(self):
+            super().__init__()
+            self.pipeline = keras.layers.Dense(1)
+
+        def call(self, x):
+            return self.pipeline(x)
+
+    x, trained, loaded = np.ones((4, 2)), Own(), Own()
+    trained.compile("sgd", "mse")
+    trained.fit(x, x[:, 0], verbose=0)
+    trained.save_weights(tmp_path / "own.weights.h5")
+    loaded(x)
+    loaded.load_weights(tmp_path / "own.weights.h5")
+    assert len(loaded.trainable_weights) == 2 and np.array_equal(loaded(x), trained(x))

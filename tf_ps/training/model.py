@@ -57,7 +57,7 @@ class Model(PipelinedModel):
             keras.saving.deserialize_keras_object(s) if isinstance(s, dict) else s
             for s in (show, click)
         )
-        self.pipeline = pipeline
+        self._use_pipeline(pipeline)
         # Also here: Keras looks for the flag before a model's `build` has made its layers.
         self.supports_jit = False
         self._inputs_seen: signatures.InputRecord | None = None

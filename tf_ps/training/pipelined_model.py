@@ -28,10 +28,18 @@ class PipelinedModel(ManyWorkers):
     @property
     def pipeline(self) -> Pipeline | None:
         """Set it at any time between fits. It is not saved with the model."""
-        return self._pipeline
+        return vars(self).get("pipeline", self._pipeline)
 
     @pipeline.setter
-    def pipeline(self, options: Pipeline | None) -> None:
+    def pipeline(self, value: Any) -> None:
+        is_subclass = not type(self).__module__.startswith("tf_ps.")
+        if is_subclass and not isinstance(value, Pipeline | None):
+            vars(self)["pipeline"] = value  # its own attribute, such as a keras.layers.Pipeline
+        else:
+            vars(self).pop("pipeline", None)
+            self._use_pipeline(value)
+
+    def _use_pipeline(self, options: Pipeline | None) -> None:
         if options is not None and not isinstance(options, Pipeline):
             raise TypeError(f"`pipeline` must be a tf_ps.Pipeline or None, but is {options!r}.")
         if options and not options._only_overlaps and not hasattr(self, "_call_tower"):
