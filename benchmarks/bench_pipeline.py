@@ -116,16 +116,19 @@ def member(slowed, depth):
             show(slowed, report)
 
 
-def cost(depth, rounds=40):
-    """Short epochs with and without the report take turns, so that noise meets both alike."""
+def cost(depth, rounds=20):
+    """Short epochs with and without the report take turns, so that noise meets both alike.
+
+    In the process's CPU time, which other work on the machine disturbs least.
+    """
     import keras
 
     class Timer(keras.callbacks.Callback):
         def on_epoch_begin(self, epoch, logs=None):
-            self.start = time.perf_counter()
+            self.start = time.process_time()
 
         def on_epoch_end(self, epoch, logs=None):
-            self.seconds = time.perf_counter() - self.start
+            self.seconds = time.process_time() - self.start
 
     data = batches(0, (256, SLOTS)).take(64)
     for name, each, pipeline in (
@@ -142,7 +145,7 @@ def cost(depth, rounds=40):
                 seconds[reporting].append(timer.seconds)
         ratios = [100 * (b / a - 1) for a, b in zip(*seconds, strict=True)][1:]
         facts = {
-            "step_ms": 1000 * statistics.median(seconds[0]) / 64,
+            "cpu_ms_a_step": 1000 * statistics.median(seconds[0]) / 64,
             "cost_percent": statistics.mean(ratios),
             "standard_error": statistics.stdev(ratios) / len(ratios) ** 0.5,
         }
