@@ -28,15 +28,15 @@ class PipelinedModel(ManyWorkers):
     @property
     def pipeline(self) -> Pipeline | None:
         """Set it at any time between fits. It is not saved with the model."""
-        return vars(self).get("pipeline", self._pipeline)
+        return self.__dict__.get("pipeline", self._pipeline)
 
     @pipeline.setter
     def pipeline(self, value: Any) -> None:
         is_subclass = not type(self).__module__.startswith("tf_ps.")
         if is_subclass and not isinstance(value, Pipeline | None):
-            vars(self)["pipeline"] = value  # its own attribute, such as a keras.layers.Pipeline
+            self.__dict__["pipeline"] = value  # its own attribute, such as a keras.layers.Pipeline
         else:
-            vars(self).pop("pipeline", None)
+            self.__dict__.pop("pipeline", None)
             self._use_pipeline(value)
 
     def _use_pipeline(self, options: Pipeline | None) -> None:
