@@ -1,5 +1,6 @@
 """Workers with no strategy, whose tower lives in dense tables."""
 
+import json
 import os
 import time
 
@@ -118,6 +119,14 @@ def test_a_model_that_has_not_trained_scores_with_the_servers_tower(on_servers):
     unbuilt.compile(SharedOptimizer("sgd"), "bce")
     with pytest.raises(ValueError, match="no weights yet to fetch it into"):
         unbuilt.predict(IDS, verbose=0)
+
+
+def test_a_file_of_the_first_version_opens_with_its_optimisers_state():
+    folder = jobs.ROOT / "tests" / "formats" / "shared_optimizer_v1"
+    model = keras.models.load_model(folder / "model.keras")
+    model.fit(IDS, LABELS, **QUIET)
+    expected = json.loads((folder / "expected.json").read_text())
+    np.testing.assert_allclose(kernel(model), expected["kernel after another step"], atol=1e-6)
 
 
 def test_what_the_servers_cannot_do_is_refused():

@@ -16,6 +16,7 @@ import tf_ps
 from tf_ps.cli.data_options import DataOptions, data_options
 from tf_ps.cli.tensorflow_output import import_tensorflow
 from tf_ps.cli.tower_options import check_tower_options, model_options, report_of, tower_options
+from tf_ps.cli.training_options import POSITIVE, json_option
 from tf_ps.cli.workers import job_of, servers_option, workers_option
 
 if TYPE_CHECKING:
@@ -23,15 +24,10 @@ if TYPE_CHECKING:
     from tf_ps.models.click_model import ClickModel
 
 _SHUFFLE_BUFFER = 100_000
-_POSITIVE = click.IntRange(1)
-
-_json = click.option(
-    "--json", "as_json", is_flag=True, help="Print the summary as one JSON object."
-)
 
 
 def _sizes(_context: click.Context, _flag: click.Parameter, given: str) -> list[int]:
-    return [_POSITIVE(size) for size in given.split(",") if size.strip()]
+    return [POSITIVE(size) for size in given.split(",") if size.strip()]
 
 
 @click.command(context_settings={"show_default": True})
@@ -45,9 +41,9 @@ def _sizes(_context: click.Context, _flag: click.Parameter, given: str) -> list[
     help="The workers step together, and do not each go their own way.",
 )
 @click.option("--table", "name", default="features", help="The table's name on the servers.")
-@click.option("--epochs", default=1, type=_POSITIVE, help="Click models overfit beyond one.")
-@click.option("--batch-size", default=256, type=_POSITIVE, help="For each worker.")
-@click.option("--dim", default=16, type=_POSITIVE, help="The width of a key's vector.")
+@click.option("--epochs", default=1, type=POSITIVE, help="Click models overfit beyond one.")
+@click.option("--batch-size", default=256, type=POSITIVE, help="For each worker.")
+@click.option("--dim", default=16, type=POSITIVE, help="The width of a key's vector.")
 @click.option("--tower", default="256,128,64", callback=_sizes, help="The hidden layers' sizes.")
 @click.option("--learning-rate", default=1e-3, type=click.FloatRange(0), help="The tower's.")
 @click.option("--table-learning-rate", type=click.FloatRange(0), help="By default, a Table's.")
@@ -66,7 +62,7 @@ def _sizes(_context: click.Context, _flag: click.Parameter, given: str) -> list[
     help="Save the model there, for `predict` and `export`.",
 )
 @tower_options
-@_json
+@json_option
 @data_options()
 def train(
     files: Sequence[str], servers: str | None, workers: int | None, as_json: bool, **options: Any
@@ -187,7 +183,7 @@ def _fit(
 
 @click.command()
 @servers_option
-@_json
+@json_option
 def demo(servers: str | None, as_json: bool) -> None:
     """Train wide&deep on a generated click log."""
     import_tensorflow()

@@ -15,7 +15,7 @@ import click
 import tf_ps
 from tf_ps.cli.storage_option import storage_option
 from tf_ps.cli.tensorflow_output import import_tensorflow
-from tf_ps.cli.train import _POSITIVE, _json
+from tf_ps.cli.training_options import POSITIVE, json_option
 from tf_ps.cli.workers import job_of, servers_option, workers_option
 
 if TYPE_CHECKING:
@@ -49,8 +49,8 @@ def _step_range(_: click.Context, __: click.Parameter, given: str | None) -> tup
     default=None,
     help="Which of word2vec's formats. By default text, unless FILE ends in .bin or .bin.gz.",
 )
-@click.option("--dim", default=64, type=_POSITIVE, help="The width of a word's vector.")
-@click.option("--epochs", default=5, type=_POSITIVE, help="The passes over the corpus.")
+@click.option("--dim", default=64, type=POSITIVE, help="The width of a word's vector.")
+@click.option("--epochs", default=5, type=POSITIVE, help="The passes over the corpus.")
 @click.option(
     "--loss",
     multiple=True,
@@ -59,16 +59,16 @@ def _step_range(_: click.Context, __: click.Parameter, given: str | None) -> tup
     help="Negative sampling, noise-contrastive estimation or hierarchical sigmoid. Repeat the flag "
     "to add several.",
 )
-@click.option("--negatives", default=5, type=_POSITIVE, help="Drawn for each pair of words.")
+@click.option("--negatives", default=5, type=POSITIVE, help="Drawn for each pair of words.")
 @click.option(
     "--power",
     default=0.75,
     type=click.FloatRange(0, 4),
     help="Negatives are drawn by their count to this power; 0 is uniform.",
 )
-@click.option("--max-code-length", default=40, type=_POSITIVE, help="In the Huffman tree.")
-@click.option("--window", default=5, type=_POSITIVE, help="The largest distance within a pair.")
-@click.option("--min-count", default=5, type=_POSITIVE, help="Rarer words are dropped.")
+@click.option("--max-code-length", default=40, type=POSITIVE, help="In the Huffman tree.")
+@click.option("--window", default=5, type=POSITIVE, help="The largest distance within a pair.")
+@click.option("--min-count", default=5, type=POSITIVE, help="Rarer words are dropped.")
 @click.option(
     "--subsample",
     type=click.FloatRange(0),
@@ -87,7 +87,7 @@ def _step_range(_: click.Context, __: click.Parameter, given: str | None) -> tup
 )
 @click.option(
     "--batch-size",
-    type=_POSITIVE,
+    type=POSITIVE,
     help="Words in a step, each with its context. By default up to 16384, by the size of the "
     f"corpus; for sgd, up to {_SGD_BATCH_SIZE}.",
 )
@@ -97,7 +97,7 @@ def _step_range(_: click.Context, __: click.Parameter, given: str | None) -> tup
 @workers_option
 @click.option("--table", default="words", help="How the tables' names begin on the servers.")
 @click.option("--checkpoint", metavar="DIR", help="Save the run there after each pass.")
-@click.option("--save-every", metavar="STEPS", type=_POSITIVE, help="And every so many steps.")
+@click.option("--save-every", metavar="STEPS", type=POSITIVE, help="And every so many steps.")
 @click.option("--resume", is_flag=True, help="Go on from the checkpoint, if it holds a run.")
 @click.option(
     "--profile",
@@ -107,7 +107,7 @@ def _step_range(_: click.Context, __: click.Parameter, given: str | None) -> tup
 )
 @click.option("--profile-dir", default="profile", metavar="DIR", help="For that profile.")
 @storage_option
-@_json
+@json_option
 def word2vec(corpus: Sequence[str], out: str, as_json: bool, **flags: Any) -> None:
     """Train skip-gram word vectors on CORPUS: plain or compressed UTF-8 text, which is streamed."""
     if not flags["checkpoint"] and (flags["resume"] or flags["save_every"]):
