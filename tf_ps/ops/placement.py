@@ -66,7 +66,9 @@ def _new_resource(name: str) -> tf.Tensor:
 
 def check_reachable(table: Table) -> None:
     strategy = tf.distribute.get_strategy()
-    several = replicas.is_coordinated(strategy) or replicas.workers_of(strategy).size > 1
+    resolver = strategy.cluster_resolver  # which ParameterServerStrategy does not show
+    tasks = sum(map(len, resolver.cluster_spec().as_dict().values())) if resolver else 1
+    several = tasks > 1 or replicas.is_coordinated(strategy)
     if several and not table.cluster.addresses:
         raise ValueError(
             f"Table '{table.name}' is embedded, so each process of this strategy would train a "
