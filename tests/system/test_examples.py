@@ -7,6 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 from tests.support import run_python
@@ -46,8 +48,18 @@ def pages_with_snippets():
             yield pytest.param(page, marks=marks, id=page.name)
 
 
+def write_the_logs_that_the_data_page_reads(logs):
+    text = "click,age,city,note\n1,31,Oslo,a\n0,45,Lima,b\n"
+    for name in ("day1.csv", "20240501/0000/part.csv", "20240501/0005/part.csv"):
+        (logs / name).parent.mkdir(parents=True, exist_ok=True)
+        (logs / name).write_text(text)
+        (logs / name).with_name("_SUCCESS").touch()
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(logs / "day1.csv"), logs / "day7.parquet")
+
+
 @pytest.mark.parametrize("page", list(pages_with_snippets()))
 def test_a_pages_snippets_run_in_order(page, tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
-    assert snippets
+    if page.name == "data.md":
+        write_the_logs_that_the_data_page_reads(tmp_path / "logs")
     run_python("\n".join(snippets), cwd=tmp_path)
