@@ -5,14 +5,13 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ps.ops.ids import size_of_axis
+from tf_ps.ops.private_api import NoneTensorSpec
 
 
 def _map(function: Any, batch: Any) -> Any:
     """Optional inputs, which are None or their spec, stay None."""
     return tf.nest.map_structure(
-        lambda leaf: (
-            None if leaf is None or isinstance(leaf, tf.NoneTensorSpec) else function(leaf)
-        ),
+        lambda leaf: None if leaf is None or isinstance(leaf, NoneTensorSpec) else function(leaf),
         batch,
     )
 

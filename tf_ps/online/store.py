@@ -1,6 +1,7 @@
 """Small files and whole folders, on a disk or in an object store."""
 
 import os
+from contextlib import suppress
 
 from pyarrow import fs
 
@@ -63,10 +64,12 @@ class Store:
 
     def delete(self, name: str) -> None:
         kind = self._filesystem.get_file_info(self._in(name)).type
-        if kind == fs.FileType.Directory:
-            self._filesystem.delete_dir(self._in(name))
-        elif kind == fs.FileType.File:
-            self._filesystem.delete_file(self._in(name))
+        # An object store can list a folder for a while after its last object has gone.
+        with suppress(FileNotFoundError):
+            if kind == fs.FileType.Directory:
+                self._filesystem.delete_dir(self._in(name))
+            elif kind == fs.FileType.File:
+                self._filesystem.delete_file(self._in(name))
 
     def delete_if_empty(self, name: str) -> None:
         if not self._filesystem.get_file_info(fs.FileSelector(self._in(name), True)):

@@ -18,10 +18,12 @@ from keras.src.trainers.data_adapters import get_data_adapter as data_adapter
 from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays as are_arrays
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
 from tensorflow.core.protobuf import struct_pb2
+from tensorflow.python.framework.none_tensor import NoneTensorSpec  # public after 2.18
 from tensorflow.python.saved_model import nested_structure_coder
 
 __all__ = [
     "Functional",
+    "NoneTensorSpec",
     "WatchesSavedModel",
     "all_layers",
     "are_arrays",
@@ -216,7 +218,7 @@ def replica_specs(element_spec: Any) -> Any:
 
     def of_any_size(spec: Any) -> Any:
         spec = getattr(spec, "_value_specs", [spec])[0]
-        return spec if isinstance(spec, tf.NoneTensorSpec) else spec._unbatch()._batch(None)
+        return spec if isinstance(spec, NoneTensorSpec) else spec._unbatch()._batch(None)
 
     return tf.nest.map_structure(of_any_size, element_spec)
 
