@@ -16,6 +16,7 @@ from tf_ps.errors import TableError
 from tf_ps.online.donefiles import Entry
 from tf_ps.online.store import Store
 from tf_ps.storage.folder import Folder
+from tf_ps.storage.manifest import check_format
 
 FORMAT, VERSION = "tf_ps.online", 1
 MANIFEST, DENSE = "_online.json", "dnn_plugin"
@@ -80,13 +81,7 @@ class Artefact:
             )
         try:
             self.fields = fields = json.loads(text)
-            if fields["format"] != FORMAT:
-                raise ValueError(f"its format is {fields['format']!r}")
-            if fields["version"] > VERSION:
-                raise TableError(
-                    f"{path} has format version {fields['version']}, which is newer than the "
-                    f"version {VERSION} that this tf_ps reads. Upgrade tf_ps."
-                )
+            check_format(fields, FORMAT, VERSION, path)
             self.kind: str = fields["kind"]
             self.tables: dict[str, str] = dict(fields["tables"])
             self.files: dict[str, str] = dict(fields["files"])

@@ -68,13 +68,7 @@ class Manifest:
     def decode(cls, data: bytes, path: str) -> "Manifest":
         try:
             fields = json.loads(data)
-            if fields["format"] != FORMAT:
-                raise ValueError(f"its format is {fields['format']!r}")
-            if fields["version"] > VERSION:
-                raise TableError(
-                    f"{path} has format version {fields['version']}, which is newer than the "
-                    f"version {VERSION} that this tf_ps reads. Upgrade tf_ps."
-                )
+            check_format(fields, FORMAT, VERSION, path)
             if fields.pop("sha256") != _checksum(fields):
                 raise TableError(f"{path} is damaged or altered: its checksum does not match.")
             del fields["format"], fields["version"], fields["rows"]
@@ -89,3 +83,14 @@ class Manifest:
 def _checksum(fields: dict[str, Any]) -> str:
     text = json.dumps(fields, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def check_format(fields: dict[str, Any], name: str, version: int, path: str) -> None:
+    """Raises ValueError for another format, and TableError for a later version of this one."""
+    if fields["format"] != name:
+        raise ValueError(f"its format is {fields['format']!r}")
+    if fields["version"] > version:
+        raise TableError(
+            f"{path} has format version {fields['version']}, which is newer than the "
+            f"version {version} that this tf_ps reads. Upgrade tf_ps."
+        )

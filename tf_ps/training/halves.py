@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_ps.distribute.batch_shares import examples_in
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import private_api
-from tf_ps.ops.ids import size_of_axis
 from tf_ps.ops.placement import on, on_cpu
 from tf_ps.training.crossing import Crossing, copied
 
@@ -33,8 +33,7 @@ class Batch(NamedTuple):
     def of(cls, data: Any) -> "Batch":
         x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
         with on_cpu():
-            first = next(value for value in keras.tree.flatten(x) if value is not None)
-            return cls(x, y, weight, tf.cast(size_of_axis(first, 0), tf.int64))
+            return cls(x, y, weight, examples_in(x))
 
 
 class TowerPass(NamedTuple):

@@ -12,15 +12,16 @@ import tensorflow as tf
 
 from tf_ps.cluster.job import current_job
 from tf_ps.distribute import replica_steps
+from tf_ps.distribute.batch_shares import examples_in
 from tf_ps.distribute.coordinated_steps import CoordinatedSteps
 from tf_ps.distribute.shared_optimizer import shared_optimizer_of
 from tf_ps.layers.table_state import rewinding
 from tf_ps.ops import private_api
-from tf_ps.ops.ids import size_of_axis
 from tf_ps.ops.replicas import is_coordinated, workers_of
 from tf_ps.ops.training_pull import sums_its_loss
 from tf_ps.training.asynchronous import in_step, shared_if_needed
 from tf_ps.training.chief import gets_ready_to_save, own_callbacks
+from tf_ps.training.halves import overrides
 from tf_ps.training.under_strategy import StrategyLoops
 
 _STRATEGIES = (
@@ -59,8 +60,7 @@ class ManyWorkers(keras.Model):
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Keras leaves a loaded model uncompiled if its class has any `compile` of its own."""
-        owner = next(cls for cls in type(self).__mro__ if "compile" in vars(cls))
-        if not owner.__module__.startswith("tf_ps."):
+        if overrides(self, "compile"):
             return super().compile_from_config(config)
         self.compile(**keras.saving.deserialize_keras_object(config))
         # One that was shared just now would take the weights from before they are loaded.
@@ -154,8 +154,7 @@ class ManyWorkers(keras.Model):
             return loss
         if replica_steps.examples_of_all_replicas() is None:
             return loss
-        first = next(value for value in keras.tree.flatten(x) if value is not None)
-        own = tf.cast(size_of_axis(first, 0), tf.float32)
+        own = tf.cast(examples_in(x), tf.float32)
         weight = tf.math.divide_no_nan(own, self._examples_for_each_replica(own))
 
         @tf.custom_gradient

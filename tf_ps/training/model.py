@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.distribute.batch_shares import examples_in
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import private_api, step_context
-from tf_ps.ops.ids import size_of_axis
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.training_pull import scales_loss
 from tf_ps.table.table import Table
@@ -106,14 +106,13 @@ class Model(PipelinedModel):
 
     def _new_step(self, data: Any, loss_scale: Any) -> step_context.Step:
         x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
-        first = next(value for value in keras.tree.flatten(x) if value is not None)
         with on_cpu():
             click = _choose("click", self._click_source, x, y, weight)
             return step_context.Step(
                 show=_choose("show", self._show_source, x, y, weight),
                 click=self._click_from_label(y) if click is None else click,
                 loss_scale=loss_scale,
-                examples=self._examples_for_each_replica(size_of_axis(first, 0)),
+                examples=self._examples_for_each_replica(examples_in(x)),
                 click_is_guess=click is None,
             )
 

@@ -1,6 +1,7 @@
 """Train functions that keep several batches under way."""
 
 import threading
+from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -18,7 +19,7 @@ class NoMoreBatches(Exception):
     pass
 
 
-class StagedSteps:
+class StagedSteps(ABC):
     """Reads and prepares batches ahead, while the caller's thread trains on them in order.
 
     So callbacks see the dense weights between two steps, as they would without a pipeline.
@@ -38,17 +39,17 @@ class StagedSteps:
         self._latest: list[Ticket] = []
         self._is_traced = self._is_fitting = False
 
+    @abstractmethod
     def _trace(self, data: Any) -> None:
         """Gets ready for batches like this one."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _prepare(self, data: Ticket, *gates: Ticket) -> Ticket:
         """Submits what comes before the training, to begin when the `gates` are done."""
-        raise NotImplementedError
 
+    @abstractmethod
     def _train(self, prepared: Any) -> tuple[Any, list[Ticket]]:
         """Gives the logs, and the jobs that it left behind."""
-        raise NotImplementedError
 
     def __call__(self, iterator: Iterator[Any]) -> Any:
         """Keras' train function."""
@@ -122,7 +123,7 @@ class StagedSteps:
         self.settle()
         self._ahead.clear()
 
-    def end_fit(self) -> None:
+    def end_fit(self) -> None:  # noqa: B027
         """Before the callbacks hear of it."""
 
     def settle(self) -> None:
