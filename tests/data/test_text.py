@@ -83,7 +83,7 @@ def test_the_minimum_count_is_over_all_files_and_no_word_spans_two(write):
         (b"PK\x03\x04\x14\0 text8", "is a zip or xz archive"),
         ("one two".encode("utf-16"), "iconv -f utf-16"),
         ("one two".encode("utf-16-le"), "a NUL byte"),
-        (gzip.compress(b"one two " * 99)[:-9], "Cannot read .*corpus.txt"),
+        (gzip.compress(b"one two " * 99, mtime=0)[:-9], "Cannot read .*corpus.txt"),
     ],
 )
 def test_a_bad_corpus_gets_a_clear_message(write, small_chunks, text, message):
