@@ -3,10 +3,9 @@
 Names load on first use, so tables and servers never wait for TensorFlow.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tf_ps import _keras_names
+from tf_ps import _keras_names, _lazy
 from tf_ps.errors import ServerUnavailableError, TableError
 
 if TYPE_CHECKING:
@@ -80,16 +79,6 @@ _HOMES = {
     "step": "ops.step_context",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in __all__:
-        raise AttributeError(f"module 'tf_ps' has no attribute '{name}'")
-    module = importlib.import_module(f"tf_ps.{_HOMES.get(name, name)}")
-    return getattr(module, name) if name in _HOMES else module
-
-
-def __dir__() -> list[str]:
-    return __all__
-
+__getattr__, __dir__ = _lazy.loaders(__name__, __all__, _HOMES)
 
 _keras_names.announce()

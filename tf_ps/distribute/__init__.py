@@ -1,8 +1,8 @@
 """Training with many workers. Only the strategy and the optimiser load TensorFlow."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
+from tf_ps import _lazy
 from tf_ps.cluster.job import Job
 from tf_ps.distribute.joining import join
 from tf_ps.distribute.launching import launch
@@ -15,8 +15,4 @@ __all__ = ["Job", "SharedOptimizer", "join", "launch", "synchronous_strategy"]
 
 _HOMES = {"SharedOptimizer": "shared_optimizer", "synchronous_strategy": "strategies"}
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+__getattr__, __dir__ = _lazy.loaders(__name__, __all__, _HOMES)

@@ -3,8 +3,9 @@
 Names load on first use, so a follower needs no TensorFlow.
 """
 
-import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
+
+from tf_ps import _lazy
 
 if TYPE_CHECKING:
     from tf_ps.online.building import run
@@ -50,12 +51,4 @@ _HOMES = {
     "run": "building",
 }
 
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'tf_ps.online' has no attribute '{name}'")
-    return getattr(importlib.import_module(f"tf_ps.online.{_HOMES[name]}"), name)
-
-
-def __dir__() -> list[str]:
-    return __all__
+__getattr__, __dir__ = _lazy.loaders(__name__, __all__, _HOMES)
