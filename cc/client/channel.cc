@@ -25,7 +25,11 @@ std::shared_ptr<Channel> Channel::Make(size_t servers) {
           }};
 }
 
-Channel::Channel(size_t servers) : process_(getpid()), session_(RandomId()), lanes_(servers) {}
+Channel::Channel(size_t servers)
+    : process_(getpid()),
+      session_(RandomId()),
+      lanes_(servers),
+      lines_(servers, [this](std::shared_ptr<Rpc> rpc) { Enqueue(std::move(rpc)); }) {}
 
 void Channel::CheckProcess() const {
   if (process_ == getpid()) return;
@@ -38,10 +42,21 @@ void Channel::CheckOpen() const {
   if (closed_) Fail(Code::kFailedPrecondition, kClosed);
 }
 
-void Channel::Enqueue(std::shared_ptr<Rpc> rpc, std::unique_lock<std::mutex>& lock) {
+void Channel::Dispatch(std::shared_ptr<Rpc> rpc, std::unique_lock<std::mutex>& lock) {
   const Lane& lane = lanes_[rpc->envelope.server];
   rpc->envelope.session = session_;
   rpc->envelope.settled = lane.in_flight.empty() ? lane.sent : lane.in_flight.begin()->first - 1;
+  if (lines_.Send(rpc)) return;
+  lock.unlock();
+  Enqueue(std::move(rpc));
+}
+
+void Channel::Enqueue(std::shared_ptr<Rpc> rpc) {
+  std::unique_lock lock(mutex_);
+  if (closed_) {
+    lock.unlock();
+    return rpc->Fail(Error(Code::kFailedPrecondition, kClosed));
+  }
   queue_.push_back(std::move(rpc));
   lock.unlock();
   queued_.notify_one();
@@ -54,7 +69,7 @@ void Channel::SendPull(std::shared_ptr<Rpc> rpc) {
   for (const auto& [number, table_id] : lanes_[rpc->envelope.server].in_flight) {
     if (table_id == rpc->envelope.table_id) rpc->envelope.sequence = number;
   }
-  Enqueue(std::move(rpc), lock);
+  Dispatch(std::move(rpc), lock);
 }
 
 void Channel::SendPush(std::shared_ptr<Rpc> rpc, uint64_t seen) {
@@ -66,7 +81,7 @@ void Channel::SendPush(std::shared_ptr<Rpc> rpc, uint64_t seen) {
   CheckOpen();
   rpc->envelope.sequence = ++lane.sent;
   lane.in_flight[lane.sent] = rpc->envelope.table_id;
-  Enqueue(std::move(rpc), lock);
+  Dispatch(std::move(rpc), lock);
 }
 
 void Channel::Settle(const Envelope& envelope) {
@@ -119,6 +134,7 @@ void Channel::Close() {
     closed_ = true;
     abandoned.swap(queue_);
   }
+  lines_.Close();
   for (const auto& rpc : abandoned) rpc->Fail(Error(Code::kFailedPrecondition, kClosed));
   queued_.notify_all();
   settled_.notify_all();

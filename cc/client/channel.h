@@ -6,32 +6,20 @@
 #include <condition_variable>
 #include <deque>
 #include <map>
-#include <string_view>
 
-#include "cc/client/messages.h"
+#include "cc/client/lines.h"
 
 namespace tf_ps {
 
-// One request on its way. Whoever takes it from the channel ends it with Succeed or Fail, once.
-class Rpc {
- public:
-  virtual ~Rpc() = default;
-  virtual bool is_push() const = 0;
-  // Returns the request's size, and writes it if `out` is not null.
-  virtual size_t Write(char* out) const = 0;
-  virtual void Succeed(std::string_view response) = 0;
-  virtual void Fail(const Error& error) = 0;
-
-  Envelope envelope;
-};
-
-// The queue between the client and whatever carries bytes to a cluster's servers: grpcio, from
-// Python threads. It numbers each server's pushes without gaps, and bounds those in flight.
+// The way from the client to a cluster's servers. It numbers each server's pushes without gaps, and
+// bounds those in flight. A request takes its server's line if there is one. Otherwise it waits in
+// a queue for grpcio, whose Python threads Take it.
 class Channel {
  public:
   static std::shared_ptr<Channel> Make(size_t servers);
 
   size_t servers() const { return lanes_.size(); }
+  Lines& lines() { return lines_; }
 
   void SendPull(std::shared_ptr<Rpc> rpc);
   // Blocks while the server's window is full and `interruptions()` is `seen`. The rpc calls Settle
@@ -63,7 +51,8 @@ class Channel {
   };
 
   explicit Channel(size_t servers);
-  void Enqueue(std::shared_ptr<Rpc> rpc, std::unique_lock<std::mutex>& lock);
+  void Dispatch(std::shared_ptr<Rpc> rpc, std::unique_lock<std::mutex>& lock);
+  void Enqueue(std::shared_ptr<Rpc> rpc);
   void CheckOpen() const;
 
   const pid_t process_;
@@ -74,6 +63,7 @@ class Channel {
   std::deque<std::shared_ptr<Rpc>> queue_;
   bool closed_ = false;
   std::atomic<uint64_t> interruptions_{0};
+  Lines lines_;
 };
 
 }  // namespace tf_ps

@@ -33,18 +33,25 @@ struct Shared {
 
 inline std::string_view ViewOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+// Taking the GIL back can take longer than the work on a few bytes does.
+template <class Work>
+auto WithoutGilIfLarge(size_t bytes, Work work) {
+  std::optional<nb::gil_scoped_release> released;
+  if (bytes > 16 << 10) released.emplace();
+  return work();
+}
+
+inline nb::bytes UnwrittenBytes(size_t size) {
+  auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, size));
+  if (!bytes.is_valid()) throw nb::python_error();
+  return bytes;
+}
+
 // A new bytes object that `write(char*)` fills in, without the GIL.
 template <class Write>
 nb::bytes MakeBytes(size_t size, Write write) {
-  auto bytes = nb::steal<nb::bytes>(PyBytes_FromStringAndSize(nullptr, size));
-  if (!bytes.is_valid()) throw nb::python_error();
-  char* out = PyBytes_AS_STRING(bytes.ptr());
-  {
-    // Taking the GIL back can take longer than a small request does.
-    std::optional<nb::gil_scoped_release> released;
-    if (size > 16 << 10) released.emplace();
-    write(out);
-  }
+  nb::bytes bytes = UnwrittenBytes(size);
+  WithoutGilIfLarge(size, [&, out = PyBytes_AS_STRING(bytes.ptr())] { write(out); });
   return bytes;
 }
 

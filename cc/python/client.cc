@@ -1,6 +1,7 @@
 // What a client needs: transports, the channel that grpcio drains, and the table's handle.
 
 #include "cc/client/embedded_transport.h"
+#include "cc/client/meters.h"
 #include "cc/client/registry.h"
 #include "cc/client/remote_transport.h"
 #include "cc/python/bindings.h"
@@ -44,6 +45,10 @@ void BindChannel(nb::module_& module) {
   nb::class_<Self>(module, "Rpc")
       .def_prop_ro("server", [](Self& self) { return self->envelope.server; })
       .def_prop_ro("is_push", [](Self& self) { return self->is_push(); })
+      .def_prop_ro("seconds_on_line",
+                   [](Self& self) {
+                     return self->on_line_since ? 1e-9 * (Nanoseconds() - self->on_line_since) : 0;
+                   })
       .def("request",
            [](Self& self) {
              return MakeBytes(self->Write(nullptr), [&](char* out) { self->Write(out); });
@@ -71,6 +76,19 @@ void BindChannel(nb::module_& module) {
             return std::nullopt;
           },
           WithoutGil())
+      .def(
+          "run_lines", [](Shared<Channel>& self) { self->lines().Run(); }, WithoutGil())
+      .def("open_line", [](Shared<Channel>& self, size_t server,
+                           int socket) { self->lines().Open(server, socket); })
+      .def("cut_line", [](Shared<Channel>& self, size_t server) { self->lines().Cut(server); })
+      .def("has_line",
+           [](Shared<Channel>& self, size_t server) { return self->lines().IsOpen(server); })
+      .def("longest_wait_on_line",
+           [](Shared<Channel>& self, size_t server) {
+             return 1e-9 * self->lines().LongestWait(server);
+           })
+      .def("receipt_from_line",
+           [](Shared<Channel>& self, size_t server) { return self->lines().Receipt(server); })
       .def("check_process", [](Shared<Channel>& self) { self->CheckProcess(); })
       .def(
           "interrupt", [](Shared<Channel>& self) { self->Interrupt(); }, WithoutGil())

@@ -1,5 +1,6 @@
 // What a server needs: the table, its maintenance, and received requests.
 
+#include "cc/client/frames.h"
 #include "cc/client/messages.h"
 #include "cc/python/bindings.h"
 #include "cc/table/memory_limit.h"
@@ -74,6 +75,22 @@ nb::bytes SumPushes(const nb::list& pushes, Self& table) {
   };
   return MakeBytes(write(nullptr), write);
 }
+
+// Receives each frame straight into the bytes object that will hold it.
+struct FrameReceiver {
+  nb::object Read(int socket) {
+    if (!reader.ReadHeader(socket)) return nb::none();
+    const FrameHeader header = reader.header();
+    if (!body) body = UnwrittenBytes(header.size);
+    char* const bytes = PyBytes_AS_STRING(body.ptr());
+    if (!WithoutGilIfLarge(header.size, [&] { return reader.ReadBody(socket, bytes); }))
+      return nb::none();
+    return nb::make_tuple(header.id, header.kind, std::exchange(body, {}));
+  }
+
+  FrameReader reader;
+  nb::object body;
+};
 
 template <class Request>
 nb::class_<Request> BindRequest(nb::module_& module, const char* name) {
@@ -178,6 +195,9 @@ void BindTable(nb::module_& module) {
         const ReplicaPart& r = self.replica;
         return nb::make_tuple(r.group, r.step, r.rank, r.size, r.piece, r.more);
       });
+  nb::class_<FrameReceiver>(module, "FrameReader")
+      .def(nb::init<>())
+      .def("read", &FrameReceiver::Read);
   module.def("sum_pushes", SumPushes);
 }
 

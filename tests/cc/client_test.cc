@@ -1,4 +1,6 @@
 #include <doctest/doctest.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 #include <map>
 #include <random>
@@ -124,3 +126,65 @@ TEST_CASE("a mangled request is applied or refused, and never read out of bounds
 
 }  // namespace
 }  // namespace tf_ps
+
+TEST_CASE("what a line declines, or holds when it ends, comes back to the queue") {
+  const auto channel = Channel::Make(1);
+  Table table("t", OneWeight());
+  std::mutex turn;
+  std::condition_variable applied_one;
+  uint64_t applied = 0;
+  auto serve = [&](bool is_push, const std::string& message) {
+    std::unique_lock lock(turn);
+    if (is_push) {
+      const ReceivedPush push(message);
+      applied_one.wait(lock, [&] { return applied + 1 >= push.envelope.sequence; });
+      if (applied < push.envelope.sequence) push.Apply(table, 1), ++applied;
+      applied_one.notify_all();
+      return std::string();
+    }
+    const ReceivedPull pull(message);
+    applied_one.wait(lock, [&] { return applied >= pull.envelope.sequence; });
+    std::string response(pull.ResponseSize(table), '\0');
+    pull.Respond(table, 1, response.data());
+    return response;
+  };
+
+  int ends[2];
+  REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
+  channel->lines().Open(0, ends[0]);
+  std::atomic<int> queued = 0;
+  std::vector<std::thread> threads;
+  threads.emplace_back([&] { channel->lines().Run(); });
+  threads.emplace_back([&] {
+    FrameReader reader;
+    for (int frames = 0; frames < 40; ++frames) {
+      while (!reader.ReadHeader(ends[1])) std::this_thread::yield();
+      FrameHeader header = reader.header();
+      std::string body(header.size, '\0');
+      while (!reader.ReadBody(ends[1], body.data())) std::this_thread::yield();
+      const bool declines = frames % 3 == 2;
+      body = declines ? "" : serve(header.kind == FrameHeader::kPush, body);
+      header.kind = declines ? FrameHeader::kDeclined : FrameHeader::kAnswer;
+      header.size = body.size();
+      body.insert(0, reinterpret_cast<const char*>(&header), sizeof header);
+      for (size_t sent = 0; !SendRest(ends[1], body.data(), body.size(), sent);) {
+        std::this_thread::yield();
+      }
+    }
+    close(ends[1]);
+  });
+  for (int i = 0; i < 40; ++i) {  // enough that the request which the others wait for gets one
+    threads.emplace_back([&] {
+      while (const auto rpc = channel->Take()) {
+        ++queued;
+        rpc->Succeed(serve(rpc->is_push(), Encode(*rpc)));
+      }
+    });
+  }
+  CheckThatWritesAreRead(MakeRemoteTransport(channel, 1, "t", 1));
+  channel->Close();
+  for (std::thread& thread : threads) thread.join();
+  CHECK(applied == 24);
+  CHECK(queued > 13);
+  CHECK(queued < 72);
+}

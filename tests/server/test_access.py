@@ -134,6 +134,7 @@ def test_a_read_only_token_makes_the_reading_calls_and_no_other(table, channel, 
         for service, method, request in every_call(table, home)
     }
     reads = {"Pull", "Identify", "ListTables", "DescribeTable", "ReadRows", "ReadDeletions"}
+    reads.add("OpenLine")
     assert codes == {m: Code.OK if m in reads else Code.PERMISSION_DENIED for m in codes}
     marking = pb.ReadRowsRequest(table=table._placed.ref(0), selection={"kind": "BASE"})
     assert start(channel, "ReadRows", marking, metadata).code() == Code.PERMISSION_DENIED
@@ -202,6 +203,11 @@ def test_no_token_is_in_a_graph_a_saved_file_or_the_data_directory(table, home, 
     texts = [graph.as_graph_def().SerializeToString(), pickle.dumps(model), repr(table).encode()]
     assert table.cluster.addresses[0].encode() in texts[0]
     assert not any(WRITE.encode() in text for text in (*texts, *map(Path.read_bytes, files)))
+
+
+def test_a_server_with_tls_offers_no_line(channel):
+    call = start(channel, "OpenLine", b"", {"authorization": f"Bearer {WRITE}"})
+    assert pb.LineOffer.FromString(call.result()) == pb.LineOffer()
 
 
 def test_metrics_count_what_happened_and_need_a_token(table, server, home):

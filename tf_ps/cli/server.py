@@ -19,6 +19,14 @@ def size(value: str) -> int:
     return count
 
 
+def port_or_off(value: str) -> int | None:
+    if value == "off":
+        return None
+    if not re.fullmatch(r"[0-9]{1,5}", value) or int(value) > 65535:
+        raise click.BadParameter(f"{value!r} is neither a port nor `off`.")
+    return int(value)
+
+
 @click.command()
 @click.option(
     "--listen",
@@ -26,6 +34,16 @@ def size(value: str) -> int:
     show_default=True,
     metavar="HOST:PORT",
     help="Port 0 picks a free one.",
+)
+@click.option(
+    "--line-port",
+    type=port_or_off,
+    default="0",
+    metavar="PORT|off",
+    envvar="TF_PS_LINE_PORT",
+    show_envvar=True,
+    help="A second port, on which pulls and pushes cost less than through gRPC. Not with TLS.  "
+    "[default: a free one]",
 )
 @click.option(
     "--data-dir",
@@ -89,6 +107,7 @@ def size(value: str) -> int:
 @click.option("--parent-pid", type=int, hidden=True)
 def server(
     listen: str,
+    line_port: int | None,
     data_dir: str | None,
     sync: bool,
     compact_after: int,
@@ -120,6 +139,8 @@ def server(
 
     if (tls_cert is None) != (tls_key is None):
         raise click.UsageError("--tls-cert and --tls-key go together.")
+    if tls_cert and line_port:
+        raise click.UsageError("A line is not encrypted, so --line-port does not go with TLS.")
     if data_dir is None and sync:
         raise click.UsageError("--sync needs --data-dir.")
     if data_dir is not None and (not data_dir or "://" in data_dir):
@@ -144,6 +165,7 @@ def server(
         insecure=insecure,
         tokens=tokens,
         tls=None if tls_cert is None or tls_key is None else access.Certificate(tls_cert, tls_key),
+        line_port=line_port,
         metrics_address=metrics,
         memory=max_memory,
         parent_pid=parent_pid,

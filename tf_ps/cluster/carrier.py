@@ -1,9 +1,11 @@
-"""Carries the native client's Pull and Push requests over grpcio."""
+"""Carries the native client's Pull and Push requests, on lines and over grpcio."""
 
 import threading
 from collections.abc import Sequence
 
 from tf_ps import _native
+from tf_ps.cluster.credentials import Credentials
+from tf_ps.cluster.line import Line
 from tf_ps.cluster.peer import Peer
 from tf_ps.cluster.waiting import Watch
 from tf_ps.server.status import status_of
@@ -12,20 +14,25 @@ _THREADS_PER_SERVER = 24
 
 
 class Carrier:
-    """Threads that each take a request from the channel and block on its call.
+    """One thread for the lines, and others that each take a request and block on its gRPC call.
 
-    One more starts whenever none is idle. Blocking calls cost grpcio less than futures do, for
-    which it starts a thread each time.
+    One more of those starts whenever none is idle. Blocking calls cost grpcio less than futures do,
+    for which it starts a thread each time.
     """
 
-    def __init__(self, peers: Sequence[Peer]) -> None:
-        self.channel = _native.Channel(len(peers))
-        self._peers = peers
+    def __init__(self, addresses: Sequence[str], timeout: float, credentials: Credentials) -> None:
+        self.channel = channel = _native.Channel(len(addresses))
+        self.peers = peers = [
+            Peer(address, timeout, credentials, Line(channel, server, address))
+            for server, address in enumerate(addresses)
+        ]
         self._lock = threading.Lock()
         self._threads: list[threading.Thread] = []
         self._idle = 0
         self._closed = False
         self._watch = Watch([peer.waits for peer in peers], self.channel.interrupt)
+        self._on_lines = threading.Thread(target=channel.run_lines, name="tf_ps_lines", daemon=True)
+        self._on_lines.start()
         with self._lock:
             self._start_thread()
 
@@ -34,9 +41,9 @@ class Carrier:
             self._closed = True
         self._watch.close()
         self.channel.close()
-        for peer in self._peers:
+        for peer in self.peers:
             peer.close()
-        for thread in self._threads:
+        for thread in (self._on_lines, *self._threads):
             thread.join()
 
     def _start_thread(self) -> None:
@@ -52,7 +59,7 @@ class Carrier:
         while (rpc := self.channel.take()) is not None:
             with self._lock:
                 self._idle -= 1
-                room = len(self._threads) < _THREADS_PER_SERVER * len(self._peers)
+                room = len(self._threads) < _THREADS_PER_SERVER * len(self.peers)
                 if self._idle == 0 and room and not self._closed:
                     self._start_thread()
             self._carry(rpc)
@@ -61,11 +68,11 @@ class Carrier:
                 self._idle += 1
 
     def _carry(self, rpc: _native.Rpc) -> None:
+        peer, method = self.peers[rpc.server], "Push" if rpc.is_push else "Pull"
         try:
-            response = self._peers[rpc.server].send(
-                "Push" if rpc.is_push else "Pull", rpc.request()
-            )
+            response = peer.send(method, rpc.request(), rpc.seconds_on_line)
         except Exception as error:
             rpc.fail(status_of(error).value[0], str(error))
         else:
             rpc.succeed(response)
+            peer.open_line_if_due()

@@ -9,6 +9,7 @@ import grpc
 
 from tf_ps.cluster.connection import abandoned
 from tf_ps.cluster.credentials import TLS_CA, Credentials
+from tf_ps.cluster.line import DIAL_SECONDS, Line
 from tf_ps.cluster.waiting import Wait, Waits
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import meeting_pb2
@@ -43,8 +44,9 @@ _BAD_TLS = ("certificate_verify_failed", "wrong_version_number", "verification c
 
 
 class Peer:
-    def __init__(self, address: str, timeout: float, credentials: Credentials) -> None:
-        self.address, self.waits, self._timeout = address, Waits(address), timeout
+    def __init__(self, address: str, timeout: float, credentials: Credentials, line: Line) -> None:
+        self.address, self.line, self._timeout = address, line, timeout
+        self.waits = Waits(address, line, timeout)
         # A connection that has gone silent is replaced half way through the timeout.
         ping_ms = int(min(max(1000 * timeout / 6, 500), 2**29))
         options = (
@@ -76,11 +78,12 @@ class Peer:
     def call(self, method: str, request: Any) -> Any:
         return _RESPONSES[method].FromString(self.send(method, request.SerializeToString()))
 
-    def send(self, method: str, request: bytes) -> bytes:
+    def send(self, method: str, request: bytes, waited: float = 0) -> bytes:
         """Sends it again and again, until it is answered or the timeout has passed."""
         hurried = self.waits.impatient and method not in ("Pull", "Push")
         timeout = min(self._timeout, _IMPATIENT_SECONDS) if hurried else self._timeout
-        with self.waits.waiting(timeout, LONGEST_WAIT * (method in ("Await", "Tick"))) as wait:
+        expected = LONGEST_WAIT * (method in ("Await", "Tick"))
+        with self.waits.waiting(timeout, expected, waited) as wait:
             if method in _SHORT_CALLS:
                 response = self._repeat(method, request, wait)
             else:
@@ -88,8 +91,20 @@ class Peer:
         self.waits.note_answer()
         return response
 
+    def open_line_if_due(self) -> None:
+        if not self._has_tls:
+            self.line.open_if_due(self._ask_for_line)
+
     def close(self) -> None:
         self._channel.close()
+
+    def _ask_for_line(self) -> pb.LineOffer | None:
+        try:
+            return pb.LineOffer.FromString(self._attempt("OpenLine", b"", DIAL_SECONDS, {}))
+        except grpc.RpcError as error:
+            return None if _may_pass(error) else pb.LineOffer()
+        except ValueError:  # grpcio's word for a channel that has been closed meanwhile
+            return None
 
     def _repeat(self, method: str, request: bytes, wait: Wait) -> bytes:
         attempts = 0
@@ -122,6 +137,7 @@ class Peer:
                 self._pause(error, wait, attempts := attempts + 1)
 
     def _attempt(self, method: str, request: bytes, seconds: float, extra: dict[str, str]) -> bytes:
+        self._note_receipt(self.line.receipt)
         metadata = tuple({**self._token, **self._receipts[1], **extra}.items()) or None
         invoke = self._methods[method]
         if (given_up := abandoned.get()) is not None:
@@ -135,10 +151,12 @@ class Peer:
             return invoke(request, seconds, metadata)
         else:
             response, call = invoke.with_call(request, seconds, metadata)
-        for key, receipt in call.trailing_metadata() or ():
-            if key == RECEIPT and (position := int(receipt.split(".")[1])) > self._receipts[0]:
-                self._receipts = position, {RECEIPT: receipt}
+        self._note_receipt(dict(call.trailing_metadata() or ()).get(RECEIPT, ""))
         return response
+
+    def _note_receipt(self, receipt: str) -> None:
+        if receipt and (position := int(receipt.split(".")[1])) > self._receipts[0]:
+            self._receipts = position, {RECEIPT: receipt}
 
     def _pause(self, error: Any, wait: Wait, attempts: int) -> None:
         """Raises unless another attempt is worth making."""

@@ -14,7 +14,6 @@ from tf_ps.cluster.carrier import Carrier
 from tf_ps.cluster.connection import Connection, PlacedTable, in_parallel, new_id
 from tf_ps.cluster.credentials import Credentials
 from tf_ps.cluster.job import current_job
-from tf_ps.cluster.peer import Peer
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.serve import split_address
@@ -30,8 +29,8 @@ class RemoteConnection(Connection):
             raise ValueError('Name at least one server, as in "host:port,host:port".')
         if len({split_address(address) for address in addresses}) < len(addresses):
             raise ValueError(f"A server is listed twice in {','.join(addresses)}.")
-        self._peers = [Peer(address, timeout, credentials) for address in addresses]
-        self._carrier = Carrier(self._peers)
+        self._carrier = Carrier(addresses, timeout, credentials)
+        self._peers = self._carrier.peers
         self._placed: dict[int, PlacedTable] = {}
         self._lock = threading.Lock()
         self._process, self._closed = os.getpid(), False

@@ -6,9 +6,10 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from tf_ps import _native
+from tf_ps.cluster.line import Line
 
 logger = logging.getLogger("tf_ps")
 
@@ -17,12 +18,13 @@ _STALLED_AFTER = 0.5
 # Silence gets longer than a refusal does: a busy server is silent too.
 _SAY_AFTER_REFUSAL, _SAY_AFTER_SILENCE, _SAY_EVERY = 1.0, 5.0, 30.0
 _IMPATIENT_FOR = 10.0
+_MOST_PATIENCE_WITH_LINE = 4.0  # below _SAY_AFTER_SILENCE: only gRPC's waits are reported
 
 
 @dataclass(eq=False)
 class Wait:
     deadline: float
-    since: float = field(default_factory=time.monotonic)
+    since: float
     reason: str = ""  # why the last attempt failed
     expected: float = 0  # the seconds for which silence is no news
 
@@ -33,8 +35,9 @@ class Wait:
 class Waits:
     """The calls to one server."""
 
-    def __init__(self, address: str) -> None:
-        self.address = address
+    def __init__(self, address: str, line: Line, timeout: float) -> None:
+        self.address, self._line = address, line
+        self._patience_with_line = min(timeout / 4, _MOST_PATIENCE_WITH_LINE)
         self._waits: set[Wait] = set()
         self._said_at = self._impatient_until = 0.0
 
@@ -44,8 +47,9 @@ class Waits:
         return time.monotonic() < self._impatient_until
 
     @contextmanager
-    def waiting(self, seconds: float, expected: float) -> Iterator[Wait]:
-        wait = Wait(time.monotonic() + seconds, expected=expected)
+    def waiting(self, seconds: float, expected: float, waited: float) -> Iterator[Wait]:
+        since = time.monotonic() - min(waited, seconds / 2)
+        wait = Wait(since + seconds, since, expected=expected)
         self._waits.add(wait)
         try:
             yield wait
@@ -62,8 +66,13 @@ class Waits:
             self._said_at = self._impatient_until = 0.0
 
     def note_interrupt(self) -> None:
-        if self.stalled():
+        if self.stalled() or self._line.longest_wait > _STALLED_AFTER:
             self._impatient_until = time.monotonic() + _IMPATIENT_FOR
+
+    def cut_silent_line(self) -> None:
+        """Whether the server or only the line has gone, gRPC will find out."""
+        if self._line.longest_wait > (0 if self.impatient else self._patience_with_line):
+            self._line.cut()
 
     def stalled(self) -> list[Wait]:
         now = time.monotonic()
@@ -106,6 +115,7 @@ class Watch:
                 server.report()
                 if pressed:
                     server.note_interrupt()
+                server.cut_silent_line()
                 if server.impatient and server.stalled():
                     self._interrupt()
 

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 import grpc
 
 from tf_ps.errors import ServerUnavailableError
+from tf_ps.protos.tf_ps_pb2 import Empty, LineOffer
 from tf_ps.server.access import Denied, Right, Tokens
 from tf_ps.server.handlers import Handlers
+from tf_ps.server.lines import Lines
 from tf_ps.server.meeting import MEETING
 from tf_ps.server.service import SERVICE
 from tf_ps.server.status import status_of
@@ -26,8 +28,10 @@ _DENIALS_EVERY = 10.0  # seconds, so that a stranger cannot fill the log
 
 
 class Gate(grpc.GenericRpcHandler):
-    def __init__(self, handlers: Handlers, tokens: Tokens, metrics: "Metrics | None") -> None:
-        self.is_open = False
+    def __init__(
+        self, handlers: Handlers, tokens: Tokens, metrics: "Metrics | None", lines: Lines | None
+    ) -> None:
+        self.is_open, self.lines = False, lines
         self._handlers, self._tokens, self._metrics = handlers, tokens, metrics
         self._journal, self._most = handlers.journal, handlers.service.limits.requests
         self._under_way, self._next_denial = 0, 0.0
@@ -46,6 +50,21 @@ class Gate(grpc.GenericRpcHandler):
             return routes[Right.WRITE]
         authorization = dict(call.invocation_metadata).get("authorization", "")
         return routes[self._tokens.right_of(authorization)]
+
+    async def serve_line(self, method: str, right: Right, message: bytes) -> bytes | None:
+        """Declines what fails. It comes again through gRPC, and is counted and explained then."""
+        if method == "Push" and right != Right.WRITE:
+            return None
+        began = time.perf_counter()
+        try:
+            response = await self._admit(method, right, message, "")
+        except Exception as error:
+            if status_of(error) == grpc.StatusCode.INTERNAL:
+                _log_failure(method)
+            return None
+        if self._metrics:
+            self._metrics.observe(method, "OK", time.perf_counter() - began)
+        return self._journal.receipt.encode() if self._journal and method == "Push" else response
 
     def _route(self, method: str, meeting: bool, right: Right) -> Any:
         denied = right == Right.NONE or (right == Right.READ and (meeting or method == "Push"))
@@ -80,32 +99,37 @@ class Gate(grpc.GenericRpcHandler):
         return await self._handlers.meet(method, message)
 
     async def _serve(self, method: str, right: Right, message: bytes, context: Any) -> bytes:
-        handlers, journal = self._handlers, self._journal
         if not self.is_open:
             raise ServerUnavailableError("This server is recovering")
-        if self._under_way >= self._most and not self._frees_others(method, message):
-            raise ServerUnavailableError(f"With --max-requests {self._most}, this server is busy")
-        is_step = method in ("Pull", "Push")
+        journal, is_step = self._journal, method in ("Pull", "Push")
         metadata: Mapping[str, str] = (
             dict(context.invocation_metadata()) if journal or not is_step else {}
         )
         if journal and RECEIPT in metadata:
             journal.ledger.check(metadata[RECEIPT])
+        if method == "OpenLine":
+            Empty.FromString(message)
+            offer = LineOffer() if self.lines is None else self.lines.offer(right)
+            return offer.SerializeToString()
+        response = await self._admit(method, right, message, metadata.get(CALL_ID, ""))
+        if journal and method != "Pull":
+            context.set_trailing_metadata(((RECEIPT, journal.receipt),))
+        return response
+
+    async def _admit(self, method: str, right: Right, message: bytes, call_id: str) -> bytes:
+        if self._under_way >= self._most and not self._frees_others(method, message):
+            raise ServerUnavailableError(f"With --max-requests {self._most}, this server is busy")
         self._under_way += 1
         try:
             if method == "Pull":
-                return await handlers.pull(message, right)
+                return await self._handlers.pull(message, right)
             if method == "Push":
-                response = await handlers.push(message)
-            else:
-                if len(call_id := metadata.get(CALL_ID, "")) > _LONGEST_CALL_ID:
-                    raise ValueError(f"{CALL_ID} may have {_LONGEST_CALL_ID} characters.")
-                response = await handlers.maintain(method, message, right, call_id)
+                return await self._handlers.push(message)
+            if len(call_id) > _LONGEST_CALL_ID:
+                raise ValueError(f"{CALL_ID} may have {_LONGEST_CALL_ID} characters.")
+            return await self._handlers.maintain(method, message, right, call_id)
         finally:
             self._under_way -= 1
-        if journal:
-            context.set_trailing_metadata(((RECEIPT, journal.receipt),))
-        return response
 
     def _frees_others(self, method: str, message: bytes) -> bool:
         """All places could be held by requests that wait for this very push."""
@@ -114,9 +138,13 @@ class Gate(grpc.GenericRpcHandler):
 
     def _log(self, error: Exception, status: Any, method: str, context: Any) -> None:
         if status == grpc.StatusCode.INTERNAL:
-            logger.exception("A request failed.", extra={"event": "failed", "method": method})
+            _log_failure(method)
         elif isinstance(error, Denied) and time.monotonic() > self._next_denial:
             self._next_denial = time.monotonic() + _DENIALS_EVERY
             fields = {"event": "denied", "method": method, "client": context.peer()}
             why = "a read-only token" if error.right else "no valid token"
             logger.warning("Refused %s from %s: %s.", method, context.peer(), why, extra=fields)
+
+
+def _log_failure(method: str) -> None:
+    logger.exception("A request failed.", extra={"event": "failed", "method": method})

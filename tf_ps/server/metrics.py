@@ -14,6 +14,7 @@ from prometheus_client.registry import Collector
 from tf_ps import _native
 from tf_ps.server.access import Certificate, Tokens
 from tf_ps.server.handlers import Handlers
+from tf_ps.server.lines import Lines
 
 _SECONDS = [factor * 10.0**power for power in range(-4, 2) for factor in (1, 2.5, 5)]
 _OF_TABLES = (
@@ -25,9 +26,9 @@ _OF_TABLES = (
 
 
 class Metrics(Collector):
-    def __init__(self, handlers: Handlers) -> None:
+    def __init__(self, handlers: Handlers, lines: Lines | None) -> None:
         self.serving = False
-        self._handlers = handlers
+        self._handlers, self._lines = handlers, lines
         self.registry = registry = prometheus.CollectorRegistry()
         self._requests = prometheus.Counter(
             "tf_ps_requests", "Requests that have ended.", ["method", "status"], registry=registry
@@ -49,6 +50,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("tf_ps_serving", "0 during recovery.", self.serving)
         yield GaugeMetricFamily("tf_ps_sessions", "Clients known.", len(self._handlers.sessions))
+        yield GaugeMetricFamily("tf_ps_lines", "Clients with a line.", len(self._lines or ()))
         in_use = _native.memory_in_use()
         yield GaugeMetricFamily("tf_ps_memory_bytes", "What --max-memory limits.", in_use)
         if journal := self._handlers.journal:

@@ -20,6 +20,7 @@ from tf_ps.server.access import Certificate, Tokens, read_file
 from tf_ps.server.gate import Gate
 from tf_ps.server.handlers import Handlers
 from tf_ps.server.limits import MAX_MESSAGE_BYTES, default_memory
+from tf_ps.server.lines import Lines
 from tf_ps.server.meeting import MEETING
 from tf_ps.server.service import SERVICE
 
@@ -74,6 +75,7 @@ def serve(
     insecure: bool = False,
     tokens: Tokens | None = None,
     tls: Certificate | None = None,
+    line_port: int | None = 0,
     metrics_address: str | None = None,
     memory: int | None = None,
     parent_pid: int | None = None,
@@ -82,7 +84,8 @@ def serve(
 ) -> None:
     """Returns after SIGTERM or SIGINT, or when `parent_pid` is no longer this process's parent.
 
-    With `exit_after_job`, also when the workers that joined it have finished.
+    With `exit_after_job`, also when the workers that joined it have finished. A `line_port` of 0
+    picks a free one, and None offers no lines.
     """
 
     def is_needed() -> bool:
@@ -102,16 +105,20 @@ def serve(
     with ExitStack() as stack:
         if handlers.journal:
             stack.callback(handlers.journal.close)
+        # A line is not encrypted.
+        lines = None if tls or line_port is None else Lines(host, line_port)
+        if lines is not None:
+            stack.callback(lines.close)
         if metrics_address:
             from tf_ps.server.metrics import Endpoint, Metrics
 
-            metrics = Metrics(handlers)
+            metrics = Metrics(handlers, lines)
             endpoint = Endpoint(*_bindable(metrics_address, may_be_public), metrics, tokens, tls)
             stack.callback(endpoint.shutdown)
             fields = {"event": "metrics", "url": endpoint.url}
             logger.info("Metrics are at %s", endpoint.url, extra=fields)
         _native.keep_freed_memory()
-        gate = Gate(handlers, tokens, metrics)
+        gate = Gate(handlers, tokens, metrics, lines)
         asyncio.run(_serve(handlers, gate, host, port, tls, is_needed, announce))
 
 
@@ -154,6 +161,7 @@ async def _serve(
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await report(health_pb2.HealthCheckResponse.NOT_SERVING)
     await server.start()
+    accepting = None
     try:
         recovery, stopped = (
             asyncio.create_task(handlers.recover()),
@@ -167,6 +175,8 @@ async def _serve(
                 await recovery
             return
         await recovery
+        if gate.lines is not None:
+            accepting = asyncio.create_task(gate.lines.accept(gate.serve_line, port))
         await report(health_pb2.HealthCheckResponse.SERVING)
         on_ready(f"{host}:{port}")
         gate.is_open = True
@@ -178,4 +188,6 @@ async def _serve(
         handlers.meeting.close()
         await checks.enter_graceful_shutdown()
         await server.stop(_GRACE_SECONDS)
+        if accepting:
+            accepting.cancel()
     logger.info("Stopped.", extra={"event": "stopped"})

@@ -1,4 +1,4 @@
-"""Every call of protos/tf_ps.proto but Pull and Push. The embedded cluster calls it directly."""
+"""Every call of protos/tf_ps.proto but Pull, Push and OpenLine, also for the embedded cluster."""
 
 import json
 import logging

@@ -1,0 +1,275 @@
+"""Pulls and pushes on the plain connection beside gRPC."""
+
+import os
+import shutil
+import signal
+import socket
+import threading
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+
+import numpy as np
+import pytest
+
+import tf_ps
+from tests.jobs import wait_until
+from tests.server.raw import ask, push_request
+from tests.servers import KEYS, ONES, Server, counting_table, cutting_proxy
+from tests.support import everything, run_cli, train_randomly
+from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.lines import ANSWER, DECLINED, HEADER, PULL, PUSH
+
+
+def peer_of(table):
+    return table._placed.connection._peers[0]
+
+
+def on_a_line(table):
+    wait_until(lambda: (table.lookup([1]), peer_of(table).line.is_open)[1])
+    return table
+
+
+@pytest.fixture
+def grpc_calls(monkeypatch):
+    """`grpc_calls(table)` is a list that grows by each method that then goes through gRPC."""
+
+    def watch(table):
+        peer, methods = peer_of(table), []
+        attempt = peer._attempt
+        monkeypatch.setattr(peer, "_attempt", lambda m, *a: (methods.append(m), attempt(m, *a))[1])
+        return methods
+
+    return watch
+
+
+class RawLine:
+    """Written from protos/tf_ps.proto alone."""
+
+    def __init__(self, address, token=None, key=None):
+        call = ask(address, "OpenLine", b"", token and {"authorization": f"Bearer {token}"})
+        offer = pb.LineOffer.FromString(call.result())
+        self.socket = socket.create_connection(("127.0.0.1", offer.port), 60)
+        self.file = self.socket.makefile("rb")
+        assert self.file.read(16) == offer.greeting
+        self.socket.sendall(key or offer.key)
+
+    def send(self, number, kind, request):
+        body = request if isinstance(request, bytes) else request.SerializeToString()
+        self.socket.sendall(HEADER.pack(number, kind, len(body)) + body)
+
+    def receive(self):
+        number, kind, size = HEADER.unpack(self.file.read(HEADER.size))
+        return number, kind, self.file.read(size)
+
+    def is_closed(self):
+        try:
+            return self.file.read(1) == b""
+        except ConnectionResetError:
+            return True
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.file.close()
+        self.socket.close()
+
+
+def pull_request(table, keys=(1,), **fields):
+    return pb.PullRequest(table_id=table._placed.id, keys=np.uint64(keys).tobytes(), **fields)
+
+
+def test_a_line_carries_every_request_and_gives_the_bits_of_grpc(on_servers, grpc_calls):
+    def train(table):
+        train_randomly(table, steps=3)
+        train_randomly(
+            table, steps=2, keys=400_000
+        )  # in pieces, each larger than a socket's buffer
+        return table.lookup(np.arange(200_000)).tobytes()
+
+    table = on_a_line(tf_ps.Table("t", 16, cluster=on_servers(1)))
+    calls = grpc_calls(table)
+    rows = train(table)
+    assert calls == []
+    with Server("--line-port=off") as server, tf_ps.connect(server.address):
+        twin = tf_ps.Table("t", 16)
+        assert (train(twin), everything(twin)) == (rows, everything(table))
+        assert not peer_of(twin).line.is_open
+
+
+def test_what_a_line_declines_gets_its_error_and_the_line_goes_on(on_servers):
+    cluster = on_servers(1)
+    table, other = on_a_line(counting_table()), counting_table("other")
+    ask(cluster.addresses[0], "Reset", pb.ResetRequest(table=table._placed.ref(0), epoch=5))
+    table.push(KEYS, ONES)
+    with pytest.raises(tf_ps.TableError, match="a queued update of table 't' failed"):
+        table.flush()
+    ask(cluster.addresses[0], "DropTable", other._placed.ref(0))
+    with pytest.raises(tf_ps.TableError, match="'other' is unknown here"):
+        other.lookup(KEYS)
+    table.push(KEYS, -ONES)
+    assert (table.lookup(KEYS) == 1).all()
+    assert peer_of(table).line.is_open
+
+
+def test_pushes_are_applied_once_however_often_the_line_is_cut(on_servers, monkeypatch):
+    monkeypatch.setattr("tf_ps.cluster.line._PAUSE_AFTER_SUCCESS", 0)
+    table = on_a_line(counting_table(cluster=on_servers(1)))
+    line, keys, enough = peer_of(table).line, np.arange(1, 50_001), threading.Event()
+
+    def push():
+        pushes = 0
+        while not enough.is_set():
+            for _ in range(5):
+                table.push(keys, -np.ones((len(keys), 1)))
+            pushes += 5
+            assert (table.lookup(keys) == pushes).all()
+
+    with ThreadPoolExecutor() as pool:
+        work = pool.submit(push)
+        try:
+            for _ in range(30):
+                wait_until(lambda: line.longest_wait or work.done())
+                line.cut()
+        finally:
+            enough.set()
+        work.result()
+
+
+def test_a_frozen_server_times_out_and_a_thawed_one_gets_its_line_back():
+    with Server() as server, tf_ps.connect(server.address, timeout=2):
+        table = on_a_line(counting_table())
+        server.process.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, server.process.pid, os.WSTOPPED | os.WNOWAIT)
+        with pytest.raises(tf_ps.ServerUnavailableError, match="did not answer within 2 s"):
+            table.lookup(KEYS)
+        assert not peer_of(table).line.is_open
+        server.process.send_signal(signal.SIGCONT)
+        on_a_line(table)
+
+
+def test_a_server_that_lost_what_it_acknowledged_on_a_line_is_refused(tmp_path, grpc_calls):
+    data = tmp_path / "data"
+    with Server("--data-dir", data) as server, tf_ps.connect(server.address):
+        table = on_a_line(counting_table())
+        older, calls = shutil.copytree(data, tmp_path / "older"), grpc_calls(table)
+        table.push(KEYS, ONES)
+        table.flush()
+        assert calls == []
+        server.kill()
+        shutil.rmtree(data)
+        older.rename(data)
+        server.start()
+        with pytest.raises(tf_ps.TableError, match="without changes that it had acknowledged"):
+            table.lookup(KEYS)
+
+
+def test_a_line_has_the_rights_of_the_token_that_asked_for_it():
+    tokens = {"TF_PS_TOKEN": "write", "TF_PS_READ_TOKEN": "read"}
+    with Server(environment=tokens) as server, tf_ps.connect(server.address, token="write"):
+        table = counting_table()
+        with RawLine(server.address, "read", key=bytes(16)) as line:
+            line.send(1, PUSH, push_request(table, 1))
+            assert line.is_closed()
+        for token, kind, rows in (("read", DECLINED, 0), ("write", ANSWER, 1)):
+            with RawLine(server.address, token) as line:
+                line.send(7, PUSH, push_request(table, 1))
+                assert (line.receive(), len(table)) == ((7, kind, b""), rows)
+                line.send(8, PULL, pull_request(table))
+                answer = pb.PullResponse.FromString(line.receive()[2])
+                assert np.frombuffer(answer.rows, np.float32).tolist() == [rows]
+
+
+def test_a_held_request_lets_later_ones_pass(on_servers):
+    table = counting_table(cluster=(cluster := on_servers(1)))
+    with RawLine(cluster.addresses[0]) as line:
+        line.send(1, PULL, pull_request(table, session=41, after_push=2))
+        line.send(2, PUSH, push_request(table, 2, session=41))
+        line.send(3, PUSH, push_request(table, 1, session=41))
+        answers = {number: body for number, _, body in (line.receive() for _ in range(3))}
+    assert pb.PullResponse.FromString(answers[1]).rows == np.float32(2).tobytes()
+
+
+def test_nonsense_on_a_line_harms_no_one(on_servers):
+    table = on_a_line(counting_table(cluster=(cluster := on_servers(1))))
+    random, held = np.random.default_rng(0), pull_request(table, session=42, after_push=9)
+    with RawLine(cluster.addresses[0]) as line:
+        for number in range(100):
+            line.send(number, PULL + number % 2, random.bytes(number))
+            assert line.receive() == (number, DECLINED, b"")
+        line.send(1, PULL, held)
+        line.send(1, PULL, held)
+        assert line.is_closed()
+    for header in (HEADER.pack(1, 9, 0), HEADER.pack(1, PUSH, 2**32 - 1)):
+        with RawLine(cluster.addresses[0]) as line:
+            line.socket.sendall(header)
+            assert line.is_closed()
+    with RawLine(cluster.addresses[0]) as slow:  # it leaves 32 MB of answers unread for a while
+        wide = tf_ps.Table("wide", 8000)
+        for number in range(4):
+            slow.send(number, PULL, pull_request(wide, np.arange(250)))
+        table.push(KEYS, -ONES)
+        assert (table.lookup(KEYS) == 1).all()
+        assert [len(pb.PullResponse.FromString(slow.receive()[2]).rows) for _ in range(4)] == [
+            8e6
+        ] * 4
+
+
+def test_a_client_behind_a_proxy_keeps_to_it(on_servers, grpc_calls):
+    with cutting_proxy(on_servers(1).addresses[0], None) as address, tf_ps.connect(address):
+        calls = grpc_calls(table := counting_table())
+        table.lookup(KEYS)
+        wait_until(lambda: peer_of(table).line._next_dial)
+        table.lookup(KEYS)
+        assert calls == ["Pull", "OpenLine", "Pull"]
+
+
+def test_another_program_at_the_port_gets_no_key_and_the_user_a_hint(
+    on_servers, monkeypatch, caplog
+):
+    table = counting_table(cluster=on_servers(1))
+    offer = peer_of(table).call("OpenLine", pb.Empty())
+    with socket.create_server(("127.0.0.1", 0)) as other:
+        offer.port = other.getsockname()[1]
+        monkeypatch.setattr(peer_of(table), "_ask_for_line", lambda: offer)
+        table.push(KEYS, -ONES)
+        with other.accept()[0] as connection:
+            connection.sendall(b"220 ready\r\n")
+            wait_until(lambda: "Give the server a --line-port" in caplog.text)
+            assert (table.lookup(KEYS) == 1).all()
+            try:
+                received = connection.recv(16)
+            except ConnectionResetError:
+                received = b""
+            assert received == b""
+
+
+def test_metrics_count_lines_and_their_requests():
+    with ExitStack() as stack:
+        server = stack.enter_context(Server("--metrics=127.0.0.1:0"))
+        wait_until(lambda: server.events("metrics"))
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+        def scrape():
+            with opener.open(server.events("metrics")[0]["url"]) as answer:
+                return answer.read().decode()
+
+        with tf_ps.connect(server.address):
+            table = on_a_line(counting_table())
+            for _ in range(3):
+                table.push(KEYS, ONES)
+            table.flush()
+            assert "tf_ps_lines 1.0" in scrape()
+            assert 'tf_ps_requests_total{method="Push",status="OK"} 3.0' in scrape()
+        wait_until(lambda: "tf_ps_lines 0.0" in scrape())
+
+
+def test_a_bad_line_port_is_explained():
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for flags, message in (
+            ([f"--line-port={taken.getsockname()[1]}"], "Address already in use"),
+            (["--line-port=no"], "neither a port nor `off`"),
+            (["--line-port=7", "--tls-cert=a", "--tls-key=b"], "does not go with TLS"),
+        ):
+            assert message in run_cli("server", "--listen=127.0.0.1:0", *flags, check=False).stderr

@@ -1,0 +1,74 @@
+"""The client's end of the line to one server. The native `Lines` carries its traffic."""
+
+import hmac
+import logging
+import socket
+import threading
+import time
+from collections.abc import Callable
+
+from tf_ps import _native
+from tf_ps.protos.tf_ps_pb2 import LineOffer
+from tf_ps.server.serve import split_address
+
+logger = logging.getLogger("tf_ps")
+
+DIAL_SECONDS = 1.0
+_PAUSE_AFTER_SUCCESS, _PAUSE_AFTER_FAILURE = 1.0, 60.0
+
+
+class Line:
+    def __init__(self, channel: _native.Channel, server: int, address: str) -> None:
+        self._channel, self._server, self._address = channel, server, address
+        self._dialling = threading.Lock()
+        self._next_dial, self._has_warned = 0.0, False
+
+    @property
+    def is_open(self) -> bool:
+        return self._channel.has_line(self._server)
+
+    @property
+    def longest_wait(self) -> float:
+        return self._channel.longest_wait_on_line(self._server)
+
+    @property
+    def receipt(self) -> str:
+        return self._channel.receipt_from_line(self._server)
+
+    def cut(self) -> None:
+        """What was under way on it goes through gRPC."""
+        self._channel.cut_line(self._server)
+
+    def open_if_due(self, ask: Callable[[], LineOffer | None]) -> None:
+        """`ask` returns None if the server could not be asked just now."""
+        if time.monotonic() < self._next_dial or not self._dialling.acquire(blocking=False):
+            return
+        try:
+            failed = not self.is_open and (offer := ask()) is not None and not self._dial(offer)
+            pause = _PAUSE_AFTER_FAILURE if failed else _PAUSE_AFTER_SUCCESS
+            self._next_dial = time.monotonic() + pause
+        finally:
+            self._dialling.release()
+
+    def _dial(self, offer: LineOffer) -> bool:
+        host, port = split_address(self._address)
+        # Behind a proxy or a mapped port, the offered port of this host is not the server's.
+        if not offer.port or offer.grpc_port != port:
+            return False
+        try:
+            with socket.create_connection((host, offer.port), DIAL_SECONDS) as connection:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if not hmac.compare_digest(connection.recv(len(offer.greeting)), offer.greeting):
+                    raise OSError("another program answers there")
+                connection.sendall(offer.key)
+                self._channel.open_line(self._server, connection.detach())
+        except OSError as error:
+            if not self._has_warned:
+                logger.warning(
+                    "Cannot reach port %d of the table server at %s (%s), so pulls and pushes go "
+                    "through gRPC, which is slower. Give the server a --line-port that is open.",
+                    *(offer.port, self._address, error),
+                )
+            self._has_warned = True
+            return False
+        return True
