@@ -1,7 +1,9 @@
 """How well a pipeline keeps its tower busy, whom the stage report blames, and what it costs.
 
 overlap         Each stage in turn is slowed. The tower stands in for an accelerator: it waits
-                without using the CPU. So do the reader and the table's server.
+                without using the CPU. So do the reader and the table's server. Dedup is slowed
+                by keys that collide in it, and fill by wide rows and long lists.
+crowded         Every stage of the CPU is given work at once, by many ids in the process's table.
 remote          The same with the tower in a heterogeneous worker.
 cost            The stage report's share of a step, with a real tower on the CPU.
 quality         The mean AUC of `tf-ps train` over five seeds. It needs TRAIN and TEST.
@@ -25,12 +27,29 @@ import tf_ps
 
 USUAL, SLOWED = 0.006, 0.030  # seconds
 STEPS, BATCH, SLOTS = 120, 512, 26
+STAGES = "read", "dedup", "pull", "fill", "tower", "push"
+WAITING = "read", "pull", "tower", "push"
 
 
 def delays(slowed):
-    return {
-        stage: SLOWED if stage == slowed else USUAL for stage in ("read", "pull", "tower", "push")
-    }
+    return {stage: SLOWED if stage == slowed else USUAL for stage in WAITING}
+
+
+def ids_for(slowed):
+    """A batch, and the width of its rows."""
+    random = np.random.default_rng(0)
+    if slowed == "fill":
+        return random.integers(1, 250, (BATCH // 2, SLOTS, 64)), 256
+    keys = colliding_keys() if slowed == "dedup" else np.arange(1, 4000)
+    return random.choice(keys, (BATCH, SLOTS)), 16
+
+
+def colliding_keys():
+    """Some 4,000 that all start their search in the first few slots of cc/client/key_set.cc."""
+    mixed = np.arange(2**20, dtype=np.uint64)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
+        mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)
+    return np.flatnonzero(mixed % 2**14 < 64)
 
 
 def waiting_tower(seconds):
@@ -50,11 +69,10 @@ def waiting_tower(seconds):
     return Waits()
 
 
-def batches(seconds, shape=(BATCH, SLOTS), keys=4000):
+def batches(ids, seconds=0):
     import tensorflow as tf
     from tensorflow.python.data.experimental.ops.testing import sleep
 
-    ids = np.random.default_rng(0).integers(1, keys, shape)
     labels = (ids.reshape(len(ids), -1)[:, :1] % 2).astype("float32")
     data = tf.data.Dataset.from_tensors((ids, labels)).repeat(STEPS)
     return data.apply(sleep(int(seconds * 1e6))).prefetch(2) if seconds else data
@@ -76,32 +94,42 @@ def show(slowed, report, **more):
     print(json.dumps({**facts, **more, "ms": stages}), flush=True)
 
 
-def waiting_model(name, seconds, pipeline, dim=16):
+def waiting_run(name, slowed, pipeline):
+    wait, (ids, dim) = delays(slowed), ids_for(slowed)
+    return report_of(waiting_model(name, wait["tower"], pipeline, dim), batches(ids, wait["read"]))
+
+
+def waiting_model(name, seconds, pipeline, dim):
     table = tf_ps.Table(name, dim, wide=True)
     return tf_ps.models.WideDeep(table, tower=waiting_tower(seconds), pipeline=pipeline)
 
 
+def server_for(slowed):
+    wait = delays(slowed)
+    return delayed_server(wait["pull"], wait["push"], pushes_queue=True)
+
+
 def overlap(depth):
-    for slowed in ("read", "pull", "tower", "push"):
-        wait = delays(slowed)
-        server = delayed_server(wait["pull"], wait["push"], pushes_queue=True)
-        with server as (address, _), tf_ps.connect(address):
-            plain, piped = (
-                report_of(waiting_model(name, wait["tower"], pipeline), batches(wait["read"]))
-                for name, pipeline in (("plain", None), ("piped", tf_ps.Pipeline(depth)))
-            )
+    for slowed in STAGES:
+        with server_for(slowed) as (address, _), tf_ps.connect(address):
+            plain = waiting_run("plain", slowed, None)
+            piped = waiting_run("piped", slowed, tf_ps.Pipeline(depth))
         show(slowed, piped, plain_ms=round(plain["step_ms"], 1), plain_named=plain["bottleneck"])
-    # These two can only be given more work: many keys with narrow rows, or few with wide ones.
-    for slowed, dim, bag, keys in (("dedup", 1, 100, 150_000), ("fill", 128, 64, 1000)):
-        model = waiting_model(slowed, USUAL, tf_ps.Pipeline(depth), dim)
-        show(slowed, report_of(model, batches(0, (BATCH // 2, SLOTS, bag), keys)))
+
+
+def crowded(depth):
+    data = batches(np.random.default_rng(0).integers(1, 150_000, (BATCH // 2, SLOTS, 100)))
+    plain, piped = (
+        report_of(waiting_model("t", USUAL, pipeline, 1), data)
+        for pipeline in (None, tf_ps.Pipeline(depth))
+    )
+    show("dedup", piped, plain_ms=round(plain["step_ms"], 1))
 
 
 def remote(depth):
     loopback.isolate()
-    for slowed in ("read", "pull", "tower", "push"):
-        wait = delays(slowed)
-        with delayed_server(wait["pull"], wait["push"], pushes_queue=True) as (address, _):
+    for slowed in STAGES:
+        with server_for(slowed) as (address, _):
             command = [sys.executable, __file__, "member", slowed, f"--depth={depth}"]
             if tf_ps.distribute.launch(command, servers=address, heter_workers=1, plain_chief=True):
                 sys.exit(1)
@@ -109,28 +137,29 @@ def remote(depth):
 
 def member(slowed, depth):
     with tf_ps.distribute.join() as job:
-        wait = delays(slowed)
-        model = waiting_model("t", wait["tower"], tf_ps.Pipeline(depth))
-        report = report_of(model, batches(wait["read"]))
+        report = waiting_run("t", slowed, tf_ps.Pipeline(depth))
         if job.is_chief:
             show(slowed, report)
 
 
-def cost(depth, rounds=20):
-    """Short epochs with and without the report take turns, so that noise meets both alike.
-
-    In the process's CPU time, which other work on the machine disturbs least.
-    """
+def cost(depth, seconds=50, steps=32):
+    """Short epochs with and without the report take turns, so that noise meets both alike."""
     import keras
 
     class Timer(keras.callbacks.Callback):
+        """The last callback, so the making of each epoch's report counts too."""
+
         def on_epoch_begin(self, epoch, logs=None):
-            self.start = time.process_time()
+            self.start = np.array([time.perf_counter(), time.process_time()])
 
         def on_epoch_end(self, epoch, logs=None):
-            self.seconds = time.process_time() - self.start
+            self.seconds = np.array([time.perf_counter(), time.process_time()]) - self.start
 
-    data = batches(0, (256, SLOTS)).take(64)
+    def epoch(model, *callbacks):
+        model.fit(data, shuffle=False, verbose=0, callbacks=[*callbacks, timer := Timer()])
+        return timer.seconds
+
+    data = batches(ids_for(None)[0][:256]).take(steps)
     for name, each, pipeline in (
         ("one step a call", 1, None),
         ("16 steps a call", 16, None),
@@ -138,18 +167,20 @@ def cost(depth, rounds=20):
     ):
         model = tf_ps.models.WideDeep(tf_ps.Table("t", 16, wide=True), pipeline=pipeline)
         model.compile("adam", "binary_crossentropy", steps_per_execution=each)
-        report, timer, seconds = tf_ps.callbacks.StageReport(verbose=False), Timer(), ([], [])
-        for turn in range(rounds + 1):
-            for reporting in (turn % 2, 1 - turn % 2):
-                model.fit(data, shuffle=False, verbose=0, callbacks=[report] * reporting + [timer])
-                seconds[reporting].append(timer.seconds)
-        ratios = [100 * (b / a - 1) for a, b in zip(*seconds, strict=True)][1:]
-        facts = {
-            "cpu_ms_a_step": 1000 * statistics.median(seconds[0]) / 64,
-            "cost_percent": statistics.mean(ratios),
-            "standard_error": statistics.stdev(ratios) / len(ratios) ** 0.5,
-        }
-        print(json.dumps({"mode": name} | {k: round(v, 2) for k, v in facts.items()}), flush=True)
+        report, rounds = tf_ps.callbacks.StageReport(verbose=False), []
+        epoch(model), epoch(model, report)  # which trace
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            for order in ((0, 1), (1, 0)):
+                times = {reports: epoch(model, *[report] * reports) for reports in order}
+                rounds.append((times[0], times[1]))
+        facts = {"mode": name, "rounds": len(rounds)}
+        for clock, (plain, reporting) in zip(("wall", "cpu"), np.transpose(rounds), strict=True):
+            percent = 100 * np.log(reporting / plain)
+            facts[f"{clock}_ms_a_step"] = round(1000 * np.median(plain) / steps, 2)
+            facts[f"{clock}_cost_percent"] = round(percent.mean(), 2)
+            facts[f"{clock}_standard_error"] = round(percent.std() / len(percent) ** 0.5, 2)
+        print(json.dumps(facts), flush=True)
 
 
 def quality(training, validation, depth, remotely=False):
@@ -180,7 +211,8 @@ def remote_quality(training, validation, depth):
 
 if __name__ == "__main__":
     parts = {
-        part.__name__: part for part in (overlap, remote, cost, quality, remote_quality, member)
+        part.__name__: part
+        for part in (overlap, crowded, remote, cost, quality, remote_quality, member)
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter

@@ -19,6 +19,7 @@ enum class Meter {
   kFill,
   kFillGradient,
   kPush,
+  kPushesInFlight,  // for which there was at least one, from its merge until it was applied
   // Counts.
   kBatches,
   kExamples,
@@ -28,9 +29,11 @@ enum class Meter {
   kCrossingBytes,
 };
 
-constexpr std::array kMeterNames = {
-    "read", "step",    "dedup",    "pull", "wait_for_push", "fill",         "fill_gradient",
-    "push", "batches", "examples", "keys", "pulled_bytes",  "pushed_bytes", "crossing_bytes"};
+constexpr std::array kMeterNames = {"read",          "step",          "dedup",
+                                    "pull",          "wait_for_push", "fill",
+                                    "fill_gradient", "push",          "pushes_in_flight",
+                                    "batches",       "examples",      "keys",
+                                    "pulled_bytes",  "pushed_bytes",  "crossing_bytes"};
 static_assert(kMeterNames.size() == static_cast<size_t>(Meter::kCrossingBytes) + 1);
 
 int64_t Nanoseconds();
@@ -47,6 +50,14 @@ class Timed {
  private:
   const Meter meter_;
   const int64_t start_;
+};
+
+// Meter::kPushesInFlight runs while any of these is alive.
+class PushInFlight {
+ public:
+  PushInFlight();
+  PushInFlight(const PushInFlight&) = delete;
+  ~PushInFlight();
 };
 
 }  // namespace tf_ps

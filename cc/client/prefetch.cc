@@ -29,17 +29,17 @@ std::shared_ptr<PrefetchedBatch> PrefetchCache::TakeExact(const uint64_t* ids, s
   return batch;
 }
 
-std::shared_ptr<PrefetchedBatch> PrefetchCache::FindCovering(const KeySet& keys, bool with_counts,
-                                                             uint64_t step,
+std::shared_ptr<PrefetchedBatch> PrefetchCache::FindCovering(const uint64_t* keys, size_t count,
+                                                             bool with_counts, uint64_t step,
                                                              Buffer<int32_t>& numbers) {
   std::lock_guard lock(mutex_);
   DropStale(step);
   for (auto batch = batches_.rbegin(); batch != batches_.rend(); ++batch) {
     if (with_counts && !(*batch)->with_counts) continue;
-    numbers.resize(keys.size());
+    numbers.resize(count);
     size_t i = 0;
-    while (i < keys.size() && (numbers[i] = (*batch)->keys.Find(keys.keys()[i])) != kPadding) ++i;
-    if (i == keys.size()) return *batch;
+    while (i < count && (numbers[i] = (*batch)->keys.Find(keys[i])) != kPadding) ++i;
+    if (i == count) return *batch;
   }
   return nullptr;
 }

@@ -30,7 +30,8 @@ class PrefetchCache {
 
   // The newest batch that has all of `keys`, as a global batch has a replica's. `numbers` then
   // holds each key's place in it.
-  std::shared_ptr<PrefetchedBatch> FindCovering(const KeySet& keys, bool with_counts, uint64_t step,
+  std::shared_ptr<PrefetchedBatch> FindCovering(const uint64_t* keys, size_t count,
+                                                bool with_counts, uint64_t step,
                                                 Buffer<int32_t>& numbers);
 
   void Clear();

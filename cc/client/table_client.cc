@@ -6,6 +6,14 @@
 #include "cc/client/meters.h"
 
 namespace tf_ps {
+namespace {
+
+// A transport lets go of an update when it has been applied.
+struct MeteredUpdate : OwnedUpdate {
+  PushInFlight in_flight;
+};
+
+}  // namespace
 
 TableClient::TableClient(std::string name, const Settings& settings,
                          std::shared_ptr<Transport> transport)
@@ -25,7 +33,7 @@ void TableClient::SetPolicy(const Settings& settings, Rate rate, Rate wide_rate)
   wide_rate_ = wide_rate;
 }
 
-KeySet TableClient::Deduplicate(const uint64_t* ids, size_t count, int32_t* index) {
+KeySet TableClient::Distinct(const uint64_t* ids, size_t count, int32_t* index) {
   const Settings now = settings();
   KeySet keys(now.has_padding ? std::optional(now.padding_id) : std::nullopt,
               std::min(count, last_distinct_ * 9 / 8));
@@ -47,62 +55,67 @@ uint64_t TableClient::Await(PendingPull& pull) {
   return epoch;
 }
 
+uint64_t TableClient::Finish(PendingPull& pull, int64_t started, size_t keys, PullOptions options) {
+  const uint64_t epoch = Await(pull);
+  const int64_t spent = Nanoseconds() - started, held = std::clamp<int64_t>(pull.held(), 0, spent);
+  const size_t columns = settings().width() + 2 * options.with_counts;
+  AddTo(Meter::kPull, spent - held);
+  AddTo(Meter::kWaitForPush, held);
+  AddTo(Meter::kKeys, keys);
+  AddTo(Meter::kPulledBytes, keys * (sizeof(uint64_t) + columns * sizeof(float)));
+  return epoch;
+}
+
+bool TableClient::IsCurrent(const std::shared_ptr<PrefetchedBatch>& batch) {
+  return batch && Await(*batch->pull) == transport_->epoch();
+}
+
 uint64_t TableClient::Pull(const uint64_t* ids, size_t count, PullOptions options, int32_t* index,
                            const std::function<Outputs(size_t)>& allocate) {
   transport_->RaiseFailedPush();
-  int64_t mark = Nanoseconds();
-  auto lap = [&] {
-    const int64_t before = std::exchange(mark, Nanoseconds());
-    return mark - before;
-  };
-  auto finish = [&](PendingPull& pull) {
-    const uint64_t epoch = Await(pull);
-    const int64_t spent = lap(), held = std::clamp<int64_t>(pull.held(), 0, spent);
-    AddTo(Meter::kPull, spent - held);
-    AddTo(Meter::kWaitForPush, held);
-    return epoch;
-  };
-  const uint64_t step = transport_->steps;
-  if (options.training && options.with_counts) trains_with_counts_ = true;
-  auto current = [&](const auto& batch) {
-    return batch && Await(*batch->pull) == transport_->epoch();
-  };
+  const int64_t started = Nanoseconds();
   auto allocate_for = [&](const KeySet& keys) {
-    const size_t columns = settings().width() + 2 * options.with_counts;
-    AddTo(Meter::kKeys, keys.size());
-    AddTo(Meter::kPulledBytes, keys.size() * (sizeof(uint64_t) + columns * sizeof(float)));
     const Outputs out = allocate(keys.size());
     std::copy_n(keys.keys(), keys.size(), out.keys);
     return out.rows;
   };
-
-  auto batch =
-      options.training ? prefetched_.TakeExact(ids, count, options.with_counts, step) : nullptr;
-  if (current(batch)) {
+  const auto batch = options.training
+                         ? prefetched_.TakeExact(ids, count, options.with_counts, transport_->steps)
+                         : nullptr;
+  if (IsCurrent(batch)) {
     std::copy(batch->index.begin(), batch->index.end(), index);
     std::copy(batch->rows.begin(), batch->rows.end(), allocate_for(batch->keys));
     ++prefetch_hits;
-    return finish(*batch->pull);
+    return Finish(*batch->pull, started, batch->keys.size(), options);
   }
-
-  AddTo(Meter::kPull, lap());
+  AddTo(Meter::kPull, Nanoseconds() - started);
   const KeySet keys = Deduplicate(ids, count, index);
-  AddTo(Meter::kDedup, lap());
-  float* rows = allocate_for(keys);
+  return Fetch(keys.keys(), keys.size(), options, allocate_for(keys));
+}
+
+KeySet TableClient::Deduplicate(const uint64_t* ids, size_t count, int32_t* index) {
+  const Timed timed(Meter::kDedup);
+  return Distinct(ids, count, index);
+}
+
+uint64_t TableClient::Fetch(const uint64_t* keys, size_t count, PullOptions options, float* rows) {
+  transport_->RaiseFailedPush();
+  const int64_t started = Nanoseconds();
+  if (options.training && options.with_counts) trains_with_counts_ = true;
   Buffer<int32_t> numbers;
-  batch = options.training ? prefetched_.FindCovering(keys, options.with_counts, step, numbers)
-                           : nullptr;
-  if (current(batch)) {
-    const size_t weights = settings().width();
-    const size_t width = weights + 2 * options.with_counts,
-                 stride = weights + 2 * batch->with_counts;
-    for (size_t i = 0; i < keys.size(); ++i) {
-      std::copy_n(&batch->rows[(numbers[i] + size_t{1}) * stride - width], width, rows + i * width);
-    }
-    ++prefetch_hits;
-    return finish(*batch->pull);
+  const auto batch = options.training ? prefetched_.FindCovering(keys, count, options.with_counts,
+                                                                 transport_->steps, numbers)
+                                      : nullptr;
+  if (!IsCurrent(batch)) {
+    return Finish(*transport_->StartPull(keys, count, options, rows), started, count, options);
   }
-  return finish(*transport_->StartPull(keys.keys(), keys.size(), options, rows));
+  const size_t weights = settings().width();
+  const size_t width = weights + 2 * options.with_counts, stride = weights + 2 * batch->with_counts;
+  for (size_t i = 0; i < count; ++i) {
+    std::copy_n(&batch->rows[(numbers[i] + size_t{1}) * stride - width], width, rows + i * width);
+  }
+  ++prefetch_hits;
+  return Finish(*batch->pull, started, count, options);
 }
 
 void TableClient::Lookup(const uint64_t* ids, size_t count, PullOptions options, float* rows) {
@@ -118,7 +131,7 @@ void TableClient::Lookup(const uint64_t* ids, size_t count, PullOptions options,
 void TableClient::Prefetch(const uint64_t* ids, size_t count, uint64_t max_staleness,
                            size_t pulls) {
   Buffer<int32_t> index(count);
-  KeySet keys = Deduplicate(ids, count, index.data());
+  KeySet keys = Distinct(ids, count, index.data());
   // The step is read before the pull starts, so the rows are at least this fresh.
   std::shared_ptr<PrefetchedBatch> batch(
       new PrefetchedBatch{Buffer<uint64_t>(ids, ids + count), std::move(index), std::move(keys),
@@ -141,7 +154,7 @@ float TableClient::Choose(Rate set, Rate scheduled) const {
 void TableClient::Push(const std::vector<Contribution>& parts, const PushOptions& options) {
   transport_->RaiseFailedPush();
   const Timed timed(Meter::kPush);
-  auto update = std::make_shared<OwnedUpdate>();
+  auto update = std::make_shared<MeteredUpdate>();
   std::unique_lock lock(mutex_);
   const Settings settings = settings_;
   update->header.learning_rate = Choose(rate_, options.scheduled);

@@ -44,6 +44,10 @@ class TableClient {
   uint64_t Pull(const uint64_t* ids, size_t count, PullOptions options, int32_t* index,
                 const std::function<Outputs(size_t)>& allocate);
 
+  // The two halves of Pull, for a pipeline that runs them in different threads.
+  KeySet Deduplicate(const uint64_t* ids, size_t count, int32_t* index);
+  uint64_t Fetch(const uint64_t* keys, size_t count, PullOptions options, float* rows);
+
   // One row for each id, repeats and padding included.
   void Lookup(const uint64_t* ids, size_t count, PullOptions options, float* rows);
 
@@ -58,7 +62,9 @@ class TableClient {
   std::atomic<uint64_t> skipped_steps{0}, prefetch_hits{0};
 
  private:
-  KeySet Deduplicate(const uint64_t* ids, size_t count, int32_t* index);
+  KeySet Distinct(const uint64_t* ids, size_t count, int32_t* index);
+  uint64_t Finish(PendingPull& pull, int64_t started, size_t keys, PullOptions options);
+  bool IsCurrent(const std::shared_ptr<PrefetchedBatch>& batch);
   uint64_t Await(PendingPull& pull);
   float Choose(Rate set, Rate scheduled) const;
 

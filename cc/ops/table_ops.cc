@@ -1,6 +1,8 @@
-// The ops that reach a table. Each takes a resource that it never reads: tf.function orders
-// stateful ops by their resource, so the ops of one table keep their order and other tables'
-// overlap them.
+// The ops that reach a table. Each that reads or writes rows takes a resource that it never reads:
+// tf.function orders stateful ops by their resource, so the ops of one table keep their order and
+// other tables' overlap them.
+
+#include <algorithm>
 
 #include "cc/client/registry.h"
 #include "cc/ops/kernel.h"
@@ -21,11 +23,23 @@ class TableKernel {
   std::string description_;
 };
 
-class Pull : TableKernel {
+class PullKernel : protected TableKernel {
  public:
-  explicit Pull(const Attributes& attributes)
+  explicit PullKernel(const Attributes& attributes)
       : TableKernel(attributes),
         options_{attributes.Bool("training"), attributes.Bool("with_counts")} {}
+
+ protected:
+  int64_t WidthOf(const TableClient& table) const {
+    return table.settings().width() + 2 * options_.with_counts;
+  }
+
+  PullOptions options_;
+};
+
+class Pull : PullKernel {
+ public:
+  using PullKernel::PullKernel;
 
   static void InferShapes(Shapes& shapes) {
     shapes.Set(0, {kUnknown});
@@ -37,18 +51,49 @@ class Pull : TableKernel {
   void Compute(Call& call) const {
     const auto table = client();
     const auto ids = call.Input<uint64_t>(1);
-    const int64_t width = table->settings().width() + 2 * options_.with_counts;
     auto allocate = [&](size_t distinct) {
       const int64_t count = distinct;
       return TableClient::Outputs{call.Output<uint64_t>(0, {count}).data,
-                                  call.Output<float>(2, {count, width}).data};
+                                  call.Output<float>(2, {count, WidthOf(*table)}).data};
     };
     int32_t* index = call.Output<int32_t>(1, ids.shape).data;
     call.Output<uint64_t>(3, {})[0] = table->Pull(ids.data, ids.size, options_, index, allocate);
   }
+};
 
- private:
-  PullOptions options_;
+// Pull in two halves.
+class Dedup : TableKernel {
+ public:
+  using TableKernel::TableKernel;
+
+  static void InferShapes(Shapes& shapes) {
+    shapes.Set(0, {kUnknown});
+    shapes.SetLike(1, 0);
+  }
+
+  void Compute(Call& call) const {
+    const auto ids = call.Input<uint64_t>(0);
+    const KeySet keys =
+        client()->Deduplicate(ids.data, ids.size, call.Output<int32_t>(1, ids.shape).data);
+    std::copy_n(keys.keys(), keys.size(), call.Output<uint64_t>(0, {int64_t(keys.size())}).data);
+  }
+};
+
+class Fetch : PullKernel {
+ public:
+  using PullKernel::PullKernel;
+
+  static void InferShapes(Shapes& shapes) {
+    shapes.Set(0, {kUnknown, kUnknown});
+    shapes.Set(1, {});
+  }
+
+  void Compute(Call& call) const {
+    const auto table = client();
+    const auto keys = call.Input<uint64_t>(1);
+    float* rows = call.Output<float>(0, {int64_t(keys.size), WidthOf(*table)}).data;
+    call.Output<uint64_t>(1, {})[0] = table->Fetch(keys.data, keys.size, options_, rows);
+  }
 };
 
 class Prefetch : TableKernel {
@@ -157,6 +202,13 @@ const bool kRegistered =
                     {"keys: int64", "index: int32", "rows: float", "epoch: int64"},
                     {kHandle, kTable, "training: bool", "with_counts: bool"},
                     /*stateful=*/true}) &&
+    Register<Dedup>(
+        {"TfPsDedup", {"ids: int64"}, {"keys: int64", "index: int32"}, {kHandle, kTable}}) &&
+    Register<Fetch>({"TfPsFetch",
+                     {kOrder, "keys: int64"},
+                     {"rows: float", "epoch: int64"},
+                     {kHandle, kTable, "training: bool", "with_counts: bool"},
+                     /*stateful=*/true}) &&
     Register<Prefetch>({"TfPsPrefetch",
                         {"ids: int64"},
                         {},

@@ -281,3 +281,14 @@ def start_parameter_server_job():
 @pytest.mark.slow
 def test_parameter_server_strategy_counts_every_step_once(tmp_path):
     jobs.run(jobs.command_for(start_parameter_server_job), cwd=tmp_path)
+
+
+def test_a_distributed_dataset_of_bare_inputs_is_predicted():
+    strategy = tf.distribute.MirroredStrategy(["CPU:0"])
+    with strategy.scope():
+        embed = tf_ps.layers.SparseEmbedding(tf_ps.Table("t", 2), "sum")
+        model = tf_ps.SplitModel(embed, keras.layers.Identity())
+    model.tables[0].assign([1, 2], [[1, 2], [3, 4]])
+    ids = tf.data.Dataset.from_tensor_slices(np.array([[1], [2], [1]])).batch(2)
+    predicted = model.predict(strategy.experimental_distribute_dataset(ids), verbose=0)
+    assert predicted.tolist() == [[1, 2], [3, 4], [1, 2]]

@@ -1,9 +1,11 @@
 """If one of these fails, Keras or TensorFlow has changed a private member that tf_ps uses."""
 
 import keras
+import pytest
 import tensorflow as tf
 
 from tf_ps.ops import private_api
+from tf_ps.ops.patching import patched
 
 
 def test_the_outermost_layer_and_the_symbolic_scope_are_visible_from_a_call():
@@ -24,6 +26,13 @@ def test_the_outermost_layer_and_the_symbolic_scope_are_visible_from_a_call():
     assert seen[-1] == (model, False)
     assert private_api.outermost_layer() is None
     assert spy in private_api.all_layers(model)
+
+
+def test_the_methods_that_tf_ps_overrides_exist():
+    for cls, names in private_api.OVERRIDDEN.items():
+        assert [name for name in names if not hasattr(cls, name)] == []
+    with pytest.raises(ValueError, match="compile"):
+        private_api.check_compiled(keras.Sequential(), "fit")
 
 
 def test_functional_models_are_recognised():
@@ -89,7 +98,7 @@ def test_layers_can_be_frozen_for_a_while_and_xla_switched_off():
     model = keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization()])
     model.compile("sgd", "mse", jit_compile=True)
     model.layers[0].beta.trainable = False
-    with private_api.not_trainable(model.layers):
+    with patched(private_api.not_trainable(model.layers)):
         assert not model.trainable_weights and not model.layers[0].trainable
     assert [weight.name for weight in model.trainable_weights] == ["gamma"]
     vars(model)[private_api.JIT_FLAG] = False

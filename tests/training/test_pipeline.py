@@ -13,6 +13,7 @@ import tf_ps
 from tests.jobs import wait_until
 from tests.support import column
 from tests.training.split_models import (
+    KEYS,
     Calls,
     Uncut,
     assert_same,
@@ -24,6 +25,7 @@ from tests.training.split_models import (
 )
 from tf_ps import Pipeline
 from tf_ps.layers import SparseEmbedding
+from tf_ps.ops import meters
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*was passed an input with a mask", "ignore:Your input ran out of data"
@@ -136,7 +138,7 @@ def fit(model, data, **options):
 
 
 def lanes_alive():
-    ours = [f"tf_ps_{lane}" for lane in ("read", "front", "back", "after")]
+    ours = [f"tf_ps_{lane}" for lane in ("read", "dedup", "pull", "front", "back", "after")]
     return [thread.name for thread in threading.enumerate() if thread.name in ours]
 
 
@@ -171,6 +173,68 @@ def test_the_cpu_pulls_ahead_and_pushes_behind_while_the_tower_works():
     )
     fit(model, ones(), callbacks=[begin, StopAt(8)])
     assert ahead == [2] * 9
+
+
+def test_dedup_and_pull_go_on_while_the_front_fills():
+    def front(_):
+        """On one thread, no later batch could be pulled before this returns."""
+        filled.append(None)
+        wait_until(lambda: meters.read()["keys"] - before >= min(len(filled) + 2, 3), 60)
+
+    filled, before = [], meters.read()["keys"]
+    model, table = hooked(Pipeline(2), front=front)
+    fit(model, ones(4))
+    assert (len(filled), table.lookup([1])) == (4, 4)
+
+
+class Mixed(keras.Layer):
+    """Lookups that can be made early, between some that cannot."""
+
+    def __init__(self):
+        super().__init__()
+        first, second = tf_ps.Table("a", 2), tf_ps.Table("b", 2)
+        self.lookups = [SparseEmbedding(table, "sum") for table in (first, second, first, second)]
+        self.words = keras.layers.IntegerLookup(vocabulary=[3, 5, 8])
+        self.seeds = keras.random.SeedGenerator(1)
+
+    def build(self, shape):
+        pass
+
+    def call(self, ids, training=None):
+        drawn = tf.cast(keras.random.randint(tf.shape(ids), 1, 60, seed=self.seeds), tf.int64)
+        each = drawn, tf.RaggedTensor.from_tensor(ids, padding=0), self.words(ids)
+        pooled = [one(x, training=training) for one, x in zip(self.lookups, each, strict=False)]
+        never = lambda: self.lookups[3](ids + 1, training=False)  # noqa: E731
+        nested = tf.cond(tf.size(ids) > 0, lambda: self.lookups[3](ids, training=False), never)
+        return tf.concat([nested, *pooled, self.lookups[3](ids + 2, training=training)], 1)
+
+
+@pytest.mark.slow
+def test_early_pulls_reach_the_lookups_that_they_were_made_for():
+    """An epoch is one batch, so the rows are fresh at any depth."""
+    results = []
+    for pipeline in (Pipeline(0), Pipeline(2)):
+        keras.utils.set_random_seed(0)
+        model = tf_ps.SplitModel(Mixed(), keras.layers.Dense(1), pipeline=pipeline)
+        model.compile("sgd", "mse")
+        history = fit(model, tf.data.Dataset.from_tensors(clicks()), epochs=3)
+        results.append({**outcome(model, history), "b": model.tables[1].lookup(KEYS)})
+    assert_same(*results, 1e-6)
+    requests = model.train_function._traces.of(tuple(map(tf.constant, clicks()))).pulls.requests
+    assert [one and one.table.name for one in requests] == [None, "b", "a", "b"]
+
+
+def test_a_weight_whose_first_value_is_a_tensor_can_be_built():
+    class Scale(keras.Layer):
+        def build(self, shape):
+            self.factor = keras.Variable(2 * keras.ops.ones(shape[-1:]), trainable=False)
+
+        def call(self, x):
+            return x * self.factor
+
+    model, table = counting(Pipeline(0), tower=Scale())
+    fit(model, ones(1))
+    assert table.lookup([1]) == 2
 
 
 class StopAt(keras.callbacks.Callback):
@@ -269,9 +333,26 @@ def test_an_error_in_any_stage_stops_them_all_and_reaches_the_caller(stage):
         fit(model, endless, callbacks=[callback])
     assert not lanes_alive()
     before = table.lookup([1])
-    assert before == 5 if stage != "after" else 5 <= before <= 8
+    assert before == (8 if stage == "after" else 5)
     fit(model, ones(3))
     assert table.lookup([1]) == before + 3
+
+
+@pytest.mark.parametrize("batches", [2, 20])
+def test_after_a_failed_after_step_the_table_has_all_that_the_tower_has(batches):
+    def fail(*_):
+        failed.append(None)
+        raise ZeroDivisionError
+
+    def push(_):
+        wait_until(lambda: failed, 60)
+
+    failed = []
+    model, table = hooked(Pipeline(2, after_step=fail), back=push)
+    with pytest.raises(ZeroDivisionError):
+        fit(model, ones(batches))
+    assert table.lookup([1]) == int(model.optimizer.iterations) == min(batches, 3)
+    assert len(failed) == 1
 
 
 def test_an_overflow_skips_the_tower_and_the_table_together():

@@ -11,9 +11,11 @@ from tensorboard.backend.event_processing.plugin_event_accumulator import EventA
 
 import tf_ps
 from benchmarks.delayed_server import delayed_server
+from tests.jobs import wait_until
 from tests.training.split_models import Calls, Uncut, assert_same, clicks, outcome, wide_deep
 from tf_ps import Pipeline
 from tf_ps.callbacks import StageReport, StopOnNaN
+from tf_ps.ops import meters
 from tf_ps.training.stage_times import summarise
 
 STAGES = ["read", "dedup", "pull", "fill", "copy to device", "tower", "copy back", "push"]
@@ -101,7 +103,36 @@ def test_stages_that_share_a_thread_outweigh_a_longer_one_that_has_its_own():
         sums |= {f"lane.{name}": seconds, f"lane.{name}.calls": 1}
     report = summarise(sums, "cut", "CPU")
     assert report["bottleneck"] == "dedup"
-    assert report["threads_ms"] == pytest.approx({"read": 0, "front": 17, "back": 6, "caller": 9})
+    assert report["threads_ms"] == pytest.approx(
+        {"read": 0, "front": 17, "back": 6, "pushes": 0, "caller": 9}
+    )
+
+
+def test_each_lane_is_charged_with_the_ops_that_it_ran():
+    """Two tables' pulls overlap, and a third is left to the front."""
+    native = {"dedup": 9e6, "pull": 6e6, "wait_for_push": 2e6, "fill": 3e6, "batches": 1}
+    native |= {"push": 1e6, "pushes_in_flight": 10e6}
+    lanes = {"dedup": 0.008, "pull": 0.004, "front": 0.005, "tower": 0.002, "back": 0.002}
+    sums = defaultdict(float, {**native, "seconds": 0.01, "lane.steps": 1, "lane.waiting": 0.008})
+    for name, seconds in lanes.items():
+        sums |= {f"lane.{name}": seconds, f"lane.{name}.calls": 1}
+    report = summarise(sums, "cut", "CPU")
+    assert (report["bottleneck"], report["stages"]["push"]["ms"]) == ("push", pytest.approx(10))
+    assert report["stages"]["other CPU ops"]["ms"] == pytest.approx(1)
+    expected = {"dedup": 8, "pull": 4, "front": 5, "back": 2, "pushes": 10, "caller": 2, "read": 0}
+    assert report["threads_ms"] == pytest.approx(expected)
+
+
+def test_a_push_is_timed_until_it_is_applied_and_no_longer():
+    def in_flight():
+        return meters.read()["pushes_in_flight"] / 1e9
+
+    with delayed_server(0, LONG) as (address, _), tf_ps.connect(address):
+        table, before = tf_ps.Table("t", 1), in_flight()
+        table.push([1], [[1.0]])
+        table.flush()
+        assert in_flight() - before >= LONG
+        wait_until(lambda: in_flight() == in_flight(), 60)
 
 
 @slow

@@ -1,4 +1,4 @@
-"""Cuts batches of dense, ragged and sparse tensors among replicas."""
+"""Cuts batches of dense, ragged and sparse tensors into runs of examples."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from tf_ps.ops.ids import size_of_axis
 from tf_ps.ops.private_api import NoneTensorSpec
+from tf_ps.ops.tracing import tensors_in
 
 
 def _map(function: Any, batch: Any) -> Any:
@@ -14,6 +15,15 @@ def _map(function: Any, batch: Any) -> Any:
         lambda leaf: None if leaf is None or isinstance(leaf, NoneTensorSpec) else function(leaf),
         batch,
     )
+
+
+def as_tensors(batch: Any) -> Any:
+    def convert(leaf: Any) -> Any:
+        if isinstance(leaf, tf.experimental.Optional):  # as Keras passes None
+            return None
+        return leaf if tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)
+
+    return _map(convert, batch)
 
 
 def examples_in(batch: Any) -> tf.Tensor:
@@ -27,6 +37,11 @@ def share_of(batch: Any, index: int, count: int) -> Any:
         return batch
     examples = examples_in(batch)
     start, stop = ((examples * i + count - 1) // count for i in (index, index + 1))
+    return part_of(batch, start, stop)
+
+
+def part_of(batch: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
+    start, stop = tf.cast(start, tf.int64), tf.cast(stop, tf.int64)
     return _map(lambda leaf: _rows(leaf, start, stop), batch)
 
 
@@ -72,6 +87,5 @@ def _empty(spec: Any) -> Any:
 
 
 def fingerprint(batch: Any) -> tf.Tensor:
-    leaves = [leaf for leaf in tf.nest.flatten(batch, expand_composites=True) if leaf is not None]
-    prints = [tf.fingerprint(tf.reshape(leaf, [1, -1])) for leaf in leaves]
+    prints = [tf.fingerprint(tf.reshape(leaf, [1, -1])) for leaf in tensors_in(batch)]
     return tf.bitcast(tf.fingerprint(tf.concat(prints, 1))[0], tf.int64)

@@ -3,7 +3,6 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
@@ -11,6 +10,8 @@ import tensorflow as tf
 
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import private_api
+from tf_ps.ops.optimizers import unwrapped
+from tf_ps.ops.patching import Patch, patched
 
 _QUEUED_FOR_EACH_WORKER = 2
 
@@ -90,26 +91,17 @@ class CoordinatedSteps:
 
     def _run(self, source: Any) -> Any:
         data = next(source) if isinstance(source, tf.distribute.DistributedIterator) else source
-        with _counting_atomically(self._model):
+        with patched(_counting_atomically(self._model)):
             logs = self._strategy.run(self._step, (data,))
         return self._strategy.experimental_local_results(logs)[0]
 
 
-@contextmanager
-def _counting_atomically(model: Any) -> Iterator[None]:
+def _counting_atomically(model: Any) -> Iterator[Patch]:
     """Keras counts by reading and then writing, so workers would overwrite each other's counts."""
-    with ExitStack() as patches:
-
-        def patch(target: Any, name: str, replacement: Any) -> None:
-            vars(target)[name] = replacement
-            patches.callback(vars(target).pop, name)
-
-        for metric in model.metrics:
-            patch(metric, "update_state", functools.partial(_add, metric, metric.update_state))
-        optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-        counter = private_api.step_counter(optimizer)
-        patch(counter, "assign_add", counter.value.assign_add)
-        yield
+    for metric in model.metrics:
+        yield metric, "update_state", functools.partial(_add, metric, metric.update_state)
+    counter = private_api.step_counter(unwrapped(model.optimizer))
+    yield counter, "assign_add", counter.value.assign_add
 
 
 def _add(metric: Any, update_state: Any, *args: Any, **kwargs: Any) -> None:

@@ -159,4 +159,6 @@ class Feed:
 
     def _read_distributed(self, iterator: Any) -> tuple[list[Any] | None, int]:
         batch = next(iterator, None)
-        return batch and list(self._strategy.experimental_local_results(batch)), 0
+        if batch is None:
+            return None, 0
+        return list(self._strategy.experimental_local_results(batch)), 0

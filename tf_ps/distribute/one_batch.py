@@ -1,7 +1,7 @@
 """Mends the places where Keras takes a replica's share for the whole batch."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -9,28 +9,28 @@ import keras
 import tensorflow as tf
 
 from tf_ps.ops import private_api, replicas
+from tf_ps.ops.optimizers import unwrapped
+from tf_ps.ops.patching import patched
 
 
-@contextmanager
-def as_one_batch(model: Any) -> Iterator[None]:
+def as_one_batch(model: Any) -> AbstractContextManager[None]:
     """Around `strategy.run`."""
+    return patched(
+        (on, name, partial(wrapper, getattr(on, name))) for on, name, wrapper in _wrappers(model)
+    )
+
+
+def _wrappers(model: Any) -> Iterator[tuple[Any, str, Any]]:
     outer = getattr(model, "optimizer", None)
-    optimizer = getattr(outer, "inner_optimizer", outer)
-    with ExitStack() as stack:
-
-        def wrap(target: Any, name: str, wrapper: Any) -> None:
-            vars(target)[name] = partial(wrapper, getattr(target, name))
-            stack.callback(vars(target).pop, name)
-
-        if isinstance(outer, keras.optimizers.LossScaleOptimizer):
-            wrap(outer, "check_finite", _finite_on_all)
-        if optimizer and (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
-            wrap(optimizer, private_api.CLIP, _clipping_the_sum)
-            wrap(optimizer, private_api.SUM_OVER_REPLICAS, lambda _, summed: summed)
-        for layer in private_api.all_layers(model):
-            if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
-                wrap(layer, private_api.MOMENTS, partial(_moments_unless_empty, layer))
-        yield
+    optimizer = unwrapped(outer)
+    if isinstance(outer, keras.optimizers.LossScaleOptimizer):
+        yield outer, "check_finite", _finite_on_all
+    if optimizer and (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
+        yield optimizer, private_api.CLIP, _clipping_the_sum
+        yield optimizer, private_api.SUM_OVER_REPLICAS, lambda _, summed: summed
+    for layer in private_api.all_layers(model):
+        if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
+            yield layer, private_api.MOMENTS, partial(_moments_unless_empty, layer)
 
 
 def _finite_on_all(is_finite: Any, gradients: Any) -> tf.Tensor:

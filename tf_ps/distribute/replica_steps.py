@@ -82,12 +82,8 @@ def joined(outputs: Sequence[Any]) -> Any:
 
 
 def _shared_out(given: Any, strategy: Any, among: replicas.Workers) -> Shares:
-    batch = tf.nest.map_structure(_as_tensor, given)
+    batch = batch_shares.as_tensors(given)
     local = strategy.num_replicas_in_sync // replicas.workers_of(strategy).size
     mine = range(among.rank * local, (among.rank + 1) * local)
     parts = [batch_shares.share_of(batch, index, among.size * local) for index in mine]
     return Shares(parts, int(batch_shares.examples_in(batch)))
-
-
-def _as_tensor(leaf: Any) -> Any:
-    return leaf if leaf is None or tf.is_tensor(leaf) else tf.convert_to_tensor(leaf)

@@ -14,7 +14,9 @@ from tf_ps.distribute.pacing import Pace
 from tf_ps.distribute.shared_variables import SharedVariables
 from tf_ps.layers.table_state import restore_rows
 from tf_ps.ops import private_api, statistics
+from tf_ps.ops.optimizers import unwrapped
 from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.tracing import tensors_in
 from tf_ps.settings import optimizer_config
 from tf_ps.settings.checks import integer
 from tf_ps.settings.optimizers import DecayedSum, Optimizer
@@ -175,7 +177,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         if pace is None:
             weights.push(variables, grads)
         else:
-            with on_cpu(), tf.control_dependencies(_tensors(grads)):
+            with on_cpu(), tf.control_dependencies(tensors_in(list(grads))):
                 is_fresh = tf.numpy_function(pace.step, [], tf.bool)
             tf.cond(tf.reshape(is_fresh, []), lambda: weights.push(variables, grads), lambda: None)
         weights.pull()
@@ -239,11 +241,6 @@ def _take_apart(optimizer: Any) -> _Parts:
     return _Parts(rule, rate, local)
 
 
-def _tensors(gradients: Sequence[Any]) -> list[tf.Tensor]:
-    return tf.nest.flatten(list(gradients), expand_composites=True)
-
-
 def shared_optimizer_of(model: keras.Model) -> SharedOptimizer | None:
-    optimizer = getattr(model, "optimizer", None)
-    optimizer = getattr(optimizer, "inner_optimizer", optimizer)
+    optimizer = unwrapped(getattr(model, "optimizer", None))
     return optimizer if isinstance(optimizer, SharedOptimizer) else None

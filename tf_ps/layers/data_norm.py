@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.ops import step_context
+from tf_ps.ops import replicas, step_context
 from tf_ps.ops.statistics import accumulate, declare
 from tf_ps.settings.checks import integer, number
 
@@ -137,9 +137,7 @@ class DataNorm(keras.Layer):
         count, total, squares = tf.unstack(sums)
         increments = [count, total, squares + count * self.epsilon]
         if self.per_batch:
-            replica = tf.distribute.get_replica_context()
-            if replica.num_replicas_in_sync > 1:
-                count = replica.all_reduce("sum", count)
+            count = replicas.summed(count)
             increments = [tf.math.divide_no_nan(each, count) for each in increments]
         for variable, increment in zip(self._statistics(), increments, strict=True):
             accumulate(variable, increment, self.decay)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_ps.ops.feature_keys import column_salts, feature_keys
 from tf_ps.ops.ids import values_of, with_values, without_placeholder_floats
+from tf_ps.ops.placement import on_cpu
 
 
 @keras.saving.register_keras_serializable("tf_ps")
@@ -49,7 +50,7 @@ class FeatureKeys(keras.Layer):
     def call(self, values: Any) -> Any:
         names = self._names(values)
         values = keras.tree.map_structure(without_placeholder_floats, values)
-        with tf.device("/CPU:0"):
+        with on_cpu():
             salts = column_salts(names)
             if isinstance(values, Mapping):
                 return self._pack(values, names, salts)

@@ -9,6 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ps.ops.ids import as_ids, values_of, with_values
+from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled
 from tf_ps.table import transfer
 from tf_ps.table.table import Table
@@ -76,7 +77,7 @@ class FrozenTable(tf.Module):
 
 
 def _variable(value: Any) -> tf.Variable:
-    with tf.device("/CPU:0"):
+    with on_cpu():
         return tf.Variable(value, trainable=False)
 
 

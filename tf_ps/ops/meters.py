@@ -11,18 +11,22 @@ from tf_ps import _native
 from tf_ps.ops.ids import values_of
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.tracing import tensors_in
 
 T = TypeVar("T")
 
 # Outside a graph, two ops would cost more than all the rest of the report.
-_timed_in_python: Counter[str] = Counter()
+_added_in_python: Counter[str] = Counter()
 
 
 def read() -> dict[str, int]:
-    return {name: value + _timed_in_python[name] for name, value in _native.meters().items()}
+    return {name: value + _added_in_python[name] for name, value in _native.meters().items()}
 
 
 def add(meter: str, amount: Any) -> None:
+    if tf.executing_eagerly():
+        _added_in_python[meter] += int(amount)
+        return
     with on_cpu():
         native_ops.tf_ps_add_to_meter(tf.cast(amount, tf.int64), meter=meter, since=False)
 
@@ -43,13 +47,12 @@ def timed(meter: str, work: Callable[[], T]) -> T:
     if tf.executing_eagerly():
         begun = time.perf_counter_ns()
         results = work()
-        _timed_in_python[meter] += time.perf_counter_ns() - begun
+        add(meter, time.perf_counter_ns() - begun)
         return results
     with on_cpu():
         start = native_ops.tf_ps_clock()
     with tf.control_dependencies([start]):
         results = work()
-    tensors = [one for one in tf.nest.flatten(results, expand_composites=True) if one is not None]
-    with on_cpu(), tf.control_dependencies(tensors):
+    with on_cpu(), tf.control_dependencies(tensors_in(results)):
         native_ops.tf_ps_add_to_meter(start, meter=meter, since=True)
     return results

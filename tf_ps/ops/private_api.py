@@ -21,6 +21,8 @@ from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.framework.none_tensor import NoneTensorSpec  # public after 2.18
 from tensorflow.python.saved_model import nested_structure_coder
 
+from tf_ps.ops.patching import Patch
+
 __all__ = [
     "Functional",
     "NoneTensorSpec",
@@ -29,6 +31,7 @@ __all__ = [
     "are_arrays",
     "as_outermost",
     "build_compiled_parts",
+    "check_compiled",
     "data_adapter",
     "decode_specs",
     "encode_specs",
@@ -63,6 +66,11 @@ JIT_FLAG = "_jit_compile"  # of a model; its setter has other effects
 MASK = "_keras_mask"
 CLIP, SUM_OVER_REPLICAS = "_clip_gradients", "_all_reduce_sum_gradients"  # of an optimiser
 MOMENTS = "_moments"  # of BatchNormalization
+# If Keras renamed one of these, the override in tf_ps would silently no longer be called.
+OVERRIDDEN = {
+    keras.Model: ("_compute_loss", "_make_function", "_maybe_symbolic_build"),
+    keras.optimizers.Optimizer: ("_backend_update_step",),
+}
 
 
 class WatchesSavedModel(tf.train.experimental.PythonState):
@@ -145,21 +153,13 @@ def notes_on(tensor: Any) -> dict[str, Any]:
     return {name: note for name, note in notes.items() if note is not None}
 
 
-@contextmanager
-def not_trainable(layers: list[keras.Layer]) -> Iterator[None]:
-    """`trainable = False` for exactly these layers, and undone to the last variable."""
+def not_trainable(layers: list[keras.Layer]) -> list[Patch]:
+    """`trainable = False` for exactly these layers, in a form that can be undone."""
     every = [*layers, *(each for layer in layers for each in layer._trainable_variables)]
-    before = [each._trainable for each in every]
-    for each in every:
-        vars(each)["_trainable"] = False
-    try:
-        yield
-    finally:
-        for each, value in zip(every, before, strict=True):
-            vars(each)["_trainable"] = value
+    return [(each, "_trainable", False) for each in every]
 
 
-def is_fully_built(model: keras.Model, compiled: bool) -> bool:
+def is_fully_built(model: keras.Model, compiled: bool = False) -> bool:
     parts = [model._compile_loss, model._compile_metrics] if compiled else []
     return all(part.built for part in (*all_layers(model), *parts) if part is not None)
 
@@ -169,6 +169,10 @@ def build_compiled_parts(model: keras.Model, y: Any, y_pred: Any) -> None:
     for part in (model._compile_loss, model._compile_metrics):
         if part is not None and not part.built:
             part.build(y, y_pred)
+
+
+def check_compiled(model: keras.Model, method: str) -> None:
+    model._assert_compile_called(method)
 
 
 def restored_epoch(model: keras.Model) -> int | None:

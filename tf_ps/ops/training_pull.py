@@ -10,15 +10,11 @@ import tensorflow as tf
 
 from tf_ps.cluster.job import current_job
 from tf_ps.ops import private_api, step_context
+from tf_ps.ops.optimizers import scales_loss, unwrapped
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled
 from tf_ps.ops.pushing import Contribution, count_keys, examples_in, is_finite, push_all
 from tf_ps.ops.step_context import Step
-
-
-def scales_loss(optimizer: Any) -> bool:
-    factor = getattr(optimizer, "loss_scale_factor", None)
-    return isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or bool(factor)
 
 
 def attach_gradient(
@@ -42,7 +38,7 @@ def attach_gradient(
     loss_is_mean = loss_is_mean and not sums_its_loss(model)
     probes = step is None and (may_be_scaled or scales_loss(optimizer))
     if step is None and optimizer is not None:
-        _warn_of_own_tower(model, getattr(optimizer, "inner_optimizer", optimizer))
+        _warn_of_own_tower(model, unwrapped(optimizer))
     given = step or Step(None, None, None, None)
     # A gradient inside tf.cond or a nested tf.function cannot hand its tensors to the outer graph.
     records = step is not None and step.graph is private_api.trace()

@@ -8,6 +8,7 @@ import keras
 from tf_ps.cluster.job import current_job
 from tf_ps.distribute.shared_optimizer import SharedOptimizer, shared_optimizer_of
 from tf_ps.ops import private_api
+from tf_ps.ops.optimizers import unwrapped
 
 
 def shared_if_needed(model: Any, optimizer: Any, name: str) -> Any:
@@ -16,7 +17,7 @@ def shared_if_needed(model: Any, optimizer: Any, name: str) -> Any:
     trains_a_tower = job.role == ("heter" if job.heter_workers else "worker")
     if not trains_a_tower or (job.heter_workers or job.workers) == 1 or optimizer is None:
         return optimizer
-    if isinstance(getattr(optimizer, "inner_optimizer", optimizer), SharedOptimizer):
+    if isinstance(unwrapped(optimizer), SharedOptimizer):
         return optimizer
     try:
         if not isinstance(optimizer, keras.optimizers.LossScaleOptimizer):

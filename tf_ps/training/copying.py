@@ -12,7 +12,8 @@ from tf_ps.layers.table_layer import dense_variables, table_layers
 from tf_ps.settings.checks import integer
 from tf_ps.table.dense import DenseTable
 from tf_ps.table.table import Table
-from tf_ps.training.step_callback import StepCallback, Tensors, hand_over
+from tf_ps.training.handing_over import hand_over
+from tf_ps.training.step_callback import StepCallback, Tensors
 
 
 class CopyTables(StepCallback):

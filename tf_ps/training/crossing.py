@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_ps.ops import private_api
+from tf_ps.ops.tracing import tensors_in
 
 
 class Crossing(NamedTuple):
@@ -35,8 +36,7 @@ class Crossing(NamedTuple):
 
     def floats(self) -> list[tf.Tensor]:
         """The tensors that can have a gradient."""
-        tensors = tf.nest.flatten(self, expand_composites=True)
-        return [one for one in tensors if one is not None and one.dtype.is_floating]
+        return [one for one in tensors_in(self) if one.dtype.is_floating]
 
 
 def copied(nest: Any, name: str | None = None) -> Any:

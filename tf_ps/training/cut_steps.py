@@ -12,6 +12,12 @@ from tf_ps.training.stages import Embedded, Stages, Trained
 from tf_ps.training.tracing import Traces
 
 
+class Pulling(NamedTuple):
+    stages: Stages
+    data: Any
+    outputs: Any  # of the early pulls, so far
+
+
 class InFlight(NamedTuple):
     stages: Stages
     data: Any
@@ -20,7 +26,7 @@ class InFlight(NamedTuple):
 
 
 class CutSteps(StagedSteps):
-    """Lanes for reading, the front, the back and what comes after. The caller runs the tower."""
+    """A lane for each stage but the tower, which the caller runs."""
 
     mode = "cut"
 
@@ -29,19 +35,26 @@ class CutSteps(StagedSteps):
         self.device = device_of_tower(model)
         self._traces = Traces(self._make_stages)
         self._logs: Any = None
+        self._pulls_early = False
 
     def _make_stages(self, specs: Any) -> Stages:
         return Stages(self.model, self.options, self.device, specs, remote=False)
 
     def _trace(self, data: Any) -> None:
-        self._traces.of(data)
+        self._pulls_early = self._traces.of(data).pulls is not None
 
     def _prepare(self, data: Ticket, *gates: Ticket) -> Ticket:
-        return self._lanes.submit("front", self._front, data, *gates)
+        submit = self._lanes.submit
+        if not self._pulls_early:
+            return submit("front", lambda data, *_: _front(_pull(self._dedup(data))), data, *gates)
+        # Dedup reads no rows, so it need not wait for the pushes.
+        return submit(
+            "front", _front, submit("pull", _pull, submit("dedup", self._dedup, data), *gates)
+        )
 
-    def _front(self, data: Any, *_: Any) -> InFlight:
+    def _dedup(self, data: Any) -> Pulling:
         stages = self._traces.of(data)
-        return InFlight(stages, data, stages.front(data))
+        return Pulling(stages, data, stages.pulls.dedup(data) if stages.pulls else [])
 
     def _tower(self, step: InFlight) -> Trained:
         with self.clock.timing("tower"):
@@ -51,7 +64,7 @@ class CutSteps(StagedSteps):
         stages, data, embedded, _ = prepared
         trained = self._tower(prepared)
 
-        def after() -> None:
+        def after(*_: Any) -> None:
             assert trained.predictions
             if stages.measure:
                 self._logs = stages.measure(embedded.batch, trained.predictions, trained.loss)
@@ -63,7 +76,9 @@ class CutSteps(StagedSteps):
             pushing = lambda: back(embedded.saved, trained.feedback)  # noqa: E731
             left.append(self._lanes.submit("back", pushing, fatal=True))
         if trained.predictions is not None:
-            left.append(self._lanes.submit("after", after, fatal=True))
+            # Not fatal, which would drop the pushes of steps that the tower has made. Its error
+            # passes from one to the next, and stops the batch that waits for it.
+            left.append(self._lanes.submit("after", after, *self._latest[-1:]))
         if not self._depth or (stages.measure and self._logs is None):
             with self.clock.timing("waiting"):
                 for ticket in left:
@@ -73,6 +88,15 @@ class CutSteps(StagedSteps):
     def begin_epoch(self, steps: int | None) -> None:
         super().begin_epoch(steps)
         self._logs = None
+
+
+def _pull(step: Pulling, *_: Any) -> Pulling:
+    pulls = step.stages.pulls
+    return step._replace(outputs=pulls.fetch(step.outputs)) if pulls else step
+
+
+def _front(step: Pulling) -> InFlight:
+    return InFlight(step.stages, step.data, step.stages.front(step.data, step.outputs))
 
 
 def device_of_tower(model: keras.Model) -> str:

@@ -16,7 +16,8 @@ from tf_ps.cluster.job import current_job
 from tf_ps.settings.checks import integer, number
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve
-from tf_ps.training.step_callback import StepCallback, Tensors, hand_over, names_of, weights_named
+from tf_ps.training.handing_over import hand_over
+from tf_ps.training.step_callback import StepCallback, Tensors, names_of, weights_named
 
 _ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 

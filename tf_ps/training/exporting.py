@@ -12,6 +12,7 @@ from pyarrow import fs
 
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import frozen
+from tf_ps.ops.tracing import op_types_in
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve
 from tf_ps.training import signatures
@@ -68,7 +69,7 @@ def export(
     module = tf.Module()
     module.serve = tf.function(predict, input_signature=[specs], autograph=False)
     graph = module.serve.get_concrete_function()
-    _check_stock(graph.graph.as_graph_def())
+    _check_stock(graph.graph)
     module.held = [*graph.variables, *_lookup_tables(model)]
     _save(module, _by_name(predict, specs, _names(inputs)), path, storage_options)
 
@@ -92,9 +93,8 @@ def _lookup_tables(model: keras.Model) -> list[Any]:
     ]
 
 
-def _check_stock(graph: Any) -> None:
-    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-    if ours := sorted({node.op for node in nodes if node.op.startswith("TfPs")}):
+def _check_stock(graph: tf.Graph) -> None:
+    if ours := sorted(op for op in op_types_in(graph) if op.startswith("TfPs")):
         raise ValueError(
             f"The model runs {', '.join(ours)} outside its tf_ps layers, or inside a tf.function "
             "that was already traced, so it cannot be exported with stock ops alone."

@@ -1,7 +1,6 @@
 """Leaves slots, tables or layers out of the update."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import keras
@@ -9,9 +8,10 @@ import keras
 from tf_ps.data.layout import listing
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import private_api
+from tf_ps.ops.patching import Patch
 from tf_ps.ops.slots import check_labels
 from tf_ps.table.table import Table
-from tf_ps.training.step_callback import StepCallback, replaced
+from tf_ps.training.step_callback import StepCallback
 
 
 class Freeze(StepCallback):
@@ -41,7 +41,7 @@ class Freeze(StepCallback):
     def _reaches_layers(self, model: keras.Model) -> bool:
         return bool(self.layers)
 
-    def _changes(self, model: keras.Model) -> Callable[[], Any]:
+    def _changes(self, model: keras.Model) -> Callable[[], Iterator[Patch]]:
         lookups, every = table_layers(model), private_api.all_layers(model)
         chosen = _pick("layer", self.layers, [(layer, layer) for layer in every])
         chosen += _pick("table", self.tables, [(layer.table, layer) for layer in lookups])
@@ -53,14 +53,10 @@ class Freeze(StepCallback):
                 "SparseEmbedding gets its numbers as `slots=`."
             )
 
-        @contextmanager
-        def frozen() -> Iterator[None]:
-            with ExitStack() as stack:
-                stack.enter_context(private_api.not_trainable(list(layers.values())))
-                for layer in lookups if self.slots else ():
-                    slots = layer.frozen_slots | self.slots
-                    stack.enter_context(replaced(layer, "frozen_slots", slots))
-                yield
+        def frozen() -> Iterator[Patch]:
+            yield from private_api.not_trainable(list(layers.values()))
+            for layer in lookups if self.slots else ():
+                yield layer, "frozen_slots", layer.frozen_slots | self.slots
 
         return frozen
 

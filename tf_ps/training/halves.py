@@ -49,6 +49,10 @@ def overrides(model: keras.Model, method: str) -> bool:
     return owner.__module__.partition(".")[0] not in ("keras", "tf_ps")
 
 
+def has_cut(model: keras.Model) -> bool:
+    return hasattr(model, "_call_tower")
+
+
 def stops_at_the_cut(model: keras.Model) -> bool:
     return _embedding.get() is model
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from tf_ps.ops import private_api
 from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.tracing import tensors_in
 
 _CAPACITY = 2**20  # never reached: each sender bounds its own messages
 _SECONDS_TO_CLOSE = 2.0
@@ -47,7 +48,7 @@ class Mailbox:
 
     def send(self, message: Message) -> None:
         with on_cpu():
-            tensors = [tf.io.serialize_tensor(one).numpy() for one in _tensors(message.body)]
+            tensors = [tf.io.serialize_tensor(one).numpy() for one in tensors_in(message.body)]
         parts = [json.dumps(message.header).encode(), message.specs, *tensors]
         self._session.run(self._put, {self._parts: np.array(parts, object)})
 
@@ -96,7 +97,3 @@ def without_hanging(call: Any) -> None:
     thread = threading.Thread(target=attempt, name="tf_ps_farewell", daemon=True)
     thread.start()
     thread.join(_SECONDS_TO_CLOSE)
-
-
-def _tensors(body: Any) -> list[tf.Tensor]:
-    return [one for one in tf.nest.flatten(body, expand_composites=True) if one is not None]

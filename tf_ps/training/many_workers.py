@@ -18,6 +18,7 @@ from tf_ps.distribute.shared_optimizer import shared_optimizer_of
 from tf_ps.layers.table_state import rewinding
 from tf_ps.ops import private_api
 from tf_ps.ops.replicas import is_coordinated, workers_of
+from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.ops.training_pull import sums_its_loss
 from tf_ps.training.asynchronous import in_step, shared_if_needed
 from tf_ps.training.chief import gets_ready_to_save, own_callbacks
@@ -71,7 +72,7 @@ class ManyWorkers(keras.Model):
     @functools.wraps(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> Any:
         if self._has_strategy:
-            self._assert_compile_called("fit")
+            private_api.check_compiled(self, "fit")
             return StrategyLoops(self).fit(_by_name(keras.Model.fit, args, kwargs))
         if current_job()._attendance is None and shared_optimizer_of(self) is None:
             return super().fit(*args, **kwargs)
@@ -84,7 +85,7 @@ class ManyWorkers(keras.Model):
     @functools.wraps(keras.Model.evaluate)
     def evaluate(self, *args: Any, **kwargs: Any) -> Any:
         if self._has_strategy:
-            self._assert_compile_called("evaluate")
+            private_api.check_compiled(self, "evaluate")
             given = _by_name(keras.Model.evaluate, args, kwargs)
             if given.kwargs:
                 raise ValueError(f"Arguments not recognized: {given.kwargs}")
@@ -122,10 +123,10 @@ class ManyWorkers(keras.Model):
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Variables that the step's own trace makes would have no values yet to share."""
-        if shared_optimizer_of(self) is not None and not private_api.is_fully_built(self, False):
+        if shared_optimizer_of(self) is not None and not private_api.is_fully_built(self):
             specs = private_api.specs_of_batches(iterator, data_batch)
-            forward = tf.function(functools.partial(self.__call__, training=False), autograph=False)
-            forward.get_concrete_function(keras.utils.unpack_x_y_sample_weight(specs)[0])
+            x = keras.utils.unpack_x_y_sample_weight(specs)[0]
+            build_by_tracing(functools.partial(self.__call__, training=False), x)
         super()._maybe_symbolic_build(iterator, data_batch)
 
     def _make_function(self, step_function: Callable[[Any], Any]) -> Any:

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.distribute.batch_shares import part_of
 from tf_ps.ops import statistics, step_context
 from tf_ps.training import halves
 from tf_ps.training.crossing import Crossing
@@ -40,9 +41,7 @@ def tower_pass(
             added = sum(tf.cast(tf.reduce_sum(one), loss.dtype) for one in model.losses)
             return loss - added * (1 - part)
 
-        outputs, notes, x, y, weight = tf.nest.map_structure(
-            lambda v: _cut(v, start, count), by_example
-        )
+        outputs, notes, x, y, weight = part_of(by_example, start, start + count)
         given = Crossing(outputs, notes, crossing.losses)
         with step_context.collecting_statistics() as collected:
             passed = halves.tower_pass(model, given, Batch(x, y, weight, count), weigh)
@@ -126,17 +125,6 @@ def _check_batch_axis(value: Any, examples: tf.Tensor) -> None:
         raise ValueError(message)
     if isinstance(value, tf.Tensor):
         tf.debugging.assert_equal(tf.shape(value)[0], tf.cast(examples, tf.int32), message)
-
-
-def _cut(value: Any, start: tf.Tensor, count: tf.Tensor) -> Any:
-    if not isinstance(value, tf.SparseTensor):
-        return None if value is None else value[start : start + count]
-    begin = tf.one_hot(0, value.shape.rank, dtype=tf.int64) * tf.cast(start, tf.int64)
-    part = tf.sparse.slice(
-        value, begin, tf.concat([[tf.cast(count, tf.int64)], value.dense_shape[1:]], 0)
-    )
-    part.set_shape([None, *value.shape[1:]])
-    return part
 
 
 def _array(like: tf.Tensor, size: tf.Tensor) -> tf.TensorArray:

@@ -10,8 +10,9 @@ import tensorflow as tf
 from tf_ps.distribute.batch_shares import examples_in
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import private_api, step_context
+from tf_ps.ops.optimizers import scales_loss
 from tf_ps.ops.placement import on_cpu
-from tf_ps.ops.training_pull import scales_loss
+from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.table.table import Table
 from tf_ps.training import signatures
 from tf_ps.training.exporting import export
@@ -77,9 +78,7 @@ class Model(PipelinedModel):
         if not config or "inputs" not in config:
             return super().build_from_config(config)
         record = signatures.InputRecord.from_json(config["inputs"])
-        tf.function(functools.partial(self, training=False), autograph=False).get_concrete_function(
-            record.specs
-        )
+        build_by_tracing(functools.partial(self, training=False), record.specs)
 
     def export(self, filepath: Any, format: str = "tf_saved_model", **kwargs: Any) -> None:
         """Keras' own export would need tf_ps and the table wherever it is loaded."""

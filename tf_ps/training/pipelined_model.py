@@ -42,7 +42,7 @@ class PipelinedModel(ManyWorkers):
     def _use_pipeline(self, options: Pipeline | None) -> None:
         if options is not None and not isinstance(options, Pipeline):
             raise TypeError(f"`pipeline` must be a tf_ps.Pipeline or None, but is {options!r}.")
-        if options and not options._only_overlaps and not hasattr(self, "_call_tower"):
+        if options and not options._only_overlaps and not halves.has_cut(self):
             raise ValueError(
                 "Only `depth` applies to a model without a cut. Make it a tf_ps.SplitModel."
             )
@@ -147,7 +147,7 @@ def _staged_steps(model: keras.Model, options: Pipeline) -> StagedSteps:
     _check_can_run(model)
     if job.heter_workers:
         return RemoteSteps(model, options, job)
-    if hasattr(model, "_call_tower"):
+    if halves.has_cut(model):
         return CutSteps(model, options)
     return PrefetchedSteps(model, options, model.train_function)
 
@@ -170,12 +170,12 @@ def _check_can_run(model: keras.Model) -> None:
             "Here SharedOptimizer is only for several heterogeneous workers, and not for the CPU "
             "workers. Give `compile` a Keras optimiser, which it shares where that is needed."
         )
-    if job.heter_workers or hasattr(model, "_call_tower"):
+    if job.heter_workers or halves.has_cut(model):
         _check_has_plain_cut(model)
 
 
 def _check_has_plain_cut(model: keras.Model) -> None:
-    if not hasattr(model, "_call_tower"):
+    if not halves.has_cut(model):
         raise ValueError("A heterogeneous worker runs a tower. Make the model a tf_ps.SplitModel.")
     for method in ("train_step", "call"):
         if halves.overrides(model, method):

@@ -16,7 +16,7 @@ from tf_ps.cluster.job import current_job
 from tf_ps.ops import meters, private_api
 from tf_ps.settings.checks import integer
 from tf_ps.training.cut_steps import device_of_tower
-from tf_ps.training.halves import Batch
+from tf_ps.training.halves import Batch, has_cut
 from tf_ps.training.stage_times import summarise
 from tf_ps.training.step_callback import StepCallback, Tensors
 
@@ -114,7 +114,7 @@ class StageReport(StepCallback):
                 self._sums[name] += value - start.get(name, 0)
 
     def _tapped(self, model: keras.Model) -> Sequence[tuple[keras.Layer, str]]:
-        return [(model.embed, "call")] if hasattr(model, "_call_tower") else []
+        return [(model.embed, "call")] if has_cut(model) else []
 
     def _reaches_layers(self, model: keras.Model) -> bool:
         return False  # none of the tower's
@@ -148,7 +148,7 @@ class StageReport(StepCallback):
             if self.verbose and not self.reports:
                 Console(stderr=True).out("Too few steps for a stage report.", highlight=False)
             return
-        device = device_of_tower(self.model) if self._tapped(self.model) else "CPU"
+        device = device_of_tower(self.model) if has_cut(self.model) else "CPU"
         report = summarise(sums, self._staged.mode if self._staged else "graph", device)
         self.reports.append(report)
         if self.verbose:

@@ -2,7 +2,7 @@
 
 import functools
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_ps.ops.placement import on_cpu, short_name
 
 MEASURED, DERIVED = "measured", "derived"
+_OTHER = "other CPU ops"
 _NANOSECONDS = 1e9
 # tf.data reads ahead, so steps in one graph wait for it only when it cannot keep up with them.
 _SHARE_OF_A_SLOW_READER = 0.2
@@ -24,13 +25,22 @@ _ADVICE = {
     "tower": "Try a faster device, XLA or mixed precision.",
     "copy back": "Send less: narrower activations, or mixed precision.",
     "push": "Add servers, or raise the batch size.",
-    "other CPU ops": "Move the preparation of features into the dataset.",
+    _OTHER: "Move the preparation of features into the dataset.",
     "prefetch": "Use fewer ids for each example, or more workers.",
     "after": "Use fewer metrics, or a quicker `after_step`.",
     "Keras' loop": "Raise `steps_per_execution` or the batch size, or use fewer callbacks.",
 }
 
+_HAVE_A_THREAD = {
+    "graph": (),
+    "prefetched": ("read", "prefetch"),
+    "cut": ("read", "after"),
+    "remote": ("read", "after", "copy to device", "tower", "copy back"),
+}
+
 Stages = dict[str, tuple[float, str]]
+Times = dict[str, float]  # by stage
+Threads = dict[str, Times]
 
 
 def summarise(sums: Mapping[str, float], mode: str, device: str) -> dict[str, Any]:
@@ -52,38 +62,37 @@ def summarise(sums: Mapping[str, float], mode: str, device: str) -> dict[str, An
     def lane(name: str) -> float:
         return sums.get(f"lane.{name}", 0) / max(sums.get(f"lane.{name}.calls", 0), 1)
 
-    dedup, pull = front("dedup"), front("pull")
-    fill, push = front("fill") + back("fill_gradient"), front("wait_for_push") + back("push")
-    of_tables = dedup + pull + fill + push
+    before = {name: front(name) for name in ("dedup", "pull", "fill")}
+    before["push"] = front("wait_for_push")
+    behind = {"fill": back("fill_gradient"), "push": back("push")}
+    of_tables = {name: seconds + behind.get(name, 0) for name, seconds in before.items()}
     crossing = sums["crossing_bytes"] / batches
     there, here = (crossing * each for each in _seconds_for_a_byte(short_name(device)))
     copies: Stages = {"copy to device": (there, DERIVED), "copy back": (here, DERIVED)}
     more: Stages = {}
-    in_front: dict[str, float] = {}
-    in_back: dict[str, float] = {}
+    threads: Threads = {}
     if mode == "graph":
-        read, tower = front("read"), (front("step") - of_tables - there - here, DERIVED)
+        read, tower = (
+            front("read"),
+            (front("step") - sum(of_tables.values()) - there - here, DERIVED),
+        )
         loop = step - front("step") - read
     else:
         read = lane("read")
         loop = step - sums.get("lane.waiting", 0) / steps
         if mode == "prefetched":
-            tower = lane("step") - of_tables, DERIVED
+            tower = lane("step") - sum(of_tables.values()), DERIVED
             more["prefetch"] = lane("front"), MEASURED
             loop -= lane("step")
         else:
             tower = lane("tower") - there - here, DERIVED if there else MEASURED
-            in_front = {"dedup": dedup, "pull": pull, "fill": front("fill")}
-            in_front["push"] = front("wait_for_push")
-            in_back = {"fill": back("fill_gradient"), "push": back("push")}
             if not lane("back"):  # the tower's function also runs the backward pass of `embed`
-                tower, in_back = (tower[0] - sum(in_back.values()), DERIVED), {}
-            other = 0.0
-            for name, within in (("front", in_front), ("back", in_back)):
-                if within:
-                    within["other CPU ops"] = max(lane(name) - sum(within.values()), 0)
-                    other += within["other CPU ops"]
-            more["other CPU ops"] = other, DERIVED
+                tower = tower[0] - sum(behind.values()), DERIVED
+            threads = _cpu_threads(lane, before, behind)
+            more[_OTHER] = sum(parts[_OTHER] for parts in threads.values()), DERIVED
+            # Pushes go on beside the steps, so what they hold up is only a part of their time.
+            of_tables["push"] = back("pushes_in_flight")
+            threads["pushes"] = {"push": of_tables["push"]}
             loop -= lane("tower") * (mode == "cut")
         if mode == "remote":
             copies = {
@@ -94,19 +103,22 @@ def summarise(sums: Mapping[str, float], mode: str, device: str) -> dict[str, An
             more["after"] = lane("after"), MEASURED
     stages: Stages = {
         "read": (read, MEASURED),
-        "dedup": (dedup, MEASURED),
-        "pull": (pull, MEASURED),
-        "fill": (fill, MEASURED),
+        **{name: (of_tables[name], MEASURED) for name in ("dedup", "pull", "fill")},
         "copy to device": copies["copy to device"],
         "tower": tower,
         "copy back": copies["copy back"],
-        "push": (push, MEASURED),
+        "push": (of_tables["push"], MEASURED),
         **more,
         "Keras' loop": (loop, DERIVED),
         "waiting": (step - max(tower[0], 0), DERIVED),
     }
     times = {name: max(seconds, 0) for name, (seconds, _) in stages.items()}
-    threads = _by_thread(times, in_front, in_back, mode)
+    rest = {name: seconds for name, seconds in times.items() if name != "waiting"}
+    if threads:
+        rest = {name: rest[name] for name in rest if name not in (*of_tables, _OTHER)}
+        rest |= {} if "back" in threads else behind
+    apart = [name for name in _HAVE_A_THREAD[mode] if name in rest]
+    threads |= {name: {name: rest.pop(name)} for name in apart} | {"caller": rest}
     return {
         "steps": int(steps),
         "step_ms": 1000 * step,
@@ -124,9 +136,7 @@ def summarise(sums: Mapping[str, float], mode: str, device: str) -> dict[str, An
     }
 
 
-def _verdict(
-    threads: Mapping[str, Mapping[str, float]], times: Mapping[str, float], step: float, mode: str
-) -> dict[str, str]:
+def _verdict(threads: Threads, times: Times, step: float, mode: str) -> dict[str, str]:
     """Stages that share a thread add up, so it is the longest stage of the busiest thread."""
     busiest = max(threads.values(), key=lambda stages: sum(stages.values()))
     slowest = max(busiest, key=busiest.__getitem__)
@@ -141,21 +151,31 @@ def _verdict(
     return {"bottleneck": slowest, "verdict": verdict}
 
 
-def _by_thread(
-    times: Mapping[str, float], front: dict[str, float], back: dict[str, float], mode: str
-) -> dict[str, dict[str, float]]:
-    rest = {name: seconds for name, seconds in times.items() if name != "waiting"}
-    if mode == "graph":
-        return {"caller": rest}
-    apart = ["read", "after", "prefetch"]
-    apart += ["copy to device", "tower", "copy back"] * (mode == "remote")
-    threads = {name: {name: rest.pop(name)} for name in apart if name in rest}
-    for thread, stages in (("front", front), ("back", back)):
-        if stages:
-            threads[thread] = stages
-        for name, seconds in stages.items():
-            rest[name] = max(rest[name] - seconds, 0)
-    return {**threads, "caller": rest}
+def _cpu_threads(lane: Callable[[str], float], before: Times, behind: Times) -> Threads:
+    """Shares the ops' times out among the lanes that ran them.
+
+    The front makes the pulls that could not be made early, so it gets what the others leave.
+    """
+
+    def share_out(name: str, left: Times, *groups: Sequence[str]) -> Times:
+        room, taken = lane(name), {}
+        for group in groups:
+            wanted = sum(left[stage] for stage in group)
+            scale = min(room / wanted, 1) if wanted else 0  # several tables' ops overlap
+            for stage in group:
+                taken[stage] = left[stage] * scale
+                left[stage] -= taken[stage]
+            room = max(room - wanted, 0)
+        return {**taken, _OTHER: room}
+
+    left = dict(before)
+    threads = {
+        "dedup": share_out("dedup", left, ["dedup"]),
+        "pull": share_out("pull", left, ["pull", "push"]),
+        "front": share_out("front", left, ["fill"], ["dedup", "pull", "push"]),
+        "back": share_out("back", dict(behind), ["fill", "push"]),
+    }
+    return {name: parts for name, parts in threads.items() if lane(name)}
 
 
 @functools.cache

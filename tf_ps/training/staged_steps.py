@@ -10,6 +10,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.distribute.batch_shares import as_tensors
 from tf_ps.ops.placement import on_cpu
 from tf_ps.training.lanes import Clock, Lanes, Ticket
 from tf_ps.training.pipeline import Pipeline
@@ -146,10 +147,4 @@ def _read(iterator: Iterator[Any]) -> Any:
             data = next(iterator)
         except StopIteration:
             raise NoMoreBatches from None
-        return tf.nest.map_structure(_as_tensor, data)
-
-
-def _as_tensor(value: Any) -> Any:
-    if value is None or isinstance(value, tf.experimental.Optional):  # as Keras passes None
-        return None
-    return value if tf.is_tensor(value) else tf.convert_to_tensor(value)
+        return as_tensors(data)

@@ -1,4 +1,4 @@
-"""A SplitModel's step as functions that can run apart: front, tower, back and metrics."""
+"""A SplitModel's step as functions that can run apart: dedup, pull, front, tower, back, metrics."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_ps.ops import meters, private_api, step_context
+from tf_ps.ops import meters, private_api, pulling, step_context
+from tf_ps.ops.optimizers import scales_loss
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pushing import is_finite
-from tf_ps.ops.tracing import build_by_tracing
-from tf_ps.ops.training_pull import scales_loss
+from tf_ps.ops.tracing import build_by_tracing, op_types_in
 from tf_ps.training import halves, micro_batches
 from tf_ps.training.crossing import Crossing, copied
+from tf_ps.training.early_pulls import EarlyPulls, PullStages
 from tf_ps.training.halves import Batch, Gradients
 from tf_ps.training.pipeline import Pipeline
 from tf_ps.training.tracing import Continuation, specs_of, trace
@@ -93,7 +94,7 @@ def build(model: keras.Model, x: Any, device: str) -> None:
         with tf.device(device):
             model(x, training=True)
 
-    if not all(layer.built for layer in private_api.all_layers(model)):
+    if not private_api.is_fully_built(model):
         build_by_tracing(call, x)
     with tf.device(device):
         halves.build_optimizer(model)
@@ -109,7 +110,8 @@ class Stages:
     """The functions for batches that fit `specs`.
 
     Attributes:
-        front: From a batch to `Embedded`.
+        pulls: The pulls that run as stages of their own, or None. At depth 0 that gains nothing.
+        front: From a batch and the outputs of those to `Embedded`.
         tower: From that to `Trained`.
         back: From the saved tensors and the `Feedback`. It is None if `embed` has weights of its
             own: one update needs their gradients too, so the tower's function then does it all.
@@ -123,7 +125,11 @@ class Stages:
         self._model, self._tower = model, TowerStage(model, options, device)
         self._is_whole = bool(weights_in_embed(model))
         self._rests: dict[Any, Continuation] = {}
-        self.front = trace(self._front, specs)
+        self.pulls = None
+        if options.depth:
+            pulls = EarlyPulls(self._embed, specs, model.tables)
+            self.pulls = PullStages(pulls, specs) if any(pulls.requests) else None
+        self.front = trace(self._front, specs, self.pulls.specs if self.pulls else [])
         rest = self._rests[self.front.graph]
         embedded = specs_of(self.front.structured_outputs)
         self.back = self.measure = None
@@ -137,13 +143,18 @@ class Stages:
             measure = self._measure_all if remote else self._measure
             self.measure = trace(measure, embedded.batch, trained.predictions, trained.loss)
 
-    def _front(self, data: Any) -> Embedded:
+    def _embed(self, data: Any) -> tuple[step_context.Step, Crossing, Callable[..., Gradients]]:
+        model = self._model
+        # The scale is not known until the tower has run.
+        step = model._new_step(data, tf.ones([]) if scales_loss(model.optimizer) else None)
+        with step_context.within(step):
+            return step, *halves.embed(model, Batch.of(data).x, persistent=self._is_whole)
+
+    def _front(self, data: Any, pulled: Any) -> Embedded:
         model, batch = self._model, Batch.of(data)
         is_scaled = scales_loss(model.optimizer)
-        # The scale is not known until the tower has run.
-        step = model._new_step(data, tf.ones([]) if is_scaled else None)
-        with step_context.within(step):
-            crossing, backward = halves.embed(model, batch.x, persistent=self._is_whole)
+        with pulling.made_early(self.pulls.requests if self.pulls else [], pulled):
+            step, crossing, backward = self._embed(data)
         meters.count_batch(batch.examples)
         meters.count_crossing(crossing.outputs)
         if not any(halves.overrides(model, name) for name in ("compute_loss", "compute_metrics")):
@@ -196,9 +207,7 @@ class Stages:
 
 
 def _check_none_has_pushed() -> None:
-    graph = private_api.trace().as_graph_def()
-    nodes = [*graph.node, *(node for f in graph.library.function for node in f.node_def)]
-    if any(node.op == "TfPsPush" for node in nodes):
+    if "TfPsPush" in op_types_in(private_api.trace()):
         raise ValueError(
             "A table's layer inside tf.cond or a nested tf.function cannot learn the loss scale in "
             "a pipeline. Call it directly, or train without loss scaling or without the pipeline."

@@ -6,8 +6,7 @@ called, so the model is as it was after `fit` ends or fails.
 """
 
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,9 +16,9 @@ import tensorflow as tf
 from tf_ps.data.layout import listing
 from tf_ps.layers.table_layer import dense_variables
 from tf_ps.ops import private_api
+from tf_ps.ops.patching import Patch, patched
+from tf_ps.ops.replicas import is_coordinated
 from tf_ps.ops.tracing import build_by_tracing
-
-_ABSENT = object()
 
 
 @dataclass
@@ -76,9 +75,12 @@ class StepCallback(keras.callbacks.Callback):
     def _reaches_layers(self, model: keras.Model) -> bool:
         return any(method == "call" for _, method in self._tapped(model))
 
-    def _changes(self, model: keras.Model) -> Callable[[], Any]:
-        """Makes the context that each call of the train function runs in."""
-        return ExitStack
+    def _changes(self, model: keras.Model) -> Callable[[], Iterable[Patch]]:
+        """Gives what is in place during each call of the train function."""
+        return tuple
+
+    def _explain(self, error: tf.errors.OpError) -> None:
+        """May raise a clearer error in place of one from the step."""
 
     def _around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         return step
@@ -94,7 +96,7 @@ class StepCallback(keras.callbacks.Callback):
         return loss
 
     def on_train_begin(self, logs: Any = None) -> None:
-        if isinstance(self.model.distribute_strategy, tf.distribute.ParameterServerStrategy):
+        if is_coordinated(self.model.distribute_strategy):
             raise ValueError(
                 f"{type(self).__name__} cannot follow steps that ParameterServerStrategy runs in "
                 "other processes. Use asynchronous workers, or a mirrored strategy."
@@ -130,7 +132,7 @@ class _Variant:
         self._replica = threading.local()  # each traces in a thread of its own
         self._changes = [callback._changes(model) for callback in callbacks]
         taps = {(id(on), name): on for each in callbacks for on, name in each._tapped(model)}
-        self._hooks: list[tuple[Any, str, Any]] = [
+        self._hooks: list[Patch] = [
             (on, name, self._tap(on, name)) for (_, name), on in taps.items()
         ]
         step = self._step(model.train_step)
@@ -144,28 +146,27 @@ class _Variant:
         # XLA cannot hand values to Python, drops assertions, and keeps a tower's first trace.
         if any(callback._reaches_layers(model) for callback in callbacks):
             self._hooks.append((model, "_compiled_tower", None))
-        with (
-            self._hooked(),
-            replaced(model, "train_function", None),
-            replaced(model, private_api.JIT_FLAG, False),
-        ):
+        afresh = (model, "train_function", None), (model, private_api.JIT_FLAG, False)
+        with patched(self._patches()), patched(afresh):
             model.make_train_function(force=True)
             self._function = model.train_function
 
     def __call__(self, iterator: Any) -> Any:
         for callback in self.callbacks:
             iterator = callback._feeds(iterator)
-        with self._hooked():
-            return self._function(iterator)
+        try:
+            with patched(self._patches()):
+                return self._function(iterator)
+        except tf.errors.OpError as error:
+            for callback in self.callbacks:
+                callback._explain(error)
+            raise
 
-    @contextmanager
-    def _hooked(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for hook in self._hooks:
-                stack.enter_context(replaced(*hook))
-            for change in self._changes:
-                stack.enter_context(change())
-            yield
+    def _patches(self) -> Iterator[Patch]:
+        """One by one, so that a callback's changes can build on those of the one before."""
+        yield from self._hooks
+        for change in self._changes:
+            yield from change()
 
     def _tap(self, layer: keras.Layer, name: str) -> Any:
         method = getattr(layer, name)
@@ -226,60 +227,15 @@ class _Variant:
         return later
 
 
-@contextmanager
-def replaced(target: Any, name: str, value: Any) -> Iterator[None]:
-    """An attribute of this one object, past Keras' tracking."""
-    own = vars(target)
-    before, own[name] = own.get(name, _ABSENT), value
-    try:
-        yield
-    finally:
-        if before is _ABSENT:
-            del own[name]
-        else:
-            own[name] = before
-
-
 def _build(model: keras.Model, iterator: Any) -> None:
     """Layers must exist to be hooked, and the optimiser must know the weights that are frozen."""
     is_plain = isinstance(iterator, tf.data.Iterator)  # under a strategy, Keras has built it
-    if is_plain and not all(layer.built for layer in private_api.all_layers(model)):
+    if is_plain and not private_api.is_fully_built(model):
         spec = keras.utils.unpack_x_y_sample_weight(iterator.element_spec)[0]
         build_by_tracing(lambda x: model(x, training=False), spec)
     if model.optimizer is not None and not model.optimizer.built:
         with model.distribute_strategy.scope():
             model.optimizer.build(model.trainable_variables)
-
-
-def hand_over(
-    values: Any, receive: Callable[[Any], None], wanted: Callable[[], bool] = lambda: True
-) -> None:
-    """Calls `receive` with the values of a nest of tensors, in one of TensorFlow's threads.
-
-    Dense ones become arrays, and ragged ones `(values, offsets of the examples)`.
-    """
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, tf.SparseTensor):
-            rows = value.indices[:, 0]
-            return value.values, tf.searchsorted(rows, tf.range(value.dense_shape[0] + 1))
-        if isinstance(value, tf.RaggedTensor):
-            by_example = value.merge_dims(1, -1)
-            return plain(by_example.values), by_example.row_splits
-        return tf.cast(value, tf.float32) if value.dtype == tf.bfloat16 else value
-
-    nest = tf.nest.map_structure(plain, values)
-    shape = tf.nest.map_structure(lambda _: None, nest)
-
-    def call(*arrays: Any) -> None:
-        if not wanted():
-            return
-        # Copies, because TensorFlow reuses the memory.
-        own = [each.copy() if hasattr(each, "copy") else each for each in arrays]
-        receive(tf.nest.pack_sequence_as(shape, own))
-
-    with tf.device("/CPU:0"):
-        tf.numpy_function(call, [tf.stop_gradient(each) for each in tf.nest.flatten(nest)], [])
 
 
 def names_of(what: str, names: str | Sequence[str]) -> tuple[str, ...]:

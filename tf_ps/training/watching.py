@@ -2,16 +2,16 @@
 
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any
 
-import keras
 import tensorflow as tf
 
+from tf_ps.ops import replicas
 from tf_ps.ops.ids import values_of
 from tf_ps.settings.checks import number
-from tf_ps.training.step_callback import StepCallback, Tensors, hand_over, names_of
+from tf_ps.training.handing_over import hand_over
+from tf_ps.training.step_callback import StepCallback, Tensors, names_of
 
 _MARK = "tf_ps.StopOnNaN"
 
@@ -39,9 +39,7 @@ class StopOnNaN(StepCallback):
             floats = [each for each in values if each.dtype.is_floating]
             flags.append(tf.reduce_all([tf.reduce_all(tf.math.is_finite(x)) for x in floats]))
         factors = tf.where(tf.stack(flags), 1.0, float("nan"))
-        replica = tf.distribute.get_replica_context()
-        if replica.num_replicas_in_sync > 1:
-            factors = tf.sign(replica.all_reduce("sum", factors))
+        factors = tf.sign(replicas.summed(factors))
         # A factor of 1 that every gradient needs, so that none exists until the checks have passed.
         gate = tf.ones([])
         for place, factor in enumerate(tf.unstack(factors)):
@@ -49,17 +47,8 @@ class StopOnNaN(StepCallback):
         tensors.checks.append(gate)
         return loss * tf.cast(gate, loss.dtype)
 
-    def _changes(self, model: keras.Model) -> Callable[[], Any]:
-        return self._explaining
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except tf.errors.InvalidArgumentError as error:
-            found = re.search(rf"{_MARK}\W+(\d+)", error.message)
-            if found is None:
-                raise
+    def _explain(self, error: tf.errors.OpError) -> None:
+        if found := re.search(rf"{_MARK}\W+(\d+)", error.message):
             raise FloatingPointError(
                 f"'{self.tensors[int(found[1])]}' holds NaN or Inf, so training stopped before "
                 "this step's update. Look for them in the inputs, or lower the learning rate."
