@@ -3,7 +3,7 @@ CXX ?= c++
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard cc/*/*.cc cc/*/*.h protos/*.proto) cc/Makefile setup.py
 
-.PHONY: build demo test test-all test-native test-versions lint format bench
+.PHONY: build demo test test-all test-native test-versions test-installs lint format bench
 
 build: .venv/built
 
@@ -27,6 +27,9 @@ test-native:
 VERSIONS ?= $(foreach name,tensorflow tensorflow-cpu,$(foreach n,18 19 20 21 22,$(name)==2.$(n).*))
 test-versions: build
 	set -f; PYTHON=$(PYTHON) .ci/matrix $(VERSIONS)
+
+test-installs:
+	PYTHON=$(PYTHON) .ci/installs
 
 lint: build
 	$(BIN)/ruff check .

@@ -20,6 +20,7 @@ HOMES = {
     "HierarchicalSigmoid": "tf_ps.layers",
     "NegativeSampling": "tf_ps.layers",
     "NoiseContrastive": "tf_ps.layers",
+    "NotPadding": "tf_ps.layers.not_padding",
     "NumericFeatures": "tf_ps.data",
     "SkipGram": "tf_ps.models",
     "SharedOptimizer": "tf_ps.distribute",

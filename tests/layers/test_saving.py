@@ -14,6 +14,7 @@ import tf_ps
 from tests.support import everything, run_python
 from tf_ps.layers import SparseEmbedding
 
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 IDS = np.random.default_rng(0).integers(1, 50, (64, 3)) + 2**62
 LABELS = (IDS[:, :1] % 2).astype("float32")
 
@@ -194,6 +195,12 @@ def test_ways_that_cannot_carry_the_table_say_so(tmp_path):
         model.set_weights(plain_arrays)
     with pytest.warns(UserWarning, match="legacy .h5 file will lack them"):
         model.save(tmp_path / "m.h5")
+
+
+@pytest.mark.skipif(KERAS < (3, 14), reason="its export never visits the layers; see saving.md")
+def test_keras_own_export_points_to_ours(tmp_path):
+    model, _ = two_layer_model()
+    fit(model)
     with pytest.warns(UserWarning, match="tf_ps.export"):
         model.export(tmp_path / "saved", verbose=False)
 
@@ -238,6 +245,8 @@ def test_storage_options_stay_out_of_the_file(tmp_path):
 
 @pytest.mark.parametrize("name", ["functional", "wide_deep"])
 def test_keras_files_of_format_version_1_still_open(name):
+    if name == "functional" and KERAS < (3, 16):
+        pytest.skip("Keras 3.16 wrote the file's own Dense layer, which older ones may not read")
     folder = Path(__file__).parents[1] / "formats" / "v1"
     expected = json.loads((folder / "expected.json").read_text())
     model = keras.models.load_model(folder / f"{name}.keras")

@@ -81,9 +81,9 @@ def test_every_way_of_building_and_running_a_model_trains_alike(build, options):
     np.testing.assert_allclose(rows_after(build, **options), rows_after(functional), atol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["adamw", "adafactor", "lion", "lamb", "ftrl", "rmsprop"])
+@pytest.mark.parametrize("name", ["AdamW", "Adafactor", "Lion", "Lamb", "Ftrl", "RMSprop"])
 def test_any_keras_optimiser_can_train_the_tower(name):
-    assert rows_after(functional, name).any()
+    assert rows_after(functional, getattr(keras.optimizers, name)()).any()
 
 
 def test_a_model_whose_call_has_no_training_argument_still_trains():
@@ -182,12 +182,14 @@ def test_show_adagrad_steps_do_not_depend_on_the_batch_size(batch, reduction):
     np.testing.assert_allclose(table.lookup([1]), [[-wide_step, -0.1]], 1e-6)
 
 
-def test_padding_is_masked_for_later_layers():
+def test_padding_is_masked_for_later_layers(tmp_path):
     table = tf_ps.Table("t", 2, padding_id=2**64 - 1)
     table.assign([0, 5], [[1, 2], [3, 4]])
     ids = keras.Input((None,), dtype="int64")
     model = keras.Model(ids, keras.layers.GlobalAveragePooling1D()(SparseEmbedding(table)(ids)))
-    assert model.predict(np.array([[0, -1, 5, -1]]), verbose=0).tolist() == [[2, 3]]
+    model.save(tmp_path / "m.keras")
+    for each in (model, keras.models.load_model(tmp_path / "m.keras")):
+        assert each.predict(np.array([[0, -1, 5, -1]]), verbose=0).tolist() == [[2, 3]]
 
 
 @pytest.mark.parametrize("kind", ["ragged", "sparse"])

@@ -5,13 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from tf_ps.layers import table_config
+from tf_ps.layers.not_padding import NotPadding
 from tf_ps.layers.table_layer import TableLayer
 from tf_ps.ops.filling import check_combiner, fill_cvm
-from tf_ps.ops.ids import as_ids
 from tf_ps.ops.slots import check_labels
 from tf_ps.table.table import Table
 
@@ -66,13 +65,11 @@ class SparseEmbedding(TableLayer):
     def compute_mask(self, ids: Any, mask: Any = None) -> Any:
         if self.combiner or self.table.padding_id is None:
             return None
-        if isinstance(ids, keras.KerasTensor):
-            present = None if ids.ragged or ids.sparse else keras.KerasTensor(ids.shape, "bool")
-        elif isinstance(ids, tf.RaggedTensor | tf.SparseTensor):
-            present = None
-        else:
-            present = tf.not_equal(as_ids(ids), np.uint64(self.table.padding_id).astype(np.int64))
-        return None if present is None else self._outputs(present, present)
+        uneven = isinstance(ids, tf.RaggedTensor | tf.SparseTensor)
+        if uneven or (isinstance(ids, keras.KerasTensor) and (ids.ragged or ids.sparse)):
+            return None
+        present = NotPadding(self.table.padding_id)(ids)
+        return self._outputs(present, present)
 
     def compute_output_spec(self, ids: Any, weights: Any = None, training: Any = None) -> Any:
         if ids.dtype == "int32":
