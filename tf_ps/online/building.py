@@ -30,13 +30,14 @@ from tf_ps.online.hooks import Hooks
 from tf_ps.online.job_file import JobFile
 from tf_ps.online.job_keys import PhaseKeys
 from tf_ps.online.job_tables import typed
+from tf_ps.online.lock import owning
 from tf_ps.online.phase import Phase
 from tf_ps.online.publishing_settings import LiveRows, Publishing
 from tf_ps.online.schedule import Pass
 from tf_ps.online.slot_features import SlotFeatures
 from tf_ps.online.sources import READ_OPTIONS, Awaited, Folders, Source
 from tf_ps.online.store import Store
-from tf_ps.online.trainer import Trainer, owning
+from tf_ps.online.trainer import Trainer
 from tf_ps.ops import private_api
 from tf_ps.table.table import Table
 from tf_ps.training import copying, dumping, freezing, rare_items, watching

@@ -3,15 +3,18 @@
 import fcntl
 import json
 import logging
+import math
 import os
 import secrets
 import socket
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
+from tf_ps.cluster.job import Job
 from tf_ps.errors import TableError
+from tf_ps.online.donefiles import Donefiles
 from tf_ps.online.store import Store
 
 logger = logging.getLogger("tf_ps")
@@ -19,6 +22,29 @@ logger = logging.getLogger("tf_ps")
 LEASE_SECONDS = 30.0
 _FILE = ".trainer"
 _RENEWALS = 10  # within one lease
+
+
+@contextmanager
+def owning(output: Store, job: Job) -> Iterator[Donefiles]:
+    """Returns on every worker once the chief holds the output's lock."""
+    if job.role != "worker" or job.heter_workers:
+        raise ValueError(
+            "An online job has workers and servers only, and no heterogeneous workers."
+        )
+    if job.rejoined:
+        raise ValueError(
+            "A worker cannot rejoin an online job in the middle of a pass. Start all of them "
+            "again, and they resume from the last checkpoint."
+        )
+    with ExitStack() as stack:
+        job.restart_together()
+        done = (
+            Donefiles(output, stack.enter_context(locked(output)))
+            if job.is_chief
+            else Donefiles(output)
+        )
+        job.barrier("online lock", timeout=math.inf)
+        yield done
 
 
 @contextmanager

@@ -139,3 +139,20 @@ class Phase:
                 )
         draft.add(f"{self.name}.json", json.dumps(self._description).encode())
         draft.add(f"{self.name}.npz", pack(arrays))
+
+
+def daily_shifts(phases: Sequence[Phase], stated: float | None) -> list[tuple[DataNorm, float]]:
+    """The DataNorms to shift after a shrink, and by what. Each once, however many share it."""
+    shifts = {}
+    for phase in phases:
+        decays = {table.retention.decay for table in phase.tables} if stated is None else {stated}
+        for layer in private_api.all_layers(phase.model):
+            if not (isinstance(layer, DataNorm) and layer.slot_dim and decays):
+                continue
+            if len(decays) > 1 or not min(decays):
+                raise ValueError(
+                    f"The tables of '{phase.name}' decay by {sorted(decays)}. Say by how much to "
+                    f"shift '{layer.name}' each day, as `statistics_decay`."
+                )
+            shifts[id(layer)] = layer, min(decays)
+    return list(shifts.values())

@@ -89,7 +89,7 @@ class Publisher:
     def _export(self, table: Table, kind: str, folder: Folder, entry: Entry) -> None:
         selection = self._settings.rows.get(table.name, LiveRows())._selection(kind)
         chosen = save_id(entry, table.name)
-        saving.publish(table._placed, table._refresh(), folder, selection, chosen)
+        saving.publish(table, folder, selection, chosen)
 
     def _repeat(self, entry: Entry) -> None:
         release = Artefact(self._output.within(entry.folder))
@@ -124,7 +124,7 @@ def delete_oldest(output: Store, entries: Sequence[Entry]) -> None:
 
 
 def _last_export(table: Table) -> str:
-    return saving._common(info.last_export for info in table._placed.describe())
+    return saving.common_id(info.last_export for info in table._placed.describe())
 
 
 def _digest(folder: Folder) -> tuple[int, str | None] | None:

@@ -7,19 +7,17 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from datetime import datetime, timezone
+from contextlib import contextmanager
 from typing import Any
 
-from tf_ps.cluster.job import Job, current_job
-from tf_ps.layers.data_norm import DataNorm
-from tf_ps.online import checkpoints
+from tf_ps.cluster.job import current_job
+from tf_ps.online import checkpoints, restoring
 from tf_ps.online.artefact import Artefact
 from tf_ps.online.donefiles import Donefiles, Entry
 from tf_ps.online.feed import Feed, Loaded
 from tf_ps.online.hooks import Hooks
-from tf_ps.online.lock import locked
-from tf_ps.online.phase import Phase
+from tf_ps.online.lock import owning
+from tf_ps.online.phase import Phase, daily_shifts
 from tf_ps.online.publishing import Publisher, delete_oldest
 from tf_ps.online.publishing_settings import Publishing
 from tf_ps.online.report import Report
@@ -28,7 +26,7 @@ from tf_ps.online.schedule import DEFAULT_SOURCE, Late, Pass, Schedule
 from tf_ps.online.sources import Source
 from tf_ps.online.stopping import on_sigterm
 from tf_ps.online.store import Store
-from tf_ps.ops import private_api
+from tf_ps.online.tally import HEADLINE, Tally, figures
 from tf_ps.settings.checks import integer, number
 from tf_ps.storage.files import StorageOptions
 from tf_ps.table.table import Table
@@ -147,7 +145,7 @@ class Trainer:
         self._tables = dict(sorted(self._tables.items()))
         if unknown := {*self._publishing.rows, *(self._start_tables or ())} - set(self._tables):
             raise ValueError(f"The job has no table '{min(unknown)}', but {list(self._tables)}.")
-        self._shifts = _shifts(self.phases, self._statistics_decay)
+        self._shifts = daily_shifts(self.phases, self._statistics_decay)
         self._optimizers = {p.name: checkpoints.describe_optimizer(p) for p in self.phases}
 
     def _start(self) -> None:
@@ -162,7 +160,8 @@ class Trainer:
         elif self._start_from is not None:
             saved = Artefact(Store(self._start_from, self._output.options))
         with self._timed(f"Loaded {saved.path}" if saved else "Started cold"):
-            self._restore(saved, is_own=bool(entries))
+            tables = restoring.Tables(self._tables, self._start_tables, is_own=bool(entries))
+            restoring.restore(saved, self._running, tables, self._optimizers, self._job)
         if self._job.is_chief:
             self._report = Report(self._output, self._at)
             self._publisher = Publisher(
@@ -174,53 +173,12 @@ class Trainer:
         self._checkpoint()
 
     def _resume_at(self, at: Pass, saved: Artefact) -> None:
-        in_a_day = at.number or any(entry.at > at for entry in self._done.releases())
-        if (
-            saved.fields["numbering"] != self.schedule._numbering()
-            and in_a_day
-            and at.day >= self.schedule.start
-        ):
-            minutes, *hours = saved.fields["numbering"]
-            raise ValueError(
-                f"The job stopped within {at.day_name}, with passes of {minutes} minutes in the "
-                f"hours {hours}. Other passes would skip or repeat data: finish that day as it "
-                "was, with it as `end`, and change them then."
-            )
+        restoring.check_numbering(saved, at, self.schedule, self._done)
         self._passes, self._trained_today = saved.fields["passes"], saved.fields["trained_today"]
         if at < self._at:
             logger.warning("The last checkpoint is of %s. Going on from `start`, %s.", at, self._at)
         else:
             self._at = self._saved_at = at
-
-    def _restore(self, saved: Artefact | None, is_own: bool) -> None:
-        is_chief = self._job.is_chief
-        same = [bool(saved and checkpoints.restore_network(saved, phase)) for phase in self.phases]
-        for running in self._running:
-            running.drop_shared_weights()
-        if saved and is_chief:
-            self._restore_tables(saved, is_own)
-        self._meet()
-        for running, is_same in zip(self._running, same, strict=True):
-            running.build_optimizer()
-            self._meet()
-            if saved and is_same:
-                setup = self._optimizers[running.phase.name]
-                checkpoints.restore_optimizer(saved, running.phase, setup, is_chief)
-            running.share_the_chiefs_weights()
-        for table in self._tables.values():
-            len(table)  # learns of the chief's load
-
-    def _restore_tables(self, saved: Artefact, is_own: bool) -> None:
-        wanted = None if is_own else self._start_tables
-        if absent := set(wanted or ()) - set(saved.tables):
-            raise ValueError(
-                f"{saved.path} has no table '{min(absent)}', but {list(saved.tables)}."
-            )
-        for name, table in self._tables.items():
-            if name in (saved.tables if wanted is None else wanted):
-                checkpoints.restore_table(saved, table, exactly=is_own)
-            else:
-                logger.warning("Table '%s' is not loaded, and keeps its %d rows.", name, len(table))
 
     def _loop(self) -> None:
         passes = self.schedule.after(self._at)
@@ -232,7 +190,7 @@ class Trainer:
                 break
             if following := next(passes, None):
                 self._feed.prepare(following)
-            self._pass(at, data, {"wait": time.monotonic() - start, "load": data.seconds})
+            self._pass(at, data, time.monotonic() - start)
             if at.number == self.schedule.passes_per_day:
                 self._end_day()
             elif self._checkpoint_every and at.number % self._checkpoint_every == 0:
@@ -244,61 +202,32 @@ class Trainer:
     def _all_stop(self) -> bool:
         return bool(self._job.sum("online stop", self._stopping.is_set(), timeout=math.inf))
 
-    def _pass(self, at: Pass, data: Loaded, seconds: dict[str, float]) -> None:
+    def _pass(self, at: Pass, data: Loaded, waited: float) -> None:
         self._call("on_pass_begin", at, data.datasets)
         sizes = [len(data.datasets.get(each.source, ())) for each in self._running]
         examples = self._job.sum("online examples", sizes, timeout=math.inf).tolist()
-        phases: dict[str, Any] = {
-            phase.name: {"examples": count, "before": {}, "training": {}}
-            for phase, count in zip(self.phases, examples, strict=True)
-        }
+        tally = Tally(at, self.phases, examples, {"wait": waited, "load": data.seconds})
         busy = [each for each, count in zip(self._running, examples, strict=True) if count]
-        with _adding_time(seconds, "score"):
+        with tally.timing("score"):
             for running in busy:
-                before = phases[running.phase.name]["before"] = running.score()
+                before = tally.phases[running.phase.name]["before"] = running.score()
                 self._call("on_scored", at, running.phase, before)
         for running in busy:
             self._call("on_phase_begin", at, running.phase)
-            with _adding_time(seconds, "train"):
-                training = phases[running.phase.name]["training"] = running.train()
-            self._say("%s, %s: %s", at, running.phase.name, _figures(training))
+            with tally.timing("train"):
+                training = tally.phases[running.phase.name]["training"] = running.train()
+            self._say("%s, %s: %s", at, running.phase.name, figures(training))
             self._call("on_phase_end", at, running.phase, training)
         data.release()
         self._at, self._passes = at, self._passes + 1
         self._trained_today |= bool(busy)
-        with _adding_time(seconds, "publish"):
+        with tally.timing("publish"):
             self._publish(Publisher.after_pass)
-        record = self._record(at, phases, data.missing, seconds)
+        record = tally.record(self._tables, data.missing)
         self._call("on_pass_end", at, record)
         if self._job.is_chief:
             self._report.add(record, self._passes)
-        names = ("examples", "auc", "log_loss", "copc", "rows", "examples_per_s")
-        self._say("%s: %s", at, _figures({name: record.get(name) for name in names}))
-
-    def _record(
-        self, at: Pass, phases: dict[str, Any], missing: list[str], seconds: dict[str, float]
-    ) -> dict[str, Any]:
-        served = phases[next((p for p in self.phases if p.publish), self.phases[0]).name]
-        infos = {name: table._placed.describe() for name, table in self._tables.items()}
-        rows = {name: sum(info.rows for info in each) for name, each in infos.items()}
-        speed = served["examples"] / seconds["train"] if "train" in seconds else None
-        return {
-            "day": at.day_name,
-            "pass": at.number,
-            "examples": served["examples"],
-            "auc": None,
-            **served["before"],
-            "rows": sum(rows.values()),
-            "allocated_bytes": sum(
-                info.allocated_bytes for each in infos.values() for info in each
-            ),
-            "examples_per_s": speed and round(speed),
-            "missing": missing,
-            "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
-            "seconds": {stage: round(value, 3) for stage, value in seconds.items()},
-            "tables": rows,
-            "phases": phases,
-        }
+        self._say("%s: %s", at, figures({name: record.get(name) for name in HEADLINE}))
 
     def _end_day(self) -> None:
         day = self._at
@@ -374,63 +303,9 @@ class Trainer:
         self._say("%s in %.2f s.", what, time.monotonic() - start)
 
 
-@contextmanager
-def owning(output: Store, job: Job) -> Iterator[Donefiles]:
-    """Returns on every worker once the chief holds the output's lock."""
-    if job.role != "worker" or job.heter_workers:
-        raise ValueError(
-            "An online job has workers and servers only, and no heterogeneous workers."
-        )
-    if job.rejoined:
-        raise ValueError(
-            "A worker cannot rejoin an online job in the middle of a pass. Start all of them "
-            "again, and they resume from the last checkpoint."
-        )
-    with ExitStack() as stack:
-        job.restart_together()
-        done = (
-            Donefiles(output, stack.enter_context(locked(output)))
-            if job.is_chief
-            else Donefiles(output)
-        )
-        job.barrier("online lock", timeout=math.inf)
-        yield done
-
-
 def _source_of(phase: Phase, sources: Mapping[str, Source]) -> str:
     if phase.data is None and len(sources) == 1:
         return next(iter(sources))
     if phase.data is None or phase.data not in sources:
         raise ValueError(f"The `data` of the phase '{phase.name}' must be one of {list(sources)}.")
     return phase.data
-
-
-def _shifts(phases: Sequence[Phase], stated: float | None) -> list[tuple[DataNorm, float]]:
-    """Each layer once, however many phases share it."""
-    shifts = {}
-    for phase in phases:
-        decays = {table.retention.decay for table in phase.tables} if stated is None else {stated}
-        for layer in private_api.all_layers(phase.model):
-            if not (isinstance(layer, DataNorm) and layer.slot_dim and decays):
-                continue
-            if len(decays) > 1 or not min(decays):
-                raise ValueError(
-                    f"The tables of '{phase.name}' decay by {sorted(decays)}. Say by how much to "
-                    f"shift '{layer.name}' each day, as `statistics_decay`."
-                )
-            shifts[id(layer)] = layer, min(decays)
-    return list(shifts.values())
-
-
-@contextmanager
-def _adding_time(seconds: dict[str, float], stage: str) -> Iterator[None]:
-    start = time.monotonic()
-    yield
-    seconds[stage] = seconds.get(stage, 0) + time.monotonic() - start
-
-
-def _figures(values: Mapping[str, Any]) -> str:
-    shown = {name: value for name, value in values.items() if isinstance(value, int | float)}
-    return ", ".join(
-        f"{name} {v:,}" if isinstance(v, int) else f"{name} {v:.4f}" for name, v in shown.items()
-    )

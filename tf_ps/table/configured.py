@@ -6,6 +6,7 @@ from typing import Any
 
 from tf_ps.cluster.cluster import Cluster, default_cluster
 from tf_ps.errors import TableError
+from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.settings import initializer as initializers
 from tf_ps.settings import optimizer_config
 from tf_ps.settings.admission import Admission
@@ -77,15 +78,17 @@ class ConfiguredTable:
     def _settings(self) -> TableSettings:
         return self._handle.settings
 
-    def _refresh(self) -> TableSettings:
-        """Takes in what other processes have made of the policy. The rates stay this handle's."""
-        stored = json.loads(self._placed.describe()[0].settings)
-        self._handle.use(TableSettings.from_json(stored).with_rates_of(self._settings))
-        return self._settings
+    def _describe(self) -> list[pb.TableInfo]:
+        """Also takes in what other processes have made of the policy, except for the rates."""
+        infos = self._placed.describe()
+        stored = TableSettings.from_json(json.loads(infos[0].settings))
+        self._handle.use(stored.with_rates_of(self._settings))
+        return infos
 
     def _change(self, **policy: Any) -> None:
         self._check_writable()
-        settings = replace(self._refresh(), **policy)
+        self._describe()
+        settings = replace(self._settings, **policy)
         if difference := self._settings.schema_difference(settings):
             raise ValueError(
                 f"The schema of table '{self.name}' is fixed: its {difference}. Save it, and load "

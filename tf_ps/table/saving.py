@@ -13,12 +13,13 @@ from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server import streaming
 from tf_ps.settings.checks import integer, number
-from tf_ps.settings.table_settings import TableSettings
-from tf_ps.storage import files, parts, records
+from tf_ps.settings.table_settings import TableSettings, check_name
+from tf_ps.storage import files, paddle, parts, records
 from tf_ps.storage.folder import Folder
 from tf_ps.storage.manifest import File, Manifest
 from tf_ps.storage.records import Records
 from tf_ps.table import transfer
+from tf_ps.table.configured import ConfiguredTable
 
 _PART_BYTES = 256 << 20
 _PARTS_AT_ONCE = 2  # for each process that does the work; each holds a few blocks
@@ -42,37 +43,32 @@ def live_rows(min_score: float, max_unseen_days: int | None, **fields: Any) -> p
     )
 
 
-def save_checkpoint(
-    table: PlacedTable, settings: TableSettings, folder: Folder, chosen_id: str = ""
-) -> None:
+def save_checkpoint(source: ConfiguredTable, folder: Folder, chosen_id: str = "") -> None:
+    table = source._placed
     with folder.saving(table.name, "checkpoint", save_id=chosen_id) as save_id:
-        infos = table.describe()
+        infos = source._describe()
         written, _ = _write_parts(table, folder, save_id, infos, pb.Selection())
         manifest = Manifest(
             "checkpoint",
             save_id,
             table.name,
-            settings,
+            source._settings,
             parts=written,
             deletions=_write_deletions(folder, save_id, _read_deletions(table, "")),
             step=max(table.transport.steps, *(info.step for info in infos)),
-            last_export=_common(info.last_export for info in infos),
-            last_applied=_common(info.last_applied for info in infos),
+            last_export=common_id(info.last_export for info in infos),
+            last_applied=common_id(info.last_applied for info in infos),
         )
         folder.commit(manifest)
 
 
 def publish(
-    table: PlacedTable,
-    settings: TableSettings,
-    folder: Folder,
-    selection: pb.Selection,
-    chosen_id: str = "",
+    source: ConfiguredTable, folder: Folder, selection: pb.Selection, chosen_id: str = ""
 ) -> None:
     """Writes a base or a delta, and only then lets the table note what serving has."""
-    infos = table.describe()
+    table, infos, settings = source._placed, source._describe(), source._settings
     kind = "delta" if selection.kind == pb.Selection.DELTA else "base"
-    parent = _common(info.last_export for info in infos) if kind == "delta" else ""
+    parent = common_id(info.last_export for info in infos) if kind == "delta" else ""
     if kind == "delta" and not parent:
         raise TableError(f"Table '{table.name}' has no base for a delta to follow. Save one first.")
     with folder.saving(table.name, kind, parent, chosen_id) as save_id:
@@ -88,11 +84,29 @@ def publish(
     table.each("CommitExport", pb.ExportRequest, id=save_id)
 
 
-def save_hot(table: PlacedTable, settings: TableSettings, folder: Folder, count: int) -> None:
-    rows = transfer.most_shown(table, count, live_rows(0, None, kind=pb.Selection.LIVE))
+def save_hot(source: ConfiguredTable, folder: Folder, count: int) -> None:
+    source._describe()  # for the policy
+    rows = transfer.most_shown(source._placed, count, live_rows(0, None, kind=pb.Selection.LIVE))
     step = records.BLOCK_BYTES // rows.itemsize
     blocks = (rows[start : start + step] for start in range(0, len(rows), step))
-    save_blocks(folder, "hot", table.name, settings, blocks)
+    save_blocks(folder, "hot", source.name, source._settings, blocks)
+
+
+def convert_paddle(
+    source: str,
+    path: str,
+    options: files.StorageOptions,
+    *,
+    name: str,
+    dim: int,
+    rule: str,
+    wide_rule: str | None,
+    padding_id: int | None,
+) -> None:
+    """Makes a checkpoint of PaddlePaddle's sparse table, a block at a time."""
+    settings = paddle.settings_for(dim, rule, wide_rule or rule, padding_id)
+    saved = paddle.SavedTable(source, settings, rule, wide_rule, options)
+    save_blocks(Folder(path, options), "checkpoint", check_name(name), settings, saved.blocks())
 
 
 def save_blocks(
@@ -106,7 +120,7 @@ def save_blocks(
         folder.commit(Manifest(kind, save_id, name, settings, parts=[file]))
 
 
-def _common(ids: Any) -> str:
+def common_id(ids: Any) -> str:
     """Servers differ if an export's commit reached only some. The chain then starts anew."""
     distinct = set(ids)
     return distinct.pop() if len(distinct) == 1 else ""

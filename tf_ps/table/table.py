@@ -123,6 +123,10 @@ class Table(ConfiguredTable):
     def __len__(self) -> int:
         return sum(info.rows for info in self._placed.describe(after_load=True))
 
+    def _rows_now(self) -> int:
+        """Unlike len(), this does not wait for a load, which may be one that will never end."""
+        return sum(info.rows for info in self._placed.describe())
+
     def __bool__(self) -> bool:
         return True
 
@@ -206,7 +210,7 @@ class Table(ConfiguredTable):
 
     def save(self, path: Path) -> None:
         """Writes a checkpoint, exact to the bit. An earlier one stays whole until it is done."""
-        saving.save_checkpoint(self._placed, self._refresh(), self._folder(path))
+        saving.save_checkpoint(self, self._folder(path))
 
     def load(self, path: Path, *, weights_only: bool = False) -> None:
         """Replaces the rows with a checkpoint's. The table keeps its own policy.
@@ -251,12 +255,12 @@ class Table(ConfiguredTable):
 
     def _publish(self, path: Path, selection: pb.Selection) -> None:
         self._check_writable()
-        saving.publish(self._placed, self._refresh(), self._folder(path), selection)
+        saving.publish(self, self._folder(path), selection)
 
     def save_hot(self, path: Path, count: int) -> None:
         """Exports the `count` most shown rows, for a cache. The chain of deltas is not affected."""
         count = integer("count", count, 1, 2**31)
-        saving.save_hot(self._placed, self._refresh(), self._folder(path), count)
+        saving.save_hot(self, self._folder(path), count)
 
     def apply(self, path: Path, *, side_by_side: bool = False) -> None:
         """Takes in a serving export. A base replaces the rows; a delta must be the next in line.
