@@ -14,11 +14,6 @@ if TYPE_CHECKING:
     from tf_ps.data import Layout, Progress
     from tf_ps.data.summary import Summary
 
-_ROW_HEADER_BYTES = 36
-_INDEX_BYTES = 9
-# The wide weight, and an accumulator each for it and for the vector.
-_FLOATS_BESIDE_VECTOR = 3
-
 
 @click.command()
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
@@ -31,12 +26,14 @@ def inspect(
 ) -> None:
     """Show how FILE is read, what it holds, and the memory that its table will need."""
     import_tensorflow()
+    from tf_ps.data.summary import report
+
     layout = data.detect(files)
-    report = _report(layout, *_summarise(files, layout, data, limit), dim)
+    found = report(layout, *_summarise(files, layout, data, limit), dim)
     if as_json:
-        click.echo(json.dumps(report))
+        click.echo(json.dumps(found))
     else:
-        _print(layout, report)
+        _print(layout, found)
 
 
 def _summarise(
@@ -60,42 +57,6 @@ def _summarise(
             if summary.examples == limit:
                 break
     return summary, passes.progress
-
-
-def _report(layout: "Layout", summary: "Summary", progress: "Progress", dim: int) -> dict[str, Any]:
-    examples, keys = summary.examples, summary.keys.count()
-    per_key = _ROW_HEADER_BYTES + 4 * (dim + _FLOATS_BESIDE_VECTOR) + _INDEX_BYTES
-    return {
-        "format": layout.format,
-        "label": layout.label,
-        "examples": examples,
-        "skipped_lines": progress.skipped_lines,
-        "label_rate": None if layout.label is None else summary.positives / examples,
-        "slots": [
-            {
-                "name": slot.name,
-                "coverage": slot.examples / examples,
-                "values_per_example": slot.values / examples,
-                "distinct": slot.distinct.count(),
-                "distinct_is_exact": slot.distinct.exact,
-            }
-            for slot in summary.slots
-        ],
-        "numeric": [
-            {
-                "name": column.name,
-                "coverage": column.examples / examples,
-                "min": column.minimum,
-                "max": column.maximum,
-            }
-            for column in summary.numbers
-        ],
-        "keys": keys,
-        "keys_is_exact": summary.keys.exact,
-        "dim": dim,
-        "table_bytes": keys * per_key,
-        "layout": json.loads(layout.to_json()),
-    }
 
 
 def _print(layout: "Layout", report: dict[str, Any]) -> None:

@@ -2,69 +2,17 @@
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import click
 
 import tf_ps
 from tf_ps.cli.storage_option import storage_option
+from tf_ps.cli.tables_output import as_text
+from tf_ps.cli.tables_place import Place
 
 Command = Callable[..., Any]
-
-
-@dataclass(frozen=True)
-class Place:
-    """Where the command's tables are: on servers if there are any, and otherwise in folders."""
-
-    servers: str | None
-    storage_options: Any
-
-    def _is_folder(self, table: str) -> bool:
-        return not self.servers or "/" in table
-
-    @contextmanager
-    def cluster(self) -> Iterator["tf_ps.Cluster"]:
-        if not self.servers:
-            raise click.UsageError("Name the servers with --servers or TF_PS_SERVERS.")
-        with tf_ps.connect(self.servers) as cluster:
-            yield cluster
-
-    @contextmanager
-    def live(self, name: str) -> Iterator["tf_ps.Table"]:
-        with self.cluster():
-            table = tf_ps.Table.attach(name)
-            table.storage_options = self.storage_options
-            yield table
-
-    def saved(self, path: str) -> Any:
-        from tf_ps.storage.folder import Folder
-        from tf_ps.storage.saved_rows import SavedRows
-
-        return SavedRows(Folder(path, self.storage_options))
-
-    @contextmanager
-    def reading(self, table: str) -> Iterator[Any]:
-        if self._is_folder(table):
-            yield self.saved(table)
-        else:
-            with self.live(table) as live:
-                yield live
-
-    @contextmanager
-    def editing(self, table: str, saves_back: bool = True) -> Iterator["tf_ps.Table"]:
-        if not self._is_folder(table):
-            with self.live(table) as live:
-                yield live
-            return
-        opened = tf_ps.Table.open(
-            table, storage_options=self.storage_options, cluster=tf_ps.embedded()
-        )
-        yield opened
-        if saves_back:
-            opened.save(table)
 
 
 @click.group()
@@ -86,27 +34,11 @@ def _command(name: str) -> Callable[[Command], click.Command]:
         @functools.wraps(function)
         def run(servers: str | None, storage_options: Any, as_json: bool, **given: Any) -> None:
             result = function(Place(servers, storage_options), **given)
-            click.echo(json.dumps(result) if as_json else _as_text(result))
+            click.echo(json.dumps(result) if as_json else as_text(result))
 
         return tables.command(name)(run)
 
     return register
-
-
-def _as_text(result: dict[str, Any] | list[dict[str, Any]]) -> str:
-    def cell(value: Any) -> str:
-        if isinstance(value, dict):
-            return " ".join(f"{key}:{cell(each)}" for key, each in value.items())
-        if isinstance(value, list):
-            return " ".join(map(cell, value))
-        return f"{value:.6g}" if isinstance(value, float) else str(value)
-
-    lines = (
-        result.items() if isinstance(result, dict) else [*result[:1], *(r.values() for r in result)]
-    )
-    cells = [list(map(cell, line)) for line in lines]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells) or "(none)"
 
 
 _table = click.argument("table")
@@ -133,7 +65,7 @@ def list_tables(place: Place, folders: Sequence[str]) -> Any:
         return [{**line(m.table, m.rows, m.settings), "kind": m.kind} for m in manifests]
     with place.cluster() as cluster:
         live = [tf_ps.Table.attach(name) for name in cluster.tables()]
-        return [line(table.name, _rows_now(table), table._settings) for table in live]
+        return [line(table.name, table._rows_now(), table._settings) for table in live]
 
 
 @_command("stats")
@@ -251,29 +183,15 @@ def save_hot(place: Place, table: str, path: str, count: int) -> Any:
     return _written(place, path)
 
 
-def _fill(place: Place, name: str, paths: Sequence[str], read: Callable[..., None]) -> Any:
-    """Makes the table, if it is absent, with the settings of the first path."""
-    manifest = place.saved(paths[0]).manifest
-    with place.cluster() as cluster:
-        if name in cluster.tables() or manifest.kind == "delta":
-            table = tf_ps.Table.attach(name)
-        else:
-            table = tf_ps.Table._from_settings(name, manifest.settings, cluster)
-        table.storage_options = place.storage_options
-        for path in paths:
-            read(table, path)
-        return {"table": name, "rows": len(table)}
-
-
 @_command("load")
 @_table
 @click.argument("path")
 @click.option("--weights-only", is_flag=True, help="A warm start: the optimisers begin afresh.")
 def load(place: Place, table: str, path: str, weights_only: bool) -> Any:
     """Replace a table's rows on the servers with a checkpoint's."""
-    return _fill(
-        place, table, [path], functools.partial(tf_ps.Table.load, weights_only=weights_only)
-    )
+    with place.receiving(table, path) as target:
+        target.load(path, weights_only=weights_only)
+        return {"table": table, "rows": len(target)}
 
 
 @_command("apply")
@@ -281,7 +199,10 @@ def load(place: Place, table: str, path: str, weights_only: bool) -> Any:
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
 def apply(place: Place, table: str, paths: Sequence[str]) -> Any:
     """Take a base and deltas, in order, into a table on the servers."""
-    return _fill(place, table, paths, tf_ps.Table.apply)
+    with place.receiving(table, paths[0]) as target:
+        for path in paths:
+            target.apply(path)
+        return {"table": table, "rows": len(target)}
 
 
 _RULE = click.Choice(["naive", "adagrad", "std_adagrad", "adam", "shared_adam"])
@@ -295,22 +216,9 @@ _RULE = click.Choice(["naive", "adagrad", "std_adagrad", "adam", "shared_adam"])
 @click.option("--wide-rule", type=_RULE, help="embed_w's. By default, --rule.")
 @click.option("--name", default="paddle", show_default=True, help="The table's name.")
 @click.option("--padding-id", type=int, help="By default there is none, as in Paddle.")
-def convert(
-    place: Place, source: str, path: str, dim: int, rule: str, wide_rule: str | None, **named: Any
-) -> Any:
+def convert(place: Place, source: str, path: str, **options: Any) -> Any:
     """Make a checkpoint of the sparse table that PaddlePaddle saved in SOURCE."""
-    from tf_ps.settings.table_settings import check_name
-    from tf_ps.storage import paddle
-    from tf_ps.storage.folder import Folder
-    from tf_ps.table.saving import save_blocks
+    from tf_ps.table.saving import convert_paddle
 
-    settings = paddle.settings_for(dim, rule, wide_rule or rule, named["padding_id"])
-    saved = paddle.SavedTable(source, settings, rule, wide_rule, place.storage_options)
-    folder = Folder(path, place.storage_options)
-    save_blocks(folder, "checkpoint", check_name(named["name"]), settings, saved.blocks())
+    convert_paddle(source, path, place.storage_options, **options)
     return _written(place, path)
-
-
-def _rows_now(table: Any) -> int:
-    """Unlike len(), this does not wait for a load, which may be one that will never end."""
-    return sum(info.rows for info in table._placed.describe())

@@ -6,18 +6,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tf_ps
+from tf_ps.cli.training_options import step_range
 
 if TYPE_CHECKING:
     from tf_ps.cluster.job import Job
-
-
-def _range(_context: click.Context, _flag: click.Parameter, given: str | None) -> Any:
-    if given is None:
-        return None
-    first, _, last = given.partition(",")
-    if not (first.isdecimal() and last.isdecimal() and 1 <= int(first) <= int(last)):
-        raise click.BadParameter(f"{given!r} is not a range of steps like 100,110.")
-    return int(first), int(last)
 
 
 _FLAGS = (
@@ -44,7 +36,7 @@ _FLAGS = (
     click.option(
         "--trace-steps",
         metavar="FIRST,LAST",
-        callback=_range,
+        callback=step_range,
         help="Trace these steps into --log-dir with TensorFlow's profiler.",
     ),
 )

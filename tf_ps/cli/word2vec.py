@@ -3,7 +3,6 @@
 import json
 import math
 import os
-import re
 import time
 import zlib
 from collections.abc import Sequence
@@ -15,7 +14,7 @@ import click
 import tf_ps
 from tf_ps.cli.storage_option import storage_option
 from tf_ps.cli.tensorflow_output import import_tensorflow
-from tf_ps.cli.training_options import POSITIVE, json_option
+from tf_ps.cli.training_options import POSITIVE, json_option, step_range
 from tf_ps.cli.workers import job_of, servers_option, workers_option
 
 if TYPE_CHECKING:
@@ -30,15 +29,6 @@ _SGD_BATCH_SIZE = 128
 _PART_BYTES = 16 << 20  # well within a server's limit for a message
 _MODEL_FLAGS = ("dim", "loss", "negatives", "power", "optimizer", "seed")
 _CORPUS_FLAGS = ("batch_size", "window", "subsample", "shuffle_buffer", "seed")
-
-
-def _step_range(_: click.Context, __: click.Parameter, given: str | None) -> tuple[int, int] | None:
-    if given is None:
-        return None
-    steps = re.fullmatch(r"(\d+)[-:,](\d+)", given)
-    if not steps or not 1 <= int(steps[1]) <= int(steps[2]):
-        raise click.BadParameter(f"{given!r} is not a range of steps from 1 on, such as 10-20.")
-    return int(steps[1]), int(steps[2])
 
 
 @click.command(context_settings={"show_default": True})
@@ -102,7 +92,7 @@ def _step_range(_: click.Context, __: click.Parameter, given: str | None) -> tup
 @click.option(
     "--profile",
     metavar="FIRST-LAST",
-    callback=_step_range,
+    callback=step_range,
     help="Profile these steps for TensorBoard.",
 )
 @click.option("--profile-dir", default="profile", metavar="DIR", help="For that profile.")

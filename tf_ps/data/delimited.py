@@ -12,7 +12,7 @@ from tf_ps.data.plain_rows import PlainRows
 from tf_ps.data.progress import BadLines
 from tf_ps.data.records import Records
 from tf_ps.data.spellings import warn_if_respelled, warn_of_total_row
-from tf_ps.data.text_blocks import Block
+from tf_ps.data.text_blocks import Block, first_with_text
 
 _ROWS_ABOVE_HEADER = 50
 _ROWS_FOR_DECIMAL_MARK = 500
@@ -21,8 +21,7 @@ _ROWS_FOR_DECIMAL_MARK = 500
 def read_delimited(
     blocks: Iterator[Block], layout: Layout, wanted: Sequence[str], bad: BadLines
 ) -> Iterator[Cells]:
-    first = next((block for block in blocks if not block.text.isspace()), None)
-    if first is None:
+    if (first := first_with_text(blocks)) is None:
         return
     sample = take_sample(
         first.text.decode(),

@@ -20,7 +20,7 @@ from tf_ps.data.progress import BadLines, Progress
 from tf_ps.data.roles import Found, assign_roles
 from tf_ps.data.spellings import warn_if_grouped
 from tf_ps.data.table_detection import SAMPLE_ROWS, TableDetector
-from tf_ps.data.text_blocks import text_blocks
+from tf_ps.data.text_blocks import first_with_text, text_blocks
 
 Names = str | Sequence[str] | None
 
@@ -162,10 +162,9 @@ def _samples(
             continue
         bad = _BadSampleLines(source.name, Progress(), skip=True)
         with open_chunks(source, pipe_command, bad.progress) as chunks:
-            blocks = text_blocks(chunks, encoding, bad)
-            text = next((block.text for block in blocks if not block.text.isspace()), b"")
-        if text:
-            yield _Sample(source, text.decode())
+            block = first_with_text(text_blocks(chunks, encoding, bad))
+        if block and block.text:
+            yield _Sample(source, block.text.decode())
 
 
 def _names(names: Names) -> list[str]:

@@ -13,7 +13,7 @@ from tf_ps.data.cells import Cells, columns_at
 from tf_ps.data.examples import Array, Lists
 from tf_ps.data.layout import MAX_SLOT_VALUES, Column, Layout
 from tf_ps.data.progress import BadLines
-from tf_ps.data.text_blocks import Block
+from tf_ps.data.text_blocks import Block, first_with_text
 from tf_ps.ops.parse import Field, Kind, SlotParser, Syntax, as_array, as_lines
 
 _logger = logging.getLogger("tf_ps")
@@ -30,8 +30,7 @@ def read_slot_lines(
     blocks: Iterator[Block], layout: Layout, wanted: Sequence[str], bad: BadLines
 ) -> Iterator[Cells]:
     """The features of each block, and as text those `wanted` columns that are not features."""
-    first = next((block for block in blocks if not block.text.isspace()), None)
-    if first is None:
+    if (first := first_with_text(blocks)) is None:
         return
     fields = [_field(column, layout, wanted) for column in layout.columns]
     if layout.format == "multislot" and layout.label not in wanted and _lacks_one(first, fields):

@@ -1,15 +1,21 @@
 """Counts what a click log holds, in memory that does not grow with the log."""
 
+import json
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from tf_ps.cluster.cluster import embedded
 from tf_ps.data.examples import Array, Examples, Lists, offsets_of
 from tf_ps.data.layout import Layout
+from tf_ps.data.progress import Progress
+from tf_ps.table.table import Table
 
 _KEPT_PER_SLOT = 1 << 14
 _KEPT_IN_ALL = 1 << 18
+_INDEX_BYTES = 9  # for each key, at the index's mean load
 
 
 class DistinctCounter:
@@ -85,6 +91,49 @@ class Summary:
         columns += _by_slot(parts["floats"]) if "floats" in parts else ()
         for summary, (values, present) in zip(self.numbers, columns, strict=True):
             summary.add(values, present)
+
+
+def report(layout: Layout, summary: Summary, progress: Progress, dim: int) -> dict[str, Any]:
+    """What `tf-ps inspect --json` prints."""
+    examples, keys = summary.examples, summary.keys.count()
+    return {
+        "format": layout.format,
+        "label": layout.label,
+        "examples": examples,
+        "skipped_lines": progress.skipped_lines,
+        "label_rate": None if layout.label is None else summary.positives / examples,
+        "slots": [
+            {
+                "name": slot.name,
+                "coverage": slot.examples / examples,
+                "values_per_example": slot.values / examples,
+                "distinct": slot.distinct.count(),
+                "distinct_is_exact": slot.distinct.exact,
+            }
+            for slot in summary.slots
+        ],
+        "numeric": [
+            {
+                "name": column.name,
+                "coverage": column.examples / examples,
+                "min": column.minimum,
+                "max": column.maximum,
+            }
+            for column in summary.numbers
+        ],
+        "keys": keys,
+        "keys_is_exact": summary.keys.exact,
+        "dim": dim,
+        "table_bytes": keys * _bytes_per_key(dim),
+        "layout": json.loads(layout.to_json()),
+    }
+
+
+def _bytes_per_key(dim: int) -> int:
+    """In the table that `tf-ps train` makes, measured on one row."""
+    table = Table("one_row", dim, wide=True, cluster=embedded())
+    table.assign([1], np.zeros((1, 1 + dim)))
+    return table.stats()["row_bytes"] + _INDEX_BYTES
 
 
 def _by_slot(lists: Lists) -> Iterable[tuple[Array, int]]:

@@ -60,6 +60,11 @@ def text_blocks(chunks: Iterable[bytes], encoding: str | None, bad: BadLines) ->
         yield decoder.to_utf8(block)
 
 
+def first_with_text(blocks: Iterator[Block]) -> Block | None:
+    """Takes it, and the blank ones before it."""
+    return next((block for block in blocks if not block.text.isspace()), None)
+
+
 def check_encoding(encoding: str | None) -> str | None:
     if encoding is None:
         return None

@@ -1,0 +1,19 @@
+"""What `tf-ps tables` prints, in columns."""
+
+from typing import Any
+
+
+def as_text(result: dict[str, Any] | list[dict[str, Any]]) -> str:
+    def cell(value: Any) -> str:
+        if isinstance(value, dict):
+            return " ".join(f"{key}:{cell(each)}" for key, each in value.items())
+        if isinstance(value, list):
+            return " ".join(map(cell, value))
+        return f"{value:.6g}" if isinstance(value, float) else str(value)
+
+    lines = (
+        result.items() if isinstance(result, dict) else [*result[:1], *(r.values() for r in result)]
+    )
+    cells = [list(map(cell, line)) for line in lines]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in cells) or "(none)"
