@@ -158,7 +158,9 @@ def test_damage_anywhere_else_is_refused_by_name_and_left_as_it_is(tmp_path, wri
     file = newest(tmp_path, kind)
     data = file.read_bytes()
     end = sorted(written)[-2] if kind == "journal" else len(data)
-    for at in (*range(0, 72, 3), *np.random.default_rng(0).integers(end, size=25), len(data) - 1):
+    last_header = range(end, min(end + frames.HEADER_BYTES, len(data)), 5)
+    anywhere = np.random.default_rng(0).integers(end, size=25)
+    for at in (*range(0, 72, 3), *anywhere, *last_header, len(data) - 1):
         damaged = data[:at] + bytes([data[at] ^ 0x10]) + data[at + 1 :]
         file.write_bytes(damaged)
         with pytest.raises(tf_ps.TableError, match=f"{file} is damaged at byte"):

@@ -93,12 +93,24 @@ def is_torn_tail(damage: Damage, position: int) -> bool:
             starts = range(at - at % _SECTOR + _SECTOR, end, _SECTOR)
             if all(data[start : start + _SECTOR].strip(b"\0") for start in starts):
                 return False
+        if first is None and _lacks_only_its_header(data, at):
+            return False
         while (at := data.find(_MAGIC, at)) >= 0:
             header = _parse(data[at : at + HEADER_BYTES])
             if header and header.safe >= position:
                 return False
             at += min(HEADER_BYTES + header.length if header else 1, len(data))
     return True
+
+
+def _lacks_only_its_header(data: mmap.mmap, at: int) -> bool:
+    """Whether a header that was written has a body after it that ends just where the file does."""
+    body = at + HEADER_BYTES
+    count = int.from_bytes(data[body : body + 8], "little")
+    parts = body + 8 + 8 * count
+    if not count or parts > len(data) or not data[at : at - at % _SECTOR + _SECTOR].strip(b"\0"):
+        return False
+    return parts + sum(struct.unpack_from(f"<{count}Q", data, body + 8)) == len(data)
 
 
 @dataclass
