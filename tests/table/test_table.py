@@ -310,3 +310,26 @@ def test_a_client_that_only_pushes_goes_on_after_anothers_clear(on_servers):
     worker.push([1], [[1, 1]])
     worker.flush()
     assert chief.stats()["steps"] == len(chief) == 1
+
+
+@pytest.mark.parametrize("slot", [2**31, -(2**31) - 1, 1.5, np.nan])
+def test_a_slot_that_a_row_cannot_record_is_refused(slot):
+    table = tf_ps.Table("t", 1)
+    with pytest.raises(ValueError, match="`slot` must be whole numbers that fit an int32"):
+        table.push([1, 2], [[1], [1]], slot=[3, slot])
+    assert len(table) == 0
+
+
+@pytest.mark.parametrize(("padding_id", "warnings"), [(0, 3), (None, 0)])
+def test_a_row_that_becomes_the_padding_is_warned_of(tmp_path, caplog, padding_id, warnings):
+    source, target = (
+        tf_ps.Table("s", 1, padding_id=None),
+        tf_ps.Table("t", 1, padding_id=padding_id),
+    )
+    source.assign([0], [[1]])
+    source.save(tmp_path / "checkpoint")
+    source.save_base(tmp_path / "base")
+    source.copy_to(target)
+    target.load(tmp_path / "checkpoint", weights_only=True)
+    target.apply(tmp_path / "base")
+    assert caplog.text.count("Key 0 is the padding of table 't'") == warnings

@@ -1,5 +1,6 @@
 """All that defines a table, apart from its name and its rows."""
 
+import logging
 import re
 from dataclasses import asdict, astuple, dataclass, field, replace
 from typing import Any
@@ -110,6 +111,16 @@ class TableSettings:
             for name, value in self.schema().items()
             if value != theirs[name] and name in (only or theirs)
         )
+
+    def warn_if_hiding(self, source: "TableSettings", name: str) -> None:
+        """For table `name`, which has these settings and is about to take rows from `source`."""
+        if self.padding_id not in (None, source.padding_id):
+            logging.getLogger("tf_ps").warning(
+                "Key %d is the padding of table '%s', but a key like any other where these rows "
+                "come from. If it has a row, that now reads as zeros. Give both one `padding_id`.",
+                self.padding_id,
+                name,
+            )
 
     def to_json(self) -> dict[str, Any]:
         admission, wide_optimizer = self.admission, self.wide_optimizer

@@ -48,3 +48,10 @@ def per_key(name: str, values: Any, keys: NDArray[Any], dtype: Any) -> NDArray[A
     if array.size != 1 and array.shape not in (keys.shape, (*keys.shape, 1)):
         raise ValueError(f"`{name}` must have shape {keys.shape}, but has {array.shape}.")
     return np.broadcast_to(array.reshape(-1).astype(dtype), keys.size)
+
+
+def as_slots(slots: Any, keys: NDArray[Any]) -> NDArray[np.int32]:
+    given = per_key("slot", slots, keys, np.float64)
+    if len(bad := given[~((given == np.rint(given)) & (given >= -(2**31)) & (given < 2**31))]):
+        raise ValueError(f"`slot` must be whole numbers that fit an int32, but has {bad[0]:.12g}.")
+    return given.astype(np.int32)

@@ -88,6 +88,8 @@ class _Source:
                 f"{folder.path} has another schema than table '{table.name}': its {difference}."
                 + " Pass weights_only=True for a warm start." * same_width
             )
+        if manifest.kind != "delta":  # its base has said so
+            table.settings.warn_if_hiding(manifest.settings, table.name)
         self._on_servers = servers_reach(table, folder)
         servers = table.connection.servers
         self._reads: list[tuple[File, int]] = [

@@ -17,7 +17,7 @@ from tf_ps.storage import paddle, records
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.folder import Folder
 from tf_ps.table import loading, saving, transfer
-from tf_ps.table.arrays import as_keys, as_rows, per_key
+from tf_ps.table.arrays import as_keys, as_rows, as_slots, per_key
 from tf_ps.table.configured import ConfiguredTable
 
 Path = str | os.PathLike[str]
@@ -111,7 +111,7 @@ class Table(ConfiguredTable):
         counts = np.empty((keys.size, 2), np.float32)
         counts[:, 0] = 1 if show is None else per_key("show", show, keys, np.float32)
         counts[:, 1] = 0 if click is None else per_key("click", click, keys, np.float32)
-        slots = np.zeros(0, np.int32) if slot is None else per_key("slot", slot, keys, np.int32)
+        slots = np.zeros(0, np.int32) if slot is None else as_slots(slot, keys)
         rates = self._handle.rates_now()
         with self._placed.catching_up():
             self._handle.client.push(keys, gradients, counts, np.ascontiguousarray(slots), *rates)
@@ -190,6 +190,7 @@ class Table(ConfiguredTable):
         other._check_writable()
         if difference := self._settings.schema_difference(other._settings, ("dim", "wide")):
             raise ValueError(f"Table '{self.name}' does not fit '{other.name}': its {difference}.")
+        other._settings.warn_if_hiding(self._settings, other.name)
         rules = ("optimizer", "wide_optimizer")
         with_state = not self._settings.schema_difference(other._settings, rules)
         for block in self._blocks(keys, with_state):
