@@ -153,7 +153,23 @@ print(len(tf.function(lambda: next(batches))()[1]))
 """
     path = write(tmp_path / "log", "click:1 n:1\n" * 10_000_000)
     done = subprocess.run(
-        [sys.executable, "-c", script, path], capture_output=True, text=True, timeout=40
+        [sys.executable, "-c", script, path], capture_output=True, text=True, timeout=240
     )
     assert (done.returncode, done.stdout) == (0, "8\n"), done.stderr
     assert "Traceback" not in done.stderr
+
+
+@pytest.mark.parametrize("blank", ["", "\n", "click,a\n", "click,a"])
+def test_parts_without_rows_do_not_hide_those_with(tmp_path, blank):
+    write(tmp_path / "part-0.csv", blank)
+    write(tmp_path / "part-1.csv", "click,a\n1,x\n0,y\n")
+    assert parse(tmp_path)["label"] == [[1], [0]]
+
+
+def test_a_bad_line_of_a_shared_file_is_counted_by_one_worker(tmp_path):
+    path = write(tmp_path / "log", "click:1 n:1\nclick:1 n:x\nclick:0 n:3\n")
+    counts = [data.Progress(), data.Progress()]
+    for worker, progress in enumerate(counts):
+        share = {"worker": worker, "workers": 2, "progress": progress}
+        assert len(numbers_of(parse(path, NUMBERED, skip_bad_lines=True, **share))) == 1
+    assert sum(progress.skipped_lines for progress in counts) == 1

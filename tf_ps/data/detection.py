@@ -16,7 +16,7 @@ from tf_ps.data.files import Path, Paths, Source, list_files
 from tf_ps.data.labels import find_negative
 from tf_ps.data.layout import SLOT_FORMATS, Layout, check_format, check_marks, listing
 from tf_ps.data.parquet import sample_parquet
-from tf_ps.data.progress import BadLines, Progress
+from tf_ps.data.progress import BadLines, NoExamples, Progress
 from tf_ps.data.roles import Found, assign_roles
 from tf_ps.data.spellings import warn_if_grouped
 from tf_ps.data.table_detection import SAMPLE_ROWS, TableDetector
@@ -71,10 +71,10 @@ def detect(
     check_marks(delimiter, decimal, separator)
     declared = _declared_slots(_names(slots), data_feed, storage_options)
     sources = list_files(files, storage_options)
-    samples = _samples(sources, encoding, pipe_command)
+    samples = _lone_lines_last(_samples(sources, encoding, pipe_command))
     first = next(samples, None)
     if first is None:
-        raise ValueError(f"{listing([s.name for s in sources], 4)} is empty: it has no examples.")
+        raise NoExamples(f"{listing([s.name for s in sources], 4)} is empty: it has no examples.")
     file = first.source.name
     if format == "parquet" and first.batch is None:
         raise ValueError(f"{file} is not a Parquet file. Check --format.")
@@ -165,6 +165,17 @@ def _samples(
             block = first_with_text(text_blocks(chunks, encoding, bad))
         if block and block.text:
             yield _Sample(source, block.text.decode())
+
+
+def _lone_lines_last(samples: Iterator[_Sample]) -> Iterator[_Sample]:
+    """A lone line may be just a header, which Spark writes for a part without rows."""
+    lone = []
+    for sample in samples:
+        if sample.batch is None and "\n" not in sample.text.strip():
+            lone.append(sample)
+        else:
+            yield sample
+    yield from lone
 
 
 def _names(names: Names) -> list[str]:

@@ -61,7 +61,8 @@ class FileReader:
     @contextlib.contextmanager
     def open(self, source: Source, progress: Progress) -> Iterator[Iterator[Examples]]:
         layout, wanted = self._layout, self._wanted
-        bad = BadLines(source.name, progress, self._skip)
+        # All who share a file meet its bad lines, and the first of them counts those.
+        bad = BadLines(source.name, Progress() if source.share else progress, self._skip)
         if layout.tabular and self._pipe_command is None and is_parquet(source):
             bad.unit = "row"
             tables = read_parquet(source, layout, wanted, progress)

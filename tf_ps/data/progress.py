@@ -5,6 +5,10 @@ from dataclasses import dataclass, field
 _PROBLEMS_KEPT = 5
 
 
+class NoExamples(ValueError):
+    """The files are empty, or have just a header."""
+
+
 @dataclass
 class Progress:
     """Counts of the current pass over the files, which run a little ahead of training.

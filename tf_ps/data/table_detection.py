@@ -13,7 +13,7 @@ from tf_ps.data.layout import Column, listing
 from tf_ps.data.names import Header, plain
 from tf_ps.data.numbers import is_missing, readings
 from tf_ps.data.parquet import is_readable
-from tf_ps.data.progress import quote
+from tf_ps.data.progress import NoExamples, quote
 from tf_ps.data.roles import LABEL_NAMES, Found
 from tf_ps.data.spellings import common_form
 
@@ -49,7 +49,7 @@ class TableDetector:
 
         sample = take_sample(text, delimiter, quotes, recognises, SAMPLE_ROWS)
         if not sample.rows:
-            raise ValueError(f"{self.file} is empty: it has only blank rows.")
+            raise NoExamples(f"{self.file} is empty: it has only blank rows.")
         if columns is None and (format == "criteo" or _is_criteo(sample)):
             format, columns = "criteo", _CRITEO[1:] if _criteo_width(sample) == 39 else _CRITEO
         format = format or ("tsv" if sample.delimiter == "\t" else "csv")
@@ -66,7 +66,7 @@ class TableDetector:
             if not (recognises(sample) if label else has_labels):
                 self._require_header(names)
             if not rows:
-                raise ValueError(f"{self.file} has a header, but no examples.")
+                raise NoExamples(f"{self.file} has a header, but no examples.")
         else:
             names = list(columns)
             rows = [row.cells for row in sample.rows[sample.titles(format == "criteo") :]]
