@@ -196,3 +196,10 @@ def test_the_command_serves_on_its_own_server_until_sigterm(output):
         finally:
             process.terminate()
     assert process.returncode == 0
+
+
+def test_a_follower_says_once_that_it_waits_for_a_base(tmp_path, caplog):
+    stop, pauses = threading.Event(), []
+    stop.wait = lambda seconds: pauses.append(seconds) or len(pauses) < 3 or stop.set()
+    Follower(tmp_path / "misspelt").run(stop=stop)
+    assert caplog.text.count("misspelt has no base yet") == 1

@@ -116,6 +116,12 @@ def changed(keys, path, value):
             "function: must be FILE.py:NAME or MODULE:NAME",
         ),
         ("phases.0.network", {"function": "no.py:f"}, "no.py does not exist. Paths are relative"),
+        (
+            "phases.0.network",
+            {"function": "shlex:quote", "arguments": {"width": 3}},
+            "function: shlex:quote must accept the call (parts, width=...): got an unexpected",
+        ),
+        ("hooks", ["shlex:quote"], "hooks[0]: shlex:quote must accept the call (): missing a"),
         ("hooks", ["json:Nothing"], "hooks[0]: json has no function or class `Nothing`"),
     ],
 )
@@ -133,7 +139,7 @@ def test_a_mistake_is_named_with_its_key_and_its_fix(path, value, message, tmp_p
         ("seed: 1\nseed: 2", "line 2: `seed` is there twice. Remove one"),
         ("data:\n  template: %Y", "line 2: .* in quotes"),
         ("seed: !!python/object/apply:os.getpid []", "line 1: could not determine a constructor"),
-        ("schedule: {start: 2024-02-30}", "day is out of range|must be in range"),
+        ("schedule: {start: 2024-02-30}", "schedule: `start` must be a day .* '2024-02-30'"),
     ],
 )
 def test_what_is_not_a_job_is_refused(text, message, tmp_path):

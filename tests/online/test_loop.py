@@ -313,3 +313,18 @@ def test_phases_have_their_own_data_functions_and_callbacks(logs, tmp_path):
 def test_bad_arguments_are_refused(make, problem):
     with pytest.raises((TypeError, ValueError), match=problem):
         make()
+
+
+def test_a_job_starts_on_passes_without_examples_and_names_folders_that_it_would_miss(
+    tmp_path, caplog
+):
+    caplog.set_level(logging.INFO, "tf_ps")
+    logs = tmp_path / "logs"
+    (write_pass(logs, 0, 1) / "part.csv").write_text("")
+    write_pass(logs, 0, 2, examples=0)
+    shutil.copytree(write_pass(logs, 0, 3), logs / "20240501/1605")
+    phases = [{"name": "only", "network": {"tower": []}}]
+    tf_ps.online.run(write_job(tmp_path, job_keys(logs, days=1, phases=phases)))
+    assert passes(tmp_path / "output") == [(1, 1, 0), (1, 2, 0), (1, 3, EXAMPLES)]
+    assert caplog.text.count("No pass reads") == 1 and f"{logs}/20240501/1605. " in caplog.text
+    assert "The schedule has ended at 20240502 start." in caplog.text

@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import inspect
 import json
 import logging
 import math
@@ -21,6 +22,7 @@ import tensorflow as tf
 from tf_ps.cluster.job import Job, current_job
 from tf_ps.data.detection import detect
 from tf_ps.data.layout import Layout, listing
+from tf_ps.data.progress import NoExamples
 from tf_ps.distribute.strategies import synchronous_strategy
 from tf_ps.models.slot_embedding import SlotEmbedding
 from tf_ps.online import networks
@@ -100,10 +102,11 @@ def check_code(file: JobFile) -> None:
             _optimizer(phase.optimizer)
         if phase.network.function:
             with _at(file, f"phases[{place}].network.function"):
-                _find(file, phase.network.function)
+                name = phase.network.function
+                _check_call(name, _find(file, name), ["parts"], phase.network.arguments)
     for place, name in enumerate(file.keys.hooks):
         with _at(file, f"hooks[{place}]"):
-            _find(file, name)
+            _check_call(name, _find(file, name), [], {})
 
 
 @contextmanager
@@ -122,6 +125,16 @@ def _find(file: JobFile, name: str) -> Callable[..., Any]:
     if not callable(found := getattr(module, attribute, None)):
         raise ValueError(f"{where} has no function or class `{attribute}`. Check its name.")
     return found
+
+
+def _check_call(
+    name: str, function: Callable[..., Any], given: list[str], arguments: dict[str, Any]
+) -> None:
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*given, **arguments)
+    except TypeError as error:
+        call = ", ".join([*given, *(f"{key}=..." for key in arguments)])
+        raise ValueError(f"{name} must accept the call ({call}): {error}.") from None
 
 
 @functools.cache
@@ -205,10 +218,14 @@ def _layout(file: JobFile, name: str, output: Store, done: Donefiles) -> Layout:
         awaited = Awaited({name: _folders(file, name)}, schedule, late, at)
         while (arrival := awaited.look()) is None:
             time.sleep(late.poll_seconds)
-        if arrival.files[name]:
+        if not arrival.files[name]:
+            continue
+        try:
             layout = detect(arrival.files[name], storage_options=keys.storage_options, **options)
-            logger.info("%s", layout.describe())
-            return layout
+        except NoExamples:
+            continue
+        logger.info("By %s, `%s` is read as:\n%s", at, name, layout.describe())
+        return layout
     if known is None:
         raise ValueError(f"No pass of the schedule has any data under {_folders(file, name).root}.")
     return known

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import logging
 import math
 import threading
 import time
@@ -18,6 +19,8 @@ from tf_ps.data.in_memory import InMemoryDataset
 from tf_ps.data.passes import batch_spec
 from tf_ps.online.schedule import Late, Pass, Schedule
 from tf_ps.online.sources import Arrival, Awaited, Source
+
+logger = logging.getLogger("tf_ps")
 
 
 @dataclass
@@ -85,6 +88,7 @@ class Feed:
     def _load(self, at: Pass) -> Loaded | None:
         if (arrival := self._wait(at)) is None:
             return None
+        self._warn_of_overlooked_data(at)
         job, start, datasets = self._job, time.monotonic(), {}
         for name, files in arrival.files.items():
             if not files:
@@ -104,6 +108,16 @@ class Feed:
             dataset.load()
             dataset.global_shuffle(job, seed)
         return Loaded(datasets, arrival.missing, time.monotonic() - start)
+
+    def _warn_of_overlooked_data(self, at: Pass) -> None:
+        for source in self._sources.values() if self._job.is_chief else ():
+            if folder := source._overlooked(self._schedule, at):
+                logger.warning(
+                    "No pass reads %s. `split_minutes` is %d, but must be the time that one "
+                    "folder covers; `splits_per_pass` makes passes longer.",
+                    folder,
+                    self._schedule.split_minutes,
+                )
 
     def _wait(self, at: Pass) -> Arrival | None:
         """The chief looks, so that all workers have the same files."""

@@ -80,18 +80,18 @@ class Follower:
 
         The copy meanwhile serves the one before. Errors that waiting cannot mend are raised.
         """
-        pause, stop, last_problem = (
-            number("poll_seconds", poll_seconds, 0),
-            stop or threading.Event(),
-            "",
-        )
+        pause, stop = number("poll_seconds", poll_seconds, 0), stop or threading.Event()
+        last_news = ""
         while not stop.is_set():
             try:
-                applied, last_problem = self.step(), ""
+                applied, news = self.step(), ""
+                if not self.tables:
+                    news = f"{self._output.root} has no base yet."
             except (OSError, _Unreadable) as error:
-                if str(error) != last_problem:
-                    logger.warning("%s Trying again.", error)
-                applied, last_problem = None, str(error)
+                applied, news = None, str(error)
+            if news and news != last_news:
+                logger.warning("%s Trying again.", news)
+            last_news = news
             if applied is None:
                 stop.wait(pause)
             elif on_applied:

@@ -84,7 +84,15 @@ class _Loader(yaml.SafeLoader):
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
 
+    def _day_or_text(self, node: Any) -> Any:
+        """A day that no calendar has is then refused with its key."""
+        try:
+            return self.construct_yaml_timestamp(node)
+        except ValueError:
+            return node.value
 
+
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader._day_or_text)
 _Loader.add_implicit_resolver(
     "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
 )

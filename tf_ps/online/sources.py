@@ -5,8 +5,10 @@ import os
 import time
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Any, NamedTuple
+
+from pyarrow import fs
 
 from tf_ps.data.files import list_files
 from tf_ps.data.layout import Layout
@@ -31,6 +33,22 @@ class Folders:
     def of(self, schedule: Schedule, at: Pass) -> list[str]:
         minutes, root = schedule.split_minutes, os.fspath(self.root)
         return time_folders(root, *schedule.span(at), minutes=minutes, template=self.template)
+
+    def _overlooked(self, schedule: Schedule, at: Pass) -> str | None:
+        """A folder within the pass's first split, which shows that the logs are split finer."""
+        start, length = schedule.span(at)[0], schedule.split_minutes
+
+        def name_at(minutes: int) -> str:
+            return (start + timedelta(minutes=minutes)).strftime(self.template)
+
+        within = {name_at(n) for n in range(1, length) if length % n == 0}
+        names = sorted(within - {name_at(0), name_at(length)})
+        filesystem, root = resolve(self.root, self.storage_options)
+        found = filesystem.get_file_info([f"{root}/{name}" for name in names])
+        for name, info in zip(names, found, strict=True):
+            if info.type == fs.FileType.Directory:
+                return os.path.join(self.root, name)
+        return None
 
     def files_in(self, folder: str) -> list[str] | None:
         """None while the folder is not complete."""

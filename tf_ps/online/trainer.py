@@ -119,6 +119,8 @@ class Trainer:
                 self._start()
                 self._loop()
                 self._checkpoint()
+                is_over = next(self.schedule.after(self._at), None) is None
+                self._say("%s at %s.", "The schedule has ended" if is_over else "Stopped", self._at)
                 self._call("on_end", self._at)
         finally:
             self._stopping.set()  # ends the feed's wait
