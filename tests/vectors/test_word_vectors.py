@@ -87,8 +87,9 @@ def test_a_failed_save_keeps_the_earlier_file(vectors, tmp_path, monkeypatch):
         raise OSError(28, "full")
 
     vectors.save(tmp_path / "v")
-    with pytest.raises(ValueError, match="cannot hold the word 'new york'"):
-        WordVectors(["new york"], [[1]]).save(tmp_path / "v")
+    for word in ("new york", "york\t", "\nyork"):
+        with pytest.raises(ValueError, match=r"cannot hold the word '.*york"):
+            WordVectors([word], [[1]]).save(tmp_path / "v")
     monkeypatch.setattr(formats, "write", fill_the_disk)
     with pytest.raises(OSError, match=r"Cannot write .*v: No space left"):
         vectors.save(tmp_path / "v")

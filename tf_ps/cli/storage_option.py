@@ -1,10 +1,22 @@
 """The flag for an object store's options."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
 import click
+
+# By name, since a key, a user or an account may be all digits and still be text.
+_WHOLE = ("port", "replication", "buffer_size", "default_block_size", "load_frequency")
+_SECONDS = ("request_timeout", "connect_timeout")
+
+
+def _typed(name: str, value: str) -> Any:
+    if name not in _WHOLE + _SECONDS:
+        return {"true": True, "false": False}.get(value.lower(), value)
+    try:
+        return int(value) if name in _WHOLE else float(value)
+    except ValueError:
+        raise click.BadParameter(f"{name} must be a number, but is {value!r}.") from None
 
 
 def _parse(_context: click.Context, _flag: click.Parameter, given: Sequence[str]) -> Any:
@@ -13,10 +25,7 @@ def _parse(_context: click.Context, _flag: click.Parameter, given: Sequence[str]
         name, equals, value = each.partition("=")
         if not equals:
             raise click.BadParameter("write it as NAME=VALUE.")
-        # A key made of digits is still text.
-        is_text = "key" in name or "token" in name
-        literal = value.lower() in ("true", "false") or (value.isdecimal() and not is_text)
-        options[name] = json.loads(value.lower()) if literal else value
+        options[name] = _typed(name, value)
     return options or None
 
 

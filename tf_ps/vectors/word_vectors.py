@@ -54,7 +54,7 @@ class WordVectors:
         self, path: Path, *, binary: bool | None = None, storage_options: StorageOptions = None
     ) -> None:
         """Writes word2vec's format, by default the binary one for a name in .bin or .bin.gz."""
-        if bad := [word for word in self.words if len(word.encode().split()) != 1 or " " in word]:
+        if bad := [word for word in self.words if word.encode().split() != [word.encode()]]:
             raise ValueError(f"word2vec's formats cannot hold the word {bad[0]!r}.")
         if binary is None:
             binary = os.fspath(path).endswith((".bin", ".bin.gz"))
