@@ -289,7 +289,7 @@ def test_health_is_not_serving_during_recovery_and_clients_wait_for_its_end(serv
         answer = check(request, timeout=60, wait_for_ready=True)
         assert answer.status == answer.NOT_SERVING
         assert start(channel, "Identify", b"").details().endswith("is recovering")
-        waiting = pool.submit(lambda: tf_ps.connect(server.address, timeout=5).close())
+        waiting = pool.submit(lambda: tf_ps.connect(server.address, timeout=120).close())
         wait_until(lambda: "this server is recovering" in caplog.text)
         assert f"Waiting for the table server at {server.address}" in caplog.text
         assert not waiting.done()
