@@ -142,7 +142,7 @@ def member(slowed, depth):
             show(slowed, report)
 
 
-def cost(depth, seconds=50, steps=32):
+def cost(depth, steps=32):
     """Short epochs with and without the report take turns, so that noise meets both alike."""
     import keras
 
@@ -160,10 +160,10 @@ def cost(depth, seconds=50, steps=32):
         return timer.seconds
 
     data = batches(ids_for(None)[0][:256]).take(steps)
-    for name, each, pipeline in (
-        ("one step a call", 1, None),
-        ("16 steps a call", 16, None),
-        ("pipeline", 1, tf_ps.Pipeline(depth)),
+    for name, each, pipeline, seconds in (
+        ("one step a call", 1, None, 80),
+        ("16 steps a call", 16, None, 25),
+        ("pipeline", 1, tf_ps.Pipeline(depth), 25),
     ):
         model = tf_ps.models.WideDeep(tf_ps.Table("t", 16, wide=True), pipeline=pipeline)
         model.compile("adam", "binary_crossentropy", steps_per_execution=each)

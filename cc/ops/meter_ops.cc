@@ -1,6 +1,7 @@
 // Lets a graph count, and time a stretch of itself.
 
 #include <algorithm>
+#include <sstream>
 
 #include "cc/client/meters.h"
 #include "cc/ops/kernel.h"
@@ -14,34 +15,40 @@ struct Clock {
   void Compute(Call& call) const { call.Output<int64_t>(0, {})[0] = Nanoseconds(); }
 };
 
-class AddToMeter {
+// Several in one op, since each op more costs a step some microseconds.
+class AddToMeters {
  public:
-  explicit AddToMeter(const Attributes& attributes) : since_(attributes.Bool("since")) {
-    const std::string name = attributes.String("meter");
-    const auto found = std::find(kMeterNames.begin(), kMeterNames.end(), name);
-    Require(found != kMeterNames.end(), "there is no meter '", name, "'");
-    meter_ = static_cast<Meter>(found - kMeterNames.begin());
+  explicit AddToMeters(const Attributes& attributes) : since_(attributes.Bool("since")) {
+    std::istringstream names(attributes.String("meters"));
+    for (std::string name; names >> name;) {
+      const auto found = std::find(kMeterNames.begin(), kMeterNames.end(), name);
+      Require(found != kMeterNames.end(), "there is no meter '", name, "'");
+      meters_.push_back(static_cast<Meter>(found - kMeterNames.begin()));
+    }
+    Require(int64_t(meters_.size()) == attributes.Int("N"), "each value needs a meter");
   }
 
-  static void InferShapes(Shapes& shapes) { shapes.RequireRank(0, 0); }
+  static void InferShapes(Shapes&) {}
 
   void Compute(Call& call) const {
-    const int64_t value = call.Input<int64_t>(0).scalar();
-    AddTo(meter_, since_ ? Nanoseconds() - value : value);
+    for (size_t i = 0; i < meters_.size(); ++i) {
+      const int64_t value = call.Input<int64_t>(i).scalar();
+      AddTo(meters_[i], since_ && i == 0 ? Nanoseconds() - value : value);
+    }
   }
 
  private:
-  bool since_;  // the value is an earlier reading of the clock
-  Meter meter_;
+  bool since_;  // the first value is an earlier reading of the clock
+  std::vector<Meter> meters_;
 };
 
 const bool kRegistered =
     Register<Clock>({"TfPsClock", {}, {"nanoseconds: int64"}, {}, /*stateful=*/true}) &&
-    Register<AddToMeter>({"TfPsAddToMeter",
-                          {"value: int64"},
-                          {},
-                          {"meter: string", "since: bool"},
-                          /*stateful=*/true});
+    Register<AddToMeters>({"TfPsAddToMeters",
+                           {"values: N * int64"},
+                           {},
+                           {"N: int >= 1", "meters: string", "since: bool"},
+                           /*stateful=*/true});
 
 }  // namespace
 }  // namespace tf_ps::ops

@@ -123,6 +123,17 @@ def test_each_lane_is_charged_with_the_ops_that_it_ran():
     assert report["threads_ms"] == pytest.approx(expected)
 
 
+def test_a_timed_stretch_of_a_graph_includes_what_no_result_waits_for():
+    def work():
+        tf.numpy_function(lambda: time.sleep(LONG), [], [])
+        return tf.constant(7)
+
+    before = meters.read()
+    assert tf.function(lambda: meters.timed("step", work, examples=5), autograph=False)() == 7
+    assert meters.read()["step"] - before["step"] >= LONG * 1e9
+    assert meters.read()["examples"] - before["examples"] == 5
+
+
 def test_a_push_is_timed_until_it_is_applied_and_no_longer():
     def in_flight():
         return meters.read()["pushes_in_flight"] / 1e9

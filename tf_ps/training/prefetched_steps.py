@@ -60,5 +60,5 @@ class PrefetchedSteps(StagedSteps):
         self._trace(prepared)
         with self.clock.timing("step"):
             logs = self._plain_step(iter([prepared]))
-        meters.count_batch(Batch.of(prepared).examples)
+        meters.add(batches=1, examples=Batch.of(prepared).examples)
         return logs, []

@@ -56,7 +56,7 @@ class StageReport(StepCallback):
         self.reports: list[dict[str, Any]] = []
         self._is_tracing = False
         self._start: dict[str, float] | None = None
-        self._iterator: Any = None
+        self._iterators: tuple[Any, Any] = None, None  # Keras', and what stands in for it
         self._steps = 0  # over all fits, so that a chart goes on
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -68,12 +68,12 @@ class StageReport(StepCallback):
         self._trace(False)  # of a fit that failed
         self._staged = getattr(self.model, "_staged", None)
         self._calls = self._staged and self._staged.clock.sums["calls"]
-        self._start = None
+        self._start, self._each = None, self.model.steps_per_execution
         self._first_step = self._reported = self._steps
         self._sums: defaultdict[str, float] = defaultdict(float)
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        done, each = self._steps - self._first_step, self.model.steps_per_execution
+        done, each = self._steps - self._first_step, self._each
         if self._staged and done == each and self._staged.clock.sums["calls"] == self._calls:
             self._staged = None  # another callback has put the steps back into one graph
         if self.every and self._steps - self._reported >= self.every:
@@ -100,7 +100,7 @@ class StageReport(StepCallback):
 
     def on_train_end(self, logs: Any = None) -> None:
         self._trace(False)
-        self._iterator = None
+        self._iterators = None, None
 
     def _read(self) -> dict[str, float]:
         lanes = dict(self._staged.clock.sums) if self._staged else {}
@@ -121,26 +121,22 @@ class StageReport(StepCallback):
 
     def _watch(self, tensors: Tensors, loss: tf.Tensor) -> tf.Tensor:
         for embed, method in self._tapped(tensors.model):
-            meters.count_crossing(tensors.results(embed, method))
+            meters.add(crossing_bytes=meters.bytes_in(tensors.results(embed, method)))
         return loss
 
     def _around(self, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
         def timed(data: Any) -> Any:
-            def work() -> Any:
-                return step(data), tf.constant(0)  # something to wait for, even without logs
-
             if private_api.trace() is not None:
                 self._end_stretch()  # tracing is no part of a step
-                work = tf.function(work, autograph=False)  # which ends when all of its ops have
-            meters.count_batch(Batch.of(data).examples)
-            return meters.timed("step", work)[0]
+            examples = Batch.of(data).examples
+            return meters.timed("step", lambda: step(data), batches=1, examples=examples)
 
         return timed
 
     def _feeds(self, iterator: Any) -> Any:
-        if not isinstance(self._iterator, _TimedIterator) or self._iterator.inner is not iterator:
-            self._iterator = _TimedIterator(iterator)
-        return self._iterator
+        if self._iterators[0] is not iterator:
+            self._iterators = iterator, _TimedIterator(iterator)
+        return self._iterators[1]
 
     def _report(self) -> None:
         sums, self._sums, self._reported = self._sums, defaultdict(float), self._steps

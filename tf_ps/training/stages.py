@@ -155,8 +155,8 @@ class Stages:
         is_scaled = scales_loss(model.optimizer)
         with pulling.made_early(self.pulls.requests if self.pulls else [], pulled):
             step, crossing, backward = self._embed(data)
-        meters.count_batch(batch.examples)
-        meters.count_crossing(crossing.outputs)
+        crossed = meters.bytes_in(crossing.outputs)
+        meters.add(batches=1, examples=batch.examples, crossing_bytes=crossed)
         if not any(halves.overrides(model, name) for name in ("compute_loss", "compute_metrics")):
             batch = batch._replace(x=None)
 

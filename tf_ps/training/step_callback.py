@@ -1,8 +1,8 @@
 """Callbacks that take part in the training step itself, and not only between steps.
 
 Keras hands a callback no tensors. So for a `fit` with such callbacks, the model gets a second train
-function, traced while they are hooked in. The hooks are in place only while that function is being
-called, so the model is as it was after `fit` ends or fails.
+function, traced while they are hooked in. The hooks are in place only within a call of that
+function, so the model is as it was after `fit` ends or fails.
 """
 
 import threading
@@ -76,7 +76,7 @@ class StepCallback(keras.callbacks.Callback):
         return any(method == "call" for _, method in self._tapped(model))
 
     def _changes(self, model: keras.Model) -> Callable[[], Iterable[Patch]]:
-        """Gives what is in place during each call of the train function."""
+        """Gives what is in place while the step is traced, or runs eagerly."""
         return tuple
 
     def _explain(self, error: tf.errors.OpError) -> None:
@@ -103,9 +103,9 @@ class StepCallback(keras.callbacks.Callback):
             )
 
     def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
-        own: Any = vars(self.model)
+        own: Any = vars(model := self.model)
         if not isinstance(own["train_function"], _NextCall):
-            own["train_function"] = _NextCall(self.model, own["train_function"])
+            own["train_function"] = _NextCall(model, own["train_function"])
         own["train_function"].callbacks[self] = None
 
 
@@ -139,28 +139,38 @@ class _Variant:
         for callback in callbacks:
             step = callback._around(step)
         self._hooks += [
-            (model, "train_step", step),
             (model, "compute_loss", self._loss(model.compute_loss)),
             (model.optimizer, "apply", self._after_watching(model.optimizer.apply)),
         ]
         # XLA cannot hand values to Python, drops assertions, and keeps a tower's first trace.
         if any(callback._reaches_layers(model) for callback in callbacks):
             self._hooks.append((model, "_compiled_tower", None))
-        afresh = (model, "train_function", None), (model, private_api.JIT_FLAG, False)
-        with patched(self._patches()), patched(afresh):
+        # Around the step, hooking costs nothing once that is traced. But replicas' traces
+        # interleave, and the first to end would unhook the others.
+        is_alone = model.distribute_strategy.num_replicas_in_sync == 1
+        step = self._hooked(step) if is_alone else step
+        afresh = {"train_step": step, "train_function": None, private_api.JIT_FLAG: False}
+        with patched((model, name, value) for name, value in afresh.items()):
             model.make_train_function(force=True)
-            self._function = model.train_function
+            made = model.train_function
+        self._function = made if is_alone else self._hooked(made)
 
     def __call__(self, iterator: Any) -> Any:
         for callback in self.callbacks:
             iterator = callback._feeds(iterator)
         try:
-            with patched(self._patches()):
-                return self._function(iterator)
+            return self._function(iterator)
         except tf.errors.OpError as error:
             for callback in self.callbacks:
                 callback._explain(error)
             raise
+
+    def _hooked(self, function: Callable[[Any], Any]) -> Callable[[Any], Any]:
+        def hooked(argument: Any) -> Any:
+            with patched(self._patches()):
+                return function(argument)
+
+        return hooked
 
     def _patches(self) -> Iterator[Patch]:
         """One by one, so that a callback's changes can build on those of the one before."""
