@@ -1,5 +1,6 @@
 """What the processes of a synchronous strategy settle among themselves, outside the step."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -19,16 +20,7 @@ class Peers:
     def __init__(self, strategy: Any) -> None:
         _, self.rank, self.size = workers_of(strategy)
         self.local_replicas = strategy.num_replicas_in_sync // self.size
-
-        def total(values: tf.Tensor) -> tf.Tensor:
-            def from_replica() -> tf.Tensor:
-                context = tf.distribute.get_replica_context()
-                is_first = tf.equal(context.replica_id_in_sync_group % self.local_replicas, 0)
-                return context.all_reduce("sum", values * tf.cast(is_first, values.dtype))
-
-            return strategy.experimental_local_results(strategy.run(from_replica))[0]
-
-        self._total = tf.function(total, autograph=False, reduce_retracing=True)
+        self._total = _summing_over(strategy, self.local_replicas)
 
     def gather(self, values: Sequence[int]) -> NDArray[np.int64]:
         """A row for each process. It waits for them all."""
@@ -66,6 +58,19 @@ class Peers:
                 f"Synchronous training cannot go on: {_who_is_gone()}. Start the whole job again; "
                 "with keras.callbacks.BackupAndRestore it resumes from its backup."
             ) from error
+
+
+@functools.cache  # or each `fit` and `evaluate` would trace it again
+def _summing_over(strategy: Any, local_replicas: int) -> Any:
+    def total(values: tf.Tensor) -> tf.Tensor:
+        def from_replica() -> tf.Tensor:
+            context = tf.distribute.get_replica_context()
+            is_first = tf.equal(context.replica_id_in_sync_group % local_replicas, 0)
+            return context.all_reduce("sum", values * tf.cast(is_first, values.dtype))
+
+        return strategy.experimental_local_results(strategy.run(from_replica))[0]
+
+    return tf.function(total, autograph=False, reduce_retracing=True)
 
 
 def _who_is_gone() -> str:
