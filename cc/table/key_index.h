@@ -48,7 +48,7 @@ class KeyIndex {
 
   size_t bucket_count() const { return bucket_count_; }
 
-  void Prefetch(uint64_t hash) const { PrefetchLine(&At(Home(PositionOf(hash)))); }
+  const void* BucketOf(uint64_t hash) const { return &At(Home(PositionOf(hash))); }
 
   // The likeliest reference for `hash`, or null. Only good for a prefetch.
   const uint32_t* Guess(uint64_t hash) const {

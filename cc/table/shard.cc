@@ -73,7 +73,7 @@ void Shard::RebuildIndex(size_t capacity) {
     (bit ? full_ : short_).ForEach([&](const Row& row, uint32_t ref) {
       if (count >= kLead) insert(count);
       waiting[count++ % kLead] = {Mix(row.key), ref | bit};
-      index_.Prefetch(Mix(row.key));
+      PrefetchLine(index_.BucketOf(Mix(row.key)));
     });
   }
   for (size_t i = count - std::min(count, kLead); i < count; ++i) insert(i);

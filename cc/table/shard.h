@@ -44,18 +44,40 @@ class alignas(64) Shard {
     constexpr size_t kLead = 8, kRing = 4 * kLead;
     uint64_t hashes[kRing];
     Row* guesses[kRing];
-    auto fetch_bucket = [&](size_t i) { index_.Prefetch(hashes[i % kRing] = Mix(probes[i].key)); };
-    auto fetch_row = [&](size_t i) {
+    size_t sizes[kRing];
+    // A prefetch holds the processor up until its address is translated, which in a large table is
+    // most of a lookup's cost. Issued back to back, several are translated at once.
+    auto fetch_together = [&](size_t first, auto address_of) {
+      const void* addresses[kLead];
+      for (size_t j = 0; j < kLead; ++j) {
+        addresses[j] = first + j < count ? address_of(first + j) : this;
+      }
+      for (const void* address : addresses) PrefetchLine(address);
+    };
+    auto bucket_of = [&](size_t i) {
+      return index_.BucketOf(hashes[i % kRing] = Mix(probes[i].key));
+    };
+    auto row_of = [&](size_t i) -> const void* {
       const uint32_t* ref = index_.Guess(hashes[i % kRing]);
-      Row* row = guesses[i % kRing] = ref ? Get(*ref) : nullptr;
-      if (row) PrefetchBytes(row, *ref & kFullBit ? bytes : short_bytes_);
+      guesses[i % kRing] = ref ? Get(*ref) : nullptr;
+      if (!ref) return this;
+      sizes[i % kRing] = *ref & kFullBit ? bytes : short_bytes_;
+      return guesses[i % kRing];
+    };
+    auto fetch_rest = [&](size_t i) {
+      if (guesses[i % kRing]) PrefetchBytes(guesses[i % kRing], sizes[i % kRing]);
       soon(probes[i]);
     };
-    for (size_t i = 0; i < std::min(count, 2 * kLead); ++i) fetch_bucket(i);
-    for (size_t i = 0; i < std::min(count, kLead); ++i) fetch_row(i);
+    fetch_together(0, bucket_of);
+    fetch_together(kLead, bucket_of);
+    fetch_together(0, row_of);
+    for (size_t i = 0; i < std::min(count, kLead); ++i) fetch_rest(i);
     for (size_t i = 0; i < count; ++i) {
-      if (i + 2 * kLead < count) fetch_bucket(i + 2 * kLead);
-      if (i + kLead < count) fetch_row(i + kLead);
+      if (i % kLead == 0) {
+        fetch_together(i + 2 * kLead, bucket_of);
+        fetch_together(i + kLead, row_of);
+      }
+      if (i + kLead < count) fetch_rest(i + kLead);
       Row* row = guesses[i % kRing];
       const bool right = row && row->key == probes[i].key && row->stage != Stage::kFree;
       visit(probes[i], hashes[i % kRing], right ? row : Find(hashes[i % kRing], probes[i].key));
