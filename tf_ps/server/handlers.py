@@ -101,16 +101,17 @@ class Handlers:
             if table.has_budget:
                 await self._on(self._steps, table.report_evictions)
 
-    async def _apply(self, push: _native.ReceivedPush, message: bytes) -> None:
+    def _apply(self, push: _native.ReceivedPush, message: bytes) -> Awaitable[None] | None:
         if self._journaled:
             record = partial(self._journaled.record_push, message, [self._record_of(push)])
-            return await self._on(self._changes, record)
+            return self._on(self._changes, record)
         table = self.service.hosted.find(*push.envelope[:3])
         quick = self._is_alone(push.envelope[3]) or len(message) <= _INLINE_PUSH_BYTES
         if quick and not self._may_be_slow(table):
-            return self.service.apply(push)
+            self.service.apply(push)
+            return None
         pool = self._changes if table.has_budget else self._steps
-        await self._on(pool, partial(self.service.apply, push))
+        return self._on(pool, partial(self.service.apply, push))
 
     async def _add_part(self, push: _native.ReceivedPush, message: bytes) -> None:
         await self._replicas.add(push, self._apply_sum)

@@ -7,6 +7,7 @@ import asyncio
 import copy
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from functools import partial
 
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import journal_pb2 as jb
@@ -65,33 +66,42 @@ class Session:
     def is_busy(self) -> bool:
         return bool(self._applying or self._waiters)
 
-    async def push(self, number: int, apply: Callable[[], Awaitable[None]]) -> None:
+    async def push(self, number: int, apply: Callable[[], Awaitable[None] | None]) -> None:
+        """`apply` returns None if it has finished already."""
         if number < 1:
             raise ValueError("Pushes are numbered from 1.")
         await self.wait_for(number - 1)
         while self._applying == number:  # a repeat that overtook the answer to its original
             await self.wait_for(number)
-        if number > self._done:
-            self._applying = number
-            # A client that hangs up cancels this handler, but not a push that has begun.
-            await asyncio.shield(self._apply(number, apply))
-        elif number in self._refusals:
-            raise copy.copy(self._refusals[number])
-
-    async def _apply(self, number: int, apply: Callable[[], Awaitable[None]]) -> None:
+        if number <= self._done:
+            if number in self._refusals:
+                raise copy.copy(self._refusals[number])
+            return
+        self._applying = number
         try:
-            await apply()
-            self._done = max(self._done, number)
-        except ServerUnavailableError:
-            raise  # the client will send it again
+            pending = apply()
         except Exception as error:
-            # A copy, since the traceback holds on to the request's megabytes.
-            keep_newest(self._refusals, number, copy.copy(error), _REMEMBERED_REFUSALS)
-            self._done = max(self._done, number)
+            self._end(number, error)
             raise
-        finally:
-            self._applying = 0
-            self._wake()
+        if pending is None:
+            return self._end(number, None)
+        work = asyncio.ensure_future(pending)
+        work.add_done_callback(partial(self._end_of_work, number))
+        # A client that hangs up cancels this handler, but not a push that has begun.
+        await asyncio.shield(work)
+
+    def _end_of_work(self, number: int, work: "asyncio.Future[None]") -> None:
+        if not work.cancelled():  # which only the server's stop does
+            self._end(number, work.exception())
+
+    def _end(self, number: int, error: BaseException | None) -> None:
+        if not isinstance(error, ServerUnavailableError):  # or the client will send it again
+            self._done = max(self._done, number)
+            if error:
+                # A copy, since the traceback holds on to the request's megabytes.
+                keep_newest(self._refusals, number, copy.copy(error), _REMEMBERED_REFUSALS)
+        self._applying = 0
+        self._wake()
 
     def _is_past(self, number: int) -> bool:
         return self._done >= number and not 0 < self._applying <= number
