@@ -15,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import workload as w
+from one_server import one_server
 
 import tf_ps
 
@@ -51,11 +52,11 @@ def server_cpu(pid):
     return w.clock(pid)[1] - w.clock()[1]
 
 
-def measure(cluster, clients, size):
-    spawn, (pid,) = multiprocessing.get_context("spawn"), cluster.pids
+def measure(address, pid, clients, size):
+    spawn = multiprocessing.get_context("spawn")
     requests, stop = spawn.RawArray("q", clients), spawn.Event()
     processes = [
-        spawn.Process(target=client, args=(cluster.addresses, size, i, requests, stop), daemon=True)
+        spawn.Process(target=client, args=(address, size, i, requests, stop), daemon=True)
         for i in range(clients)
     ]
     for process in processes:
@@ -85,9 +86,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=1)
     parser.add_argument("--size", type=int, default=100, help="keys in each request")
+    parser.add_argument("--grpc-only", action="store_true", help="no line, as with TLS")
     args = parser.parse_args()
     os.environ["TF_PS_THREADS"] = "1"  # no core is spare here
-    with tf_ps.local_cluster(1) as cluster:
+    with one_server(args.grpc_only) as server:
         table = tf_ps.Table("load", w.DIM, wide=True)
         table.assign(w.mix(0, np.arange(KEYS)), np.zeros((KEYS, w.DIM + 1)))
-        print(json.dumps(measure(cluster, args.clients, args.size)))
+        print(json.dumps(measure(*server, args.clients, args.size)))

@@ -10,6 +10,7 @@ import time
 
 import numpy as np
 import workload as w
+from one_server import one_server
 
 import tf_ps
 
@@ -128,6 +129,7 @@ def main():
     parser.add_argument("--prefetch", type=int, default=0, help="the depth of prefetch_rows")
     parser.add_argument("--delay-ms", type=float, help="added to each pull and push by the server")
     parser.add_argument("--server", action="store_true", help="for `table`")
+    parser.add_argument("--grpc-only", action="store_true", help="no line, as with TLS")
     parser.add_argument("--keys", type=int, default=w.TABLE_KEYS, help="for `table`")
     parser.add_argument("--precision", default="float32", help="for `table`")
     parser.add_argument("--short-rows", action="store_true", help="no key earns its vector")
@@ -139,9 +141,11 @@ def main():
         with delayed_server(args.delay_ms / 1e3) as (address, pid), tf_ps.connect(address):
             print(run(args, [pid]))
         return
-    on_server = args.mode == "server" or args.server
-    with tf_ps.local_cluster(1) if on_server else tf_ps.embedded() as cluster:
-        print(run(args, cluster.pids))
+    if args.mode == "server" or args.server:
+        with one_server(args.grpc_only) as (_, pid):
+            print(run(args, [pid]))
+        return
+    print(run(args, []))
 
 
 if __name__ == "__main__":

@@ -25,6 +25,7 @@ def w1(tower):
         "stock_raw": "stock raw",
         "server": "tf_ps server",
         "stock_remote": "stock remote",
+        "grpc_only": "tf_ps server --grpc-only",
         "layers": "tf_ps embedded --layers",
         "best": "tf_ps embedded --accumulators per_row --prefetch 1 --steps-per-execution 10",
         "paddle": "paddle train",
@@ -33,7 +34,12 @@ def w1(tower):
     pairs = [
         (ours, peer) for ours in ("embedded", "layers", "best") for peer in ("floor", "stock_raw")
     ]
-    pairs += [("embedded", "tfra"), *(("server", p) for p in ("floor", "stock_remote", "paddle"))]
+    pairs += [("embedded", "tfra")]
+    pairs += [
+        (ours, peer)
+        for ours in ("server", "grpc_only")
+        for peer in ("floor", "stock_remote", "paddle")
+    ]
     pairs += [(ours, "floor_same_malloc") for ours in ("embedded", "server")]
     return {name: f"{run} --tower {tower}" for name, run in runs.items()}, pairs
 
@@ -90,6 +96,10 @@ SUITES = {
             f"{n}x{size}": f"server --clients {n} --size {size}"
             for size in (100, 26000)
             for n in (1, 2, 4, 8)
+        }
+        | {
+            f"4x{size}_grpc_only": f"server --clients 4 --size {size} --grpc-only"
+            for size in (100, 26000)
         },
         [],
     ),

@@ -40,8 +40,6 @@ def port_or_off(value: str) -> int | None:
     type=port_or_off,
     default="0",
     metavar="PORT|off",
-    envvar="TF_PS_LINE_PORT",
-    show_envvar=True,
     help="A second port, on which pulls and pushes cost less than through gRPC. Not with TLS.  "
     "[default: a free one]",
 )
