@@ -38,8 +38,8 @@ def delays(slowed):
 def ids_for(slowed):
     """A batch, and the width of its rows."""
     random = np.random.default_rng(0)
-    if slowed == "fill":
-        return random.integers(1, 250, (BATCH // 2, SLOTS, 64)), 256
+    if slowed == "fill":  # with few examples, or the copies of the activations would slow too
+        return random.integers(1, 250, (BATCH // 16, SLOTS, 512)), 256
     keys = colliding_keys() if slowed == "dedup" else np.arange(1, 4000)
     return random.choice(keys, (BATCH, SLOTS)), 16
 
