@@ -134,14 +134,18 @@ void Lines::Read(Line& line, int socket) {
 void Lines::End(Line& line) {
   std::unique_lock lock(mutex_);
   if (line.socket < 0) return;
+  // The line stays open meanwhile, or a later request could pass those that it has to wait for.
+  while (!line.under_way.empty()) {
+    auto unanswered = std::exchange(line.under_way, {});
+    lock.unlock();
+    for (auto& [id, rpc] : unanswered) give_back_(std::move(rpc));
+    lock.lock();
+  }
   // A forked child may hold a copy of the socket, which closing alone would leave connected.
   shutdown(line.socket, SHUT_RDWR);
   close(std::exchange(line.socket, -1));
-  const auto unanswered = std::exchange(line.under_way, {});
   line.written = line.queued;
   line.traffic = {};
-  lock.unlock();
-  for (const auto& [id, rpc] : unanswered) give_back_(rpc);
 }
 
 }  // namespace tf_ps

@@ -15,6 +15,8 @@ void TranslateError(const std::exception_ptr& thrown, void*) {
   try {
     std::rethrow_exception(thrown);
   } catch (const Error& error) {
+    // A wait that Ctrl-C ended: the signal's own exception is the one to raise.
+    if (error.code() == Code::kCancelled && PyErr_CheckSignals() < 0) return;
     const bool late = error.code() == Code::kUnavailable || error.code() == Code::kDeadlineExceeded;
     const char* name = late                                       ? "ServerUnavailableError"
                        : error.code() == Code::kResourceExhausted ? "AllocationError"

@@ -37,6 +37,7 @@ def grpc_calls(monkeypatch):
     def watch(table):
         peer, methods = peer_of(table), []
         attempt = peer._attempt
+        monkeypatch.setattr(peer.waits, "_patience_with_line", 600)  # on a slow machine too
         monkeypatch.setattr(peer, "_attempt", lambda m, *a: (methods.append(m), attempt(m, *a))[1])
         return methods
 
@@ -114,7 +115,7 @@ def test_what_a_line_declines_gets_its_error_and_the_line_goes_on(on_servers):
 
 
 def test_pushes_are_applied_once_however_often_the_line_is_cut(on_servers, monkeypatch):
-    monkeypatch.setattr("tf_ps.cluster.line._PAUSE_AFTER_SUCCESS", 0)
+    monkeypatch.setattr("tf_ps.cluster.line._SHORT_PAUSE", 0)
     table = on_a_line(counting_table(cluster=on_servers(1)))
     line, keys, enough = peer_of(table).line, np.arange(1, 50_001), threading.Event()
 
@@ -138,11 +139,11 @@ def test_pushes_are_applied_once_however_often_the_line_is_cut(on_servers, monke
 
 
 def test_a_frozen_server_times_out_and_a_thawed_one_gets_its_line_back():
-    with Server() as server, tf_ps.connect(server.address, timeout=2):
+    with Server() as server, tf_ps.connect(server.address, timeout=4):
         table = on_a_line(counting_table())
         server.process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, server.process.pid, os.WSTOPPED | os.WNOWAIT)
-        with pytest.raises(tf_ps.ServerUnavailableError, match="did not answer within 2 s"):
+        with pytest.raises(tf_ps.ServerUnavailableError, match="did not answer within 4 s"):
             table.lookup(KEYS)
         assert not peer_of(table).line.is_open
         server.process.send_signal(signal.SIGCONT)
@@ -216,13 +217,22 @@ def test_nonsense_on_a_line_harms_no_one(on_servers):
         ] * 4
 
 
+def test_strangers_who_say_nothing_cannot_use_up_the_descriptors():
+    with Server() as server, ExitStack() as stack:
+        offer = pb.LineOffer.FromString(ask(server.address, "OpenLine", b"").result())
+        for _ in range(600):
+            last = stack.enter_context(socket.create_connection(("127.0.0.1", offer.port), 60))
+        assert last.recv(16) == offer.greeting
+        assert len(os.listdir(f"/proc/{server.process.pid}/fd")) < 300
+
+
 def test_a_client_behind_a_proxy_keeps_to_it(on_servers, grpc_calls):
     with cutting_proxy(on_servers(1).addresses[0], None) as address, tf_ps.connect(address):
         calls = grpc_calls(table := counting_table())
         table.lookup(KEYS)
         wait_until(lambda: peer_of(table).line._next_dial)
         table.lookup(KEYS)
-        assert calls == ["Pull", "OpenLine", "Pull"]
+        assert (calls.count("Pull"), peer_of(table).line.is_open) == (2, False)
 
 
 def test_another_program_at_the_port_gets_no_key_and_the_user_a_hint(

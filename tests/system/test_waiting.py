@@ -129,6 +129,7 @@ WAITING = {
     "pipelined fit": FIT.format("tf_ps.models.WideDeep(table, pipeline=tf_ps.Pipeline(depth=2))"),
     "push": "pause(); [table.push(np.arange(99), np.ones((99, 3))) for _ in range(99)]",
     "shrink": "pause(); table.shrink()",
+    "lookup": "table.lookup(np.arange(99)); pause(); table.lookup(np.arange(99))",
 }
 
 
@@ -139,6 +140,7 @@ WAITING = {
         pytest.param("pipelined fit", signal.SIGSTOP, marks=pytest.mark.slow),
         ("push", signal.SIGKILL),
         ("shrink", signal.SIGKILL),
+        ("lookup", signal.SIGKILL),
         pytest.param("shrink", signal.SIGSTOP, marks=pytest.mark.slow),
     ],
 )

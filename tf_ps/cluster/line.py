@@ -6,6 +6,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 from tf_ps import _native
 from tf_ps.protos.tf_ps_pb2 import LineOffer
@@ -14,7 +15,7 @@ from tf_ps.server.serve import split_address
 logger = logging.getLogger("tf_ps")
 
 DIAL_SECONDS = 1.0
-_PAUSE_AFTER_SUCCESS, _PAUSE_AFTER_FAILURE = 1.0, 60.0
+_SHORT_PAUSE, _LONG_PAUSE = 1.0, 60.0
 
 
 class Line:
@@ -44,21 +45,27 @@ class Line:
         if time.monotonic() < self._next_dial or not self._dialling.acquire(blocking=False):
             return
         try:
-            failed = not self.is_open and (offer := ask()) is not None and not self._dial(offer)
-            pause = _PAUSE_AFTER_FAILURE if failed else _PAUSE_AFTER_SUCCESS
+            offer = None if self.is_open else ask()
+            pause = _SHORT_PAUSE if offer is None else self._dial(offer)
             self._next_dial = time.monotonic() + pause
         finally:
             self._dialling.release()
 
-    def _dial(self, offer: LineOffer) -> bool:
+    def _dial(self, offer: LineOffer) -> float:
+        """Returns the seconds before another attempt is worth making."""
         host, port = split_address(self._address)
         # Behind a proxy or a mapped port, the offered port of this host is not the server's.
         if not offer.port or offer.grpc_port != port:
-            return False
+            return _LONG_PAUSE
         try:
             with socket.create_connection((host, offer.port), DIAL_SECONDS) as connection:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if not hmac.compare_digest(connection.recv(len(offer.greeting)), offer.greeting):
+                greeting = b""
+                with suppress(OSError):  # the server is busy, or has just gone
+                    greeting = connection.recv(len(offer.greeting))
+                if not greeting:
+                    return _SHORT_PAUSE
+                if not hmac.compare_digest(greeting, offer.greeting):
                     raise OSError("another program answers there")
                 connection.sendall(offer.key)
                 self._channel.open_line(self._server, connection.detach())
@@ -70,5 +77,5 @@ class Line:
                     *(offer.port, self._address, error),
                 )
             self._has_warned = True
-            return False
-        return True
+            return _LONG_PAUSE
+        return _SHORT_PAUSE

@@ -32,61 +32,55 @@ Serve = Callable[[str, Right, bytes], Awaitable[bytes | None]]
 
 class Lines:
     def __init__(self, host: str, port: int) -> None:
-        family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
-        try:
-            self._listener = socket.create_server(
-                (host.strip("[]"), port), family=family, backlog=1024, dualstack_ipv6=host == "[::]"
-            )
-        except OSError as error:
-            raise OSError(
-                f"Cannot listen for lines on {host}:{port}: {os.strerror(error.errno or 0)}. "
-                "Check --listen and --line-port."
-            ) from None
-        self._listener.setblocking(False)
+        self._address = host, port
         self._greeting = secrets.token_bytes(SECRET_BYTES)
         self._keys = {r: secrets.token_bytes(SECRET_BYTES) for r in (Right.READ, Right.WRITE)}
         self._handshakes: dict[asyncio.Task[None], None] = {}  # the oldest first
         self._open: set[_Line] = set()
-        self._grpc_port = 0
+        self._port = self._grpc_port = 0
 
     def __len__(self) -> int:
         return len(self._open)
 
     def offer(self, right: Right) -> pb.LineOffer:
         return pb.LineOffer(
-            port=self._listener.getsockname()[1],
+            port=self._port,
             grpc_port=self._grpc_port,
             greeting=self._greeting,
             key=self._keys[right],
         )
 
-    async def accept(self, serve: Serve, grpc_port: int) -> None:
-        """Cancelling it ends the lines."""
-        loop, self._grpc_port = asyncio.get_running_loop(), grpc_port
+    def listen(self, serve: Serve, grpc_port: int) -> "asyncio.Task[None]":
+        """Cancelling the task ends the lines."""
+        listener = _listener(*self._address)
+        self._port, self._grpc_port = listener.getsockname()[1], grpc_port
+        return asyncio.create_task(self._accept(listener, serve))
+
+    async def _accept(self, listener: socket.socket, serve: Serve) -> None:
+        loop = asyncio.get_running_loop()
         try:
             while True:
                 try:
-                    connection, _ = await loop.sock_accept(self._listener)
+                    connection, _ = await loop.sock_accept(listener)
                 except OSError:  # out of descriptors, say. Meanwhile gRPC serves.
                     await asyncio.sleep(0.1)
                     continue
                 self._begin(connection, serve)
                 await asyncio.sleep(0)  # or a stream of connections would keep all else waiting
         finally:
+            listener.close()
             for line in list(self._open):
                 line.close()
             for handshake in self._handshakes:
                 handshake.cancel()
 
-    def close(self) -> None:
-        self._listener.close()
-
     def _begin(self, connection: socket.socket, serve: Serve) -> None:
         if len(self._handshakes) >= _MOST_HANDSHAKES:
-            next(iter(self._handshakes)).cancel()
+            del self._handshakes[oldest := next(iter(self._handshakes))]
+            oldest.cancel()
         handshake = asyncio.create_task(self._admit(connection, serve))
         self._handshakes[handshake] = None
-        handshake.add_done_callback(self._handshakes.pop)
+        handshake.add_done_callback(lambda done: self._handshakes.pop(done, None))
 
     async def _admit(self, connection: socket.socket, serve: Serve) -> None:
         with connection, suppress(OSError, asyncio.TimeoutError):
@@ -103,6 +97,24 @@ class Lines:
                 break
             key += more
         return key
+
+
+def _listener(host: str, port: int) -> socket.socket:
+    ip = host.strip("[]")
+    if everywhere := ip in ("0.0.0.0", "::"):  # for gRPC, either means both kinds of address
+        ip = "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+    family = socket.AF_INET6 if ":" in ip else socket.AF_INET
+    try:
+        listener = socket.create_server(
+            (ip, port), family=family, backlog=1024, dualstack_ipv6=everywhere and ":" in ip
+        )
+    except OSError as error:
+        raise OSError(
+            f"Cannot listen for lines on {host}:{port}: {os.strerror(error.errno or 0)}. Choose "
+            "another --line-port."
+        ) from None
+    listener.setblocking(False)
+    return listener
 
 
 class _Line:

@@ -107,8 +107,6 @@ def serve(
             stack.callback(handlers.journal.close)
         # A line is not encrypted.
         lines = None if tls or line_port is None else Lines(host, line_port)
-        if lines is not None:
-            stack.callback(lines.close)
         if metrics_address:
             from tf_ps.server.metrics import Endpoint, Metrics
 
@@ -163,6 +161,8 @@ async def _serve(
     await server.start()
     accepting = None
     try:
+        if gate.lines is not None:  # its keys are not given out before the gate opens
+            accepting = gate.lines.listen(gate.serve_line, port)
         recovery, stopped = (
             asyncio.create_task(handlers.recover()),
             asyncio.create_task(stop.wait()),
@@ -175,8 +175,6 @@ async def _serve(
                 await recovery
             return
         await recovery
-        if gate.lines is not None:
-            accepting = asyncio.create_task(gate.lines.accept(gate.serve_line, port))
         await report(health_pb2.HealthCheckResponse.SERVING)
         on_ready(f"{host}:{port}")
         gate.is_open = True

@@ -23,6 +23,7 @@ class Session:
         self.last_used = time.monotonic()
         self._done = 0
         self._applying = 0
+        self._work: asyncio.Future[None] | None = None
         self._refusals: dict[int, BaseException] = {}
         self._waiters: list[tuple[int, asyncio.Future[None]]] = []
 
@@ -71,8 +72,9 @@ class Session:
         if number < 1:
             raise ValueError("Pushes are numbered from 1.")
         await self.wait_for(number - 1)
-        while self._applying == number:  # a repeat that overtook the answer to its original
-            await self.wait_for(number)
+        # A repeat that overtook the answer to its original, which may yet end without effect.
+        while self._applying == number and self._work:
+            await asyncio.wait([self._work])
         if number <= self._done:
             if number in self._refusals:
                 raise copy.copy(self._refusals[number])
@@ -85,7 +87,7 @@ class Session:
             raise
         if pending is None:
             return self._end(number, None)
-        work = asyncio.ensure_future(pending)
+        self._work = work = asyncio.ensure_future(pending)
         work.add_done_callback(partial(self._end_of_work, number))
         # A client that hangs up cancels this handler, but not a push that has begun.
         await asyncio.shield(work)
@@ -100,7 +102,7 @@ class Session:
             if error:
                 # A copy, since the traceback holds on to the request's megabytes.
                 keep_newest(self._refusals, number, copy.copy(error), _REMEMBERED_REFUSALS)
-        self._applying = 0
+        self._applying, self._work = 0, None
         self._wake()
 
     def _is_past(self, number: int) -> bool:
