@@ -124,9 +124,6 @@ TEST_CASE("a mangled request is applied or refused, and never read out of bounds
   CHECK(refused < 20000);
 }
 
-}  // namespace
-}  // namespace tf_ps
-
 TEST_CASE("what a line declines, or holds when it ends, comes back to the queue") {
   const auto channel = Channel::Make(1);
   Table table("t", OneWeight());
@@ -188,3 +185,6 @@ TEST_CASE("what a line declines, or holds when it ends, comes back to the queue"
   CHECK(queued > 13);
   CHECK(queued < 72);
 }
+
+}  // namespace
+}  // namespace tf_ps
