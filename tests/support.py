@@ -3,12 +3,18 @@
 import subprocess
 import sys
 import textwrap
+from importlib.metadata import version
 
 import numpy as np
+import pytest
 
 from tf_ps.table import transfer
 
 EDGE_KEYS = [2**31, 2**53 + 1, 2**63, 2**64 - 1]
+KERAS = tuple(map(int, version("keras").split(".")[:2]))
+opens_a_saved_dense_layer = pytest.mark.skipif(
+    KERAS < (3, 16), reason="Keras 3.16 wrote the sample, and older ones refuse its Dense's config"
+)
 
 
 def everything(table):

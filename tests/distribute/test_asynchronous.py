@@ -13,6 +13,7 @@ from keras.callbacks import LambdaCallback
 import tf_ps
 from tests import jobs
 from tests.distribute import models
+from tests.support import opens_a_saved_dense_layer
 from tf_ps.distribute import SharedOptimizer
 
 QUIET = {"verbose": 0, "shuffle": False}
@@ -121,6 +122,7 @@ def test_a_model_that_has_not_trained_scores_with_the_servers_tower(on_servers):
         unbuilt.predict(IDS, verbose=0)
 
 
+@opens_a_saved_dense_layer
 def test_a_file_of_the_first_version_opens_with_its_optimisers_state():
     folder = jobs.ROOT / "tests" / "formats" / "shared_optimizer_v1"
     model = keras.models.load_model(folder / "model.keras")

@@ -11,10 +11,9 @@ import pytest
 import tensorflow as tf
 
 import tf_ps
-from tests.support import everything, run_python
+from tests.support import KERAS, everything, opens_a_saved_dense_layer, run_python
 from tf_ps.layers import SparseEmbedding
 
-KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 IDS = np.random.default_rng(0).integers(1, 50, (64, 3)) + 2**62
 LABELS = (IDS[:, :1] % 2).astype("float32")
 
@@ -243,10 +242,10 @@ def test_storage_options_stay_out_of_the_file(tmp_path):
         assert not any(b"hunter2" in archive.read(name) for name in archive.namelist())
 
 
-@pytest.mark.parametrize("name", ["functional", "wide_deep"])
+@pytest.mark.parametrize(
+    "name", [pytest.param("functional", marks=opens_a_saved_dense_layer), "wide_deep"]
+)
 def test_keras_files_of_format_version_1_still_open(name):
-    if name == "functional" and KERAS < (3, 16):
-        pytest.skip("Keras 3.16 wrote the file's own Dense layer, which older ones may not read")
     folder = Path(__file__).parents[1] / "formats" / "v1"
     expected = json.loads((folder / "expected.json").read_text())
     model = keras.models.load_model(folder / f"{name}.keras")
