@@ -42,11 +42,14 @@ def cost(args, folder):
         tf_ps.connect(processes.addresses)
         table = tf_ps.Table("w1", w.DIM, wide=True, optimizer=OPTIMIZERS["per_weight"]())
         runs[name] = table, build_model(table, args)
+    # With the tuner on, a `fit` can end by waiting for its thread: up to as long again.
+    untuned = tf.data.Options()
+    untuned.autotune.enabled = False
     batches, snapshots = w.batches(STEPS_A_TURN * (args.turns + 1)), set()
     for turn in range(args.turns + 1):
         mine = batches[turn * STEPS_A_TURN : (turn + 1) * STEPS_A_TURN]
         keys, dense, label = map(np.stack, zip(*mine, strict=True))
-        dataset = tf.data.Dataset.from_tensor_slices(((keys, dense), label))
+        dataset = tf.data.Dataset.from_tensor_slices(((keys, dense), label)).with_options(untuned)
         for name, (table, model) in list(runs.items())[:: (-1) ** turn]:
             began = time.perf_counter()
             model.fit(dataset, shuffle=False, verbose=0)
