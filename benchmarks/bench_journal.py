@@ -21,6 +21,7 @@ from bench_tf_ps import OPTIMIZERS, build_model, key_chunks
 
 import tf_ps
 from tf_ps.cluster.processes import ServerProcesses
+from tf_ps.server.journal.compactor import JOURNAL_TO_ROWS
 
 STEPS_A_TURN = 50
 
@@ -102,7 +103,8 @@ def recovery(args, folder):
             while draft.exists():
                 meanwhile.append(push(next(again)))
             time.sleep(2)  # for the old files to go
-            while size("journal") < 0.99 * size("snapshot"):  # just short of the next compaction
+            # Just short of the next compaction.
+            while size("journal") < 0.99 * JOURNAL_TO_ROWS * size("snapshot"):
                 push(next(again))
             result = {"journal_mb": size("journal") >> 20, "snapshot_mb": size("snapshot") >> 20}
             before, seconds = table.stats(), []

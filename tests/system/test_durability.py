@@ -268,7 +268,7 @@ def test_the_directory_follows_the_size_of_the_rows(data):
         for _ in range(60):  # 24 MB of pushes, to 1 MB of rows
             table.push(keys, -np.ones((len(keys), 1)))
         table.flush()
-        wait_until(lambda: size() < 2_000_000)
+        wait_until(lambda: size() < 3_000_000)  # a snapshot, and a journal of twice the rows
         server.restart()
         assert (table.lookup(keys) == 60).all()
         table.clear()

@@ -55,7 +55,7 @@ def port_or_off(value: str) -> int | None:
     type=size,
     default="64M",
     show_default=True,
-    help="Write a snapshot when the journal is larger than this, and than the rows.",
+    help="Write a snapshot when the journal is larger than this, and than twice the rows.",
 )
 @click.option(
     "--token-file",

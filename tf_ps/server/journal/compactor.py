@@ -9,12 +9,14 @@ from tf_ps.errors import ServerUnavailableError
 logger = logging.getLogger("tf_ps")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+# A longer journal takes less of the machine for snapshots, but more disk and a longer recovery.
+JOURNAL_TO_ROWS = 2
 
 
 class Compactor:
-    """It compacts when a replay would cost more than reading the rows, or when most have gone.
+    """It compacts when the journal has outgrown a multiple of the rows, or when most have gone.
 
-    A byte of journal then costs at most one of snapshot, and the directory follows the rows' size.
+    So a byte of journal costs a bounded share of a snapshot, and the directory follows the rows.
     """
 
     def __init__(self, compact: Callable[[], None], live_bytes: Callable[[], int], floor: int):
@@ -42,7 +44,7 @@ class Compactor:
     def _is_due(self) -> bool:
         live = self._live_bytes()
         shrunk = self.snapshot_bytes > 2 * live + self._floor
-        return self.work > max(self._floor, live) or (shrunk and self.work > 0)
+        return self.work > max(self._floor, JOURNAL_TO_ROWS * live) or (shrunk and self.work > 0)
 
     def _run(self) -> None:
         pause = _FIRST_PAUSE
