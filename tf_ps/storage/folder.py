@@ -9,12 +9,12 @@ import os
 import re
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 from pyarrow import fs
 
 from tf_ps.errors import TableError
-from tf_ps.storage import files
+from tf_ps.storage import files, locks
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve
 from tf_ps.storage.manifest import FILE_NAME, Manifest
@@ -48,6 +48,25 @@ class Folder:
                 f"{FILE_NAME}."
             )
         return Manifest.decode(files.read(self.file(FILE_NAME), self.options), self.file(FILE_NAME))
+
+    @contextmanager
+    def reading(self) -> Iterator[Manifest]:
+        """Gives the manifest. Where there are locks, its files stay until the block ends.
+
+        A reader never waits for a save. A save or a delete replaces the manifest at once, and then
+        waits for the readers of the old one, so the block must not wait for either.
+        """
+        manifest = self.manifest()
+        while True:
+            with ExitStack() as stack:
+                if self._is_local and manifest.parts:
+                    first = self.file(manifest.parts[0].name)
+                    stack.enter_context(locks.holding(first, fcntl.LOCK_SH))
+                    locked, manifest = manifest, self.manifest()
+                    if manifest != locked:
+                        continue
+                yield manifest
+                return
 
     @contextmanager
     def saving(self, table: str, kind: str, parent: str = "", save_id: str = "") -> Iterator[str]:
@@ -116,9 +135,12 @@ class Folder:
         # What cannot be deleted now goes at the next save, and must not hide why this one ended.
         with suppress(OSError, TableError):
             current = self.manifest().id if self.has_manifest() else None
-            for name in self.names():
-                if (ours := _OURS.fullmatch(name)) and ours["id"] != current:
-                    self._filesystem.delete_file(f"{self._inside}/{name}")
+            names = [n for n in self.names() if (m := _OURS.fullmatch(n)) and m["id"] != current]
+            for name in names if self._is_local else ():
+                with locks.holding(self.file(name), fcntl.LOCK_EX):  # waits for its readers
+                    pass
+            for name in names:
+                self._filesystem.delete_file(f"{self._inside}/{name}")
 
     @contextmanager
     def _lock(self) -> Iterator[None]:
