@@ -23,6 +23,7 @@ class Line:
         self._channel, self._server, self._address = channel, server, address
         self._dialling = threading.Lock()
         self._next_dial, self._has_warned = 0.0, False
+        self._pause_after_failure = _LONG_PAUSE
 
     @property
     def is_open(self) -> bool:
@@ -70,6 +71,10 @@ class Line:
                 connection.sendall(offer.key)
                 self._channel.open_line(self._server, connection.detach())
         except OSError as error:
+            # Where a line has worked, the server may have moved, and a cache of names not know yet.
+            if (pause := self._pause_after_failure) < _LONG_PAUSE:
+                self._pause_after_failure *= 2
+                return pause
             if not self._has_warned:
                 logger.warning(
                     "Cannot reach port %d of the table server at %s (%s), so pulls and pushes go "
@@ -78,4 +83,5 @@ class Line:
                 )
             self._has_warned = True
             return _LONG_PAUSE
+        self._pause_after_failure = _SHORT_PAUSE
         return _SHORT_PAUSE

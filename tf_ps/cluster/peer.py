@@ -9,6 +9,7 @@ import grpc
 
 from tf_ps.cluster.connection import abandoned
 from tf_ps.cluster.credentials import TLS_CA, Credentials
+from tf_ps.cluster.grpc_channel import RenewableChannel
 from tf_ps.cluster.line import DIAL_SECONDS, Line
 from tf_ps.cluster.waiting import Wait, Waits
 from tf_ps.errors import ServerUnavailableError, TableError
@@ -55,6 +56,8 @@ class Peer:
             ("grpc.enable_retries", 0),
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.initial_reconnect_backoff_ms", 100),
+            # Despite its name, how long an address that drops packets is dialled.
+            ("grpc.min_reconnect_backoff_ms", min(max(ping_ms, 2000), 20_000)),
             ("grpc.max_reconnect_backoff_ms", 1000),
             ("grpc.keepalive_time_ms", ping_ms),
             ("grpc.keepalive_timeout_ms", 2 * ping_ms),
@@ -64,14 +67,9 @@ class Peer:
         self._has_tls = credentials.authorities is not None
         if self._has_tls:
             trust = grpc.ssl_channel_credentials(credentials.authorities)
-            self._channel = grpc.secure_channel(address, trust, options)
+            self._channel = RenewableChannel(lambda: grpc.secure_channel(address, trust, options))
         else:
-            self._channel = grpc.insecure_channel(address, options)
-        self._methods = {
-            method.name: self._channel.unary_unary(f"/{service.full_name}/{method.name}")
-            for service in (SERVICE, MEETING)
-            for method in service.methods
-        }
+            self._channel = RenewableChannel(lambda: grpc.insecure_channel(address, options))
         self._token = {"authorization": f"Bearer {credentials.token}"} if credentials.token else {}
         self._receipts: tuple[int, dict[str, str]] = 0, {}  # the latest one's position, and itself
 
@@ -139,7 +137,8 @@ class Peer:
     def _attempt(self, method: str, request: bytes, seconds: float, extra: dict[str, str]) -> bytes:
         self._note_receipt(self.line.receipt)
         metadata = tuple({**self._token, **self._receipts[1], **extra}.items()) or None
-        invoke = self._methods[method]
+        stub = self._channel.stub
+        invoke = stub.methods[method]
         if (given_up := abandoned.get()) is not None:
             call = invoke.future(request, seconds, metadata)
             while not _has_ended(call):
@@ -163,6 +162,8 @@ class Peer:
         details, now = error.details() or "", time.monotonic()
         if not _may_pass(error):
             raise self._explain(error) from None
+        if not _is_answer(error):
+            self._channel.renew()
         if details.endswith(_AT_WORK) and not self.waits.impatient:
             longest = wait.since + _TIMEOUTS_WHILE_AT_WORK * self._timeout
             wait.deadline = min(now + self._timeout, longest)
