@@ -11,3 +11,11 @@ class ServerUnavailableError(TableError, ConnectionError):
 
 class AllocationError(TableError):
     """Memory ran out in the middle of a change, so only part of it was made."""
+
+
+class NotPermittedError(TableError):
+    """The token may only read."""
+
+
+class UnknownCallError(TableError):
+    """The server is older than the call, or is not a tf_ps server."""

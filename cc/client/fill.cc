@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <utility>
+#include <vector>
 
 #include "cc/table/error.h"
 #include "cc/table/parallel.h"
@@ -199,13 +200,17 @@ void WeightGradient(const FillLayout& layout, const Bags& bags, const float* row
 }
 
 void AddPerKey(const Bags& bags, const float* values, size_t step, float* totals, size_t stride) {
+  if (bags.ids == 0) return;
+  // A float would stop counting at 2^24.
+  std::vector<double> sums(std::max(*std::max_element(bags.index, bags.index + bags.ids) + 1, 0));
   for (size_t bag = 0; bag < bags.count; ++bag) {
     const float value = values[bag * step];
     if (value == 0) continue;
     for (size_t i = bags.Start(bag), end = bags.Start(bag + 1); i < end; ++i) {
-      if (bags.index[i] >= 0) totals[bags.index[i] * stride] += value;
+      if (bags.index[i] >= 0) sums[bags.index[i]] += value;
     }
   }
+  for (size_t row = 0; row < sums.size(); ++row) totals[row * stride] += sums[row];
 }
 
 }  // namespace tf_ps

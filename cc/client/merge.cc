@@ -61,7 +61,7 @@ void Sum(const Settings& settings, const std::vector<Contribution>& parts, float
 
   CopyInto(out.keys, keys.keys(), keys.size());
   out.gradients.assign(keys.size() * width, 0.0f);
-  out.counts.assign(keys.size() * 2, 0.0f);
+  Buffer<double> counts(keys.size() * 2, 0.0);  // a float would stop counting at 2^24
   index = all.data();
   for (const Contribution& part : parts) {
     ForEachScaled(
@@ -72,12 +72,13 @@ void Sum(const Settings& settings, const std::vector<Contribution>& parts, float
     if (part.slots) out.slots.resize(keys.size(), -1);
     for (size_t i = 0; i < part.count; ++i) {
       if (index[i] == kPadding) continue;
-      out.counts[2 * index[i]] += part.counts[2 * i];
-      out.counts[2 * index[i] + 1] += part.counts[2 * i + 1];
+      counts[2 * index[i]] += part.counts[2 * i];
+      counts[2 * index[i] + 1] += part.counts[2 * i + 1];
       if (part.slots) out.slots[index[i]] = part.slots[i];
     }
     index += part.count;
   }
+  out.counts.assign(counts.begin(), counts.end());
 }
 
 // As Keras does for a variable: the norm is that of the whole step's gradient for these columns.

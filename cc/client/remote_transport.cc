@@ -1,5 +1,9 @@
 #include "cc/client/remote_transport.h"
 
+#include <algorithm>
+
+#include "cc/client/push_outcome.h"
+
 namespace tf_ps {
 namespace {
 
@@ -153,52 +157,73 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
 
  private:
   void Queue(const std::shared_ptr<const OwnedUpdate>& update, uint64_t seen) {
-    auto send = [&](uint32_t server, Piece piece, const ReplicaPart& replica = {}) {
-      auto rpc = std::make_shared<PushRpc>(shared_from_this(), update, std::move(piece), replica);
-      channel_->SendPush(Address(std::move(rpc), server), seen);
-    };
     const auto& keys = update->keys;
     const size_t servers = channel_->servers();
-    if (update->replica.size == 1) return Split(keys.data(), keys.size(), servers, width_, send);
-
+    const bool is_part = update->replica.size > 1;
     std::vector<std::vector<Piece>> pieces(servers);
     auto keep = [&](uint32_t server, Piece piece) { pieces[server].push_back(std::move(piece)); };
-    Split(keys.data(), keys.size(), servers, width_, keep, kPartBytes);
-    for (size_t server = 0; server < servers; ++server) {
-      if (pieces[server].empty()) pieces[server].emplace_back();  // the server waits for everyone
-      for (ReplicaPart replica = update->replica; replica.piece < pieces[server].size();
-           ++replica.piece) {
-        replica.more = replica.piece + 1 < pieces[server].size();
-        send(server, std::move(pieces[server][replica.piece]), replica);
+    Split(keys.data(), keys.size(), servers, width_, keep, is_part ? kPartBytes : kRequestBytes);
+
+    const auto outcome = std::make_shared<PushOutcome>(name_, keys.size());
+    std::vector<std::shared_ptr<Rpc>> requests;
+    for (uint32_t server = 0; server < servers; ++server) {
+      // In a synchronous step the server waits for everyone.
+      if (is_part && pieces[server].empty()) pieces[server].emplace_back();
+      ReplicaPart replica = update->replica;
+      size_t undecided = 0;
+      for (Piece& piece : pieces[server]) {
+        replica.more = is_part && &piece != &pieces[server].back();
+        undecided += piece.count;
+        const size_t decides = replica.more ? 0 : std::exchange(undecided, 0);
+        outcome->Expect();
+        requests.push_back(Address(std::make_shared<PushRpc>(shared_from_this(), update, outcome,
+                                                             std::move(piece), replica, decides),
+                                   server));
+        ++replica.piece;
       }
     }
+    // A server's first piece, then the next's: one full window must not keep the others waiting.
+    std::stable_sort(requests.begin(), requests.end(), [](const auto& a, const auto& b) {
+      return static_cast<PushRpc&>(*a).number() < static_cast<PushRpc&>(*b).number();
+    });
+    for (auto& request : requests) channel_->SendPush(std::move(request), seen);
   }
 
   class PushRpc : public Rpc {
    public:
+    // Its answer tells what became of `decides` keys.
     PushRpc(std::shared_ptr<RemoteTransport> sender, std::shared_ptr<const OwnedUpdate> update,
-            Piece piece, const ReplicaPart& replica)
+            std::shared_ptr<PushOutcome> outcome, Piece piece, const ReplicaPart& replica,
+            size_t decides)
         : sender_(std::move(sender)),
           update_(std::move(update)),
+          outcome_(std::move(outcome)),
           piece_(std::move(piece)),
-          replica_(replica) {}
+          replica_(replica),
+          decides_(decides) {}
 
+    uint32_t number() const { return replica_.piece; }
     bool is_push() const override { return true; }
     size_t Write(char* out) const override {
       return WritePushRequest(envelope, update_->view(), sender_->width_, piece_, out, replica_);
     }
-    void Succeed(std::string_view) override { sender_->channel_->Settle(envelope); }
-    void Fail(const Error& error) override {
-      const std::string message = "a queued update of table '" + envelope.table_name + "' failed: ";
-      sender_->NoteFailedPush(std::make_exception_ptr(Error(error.code(), message + error.what())));
+    void Succeed(std::string_view) override { End(nullptr); }
+    void Fail(const Error& error) override { End(&error); }
+
+   private:
+    void End(const Error* error) {
+      if (const std::optional<Error> failure = outcome_->Note(decides_, error)) {
+        sender_->NoteFailedPush(std::make_exception_ptr(*failure));
+      }
       sender_->channel_->Settle(envelope);
     }
 
-   private:
     const std::shared_ptr<RemoteTransport> sender_;
     const std::shared_ptr<const OwnedUpdate> update_;
+    const std::shared_ptr<PushOutcome> outcome_;
     const Piece piece_;
     const ReplicaPart replica_;
+    const size_t decides_;
   };
 
   std::shared_ptr<Rpc> Address(std::shared_ptr<Rpc> rpc, uint32_t server) const {

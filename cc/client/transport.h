@@ -77,6 +77,15 @@ class Transport {
     }
   }
 
+  // Takes in what the servers say. After a clear or a load, the count of updates is theirs.
+  void Follow(uint64_t epoch, uint64_t step) {
+    NoteEpoch(epoch);
+    std::lock_guard lock(groups_mutex_);
+    if (epoch <= epoch_of_steps_) return;
+    epoch_of_steps_ = epoch;
+    steps = step;
+  }
+
   // Counts this process's parts in the group's steps, from 1.
   uint64_t NextStepOf(uint64_t group) {
     std::lock_guard lock(groups_mutex_);
@@ -92,6 +101,7 @@ class Transport {
   std::exception_ptr failure_;
   std::mutex groups_mutex_;
   std::map<uint64_t, uint64_t> steps_by_group_;
+  uint64_t epoch_of_steps_ = 0;
 };
 
 }  // namespace tf_ps

@@ -106,7 +106,7 @@ void BindTransport(nb::module_& module) {
                   })
       .def(
           "flush", [](Self& self) { self->Drain(), self->RaiseFailedPush(); }, WithoutGil())
-      .def("note_epoch", [](Self& self, uint64_t epoch) { self->NoteEpoch(epoch); })
+      .def("follow", [](Self& self, uint64_t epoch, uint64_t step) { self->Follow(epoch, step); })
       .def_prop_ro("epoch", [](Self& self) { return self->epoch(); })
       .def_prop_rw(
           "steps", [](Self& self) { return self->steps.load(); },

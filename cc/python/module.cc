@@ -1,7 +1,9 @@
 #include "cc/client/meters.h"
 #include "cc/python/bindings.h"
+#include "cc/table/cgroup.h"
 #include "cc/table/hash.h"
 #include "cc/table/memory_limit.h"
+#include "cc/table/parallel.h"
 #include "cc/table/simd.h"
 
 #ifdef __GLIBC__
@@ -41,6 +43,12 @@ void KeepFreedMemory() {
 #endif
 }
 
+void ReleaseFreedMemory() {
+#ifdef __GLIBC__
+  malloc_trim(0);
+#endif
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
@@ -53,8 +61,11 @@ NB_MODULE(_native, module) {
     return values;
   });
   module.def("keep_freed_memory", KeepFreedMemory);
+  module.def("release_freed_memory", ReleaseFreedMemory, WithoutGil());
   module.def("set_memory_limit", SetMemoryLimit);
-  module.def("memory_in_use", Rows::footprint_of_all);
+  module.def("memory_in_use", PagePool::held_by_all);
+  module.def("cgroup_memory", [] { return CgroupMemory(); });
+  module.def("thread_count", ThreadCount);
   module.def(
       "route",
       [](Keys keys, uint32_t servers, Array<uint32_t> out) {

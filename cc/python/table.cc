@@ -3,7 +3,6 @@
 #include "cc/client/frames.h"
 #include "cc/client/messages.h"
 #include "cc/python/bindings.h"
-#include "cc/table/memory_limit.h"
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
@@ -127,10 +126,14 @@ void BindTable(nb::module_& module) {
            [](Self& self, const nb::dict& fields) {
              const Settings settings = ToSettings(fields);
              nb::gil_scoped_release released;
+             const bool tighter =
+                 settings.retention.max_bytes < self->settings().retention.max_bytes;
              self->SetPolicy(settings);
-             EnforceBudget(self->view(true));
+             if (tighter) EnforceBudget(self->view(true));
            })
       .def("describe", Describe)
+      .def_prop_ro("allocated_bytes", [](Self& self) { return self->view(true).rows->pool.held(); })
+      .def_prop_ro("is_loading", [](Self& self) { return self->state() == Table::State::kLoading; })
       .def("check_not_loading",
            [](Self& self) { self->view(self->state() != Table::State::kLoading); })
       .def("check_epoch", [](Self& self, uint64_t epoch) { self->ViewOf(epoch, true); })
@@ -156,9 +159,7 @@ void BindTable(nb::module_& module) {
              const std::string_view bytes = ViewOf(records);
              nb::gil_scoped_release released;
              const Table::View now = self->ViewOf(epoch, Write(mode) == Write::kRestore);
-             const size_t stride = RecordBytes(*now.rules, with_state);
-             CheckRoomFor(now, bytes.data(), bytes.size() / stride, stride);
-             WriteRecords(now, bytes.data(), bytes.size(), with_state, Write(mode));
+             AcceptRecords(now, bytes.data(), bytes.size(), with_state, Write(mode));
            })
       .def(
           "erase", [](Self& self, Keys keys) { return EraseKeys(*self, keys.data(), keys.size()); },

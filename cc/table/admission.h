@@ -1,7 +1,9 @@
 #ifndef CC_TABLE_ADMISSION_H_
 #define CC_TABLE_ADMISSION_H_
 
+#include <algorithm>
 #include <cmath>
+#include <optional>
 
 #include "cc/table/hash.h"
 #include "cc/table/row.h"
@@ -26,6 +28,14 @@ inline Stage EarnedStage(const Settings& settings, double show, double click) {
     return Stage::kWide;
   }
   return Stage::kFull;
+}
+
+// The stage of a key after a push, or none if it still has no row. `row` may be null.
+inline std::optional<Stage> StageAfterPush(const Settings& settings, uint64_t key, const Row* row,
+                                           float show, float click, uint64_t step) {
+  if (row) return std::max(row->stage, EarnedStage(settings, row->show + show, row->click + click));
+  if (DeservesRow(settings, key, show, step)) return EarnedStage(settings, show, click);
+  return std::nullopt;
 }
 
 }  // namespace tf_ps

@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 #include <vector>
 
+#include "cc/table/error.h"
 #include "cc/table/hash.h"
 #include "cc/table/page_pool.h"
 #include "cc/table/simd.h"
@@ -33,12 +35,20 @@ class KeyIndex {
 
   bool full() const { return inserted_ >= bucket_count_ * kEntriesPerBucket; }
 
-  // Empties the index. If memory runs out, it stays as it was.
+  // The keys that can be inserted until it is full.
+  size_t spare() const { return bucket_count_ * kEntriesPerBucket - inserted_; }
+  size_t bytes() const { return bucket_count_ * sizeof(Bucket); }
+
+  // Empties the index. If memory runs out, it stays as it was; with no more buckets than before,
+  // that cannot happen.
   void Reset(size_t bucket_count) {
     const size_t per_page = size_t{1} << page_shift_;
-    const size_t page_count = (bucket_count + per_page - 1) / per_page;
-    while (pages_.size() < page_count) pages_.push_back(pool_.Allocate());
-    for (; pages_.size() > page_count; pages_.pop_back()) pool_.Free(pages_.back());
+    const size_t page_count = std::max<size_t>((bucket_count + per_page - 1) / per_page, 1);
+    try {
+      Reallocate(page_count, std::min(bucket_count, per_page) * sizeof(Bucket));
+    } catch (const Error&) {
+      if (bucket_count > bucket_count_) throw;
+    }
     for (size_t i = 0; i < page_count; ++i) {
       std::memset(pages_[i], 0, std::min(per_page, bucket_count - i * per_page) * sizeof(Bucket));
     }
@@ -131,6 +141,28 @@ class KeyIndex {
   };
   static_assert(sizeof(Bucket) == 64);
 
+  // What an index of no buckets prefetches and guesses from. It is never written.
+  static char* None() {
+    static Bucket none{};
+    return reinterpret_cast<char*>(&none);
+  }
+
+  // An index that is smaller than a page has a block of its own size.
+  void Reallocate(size_t page_count, size_t first_page_bytes) {
+    auto allocate = [&](size_t bytes) {
+      return static_cast<char*>(pool_.allocate(bytes, alignof(Bucket)));
+    };
+    while (pages_.size() < page_count) pages_.push_back(allocate(pool_.page_bytes()));
+    for (; pages_.size() > page_count; pages_.pop_back()) {
+      pool_.deallocate(pages_.back(), pool_.page_bytes());
+    }
+    if (first_page_bytes == first_page_bytes_) return;
+    char* const old =
+        std::exchange(pages_[0], first_page_bytes ? allocate(first_page_bytes) : None());
+    if (first_page_bytes_) pool_.deallocate(old, first_page_bytes_);
+    first_page_bytes_ = first_page_bytes;
+  }
+
   static uint8_t Tag(uint64_t hash) { return std::max<uint8_t>(hash >> 6, 1); }
   static uint32_t OverflowBit(uint64_t hash) { return 1u << (hash >> 14 & 31); }
   size_t Home(uint32_t position) const { return (position * uint64_t{bucket_count_}) >> 32; }
@@ -142,8 +174,8 @@ class KeyIndex {
   PagePool& pool_;
   const uint64_t multiplier_;
   uint32_t page_shift_ = 0;
-  size_t bucket_count_ = 0, inserted_ = 0;
-  std::vector<char*> pages_;
+  size_t bucket_count_ = 0, inserted_ = 0, first_page_bytes_ = 0;
+  std::vector<char*> pages_{None()};
 };
 
 }  // namespace tf_ps

@@ -3,31 +3,64 @@
 namespace tf_ps {
 namespace {
 
-std::atomic<uint64_t> memory_limit{~uint64_t{0}};
+constexpr uint64_t kNoLimit = ~uint64_t{0};
+
+std::atomic<uint64_t> memory_limit{kNoLimit}, reserved{0};
+std::shared_mutex growing;  // shared while there is room to spare
+
+struct Growth {
+  std::atomic<size_t> rows{0}, bytes{0};
+};
+
+void Measure(Rows& rows, const void* keys, size_t count, size_t stride,
+             const Reservation::StageAfter& stage_after, Growth& growth) {
+  rows.ForShardsOf(keys, count, stride, [&](Shard& shard, const Probe* probes, size_t n) {
+    size_t new_keys = 0, short_rows = 0, full_rows = 0;
+    auto count_growth = [&](const Probe& probe, uint64_t, const Row* row) {
+      const std::optional<Stage> stage = stage_after(probe, row);
+      const bool full = stage == Stage::kFull;
+      if (!stage || (row && full == (row->stage == Stage::kFull))) return;
+      new_keys += !row;
+      ++(full ? full_rows : short_rows);
+    };
+    shard.Walk(probes, n, sizeof(Row), [](const Probe&) {}, count_growth);
+    growth.rows += short_rows + full_rows;
+    growth.bytes += shard.BytesToAdd(new_keys, short_rows, full_rows);
+  });
+}
 
 }  // namespace
 
 void SetMemoryLimit(uint64_t bytes) { memory_limit = bytes; }
 
-void CheckRoomFor(const Table::View& table, const void* keys, size_t count, size_t stride) {
+Reservation::Reservation(const Table::View& table, const void* keys, size_t count, size_t stride,
+                         const StageAfter& stage_after) {
   const uint64_t limit = memory_limit;
-  if (limit == ~uint64_t{0}) return;
-  const uint64_t held = Rows::footprint_of_all();
-  const size_t row_bytes = table.rules->layout.full_bytes + Shard::kIndexBytesPerRow;
-  if (held + count * row_bytes <= limit) return;
+  if (limit == kNoLimit) return;
+  // At worst every key is new, and each shard takes a page for each kind of row.
+  const uint64_t most = count * (table.rules->layout.full_bytes + Shard::kIndexBytesPerRow) +
+                        2 * std::min(count, kShards) * table.rows->pool.page_bytes();
+  beside_others_ = std::shared_lock(growing);
+  if ((reserved += most) + PagePool::held_by_all() <= limit) {
+    bytes_ = most;
+    return;
+  }
+  reserved -= most;
+  beside_others_.unlock();
+
   // Only near the limit is it worth a second lookup, which lets the known keys train on.
-  std::atomic<size_t> lacking = 0;
-  table.rows->ForShardsOf(keys, count, stride, [&](Shard& shard, const Probe* probes, size_t n) {
-    for (size_t i = 0; i < n; ++i) {
-      const Row* row = shard.Find(Mix(probes[i].key), probes[i].key);
-      lacking += !row || row->stage != Stage::kFull;
-    }
-  });
-  if (lacking == 0 || held + lacking * row_bytes <= limit) return;
+  alone_ = std::unique_lock(growing);
+  Growth growth;
+  Measure(*table.rows, keys, count, stride, stage_after, growth);
+  const uint64_t held = PagePool::held_by_all();
+  if (growth.rows == 0) alone_.unlock();
+  if (growth.bytes == 0 || held + growth.bytes <= limit) return;
   Fail(
-      Code::kFailedPrecondition, "no row was changed, because ", lacking.load(),
+      Code::kFailedPrecondition, "there is no room for more rows or vectors: ", growth.rows.load(),
       " new ones would pass this server's --max-memory of ", limit, " bytes, of which ", held,
       " are in use. Shrink the tables, give them a Retention(max_bytes=...), or use more servers.");
 }
+
+Reservation::~Reservation() { reserved -= bytes_; }
 
 }  // namespace tf_ps

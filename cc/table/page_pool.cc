@@ -2,68 +2,122 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <cstdlib>
+#include <utility>
 
 #include "cc/table/error.h"
 
 namespace tf_ps {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20, kSlabBytes = 16 << 20;
+constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kHeapOverhead = 64;  // malloc's header, and the block's entry in the pool's set
 constexpr int kMadviseCollapse = 25;  // Linux 6.1; older headers lack the name
+
+std::atomic<uint64_t> held_by_all_pools{0};
+
+[[noreturn]] void FailForMemory() {
+  Fail(Code::kResourceExhausted, "no memory is left for new rows; set Retention(max_bytes=...)");
+}
 
 }  // namespace
 
-PagePool::PagePool(size_t row_bytes) : page_bytes_(64 << 10) {
+PagePool::PagePool(size_t row_bytes) {
   while (page_bytes_ < 32 * row_bytes) page_bytes_ *= 2;
   Require(page_bytes_ <= kSlabBytes, "a row of ", row_bytes, " bytes is too large");
 }
 
 PagePool::~PagePool() {
-  for (char* slab : slabs_) munmap(slab, kSlabBytes);
+  for (const auto& [start, slab] : slabs_) munmap(start, kSlabBytes);
+  for (void* block : heap_blocks_) std::free(block);
+  held_by_all_pools -= held_;
 }
 
-size_t PagePool::bytes_handed_out() const {
+uint64_t PagePool::held_by_all() { return held_by_all_pools; }
+
+void* PagePool::do_allocate(size_t bytes, size_t alignment) {
   std::lock_guard lock(mutex_);
-  return slabs_.empty() ? 0 : (slabs_.size() - 1) * kSlabBytes + used_in_slab_;
+  if (bytes == page_bytes_) return TakePage();
+  void* block;
+  if (posix_memalign(&block, std::max(alignment, sizeof block), bytes) != 0) FailForMemory();
+  heap_blocks_.insert(block);
+  Account(bytes + kHeapOverhead);
+  return block;
 }
 
-char* PagePool::Allocate() {
+void PagePool::do_deallocate(void* block, size_t bytes, size_t) {
   std::lock_guard lock(mutex_);
-  if (!free_.empty()) {
-    char* page = free_.back();
-    free_.pop_back();
-    return page;
+  if (bytes == page_bytes_) return ReturnPage(static_cast<char*>(block));
+  heap_blocks_.erase(block);
+  std::free(block);
+  Account(-(bytes + kHeapOverhead));
+}
+
+char* PagePool::TakePage() {
+  if (slabs_with_room_.empty()) AddSlab();
+  // Mappings grow downwards, so this is the oldest: the slabs that a shrink empties stay empty.
+  char* const start = *slabs_with_room_.rbegin();
+  Slab& slab = slabs_.at(start);
+  const size_t before = BytesOf(slab);
+  size_t number = 0;
+  while (slab.used[number]) ++number;
+  slab.used.set(number);
+  Account(BytesOf(slab) - before);
+  if (slab.used.count() * page_bytes_ == kSlabBytes) {
+    slabs_with_room_.erase(start);
+    if (!std::exchange(slab.huge, true)) {
+      madvise(start, kSlabBytes, MADV_HUGEPAGE);
+      madvise(start, kSlabBytes, kMadviseCollapse);
+    }
   }
-  if (slabs_.empty() || used_in_slab_ == kSlabBytes) AddSlab();
-  used_in_slab_ += page_bytes_;
-  return slabs_.back() + used_in_slab_ - page_bytes_;
+  return start + number * page_bytes_;
 }
 
-void PagePool::Free(char* page) {
-  std::lock_guard lock(mutex_);
-  free_.push_back(page);
+void PagePool::ReturnPage(char* page) {
+  auto& [start, slab] = *std::prev(slabs_.upper_bound(page));
+  const size_t before = BytesOf(slab);
+  if (std::exchange(slab.huge, false)) {
+    // Or the kernel would fill the gaps in again, to make huge pages of them.
+    madvise(start, kSlabBytes, MADV_NOHUGEPAGE);
+    madvise(start + BytesOf(slab), kSlabBytes - BytesOf(slab), MADV_DONTNEED);
+  }
+  slab.used.reset((page - start) / page_bytes_);
+  Account(BytesOf(slab) - before);
+  if (slab.used.any()) {
+    madvise(page, page_bytes_, MADV_DONTNEED);
+    slabs_with_room_.insert(start);
+    return;
+  }
+  char* const empty = start;
+  munmap(empty, kSlabBytes);
+  slabs_with_room_.erase(empty);
+  slabs_.erase(empty);
 }
 
 void PagePool::AddSlab() {
   void* mapped = mmap(nullptr, kSlabBytes + kHugePage, PROT_READ | PROT_WRITE,
                       MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (mapped == MAP_FAILED) {
-    Fail(Code::kResourceExhausted, "no memory is left for new rows; set Retention(max_bytes=...)");
-  }
+  if (mapped == MAP_FAILED) FailForMemory();
   // The highest aligned place: mappings grow downwards, so slabs then adjoin and count as one.
   const size_t skipped = kHugePage - reinterpret_cast<uintptr_t>(mapped) % kHugePage;
-  char* slab = static_cast<char*>(mapped) + skipped;
+  char* start = static_cast<char*>(mapped) + skipped;
   munmap(mapped, skipped);
-  if (skipped < kHugePage) munmap(slab + kSlabBytes, kHugePage - skipped);
-  slabs_.push_back(slab);
-  used_in_slab_ = 0;
-  // A small table touches a little of many pages, and huge pages would make all of that resident.
-  madvise(slab, kSlabBytes, slabs_.size() == 1 ? MADV_NOHUGEPAGE : MADV_HUGEPAGE);
-  if (slabs_.size() == 2) {
-    madvise(slabs_[0], kSlabBytes, MADV_HUGEPAGE);
-    madvise(slabs_[0], kSlabBytes, kMadviseCollapse);
-  }
+  if (skipped < kHugePage) munmap(start + kSlabBytes, kHugePage - skipped);
+  madvise(start, kSlabBytes, MADV_HUGEPAGE);
+  slabs_.emplace(start, Slab{});
+  slabs_with_room_.insert(start);
+}
+
+size_t PagePool::BytesOf(const Slab& slab) const {
+  const size_t bytes = slab.used.count() * page_bytes_;
+  return slab.huge ? (bytes + kHugePage - 1) / kHugePage * kHugePage : bytes;
+}
+
+void PagePool::Account(ptrdiff_t bytes) {
+  held_ += bytes;
+  held_by_all_pools += bytes;
 }
 
 }  // namespace tf_ps

@@ -9,9 +9,11 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <utility>
 
+#include "cc/table/cgroup.h"
 #include "cc/table/simd.h"
 
 namespace tf_ps {
@@ -30,17 +32,17 @@ class Helpers {
     return helpers;
   }
 
-  void Offer(std::function<void()> task, bool is_loop) {
+  // False if no helper will ever take it.
+  bool Offer(std::function<void()> task, bool is_loop) {
     {
       std::lock_guard lock(mutex_);
+      if (running_ + tasks_.size() >= started_ && started_ + 1 < ThreadCount()) TryToStart();
+      if (started_ == 0) return false;
       tasks_.push_back({std::move(task), is_loop});
-      if (running_ + tasks_.size() > started_ && started_ + 1 < ThreadCount()) {
-        std::thread(&Helpers::Work, this).detach();
-        ++started_;
-      }
     }
     offered_.notify_one();
     if (is_loop) loop_or_release_.notify_one();
+    return true;
   }
 
   void Acquire(bool& held) {
@@ -66,6 +68,15 @@ class Helpers {
     std::function<void()> run;
     bool is_loop;
   };
+
+  void TryToStart() {
+    try {
+      std::thread(&Helpers::Work, this).detach();
+      ++started_;
+    } catch (const std::system_error&) {
+      // The process is at its limit of threads or memory, and goes on with the helpers that it has.
+    }
+  }
 
   void Run(std::deque<Task>::iterator task, std::unique_lock<std::mutex>& lock) {
     std::function<void()> run = std::move(task->run);
@@ -141,8 +152,8 @@ size_t ThreadCount() {
     if (const char* chosen = std::getenv("TF_PS_THREADS")) return std::max(1, std::atoi(chosen));
     cpu_set_t allowed;
     const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
-    return std::clamp<int>(known ? CPU_COUNT(&allowed) : std::thread::hardware_concurrency(), 1,
-                           16);
+    const size_t cores = known ? CPU_COUNT(&allowed) : std::thread::hardware_concurrency();
+    return std::clamp<size_t>(std::min<size_t>(cores, CgroupCores().value_or(cores)), 1, 16);
   }();
   return count;
 }
@@ -155,7 +166,11 @@ void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& bo
     return;
   }
   auto loop = std::make_shared<Loop>(count, body);
-  for (size_t i = 1; i < threads; ++i) Helpers::Get()->Offer([loop] { loop->Work(); }, true);
+  try {
+    for (size_t i = 1; i < threads; ++i) Helpers::Get()->Offer([loop] { loop->Work(); }, true);
+  } catch (const std::bad_alloc&) {
+    // A helper may have begun, and `body` must outlive its work.
+  }
   loop->Work();
   loop->Wait();
 }
@@ -164,9 +179,7 @@ void HelpingMutex::lock() { Helpers::Get()->Acquire(held_); }
 void HelpingMutex::unlock() { Helpers::Get()->Release(held_); }
 
 bool RunOnHelper(std::function<void()> task) {
-  if (ThreadCount() == 1) return false;
-  Helpers::Get()->Offer(std::move(task), false);
-  return true;
+  return ThreadCount() > 1 && Helpers::Get()->Offer(std::move(task), false);
 }
 
 }  // namespace tf_ps

@@ -1,4 +1,5 @@
-// The process's helper threads: one fewer than its cores, at most 15, or TF_PS_THREADS - 1.
+// The process's helper threads: one fewer than its cores or its CPU quota, at most 15, or
+// TF_PS_THREADS - 1.
 //
 // Helpers only speed work up. The caller always takes part and never waits for one to arrive, so
 // everything still finishes when they are busy, or gone after a fork.

@@ -49,7 +49,8 @@ void CommitExport(Table& table) {
       row.marks &= kStoredMarks;
     });
     const auto sent = shard.deletions.begin() + std::exchange(shard.deletions_in_export, 0);
-    shard.deletions = std::vector<uint64_t>(sent, shard.deletions.end());
+    shard.deletions.erase(shard.deletions.begin(), sent);
+    shard.deletions.shrink_to_fit();
   });
 }
 

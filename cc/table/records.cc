@@ -2,6 +2,7 @@
 
 #include <cmath>
 
+#include "cc/table/memory_limit.h"
 #include "cc/table/retention.h"
 
 namespace tf_ps {
@@ -151,7 +152,19 @@ void WriteRecords(const Table::View& now, const char* records, size_t bytes, boo
         });
   };
   now.rows->ForShardsOf(records, bytes / stride, stride, write);
-  EnforceBudget(now);
+}
+
+void AcceptRecords(const Table::View& now, const char* records, size_t bytes, bool with_state,
+                   Write mode) {
+  const size_t stride = RecordBytes(*now.rules, with_state);
+  auto stage_after = [&](const Probe& probe, const Row*) {
+    return static_cast<Stage>(records[probe.position * stride + offsetof(Row, stage)]);
+  };
+  {
+    const Reservation room(now, records, bytes / stride, stride, stage_after);
+    WriteRecords(now, records, bytes, with_state, mode);
+  }
+  if (mode != Write::kRestore) EnforceBudget(now);
 }
 
 uint64_t EraseKeys(Table& table, const uint64_t* keys, size_t count) {
@@ -160,6 +173,7 @@ uint64_t EraseKeys(Table& table, const uint64_t* keys, size_t count) {
                                  [&](Shard& shard, const Probe* probes, size_t n) {
                                    for (size_t i = 0; i < n; ++i)
                                      erased += shard.Erase(probes[i].key);
+                                   shard.Trim();
                                  });
   return erased;
 }

@@ -38,6 +38,11 @@ enum class Write {
 void WriteRecords(const Table::View& now, const char* records, size_t bytes, bool with_state,
                   Write mode);
 
+// WriteRecords for a client's request: within the memory limit, and then the table's budget. A
+// restore evicts nothing, since on other servers than before a share may be over the budget.
+void AcceptRecords(const Table::View& now, const char* records, size_t bytes, bool with_state,
+                   Write mode);
+
 // Returns how many of `keys` had a row.
 uint64_t EraseKeys(Table& table, const uint64_t* keys, size_t count);
 

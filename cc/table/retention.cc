@@ -57,7 +57,7 @@ Stats Measure(const Table& table, bool with_totals) {
       ++stats.rows_by_slot[int32_t{row.slot}];
     });
   });
-  stats.allocated_bytes = rows->pool.bytes_handed_out();
+  stats.allocated_bytes = rows->pool.held();
   stats.epoch = rows->epoch;
   stats.step = rows->step;
   return stats;

@@ -1,6 +1,7 @@
 #ifndef CC_TABLE_ROW_ARENA_H_
 #define CC_TABLE_ROW_ARENA_H_
 
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -12,6 +13,9 @@
 namespace tf_ps {
 
 // Rows of one size, named by 31-bit references. A row moves only in Compact().
+//
+// Its first pages are smaller than the pool's, each a quarter of all before it, so that a table of
+// few rows takes little more than their bytes.
 class RowArena {
  public:
   RowArena(PagePool& pool, size_t row_bytes)
@@ -22,6 +26,17 @@ class RowArena {
   size_t size() const { return size_; }
   size_t row_bytes() const { return row_bytes_; }
   size_t bytes() const { return size_ * row_bytes_; }
+
+  // The rows that fit in without another page.
+  size_t spare() const { return capacity_ - size_; }
+
+  // At least this much memory is taken when `rows` are added.
+  size_t BytesToAdd(size_t rows) const {
+    if (rows <= spare()) return 0;
+    const size_t missing = rows - spare();
+    if (RowsOfNextPage() < rows_per_page_) return missing * row_bytes_;
+    return (missing + rows_per_page_ - 1) / rows_per_page_ * pool_.page_bytes();
+  }
 
   Row* Get(uint32_t ref) const {
     const uint32_t slot = ref & ((1u << slot_bits_) - 1);
@@ -69,30 +84,54 @@ class RowArena {
     });
     end_ = end;
     first_free_ = kNone;
-    for (; pages_.size() * rows_per_page_ >= size_ + rows_per_page_; pages_.pop_back()) {
-      pool_.Free(pages_.back());
-    }
+    while (!pages_.empty() && spare() >= RowsOfPage(pages_.size() - 1)) RemovePage();
   }
 
  private:
   static constexpr uint32_t kNone = ~0u;
+  static constexpr size_t kLeastPageBytes = 512;
+
+  uint32_t RowsOfPage(size_t page) const {
+    return page < small_pages_.size() ? small_pages_[page] : rows_per_page_;
+  }
+
+  uint32_t RowsOfNextPage() const {
+    const size_t rows = std::max(capacity_ / 4, kLeastPageBytes / row_bytes_ + 1);
+    return 2 * rows < rows_per_page_ ? rows : rows_per_page_;
+  }
+
+  size_t BytesOfPage(uint32_t rows) const {
+    return rows < rows_per_page_ ? rows * row_bytes_ : pool_.page_bytes();
+  }
 
   uint32_t Next(uint32_t ref) const {
     const uint32_t mask = (1u << slot_bits_) - 1;
-    return (ref & mask) + 1 == rows_per_page_ ? (ref | mask) + 1 : ref + 1;
+    return (ref & mask) + 1 == RowsOfPage(ref >> slot_bits_) ? (ref | mask) + 1 : ref + 1;
   }
 
   __attribute__((noinline)) void AddPage() {
     if (end_ >> 31) Fail(Code::kResourceExhausted, "the table is full; use more servers");
-    pages_.push_back(pool_.Allocate());
+    const uint32_t rows = RowsOfNextPage();
+    pages_.push_back(static_cast<char*>(pool_.allocate(BytesOfPage(rows))));
+    if (rows < rows_per_page_) small_pages_.push_back(rows);
+    capacity_ += rows;
+  }
+
+  void RemovePage() {
+    const uint32_t rows = RowsOfPage(pages_.size() - 1);
+    pool_.deallocate(pages_.back(), BytesOfPage(rows));
+    pages_.pop_back();
+    if (rows < rows_per_page_) small_pages_.pop_back();
+    capacity_ -= rows;
   }
 
   PagePool& pool_;
   const size_t row_bytes_;
   const uint32_t rows_per_page_;
   uint32_t slot_bits_ = 0, end_ = 0, first_free_ = kNone;
-  size_t size_ = 0;
+  size_t size_ = 0, capacity_ = 0;
   std::vector<char*> pages_;
+  std::vector<uint32_t> small_pages_;  // the rows of each
 };
 
 }  // namespace tf_ps

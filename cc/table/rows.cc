@@ -11,23 +11,11 @@ namespace {
 // Below this, waking a helper costs more than it saves.
 constexpr size_t kKeysWorthSharing = 4096;
 
-std::atomic<uint64_t> total_footprint{0};
-
 }  // namespace
 
 Rows::Rows(const RowLayout& layout, uint64_t epoch, uint64_t salt)
     : epoch(epoch), salt(salt), pool(layout.full_bytes) {
   for (size_t i = 0; i < kShards; ++i) shards.emplace_back(pool, layout, i, salt);
-}
-
-Rows::~Rows() {
-  for (const Shard& shard : shards) total_footprint -= shard.footprint();
-}
-
-uint64_t Rows::footprint_of_all() { return total_footprint; }
-
-Rows::Accounting::~Accounting() {
-  if (const size_t after = shard.footprint(); after != before) total_footprint += after - before;
 }
 
 void Rows::ForShardsOf(const void* keys, size_t count, size_t stride, const Visit& visit) {

@@ -67,17 +67,12 @@ class Rows {
 
   // The order of a scan follows from `salt`.
   Rows(const RowLayout& layout, uint64_t epoch, uint64_t salt);
-  ~Rows();
-
-  // About the bytes that rows and indexes take, over all tables of this process.
-  static uint64_t footprint_of_all();
 
   // Calls `visit` with the shard locked, unless it already holds the change that is being replayed.
   template <class VisitShard>
   void Visiting(Shard& shard, VisitShard&& visit) {
     std::lock_guard lock(shard.mutex);
     if (replaying && replaying <= shard.image_position) return;
-    const Accounting accounting{shard, shard.footprint()};
     visit(shard);
   }
 
@@ -100,13 +95,6 @@ class Rows {
   std::atomic<uint64_t> replaying{0};  // the position of a journal's change; see image.h
   std::mutex eviction;
   std::vector<Eviction> last_evictions;  // under `eviction`
-
- private:
-  struct Accounting {
-    ~Accounting();
-    const Shard& shard;
-    size_t before;
-  };
 };
 
 }  // namespace tf_ps

@@ -5,12 +5,17 @@
 namespace tf_ps {
 
 Shard::Shard(PagePool& pool, const RowLayout& layout, size_t number, uint64_t salt)
-    : index_(pool, salt),
+    : deletions(&pool),
+      index_(pool, salt),
       short_(pool, layout.short_bytes),
       full_(pool, layout.full_bytes),
       short_bytes_(layout.short_bytes),
-      number_(number) {
-  RebuildIndex(0);
+      number_(number) {}
+
+size_t Shard::BytesToAdd(size_t keys, size_t short_rows, size_t full_rows) const {
+  const size_t index = keys > index_.spare() ? (size() + keys) * kIndexBytesPerRow : 0;
+  return short_.BytesToAdd(short_rows) + full_.BytesToAdd(full_rows) + index -
+         std::min(index, index_.bytes());
 }
 
 Row* Shard::Resize(uint64_t hash, uint64_t key, bool full) {
@@ -28,6 +33,10 @@ bool Shard::Erase(uint64_t key) {
   Free(*entry);
   index_.Erase(entry);
   return true;
+}
+
+void Shard::Trim() {
+  if (short_.spare() + full_.spare() > size()) Sweep([](const Row&) { return true; });
 }
 
 void Shard::Fill(std::string_view short_rows, std::string_view full_rows) {
@@ -58,10 +67,12 @@ std::vector<Row*> Shard::RowsBetween(uint32_t first, uint32_t last) const {
 // fill at the same pace, so with one series they would all grow in the same step; this way they
 // take turns, and the table's bytes per key stay level.
 void Shard::RebuildIndex(size_t capacity) {
-  auto buckets = static_cast<size_t>(16 * std::exp2(static_cast<double>(number_) / kShards));
-  auto room = [&] { return buckets * KeyIndex::kEntriesPerBucket; };
-  while (2 * room() <= capacity || room() < size()) buckets *= 2;
-  index_.Reset(buckets);
+  if (capacity == 0) return index_.Reset(0);
+  double buckets = std::exp2(static_cast<double>(number_) / kShards);
+  auto room = [&] { return static_cast<size_t>(buckets) * KeyIndex::kEntriesPerBucket; };
+  auto next_room = [&] { return static_cast<size_t>(2 * buckets) * KeyIndex::kEntriesPerBucket; };
+  while (next_room() <= capacity || room() < size() + (capacity > size())) buckets *= 2;
+  index_.Reset(static_cast<size_t>(buckets));
 
   constexpr size_t kLead = 16;
   std::pair<uint64_t, uint32_t> waiting[kLead];

@@ -27,7 +27,9 @@ class alignas(64) Shard {
   size_t size() const { return short_.size() + full_.size(); }
   size_t full_rows() const { return full_.size(); }
   size_t bytes() const { return short_.bytes() + full_.bytes(); }
-  size_t footprint() const { return bytes() + size() * kIndexBytesPerRow; }
+
+  // About the memory that it takes to add these. A known key that earns its vector is a full row.
+  size_t BytesToAdd(size_t keys, size_t short_rows, size_t full_rows) const;
 
   Row* Find(uint64_t hash, uint64_t key) const {
     const uint32_t* entry = Entry(hash, key);
@@ -86,7 +88,7 @@ class alignas(64) Shard {
 
   // A new row of stage kCounted, with room for a vector if `full`. The key must be absent.
   Row* Add(uint64_t hash, uint64_t key, bool full) {
-    if (index_.full()) RebuildIndex(size() * 5 / 2);
+    if (index_.full()) RebuildIndex(size() * 5 / 2 + 1);
     const uint32_t ref = Allocate(full);
     index_.Insert(hash, ref);
     *Get(ref) = Row{key, 0, 0, 0, -1, 0, Stage::kCounted, 0};
@@ -97,6 +99,9 @@ class alignas(64) Shard {
   Row* Resize(uint64_t hash, uint64_t key, bool full);
 
   bool Erase(uint64_t key);
+
+  // Gives the room of erased rows back, if that is most of it.
+  void Trim();
 
   // Takes in packed rows. The shard must be empty.
   void Fill(std::string_view short_rows, std::string_view full_rows);
@@ -130,8 +135,8 @@ class alignas(64) Shard {
   }
 
   mutable std::mutex mutex;
-  std::vector<uint64_t> deletions;  // of keys that serving still has
-  size_t deletions_in_export = 0;   // how many of them, from the front
+  std::pmr::vector<uint64_t> deletions;  // of keys that serving still has
+  size_t deletions_in_export = 0;        // how many of them, from the front
   uint64_t evicted_for_memory = 0;
   uint64_t image_position = 0;  // of the last change that its image held, if it came from one
 

@@ -89,9 +89,9 @@ void UpdateShard(const Rules& rules, const Update& update, Shard& shard, const P
     const float show = update.counts[2 * i], click = update.counts[2 * i + 1];
     bool trains_vector = true;
     if (!row || row->stage != Stage::kFull) {
-      if (!row && !DeservesRow(settings, key, show, update.header.step)) return;
-      const Stage earned = row ? EarnedStage(settings, row->show + show, row->click + click)
-                               : EarnedStage(settings, show, click);
+      const auto stage = StageAfterPush(settings, key, row, show, click, update.header.step);
+      if (!stage) return;
+      const Stage earned = *stage;
       if (!row) {
         row = shard.Add(hash, key, earned == Stage::kFull);
       } else if (earned == Stage::kFull) {
@@ -105,7 +105,7 @@ void UpdateShard(const Rules& rules, const Update& update, Shard& shard, const P
         rules.InitialVector(key, settings.dim, initial.data());
         rules.StartVector(*row, settings.dim, initial.data());
       }
-      row->stage = std::max(row->stage, earned);
+      row->stage = earned;
       // Paddle's rule: the push that earns the vector only initialises it.
       trains_vector = earned == Stage::kFull && settings.admission.kind != Admission::Kind::kScore;
     }

@@ -1,5 +1,6 @@
 #include "cc/table/table.h"
 
+#include "cc/table/admission.h"
 #include "cc/table/memory_limit.h"
 #include "cc/table/retention.h"
 #include "cc/table/shard_update.h"
@@ -121,11 +122,18 @@ uint64_t Table::Pull(const uint64_t* keys, size_t count, PullOptions options, fl
 
 void Table::Push(const Update& update) {
   const View now = ViewOf(update.header.epoch, false);
-  CheckRoomFor(now, update.keys, update.count, sizeof *update.keys);
-  now.rows->ForShardsOf(update.keys, update.count, sizeof *update.keys,
-                        [&](Shard& shard, const Probe* probes, size_t count) {
-                          UpdateShard(*now.rules, update, shard, probes, count);
-                        });
+  auto stage_after = [&](const Probe& probe, const Row* row) {
+    const float* counts = update.counts + 2 * probe.position;
+    return StageAfterPush(now.rules->settings, probe.key, row, counts[0], counts[1],
+                          update.header.step);
+  };
+  {
+    const Reservation room(now, update.keys, update.count, sizeof *update.keys, stage_after);
+    now.rows->ForShardsOf(update.keys, update.count, sizeof *update.keys,
+                          [&](Shard& shard, const Probe* probes, size_t count) {
+                            UpdateShard(*now.rules, update, shard, probes, count);
+                          });
+  }
   uint64_t step = now.rows->step;
   while (step < update.header.step &&
          !now.rows->step.compare_exchange_weak(step, update.header.step)) {

@@ -129,7 +129,7 @@ TEST_CASE("an image that is cut short or has a wrong count is refused and change
 }
 
 TEST_CASE("the memory limit counts every table, and rows that go make room") {
-  const uint64_t before = Rows::footprint_of_all();
+  const uint64_t before = PagePool::held_by_all();
   const auto owner = NewTable();
   Table& table = *owner;
   SetMemoryLimit(before + 30'000);
@@ -142,7 +142,7 @@ TEST_CASE("the memory limit counts every table, and rows that go make room") {
   CHECK_NOTHROW(table.Push(RandomUpdate(1).view()));
   SetMemoryLimit(~uint64_t{0});
   table.Reset(1, false);
-  CHECK(Rows::footprint_of_all() == before);
+  CHECK(PagePool::held_by_all() == before);
 }
 
 TEST_CASE("100,000 mangled requests are read within their bounds, and a refusal changes no row") {

@@ -57,7 +57,9 @@ class Malformer:
 
     def mangled(self):
         """A method that keeps the table, and its request with a few bytes changed."""
-        method = self._random.choice(sorted({*self.methods} - {"Reset", "EndLoad", "SavePart"}))
+        method = self._random.choice(
+            sorted({*self.methods} - {"Reset", "EndLoad", "SavePart", "Lock"})
+        )
         data = bytearray(self._valid()[method]()[0].SerializeToString())
         for _ in range(self._random.randint(1, 3)):
             at = self._random.randrange(len(data))
@@ -168,6 +170,10 @@ class Malformer:
             "EraseRows": on_table(pb.EraseRowsRequest, {"keys": resized(8)}, keys=keys.tobytes()),
             "SetPolicy": on_table(pb.SetPolicyRequest, {"settings": _SETTINGS}),
             "DescribeTable": on_table(pb.DescribeTableRequest),
+            "Lock": lambda: (
+                pb.LockRequest(table={"id": ref.id, "holder": 1}, seconds=1e-3),
+                {"table.holder": [0], "seconds": [0, -1, 61, np.nan]},
+            ),
             "Shrink": on_table(pb.ShrinkRequest, age=True, evict=True),
             "Reset": on_table(pb.ResetRequest, {"epoch": [0]}, epoch=1),
             "EndLoad": on_table(pb.EndLoadRequest, {"epoch": [1]}),

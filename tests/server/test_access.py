@@ -99,6 +99,7 @@ def every_call(table, home):
         ),
         "ListTables": pb.ListTablesRequest(identity=identity),
         "DropTable": ref,
+        "Unlock": ref,
         "Reset": pb.ResetRequest(table=ref, epoch=1),
         "EraseRows": pb.EraseRowsRequest(table=ref, keys=KEYS.tobytes()),
         "ReadRows": scan,

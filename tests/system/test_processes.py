@@ -119,3 +119,24 @@ def test_a_strategy_of_several_processes_refuses_an_embedded_table():
         check=False,
     )
     assert "Table 't' is embedded" in done.stderr
+
+
+def test_a_process_that_can_start_no_thread_does_the_work_itself():
+    code = """
+        import ctypes, threading
+        import numpy as np, tf_ps
+
+        table = tf_ps.Table("t", 1, optimizer=tf_ps.optimizers.SGD(1.0), initializer="zeros")
+        libc, attributes = ctypes.CDLL(None), ctypes.create_string_buffer(256)
+        libc.pthread_attr_init(attributes)
+        libc.pthread_attr_setstacksize(attributes, ctypes.c_size_t(1 << 60))
+        assert libc.pthread_setattr_default_np(attributes) == 0
+        try:
+            threading.Thread().start()
+        except RuntimeError:
+            keys = np.arange(1, 50_001)
+            for _ in range(3):
+                table.push(keys, -np.ones((50_000, 1)))
+            print(table.lookup(keys).mean(), table.shrink())
+    """
+    assert run_python(code, env={**os.environ, "TF_PS_THREADS": "4"}).stdout == "3.0 0\n"

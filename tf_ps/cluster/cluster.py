@@ -6,11 +6,13 @@ import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
 
+from tf_ps.cluster import maintenance
 from tf_ps.cluster.connection import Connection
 from tf_ps.cluster.credentials import Credentials, token_of_environment
 from tf_ps.cluster.embedded import EmbeddedConnection
 from tf_ps.cluster.processes import ServerProcesses
 from tf_ps.errors import TableError
+from tf_ps.server.maintenance import staging_name
 from tf_ps.settings.checks import integer, number
 
 DEFAULT_TIMEOUT = 30.0
@@ -43,8 +45,14 @@ class Cluster:
 
     def clear(self) -> None:
         """Removes every row of every table."""
-        for table in self._connection.tables():
-            table.reset(loading=False)
+        tables = self._connection.tables()
+        staging = {staging_name(table.id) for table in tables}  # each belongs to an `apply`
+        tables = [table for table in tables if table.name not in staging]
+        with maintenance.locked("clear", *tables):
+            present = {table.id for table in self._connection.tables()}
+            for table in tables:
+                if table.id in present:
+                    maintenance.clear(table)
 
     def drop(self, name: str) -> None:
         """Removes a table with its schema, so that the name can be used afresh."""
@@ -52,8 +60,7 @@ class Cluster:
         if not found:
             raise TableError(f"There is no table '{name}'. The tables are {self.tables()}.")
         for table in found:
-            table.transport.flush()
-            self._connection.each("DropTable", table.ref)
+            maintenance.drop(table)
 
     def close(self) -> None:
         """Waits for queued pushes, disconnects, and stops the servers that it started."""

@@ -4,10 +4,11 @@ import json
 import secrets
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from types import MappingProxyType
 from typing import Any, TypeVar
 
 from tf_ps import _native
@@ -20,6 +21,8 @@ R = TypeVar("R")
 
 # On the threads of `in_parallel`, which Ctrl-C does not reach: set once their caller has had one.
 abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+# By table id, the holder under which this thread has the table's maintenance lock.
+holders: ContextVar[Mapping[int, int]] = ContextVar("holders", default=MappingProxyType({}))
 
 
 def new_id() -> int:
@@ -33,9 +36,11 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 64) -
     if len(items) <= 1:
         return [work(item) for item in items]
     given_up = abandoned.get() or threading.Event()
-    pool = ThreadPoolExecutor(threads, "tf_ps_call", abandoned.set, (given_up,))
+    context = copy_context()
+    context.run(abandoned.set, given_up)
+    pool = ThreadPoolExecutor(threads, "tf_ps_call")
     try:
-        return list(pool.map(work, items))
+        return list(pool.map(lambda item: context.copy().run(work, item), items))
     except (KeyboardInterrupt, SystemExit):
         given_up.set()
         raise
@@ -86,7 +91,8 @@ class PlacedTable:
         self.settings = TableSettings.from_json(json.loads(info.settings))
 
     def ref(self, server: int) -> pb.TableRef:
-        return pb.TableRef(id=self.id, name=self.name, server=server)
+        holder = holders.get().get(self.id, 0)
+        return pb.TableRef(id=self.id, name=self.name, server=server, holder=holder)
 
     def each(self, method: str, request_type: Any, **fields: Any) -> list[Any]:
         return self.connection.each(method, lambda i: request_type(table=self.ref(i), **fields))
@@ -116,9 +122,7 @@ class PlacedTable:
     def _describe(self, with_totals: bool, after_load: bool = False) -> list[pb.TableInfo]:
         how = {"with_totals": with_totals, "after_load": after_load}
         infos = self.each("DescribeTable", pb.DescribeTableRequest, **how)
-        if (epoch := max(info.epoch for info in infos)) > self.transport.epoch:
-            self.transport.note_epoch(epoch)
-            self.transport.steps = max(info.step for info in infos)
+        self.transport.follow(max(i.epoch for i in infos), max(i.step for i in infos))
         return infos
 
     def set_policy(self, settings: TableSettings) -> None:
@@ -126,10 +130,11 @@ class PlacedTable:
         self.each("SetPolicy", pb.SetPolicyRequest, settings=json.dumps(settings.to_json()))
         self.settings = settings
 
-    def reset(self, loading: bool) -> int:
-        """Drops every row, and returns the new epoch."""
-        epoch = max(info.epoch for info in self.describe()) + 1
+    def next_epoch(self) -> int:
+        return max(info.epoch for info in self.describe()) + 1
+
+    def reset(self, loading: bool, epoch: int = 0) -> None:
+        """Drops every row. The caller holds the table's maintenance lock."""
+        epoch = epoch or self.next_epoch()
         self.each("Reset", pb.ResetRequest, epoch=epoch, loading=loading)
-        self.transport.note_epoch(epoch)
-        self.transport.steps = 0
-        return epoch
+        self.transport.follow(epoch, 0)

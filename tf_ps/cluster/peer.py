@@ -12,7 +12,7 @@ from tf_ps.cluster.credentials import TLS_CA, Credentials
 from tf_ps.cluster.grpc_channel import RenewableChannel
 from tf_ps.cluster.line import DIAL_SECONDS, Line
 from tf_ps.cluster.waiting import Wait, Waits
-from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.errors import NotPermittedError, ServerUnavailableError, TableError, UnknownCallError
 from tf_ps.protos import meeting_pb2
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.gate import CALL_ID, RECEIPT
@@ -28,7 +28,7 @@ _RESPONSES = {
 # The others may read or write every row. Their deadline is long, and pings notice a frozen server.
 _SHORT_CALLS = {
     *("Pull", "Push", "Identify", "Claim", "OpenTable", "ListTables", "CanReach"),
-    *("ReadRows", "ReadDeletions", *(set(MEETING.methods_by_name) - {"Stay"})),
+    *("Lock", "Unlock", "ReadRows", "ReadDeletions", *(set(MEETING.methods_by_name) - {"Stay"})),
 }
 # Of the long ones, these need no id to be made twice, or must not get an earlier answer.
 _PLAIN_CALLS = {"DescribeTable", "Stay"}
@@ -205,8 +205,11 @@ class Peer:
                 * maybe_tls
             )
         if code == _Code.UNIMPLEMENTED:
-            return TableError(f"{self.address} is not a tf_ps server, or is too old: {details}")
-        return TableError(f"Server {self.address}: {details}")
+            return UnknownCallError(
+                f"{self.address} is not a tf_ps server, or is too old: {details}"
+            )
+        kind = NotPermittedError if code == _Code.PERMISSION_DENIED else TableError
+        return kind(f"Server {self.address}: {details}")
 
 
 _jitter = random.Random()  # the shared one is the user's, and seeded

@@ -72,8 +72,9 @@ class RemoteConnection(Connection):
             for server in reversed(range(self.servers)):
                 self.call(server, "SetPolicy", pb.SetPolicyRequest(table=table.ref(server)))
         table.settings = TableSettings.from_json(json.loads(first.settings))
-        table.transport.note_epoch(max(info.epoch for info in infos))
-        table.transport.steps = max(table.transport.steps, *(info.step for info in infos))
+        step = max(info.step for info in infos)
+        table.transport.follow(max(info.epoch for info in infos), step)
+        table.transport.steps = max(table.transport.steps, step)
         if rows := sum(info.rows for info in infos):
             job = current_job()  # the others expect what the chief has put there
             log = logger.warning if job.is_chief or job.rejoined else logger.info

@@ -1,7 +1,6 @@
 """Turns requests into calls on the tables, each on the thread that suits it."""
 
 import asyncio
-import os
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -24,6 +23,8 @@ from tf_ps.server.sessions import Sessions
 # Smaller requests finish sooner than a thread could take them over.
 _INLINE_PULL_BYTES, _INLINE_PUSH_BYTES = 32 << 10, 256 << 10
 _ALONE_AFTER = 16  # requests in a row
+# After these, small tables' rows are free on the heap, which would keep them from the kernel.
+_FREEING = {"Shrink", "Reset", "DropTable", "TakeRows", "EraseRows"}
 
 T = TypeVar("T")
 
@@ -36,8 +37,9 @@ class Handlers:
         self.sessions, self._replicas, self.meeting = Sessions(), Replicas(), Meeting()
         self._repeats = Repeats()
         self._last_session = self._in_a_row = self._maintaining = 0
+        self._has_freed = False
         # Apart, so that neither long saves nor a slow disk ever keep a pull waiting.
-        self._steps = ThreadPoolExecutor(os.cpu_count(), "tf_ps_step")
+        self._steps = ThreadPoolExecutor(_native.thread_count(), "tf_ps_step")
         self._changes = ThreadPoolExecutor(8, "tf_ps_change")
         self._maintenance = ThreadPoolExecutor(32, "tf_ps_maintenance")
 
@@ -89,6 +91,7 @@ class Handlers:
             return await self._repeats.once(call_id if right == Right.WRITE else "", start)
         finally:
             self._maintaining -= 1
+            self._has_freed |= method in _FREEING
 
     async def meet(self, method: str, message: bytes) -> bytes:
         kind = getattr(meeting_pb2, MEETING.methods_by_name[method].input_type.name)
@@ -97,6 +100,10 @@ class Handlers:
     async def tidy(self) -> None:
         self.meeting.forget_idle()
         self.sessions.forget_idle()
+        await self._on(self._steps, self.service.clean_up_after_dead_clients)
+        if self._has_freed and not self._maintaining:
+            self._has_freed = False
+            await self._on(self._steps, _native.release_freed_memory)
         for table in list(self.service.hosted.tables.values()):
             if table.has_budget:
                 await self._on(self._steps, table.report_evictions)

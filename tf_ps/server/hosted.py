@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tf_ps import _native
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.maintenance import MaintenanceLock
 from tf_ps.settings.table_settings import TableSettings
 
 logger = logging.getLogger("tf_ps")
@@ -21,6 +22,7 @@ class HostedTable:
     name: str
     settings: TableSettings
     native: _native.Table
+    lock: MaintenanceLock
     complete: bool = False
     last_export: str = ""
     last_applied: str = ""
@@ -87,7 +89,8 @@ class Hosted:
     def add(self, table_id: int, name: str, settings: TableSettings) -> HostedTable:
         salt = table_id ^ self.identity.cluster_id
         native = _native.Table(name, settings.to_native(self.identity.count), salt)
-        table = self.tables[table_id] = HostedTable(table_id, name, settings, native)
+        table = HostedTable(table_id, name, settings, native, MaintenanceLock(name))
+        self.tables[table_id] = table
         return table
 
     def find(self, table_id: int, name: str, server: int) -> HostedTable:

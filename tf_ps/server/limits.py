@@ -1,10 +1,10 @@
 """What a server takes on. docs/servers.md lists all of its limits."""
 
 import os
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TypeVar
+
+from tf_ps import _native
 
 MAX_MESSAGE_BYTES = 65 << 20
 MAX_SESSIONS = 1 << 15
@@ -21,12 +21,9 @@ class Limits:
 
 
 def default_memory() -> int:
-    """Four fifths of the machine's memory, or of its container's."""
-    sizes = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):
-            sizes.append(int(Path("/sys/fs/cgroup", file).read_text()))
-    return min(sizes) * 4 // 5
+    """Four fifths of the machine's memory, or of what this process's cgroup allows."""
+    machine = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min(machine, _native.cgroup_memory() or machine) * 4 // 5
 
 
 def keep_newest(items: dict[K, V], key: K, value: V, most: int) -> None:

@@ -2,15 +2,17 @@
 
 import json
 import logging
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from tf_ps import _native
-from tf_ps.errors import TableError
+from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server import streaming
-from tf_ps.server.hosted import Hosted
+from tf_ps.server.hosted import Hosted, HostedTable
 from tf_ps.server.limits import Limits
+from tf_ps.server.maintenance import staging_name
 from tf_ps.server.roots import Roots
 from tf_ps.server.taking import take_rows
 from tf_ps.settings.table_settings import TableSettings, check_name
@@ -26,7 +28,9 @@ _EXPORTS = (pb.Selection.BASE, pb.Selection.DELTA)
 # A call that is not listed counts as a change: it is journaled, and needs the right to write.
 _READS = {"Identify", "ListTables", "DescribeTable", "ReadDeletions"}
 # These change a table only by way of the others.
-FILE_CALLS = {"CanReach", "SavePart", "VerifyPart", "LoadPart"}
+INDIRECT_CALLS = {"CanReach", "SavePart", "VerifyPart", "LoadPart", "Lock", "Unlock"}
+# From a client that takes no locks, these are refused while another client holds the table's.
+_EXCLUSIVE = {"Shrink", "Reset", "TakeRows", "BeginExport", "DropTable"}
 
 
 class Service:
@@ -41,7 +45,46 @@ class Service:
         self._storage_options = storage_options
 
     def call(self, method: str, request: Any, call_id: str = "") -> Any:
+        """Makes a client's call, if the table's maintenance lock allows it."""
+        ref = _table_of(request)
+        table = self.hosted.tables.get(ref.id)
+        if table is None or method in ("Lock", "Unlock"):
+            return self.make(method, request, call_id)
+        if not ref.holder:
+            if method in _EXCLUSIVE:
+                table.lock.check_free(partial(self._clean_up, table))
+            return self.make(method, request, call_id)
+        with table.lock.held_by(ref.holder):
+            try:
+                return self.make(method, request, call_id)
+            except ServerUnavailableError:
+                if not table.native.is_loading:
+                    raise
+                # Waiting would keep the lock from the load or the clear that could end this.
+                raise TableError(
+                    f"A load of table '{table.name}' has not ended. If the process that began it "
+                    "has died, load the table again or clear it."
+                ) from None
+
+    def make(self, method: str, request: Any, call_id: str = "") -> Any:
         return getattr(self, method)(request)
+
+    def clean_up_after_dead_clients(self) -> None:
+        for table in list(self.hosted.tables.values()):
+            table.lock.if_expired(partial(self._clean_up, table))
+
+    def _clean_up(self, table: HostedTable) -> None:
+        """Pulls then get an error for a load that will not end, and staged rows free their room."""
+        server = self.hosted.identity.index
+        with suppress(TableError):  # the disk is full, or the table has just been dropped
+            if table.native.is_loading:
+                ref = pb.TableRef(id=table.id, name=table.name, server=server)
+                self.make("EndLoad", pb.EndLoadRequest(table=ref, epoch=table.info().epoch))
+                fields = {"event": "load_abandoned", "table": table.name}
+                logger.warning("The client loading '%s' has gone.", table.name, extra=fields)
+            for other in list(self.hosted.tables.values()):
+                if other.name == staging_name(table.id):
+                    self.make("DropTable", pb.TableRef(id=other.id, name=other.name, server=server))
 
     def only_reads(self, method: str, request: Any) -> bool:
         """If so, the request is also made unable to change anything, whatever happens meanwhile."""
@@ -126,6 +169,16 @@ class Service:
         if dropped:
             fields = {"event": "dropped", "table": dropped.name}
             logger.info("Dropped table '%s'.", dropped.name, extra=fields)
+        return pb.Empty()
+
+    def Lock(self, request: pb.LockRequest) -> pb.LockResponse:
+        if (table := self.hosted.tables.get(request.table.id)) is None:
+            return pb.LockResponse(held=True)  # the next call says that it is gone, or drops it
+        return table.lock.request(request, partial(self._clean_up, table))
+
+    def Unlock(self, request: pb.TableRef) -> pb.Empty:
+        if table := self.hosted.tables.get(request.id):
+            table.lock.release(request.holder)
         return pb.Empty()
 
     def Shrink(self, request: pb.ShrinkRequest) -> pb.Count:
@@ -219,7 +272,7 @@ class Service:
     def SavePart(self, request: pb.SavePartRequest) -> pb.SavePartResponse:
         request.path = self._roots.check(request.path)
         settings = self.hosted[request.scan.table].settings
-        read_rows = partial(self.call, "ReadRows")
+        read_rows = partial(self.make, "ReadRows")
         return streaming.save_part(read_rows, request, settings, self._storage_options)
 
     def VerifyPart(self, request: pb.PartRequest) -> pb.Empty:
@@ -242,6 +295,14 @@ class Service:
 
 def parse_request(method: str, message: bytes) -> Any:
     return getattr(pb, SERVICE.methods_by_name[method].input_type.name).FromString(message)
+
+
+def _table_of(request: Any) -> pb.TableRef:
+    if isinstance(request, pb.SavePartRequest):
+        return request.scan.table
+    if isinstance(request, pb.PartRequest):
+        return request.write.table
+    return request if isinstance(request, pb.TableRef) else getattr(request, "table", pb.TableRef())
 
 
 def _settings(text: str) -> TableSettings | None:

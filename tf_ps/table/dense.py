@@ -118,7 +118,7 @@ class DenseTable:
             changed["weights"] = rows[
                 order[np.searchsorted(self._all_keys, stored["key"], sorter=order)]
             ]
-            self._blocks._write(changed, pb.WriteRowsRequest.MERGE, with_state=True)
+            self._blocks._write([changed], pb.WriteRowsRequest.MERGE, with_state=True)
 
     def read(self) -> list[NDArray[np.float32]]:
         """The values, after this process's pushes."""

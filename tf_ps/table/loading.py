@@ -1,13 +1,15 @@
 """Reads checkpoints and serving exports into a table. All is verified before a row changes."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+import itertools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
 from tf_ps.cluster.connection import PlacedTable, in_parallel
-from tf_ps.errors import TableError
+from tf_ps.cluster.maintenance import locked
+from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import files, paddle, parts, records
 from tf_ps.storage.folder import Folder
@@ -16,47 +18,77 @@ from tf_ps.table import transfer
 from tf_ps.table.saving import parts_at_once, servers_reach
 from tf_ps.table.staging import staging
 
-RESTORE, MERGE = pb.WriteRowsRequest.RESTORE, pb.WriteRowsRequest.MERGE
+logger = logging.getLogger("tf_ps")
+
+RESTORE = pb.WriteRowsRequest.RESTORE
+_MOST_READINGS = 10
 
 
 def load(table: PlacedTable, folder: Folder, weights_only: bool) -> None:
-    manifest = folder.manifest()
-    if manifest.kind == "delta" or (manifest.kind != "checkpoint" and not weights_only):
-        raise TableError(
-            f"{folder.path} is a {manifest.kind} export for serving, not a checkpoint. Use `apply`."
-        )
-    source = _Source(table, folder, manifest, with_state=not weights_only)
-    ending: dict[str, Any] = {}
-    if not weights_only:
-        ending = {name: getattr(manifest, name) for name in ("step", "last_export", "last_applied")}
-    with transfer.replacing_rows(table, **ending) as epoch:
-        source.write_rows(epoch, RESTORE)
-        transfer.note_deletions(table, source.deletions, epoch)
+    def read(manifest: Manifest) -> None:
+        if manifest.kind == "delta" or (manifest.kind != "checkpoint" and not weights_only):
+            raise TableError(
+                f"{folder.path} is a {manifest.kind} export for serving, not a checkpoint. Use "
+                "`apply`."
+            )
+        _Source(table, folder, manifest, with_state=not weights_only).write(table, refill.begin())
+        if weights_only:
+            refill.finish()
+        else:
+            refill.finish(manifest.step, manifest.last_export, manifest.last_applied)
+
+    with locked("load", table), transfer.Refill(table) as refill:
+        _read_newest(folder, read, refill)
 
 
 @contextmanager
 def applying(table: PlacedTable, folder: Folder, side_by_side: bool) -> Iterator[None]:
     """Reads an export before the block, and shows it after. Nested, several show in a moment."""
-    manifest = folder.manifest()
-    if manifest.kind == "checkpoint":
-        raise TableError(f"{folder.path} is a checkpoint, not a serving export. Use `load`.")
-    is_delta = manifest.kind == "delta"
-    if is_delta:
-        _check_turn(table, folder, manifest)
-    elif not side_by_side:
+
+    def read(manifest: Manifest) -> None:
+        if manifest.kind == "checkpoint":
+            raise TableError(f"{folder.path} is a checkpoint, not a serving export. Use `load`.")
+        if is_delta := manifest.kind == "delta":
+            _check_order(table, folder, manifest)
         source = _Source(table, folder, manifest, with_state=False)
-        with transfer.replacing_rows(table, last_applied=manifest.id) as epoch:
-            source.write_rows(epoch, RESTORE)
-        yield
-        return
-    source = _Source(table, folder, manifest, with_state=False)
-    with staging(table, manifest.id, replace=not is_delta) as (incoming, epoch):
-        source.write_rows(epoch, MERGE if is_delta else RESTORE, into=incoming)
-        transfer.note_deletions(incoming, source.deletions, epoch)
+        if not (is_delta or side_by_side):
+            source.write(table, refill.begin())
+            refill.finish(last_applied=manifest.id)
+            return
+        with ExitStack() as attempt:
+            source.write(*attempt.enter_context(staging(table, manifest.id, replace=not is_delta)))
+            showing.push(attempt.pop_all())
+
+    with locked("apply", table), transfer.Refill(table) as refill, ExitStack() as showing:
+        _read_newest(folder, read, refill)
         yield
 
 
-def _check_turn(table: PlacedTable, folder: Folder, manifest: Manifest) -> None:
+def _read_newest(folder: Folder, read: Callable[[Manifest], None], refill: transfer.Refill) -> None:
+    """On a store without locks, a save may delete the parts being read. Its own are read then."""
+    for reading in itertools.count(1):
+        with folder.reading() as manifest:
+            try:
+                return read(manifest)
+            except (TableError, OSError, ValueError) as error:
+                if isinstance(error, ServerUnavailableError) or not _is_replaced(folder, manifest):
+                    raise
+        # With the old rows gone, giving up would leave the table without any.
+        if reading >= _MOST_READINGS and not refill.has_begun:
+            raise TableError(
+                f"{folder.path} was saved again during each of {reading} attempts to read it, so "
+                "no row was changed. Save less often, or to a new folder each time."
+            )
+        logger.warning("%s was saved again while it was being read. Starting over.", folder.path)
+
+
+def _is_replaced(folder: Folder, manifest: Manifest) -> bool:
+    with suppress(TableError, OSError):
+        return folder.manifest() != manifest
+    return False
+
+
+def _check_order(table: PlacedTable, folder: Folder, manifest: Manifest) -> None:
     applied = {info.last_applied for info in table.describe()}
     # Both ids at once mean that applying this delta was cut short. Applying it again is harmless.
     if manifest.parent not in applied or applied - {manifest.parent, manifest.id}:
@@ -86,7 +118,7 @@ class _Source:
             same_width = not manifest.settings.schema_difference(table.settings, ("dim", "wide"))
             raise ValueError(
                 f"{folder.path} has another schema than table '{table.name}': its {difference}."
-                + " Pass weights_only=True for a warm start." * same_width
+                + " For a warm start, use `Table.load(path, weights_only=True)`." * same_width
             )
         if manifest.kind != "delta":  # its base has said so
             table.settings.warn_if_hiding(manifest.settings, table.name)
@@ -101,24 +133,27 @@ class _Source:
         self._threads = parts_at_once(table, self._on_servers)
         in_parallel(self._verify, self._reads, self._threads)
 
-        self.deletions = np.zeros(0, np.uint64)
+        self._deletions = np.zeros(0, np.uint64)
         if (file := manifest.deletions) and (with_state or manifest.kind == "delta"):
             files.verify(folder.file(file.name), file.bytes, file.sha256, folder.options)
-            self.deletions = records.unpack_keys(files.read(folder.file(file.name), folder.options))
+            packed = files.read(folder.file(file.name), folder.options)
+            self._deletions = records.unpack_keys(packed)
 
-    def write_rows(self, epoch: int, mode: Any, into: PlacedTable | None = None) -> None:
-        table, with_state = into or self._table, self._with_state
+    def write(self, table: PlacedTable, epoch: int) -> None:
+        """Into an empty table: the one that it was checked against, or that one's staging table."""
+        with_state = self._with_state
 
         def write(read: tuple[File, int]) -> None:
-            request = self._request(table, *read, epoch=epoch, mode=mode)
+            request = self._request(table, *read, epoch)
             if self._on_servers:
                 table.connection.call(read[1], "LoadPart", request)
                 return
             path, options = request.part.path, self._folder.options
             for block in parts.read(path, table.settings, with_state, options):
-                transfer.write(table, block, epoch, mode, with_state)
+                transfer.write(table, block, epoch, RESTORE, with_state)
 
         in_parallel(write, self._reads, self._threads)
+        transfer.note_deletions(table, self._deletions, epoch)
 
     def _verify(self, read: tuple[File, int]) -> None:
         request = self._request(self._table, *read)
@@ -128,10 +163,12 @@ class _Source:
             parts.verify(request.part, self._table.settings, self._with_state, self._folder.options)
 
     def _request(
-        self, table: PlacedTable, file: File, server: int, **fields: Any
+        self, table: PlacedTable, file: File, server: int, epoch: int = 0
     ) -> pb.PartRequest:
         ref, path = table.ref(server), self._folder.file(file.name)
         return pb.PartRequest(
-            write=pb.WriteRowsRequest(table=ref, with_state=self._with_state, **fields),
+            write=pb.WriteRowsRequest(
+                table=ref, epoch=epoch, mode=RESTORE, with_state=self._with_state
+            ),
             part=pb.Part(path=path, rows=file.rows, bytes=file.bytes, sha256=file.sha256),
         )

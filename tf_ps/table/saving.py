@@ -9,6 +9,7 @@ import numpy as np
 
 from tf_ps import _native
 from tf_ps.cluster.connection import PlacedTable, in_parallel
+from tf_ps.cluster.maintenance import locked
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server import streaming
@@ -45,7 +46,7 @@ def live_rows(min_score: float, max_unseen_days: int | None, **fields: Any) -> p
 
 def save_checkpoint(source: ConfiguredTable, folder: Folder, chosen_id: str = "") -> None:
     table = source._placed
-    with folder.saving(table.name, "checkpoint", save_id=chosen_id) as save_id:
+    with locked("save", table), folder.saving(table.name, "checkpoint", "", chosen_id) as save_id:
         infos = source._describe()
         written, _ = _write_parts(table, folder, save_id, infos, pb.Selection())
         manifest = Manifest(
@@ -66,6 +67,13 @@ def publish(
     source: ConfiguredTable, folder: Folder, selection: pb.Selection, chosen_id: str = ""
 ) -> None:
     """Writes a base or a delta, and only then lets the table note what serving has."""
+    with locked("export", source._placed):
+        _publish(source, folder, selection, chosen_id)
+
+
+def _publish(
+    source: ConfiguredTable, folder: Folder, selection: pb.Selection, chosen_id: str
+) -> None:
     table, infos, settings = source._placed, source._describe(), source._settings
     kind = "delta" if selection.kind == pb.Selection.DELTA else "base"
     parent = common_id(info.last_export for info in infos) if kind == "delta" else ""
@@ -85,11 +93,13 @@ def publish(
 
 
 def save_hot(source: ConfiguredTable, folder: Folder, count: int) -> None:
-    source._describe()  # for the policy
-    rows = transfer.most_shown(source._placed, count, live_rows(0, None, kind=pb.Selection.LIVE))
-    step = records.BLOCK_BYTES // rows.itemsize
-    blocks = (rows[start : start + step] for start in range(0, len(rows), step))
-    save_blocks(folder, "hot", source.name, source._settings, blocks)
+    with locked("export", source._placed):
+        source._describe()  # for the policy
+        live = live_rows(0, None, kind=pb.Selection.LIVE)
+        rows = transfer.most_shown(source._placed, count, live)
+        step = records.BLOCK_BYTES // rows.itemsize
+        blocks = (rows[start : start + step] for start in range(0, len(rows), step))
+        save_blocks(folder, "hot", source.name, source._settings, blocks)
 
 
 def convert_paddle(

@@ -1,12 +1,14 @@
-"""Rows that are gathered beside a table, and that each server then shows at one stroke."""
+"""Rows that are gathered beside a table, and that each server then shows atomically."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from tf_ps.cluster.connection import PlacedTable
+from tf_ps.cluster.maintenance import locked
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.maintenance import staging_name
 
 
 @contextmanager
@@ -16,9 +18,7 @@ def staging(table: PlacedTable, applied: str, replace: bool) -> Iterator[tuple[P
     That is its rows, which `replace` or join the table's, and its pending deletions.
     """
     connection = table.connection
-    # A fixed name, so that the next attempt clears what a killed one left.
-    incoming = connection.open(f"incoming.{table.id:x}", table.settings)
-    try:
+    with locked("apply", table), _staging_table(table) as incoming:
         epoch = 1 + max(info.epoch for info in (*table.describe(), *incoming.describe()))
         incoming.each("Reset", pb.ResetRequest, epoch=epoch)
         yield incoming, epoch
@@ -28,7 +28,18 @@ def staging(table: PlacedTable, applied: str, replace: bool) -> Iterator[tuple[P
             lambda i: pb.TakeRowsRequest(table=table.ref(i), source=incoming.ref(i), **fields),
         )
         table.describe()  # learns the epoch
+
+
+@contextmanager
+def _staging_table(table: PlacedTable) -> Iterator[PlacedTable]:
+    incoming = table.connection.open(staging_name(table.id), table.settings)
+    try:
+        # Under its own lock too: a holder that has been replaced must not touch its successor's.
+        with locked("apply", incoming):
+            try:
+                yield incoming
+            finally:
+                with suppress(TableError):
+                    table.connection.each("DropTable", incoming.ref)
     finally:
-        with suppress(TableError):
-            connection.each("DropTable", incoming.ref)
-        connection.forget(incoming)
+        table.connection.forget(incoming)

@@ -2,13 +2,16 @@
 
 import os
 from collections import Counter
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from tf_ps.cluster import maintenance
 from tf_ps.cluster.cluster import Cluster
+from tf_ps.cluster.maintenance import locked
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.settings.checks import integer, number
@@ -74,14 +77,15 @@ class Table(ConfiguredTable):
         """A new table with the settings and the rows of a checkpoint, a base or a hot subset."""
         manifest = Folder(path, storage_options).manifest()
         table = cls._from_settings(name or manifest.table, manifest.settings, cluster)
-        if len(table):
-            raise TableError(
-                f"Table '{table.name}' has rows on the servers, which opening {path} would "
-                "replace. Give another `name`, or cluster=tf_ps.embedded(); or attach to it and "
-                "`load`."
-            )
         table.storage_options = storage_options
-        (table.load if manifest.kind == "checkpoint" else table.apply)(path)
+        with locked("load", table._placed):
+            if len(table):
+                raise TableError(
+                    f"Table '{table.name}' has rows on the servers, which opening {path} would "
+                    "replace. Give another `name`, or cluster=tf_ps.embedded(); or attach to it "
+                    "and `load`."
+                )
+            (table.load if manifest.kind == "checkpoint" else table.apply)(path)
         return table
 
     @classmethod
@@ -164,7 +168,7 @@ class Table(ConfiguredTable):
             block = records.select(block, block["key"] != self.padding_id)
         if len(bad := block["key"][~np.isfinite(block["weights"]).all(1)]):
             raise ValueError(f"The row for key {bad[0]} is not finite, so none was assigned.")
-        self._write(block, pb.WriteRowsRequest.ASSIGN, with_state=False)
+        self._write([block], pb.WriteRowsRequest.ASSIGN, with_state=False)
 
     def shrink(self) -> int:
         """The once-a-day step: ages, decays and evicts. Returns the number of rows evicted."""
@@ -172,15 +176,16 @@ class Table(ConfiguredTable):
 
     def _shrink(self, age: bool, evict: bool) -> int:
         self._check_writable()
-        self.flush()
-        counts = self._placed.each("Shrink", pb.ShrinkRequest, age=age, evict=evict)
+        with locked("shrink", self._placed):
+            self.flush()
+            counts = self._placed.each("Shrink", pb.ShrinkRequest, age=age, evict=evict)
         self._handle.client.forget_prefetched()
         return sum(answer.count for answer in counts)
 
     def clear(self) -> None:
         """Removes every row."""
         self._check_writable()
-        self._placed.reset(loading=False)
+        maintenance.clear(self._placed)
 
     def copy_to(self, other: "Table", keys: Any = None) -> None:
         """Writes all rows, or those of `keys`, over `other`'s. Its other rows stay.
@@ -193,18 +198,19 @@ class Table(ConfiguredTable):
         other._settings.warn_if_hiding(self._settings, other.name)
         rules = ("optimizer", "wide_optimizer")
         with_state = not self._settings.schema_difference(other._settings, rules)
-        for block in self._blocks(keys, with_state):
-            other._write(block, pb.WriteRowsRequest.MERGE, with_state)
+        with locked("copy", self._placed, other._placed):
+            other._write(self._blocks(keys, with_state), pb.WriteRowsRequest.MERGE, with_state)
 
     def _blocks(self, keys: Any, with_state: bool) -> Any:
         if keys is None:
             return transfer.scan(self._placed, with_state)
         return transfer.read(self._placed, as_keys(keys), with_state)
 
-    def _write(self, block: records.Records, mode: Any, with_state: bool) -> None:
-        epoch = max(info.epoch for info in self._placed.describe())
-        transfer.write(self._placed, block, epoch, mode, with_state)
-        self._handle.client.forget_prefetched()
+    def _write(self, blocks: Iterable[records.Records], mode: Any, with_state: bool) -> None:
+        try:
+            transfer.overwrite(self._placed, blocks, mode, with_state)
+        finally:
+            self._handle.client.forget_prefetched()
 
     def _folder(self, path: Path) -> Folder:
         return Folder(path, self.storage_options)

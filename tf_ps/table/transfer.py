@@ -1,6 +1,6 @@
 """Whole rows, read from and written to a table's servers."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
@@ -9,6 +9,7 @@ import numpy as np
 
 from tf_ps import _native
 from tf_ps.cluster.connection import PlacedTable, in_parallel
+from tf_ps.cluster.maintenance import locked
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server import streaming
@@ -60,7 +61,15 @@ def by_server(table: PlacedTable, items: Any, item_bytes: int) -> Iterator[tuple
             yield server, mine[start : start + step]
 
 
-def write(table: PlacedTable, rows: Records, epoch: int, mode: Any, with_state: bool) -> None:
+def write(
+    table: PlacedTable,
+    rows: Records,
+    epoch: int,
+    mode: Any,
+    with_state: bool,
+    written: list[int] | None = None,
+) -> None:
+    """`written` gets the number of rows of each request that succeeded."""
     chunks: dict[int, list[Records]] = {}
     for server, chunk in by_server(table, rows, rows.itemsize):
         chunks.setdefault(server, []).append(chunk)
@@ -75,8 +84,26 @@ def write(table: PlacedTable, rows: Records, epoch: int, mode: Any, with_state: 
                 records=chunk.tobytes(),
             )
             table.connection.call(server, "WriteRows", request)
+            if written is not None:
+                written.append(len(chunk))
 
     in_parallel(send, chunks)
+
+
+def overwrite(table: PlacedTable, blocks: Iterable[Records], mode: Any, with_state: bool) -> None:
+    """Writes into a table that is in use. Each request is made or refused on its own."""
+    written: list[int] = []
+    epoch = max(info.epoch for info in table.describe())
+    try:
+        for block in blocks:
+            write(table, block, epoch, mode, with_state, written)
+    except TableError as error:
+        if not written:
+            raise
+        raise type(error)(
+            f"{error} The call was made in part: {sum(written)} rows of table '{table.name}' had "
+            "been written by then."
+        ) from None
 
 
 def note_deletions(table: PlacedTable, keys: Keys, epoch: int) -> None:
@@ -88,18 +115,48 @@ def note_deletions(table: PlacedTable, keys: Keys, epoch: int) -> None:
         table.connection.call(server, "WriteRows", request)
 
 
-@contextmanager
-def replacing_rows(table: PlacedTable, **ending: Any) -> Iterator[int]:
-    """Empties the table and gives its new epoch. Requests wait until the block has refilled it.
+class Refill:
+    """Empties a table and fills it again. Requests wait from `begin` to `finish`.
 
-    If the block fails, the table refuses requests: half of its rows would be a silent wrong result.
+    If the block is left between them, the table refuses requests: half of its rows would be a
+    silent wrong result. The caller holds the table's lock.
     """
-    epoch = table.reset(loading=True)
-    try:
-        yield epoch
-    except BaseException:
-        with suppress(TableError):
-            table.each("EndLoad", pb.EndLoadRequest, epoch=epoch, complete=False)
-        raise
-    table.each("EndLoad", pb.EndLoadRequest, epoch=epoch, complete=True, **ending)
-    table.transport.steps = ending.get("step", 0)
+
+    def __init__(self, table: PlacedTable) -> None:
+        self._table = table
+        self._epoch: int | None = None
+
+    @property
+    def has_begun(self) -> bool:
+        return self._epoch is not None
+
+    def begin(self) -> int:
+        """Returns the new epoch. It can be called again, to start over."""
+        self._epoch = self._table.next_epoch()
+        self._table.reset(loading=True, epoch=self._epoch)
+        return self._epoch
+
+    def finish(self, step: int = 0, last_export: str = "", last_applied: str = "") -> None:
+        notes = {"step": step, "last_export": last_export, "last_applied": last_applied}
+        self._table.each("EndLoad", pb.EndLoadRequest, epoch=self._epoch, complete=True, **notes)
+        self._table.transport.steps, self._epoch = step, None
+
+    def __enter__(self) -> "Refill":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        def give_up(server: int) -> None:
+            request = pb.EndLoadRequest(table=self._table.ref(server), epoch=self._epoch)
+            with suppress(TableError):
+                self._table.connection.call(server, "EndLoad", request)
+
+        if self.has_begun:
+            in_parallel(give_up, range(self._table.connection.servers))
+
+
+@contextmanager
+def replacing_rows(table: PlacedTable) -> Iterator[int]:
+    """Empties the table and gives its new epoch. Requests wait until the block has refilled it."""
+    with locked("load", table), Refill(table) as refill:
+        yield refill.begin()
+        refill.finish()

@@ -21,6 +21,7 @@ class Compactor:
 
     def __init__(self, compact: Callable[[], None], live_bytes: Callable[[], int], floor: int):
         self.work = 0  # of a replay, in bytes or their worth
+        self.state_bytes = 0  # of the snapshot: what is not rows, and so did not go with them
         self.snapshot_bytes = self.done = self.failed = 0
         self._compact, self._live_bytes, self._floor = compact, live_bytes, floor
         self._wake, self._stop = threading.Event(), threading.Event()
@@ -43,7 +44,7 @@ class Compactor:
 
     def _is_due(self) -> bool:
         live = self._live_bytes()
-        shrunk = self.snapshot_bytes > 2 * live + self._floor
+        shrunk = self.snapshot_bytes - self.state_bytes > 2 * live + self._floor
         return self.work > max(self._floor, JOURNAL_TO_ROWS * live) or (shrunk and self.work > 0)
 
     def _run(self) -> None:

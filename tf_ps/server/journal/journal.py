@@ -24,7 +24,7 @@ logger = logging.getLogger("tf_ps")
 
 _OUTCOME_BYTES = 16 << 10  # room for what an entry gains while its change is made
 _LEAST_WORK = 8 << 10  # replaying any entry takes as long as reading this many bytes
-_PASSES = {"Shrink", "BeginExport", "CommitExport"}  # over every row
+_PASSES = {"Shrink", "BeginExport", "CommitExport"}  # over every row of their table
 
 
 class Journal:
@@ -98,7 +98,7 @@ class Journal:
             except (AllocationError, MemoryError) as error:
                 _halt(error)
             try:
-                self._add_evictions(entry, keep=local)
+                self._add_evictions(entry)
                 entry.run = self._run if self.ledger.run != self._run else 0
                 self._log.append([entry.SerializeToString(), *payloads])
                 self._note(entry, payloads, position := self._log.position)
@@ -136,7 +136,7 @@ class Journal:
         directory.remove_before(taken.position)
         with self._turn:
             self.compactor.work -= work
-            self.compactor.snapshot_bytes = size
+            self.compactor.snapshot_bytes, self.compactor.state_bytes = size, taken.state_bytes
         seconds = round(time.monotonic() - began, 3)
         fields = {"event": "snapshot", "bytes": size, "seconds": seconds}
         logger.info("Wrote a snapshot of %d bytes in %.1f s.", size, seconds, extra=fields)
@@ -185,18 +185,18 @@ class Journal:
             raise TableError(message) from None
         self._full = False
 
-    def _add_evictions(self, entry: jb.Entry, keep: bool) -> None:
+    def _add_evictions(self, entry: jb.Entry) -> None:
         table = self._service.hosted.tables.get(entry.table_id)
         if table and table.has_budget:
             for number, cutoff in _native.Replayable(table.native).take_evictions():
-                if keep:
-                    entry.evictions.add(round=number, cutoff=cutoff)
+                entry.evictions.add(round=number, cutoff=cutoff)
 
     def _note(self, entry: jb.Entry, payloads: list[bytes], position: int) -> None:
         self.ledger.note(entry, payloads[0], position)
         work = max(sum(map(len, payloads)), _LEAST_WORK)
-        if entry.evictions or entry.method in _PASSES or entry.method not in SHARD_BY_SHARD:
-            work += _native.memory_in_use() // 8
+        table = self._service.hosted.tables.get(entry.table_id)
+        if table and (entry.evictions or entry.method in _PASSES):
+            work += table.native.allocated_bytes // 8
         self.compactor.add(work)
 
 

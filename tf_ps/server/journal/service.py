@@ -8,7 +8,7 @@ from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.journal.directory import Directory
 from tf_ps.server.journal.journal import Journal
-from tf_ps.server.service import FILE_CALLS, Service
+from tf_ps.server.service import INDIRECT_CALLS, Service
 
 COMPACT_AFTER = 64 << 20
 
@@ -26,9 +26,9 @@ class JournaledService(Service):
         super().__init__(*arguments)
         self.journal = Journal(self, directory, sync, compact_after)
 
-    def call(self, method: str, request: Any, call_id: str = "") -> Any:
+    def make(self, method: str, request: Any, call_id: str = "") -> Any:
         make = getattr(self, method)
-        if method in FILE_CALLS or self.only_reads(method, request):
+        if method in INDIRECT_CALLS or self.only_reads(method, request):
             return make(request)
         ref = getattr(request, "table", pb.TableRef())
         entry, payloads = jb.Entry(method=method, table_id=ref.id), [request.SerializeToString()]
@@ -59,4 +59,4 @@ class JournaledService(Service):
     def _load_block(self, write: pb.WriteRowsRequest, block: bytes) -> None:
         """The rows themselves are journaled, so a recovery never needs the checkpoint's files."""
         how = {"epoch": write.epoch, "mode": write.mode, "with_state": write.with_state}
-        self.call("WriteRows", pb.WriteRowsRequest(table=write.table, records=block, **how))  # type: ignore[arg-type]
+        self.make("WriteRows", pb.WriteRowsRequest(table=write.table, records=block, **how))  # type: ignore[arg-type]

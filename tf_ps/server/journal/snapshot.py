@@ -18,6 +18,7 @@ from tf_ps.settings.table_settings import TableSettings
 
 # Left to itself the kernel would flush gigabytes at the end, and the journal would queue behind.
 _SYNC_BYTES = 16 << 20
+_FRAME_BYTES = 128  # at most, of an empty shard's image
 
 
 class Snapshot:
@@ -39,6 +40,9 @@ class Snapshot:
             )
         deletions = [table.deletions for table in hosted.tables.values()]
         self._state = [state.SerializeToString(), *deletions, *ledger.pieces()]
+        self.state_bytes = sum(map(len, self._state)) + _FRAME_BYTES * _native.SHARDS * len(
+            state.tables
+        )
 
     def write(self, path: Path, turn: threading.Lock, now: Callable[[], int]) -> None:
         """`now` gives the journal's position, or raises to give the snapshot up."""
