@@ -1,4 +1,5 @@
 import gzip
+import json
 import shutil
 
 import numpy as np
@@ -131,3 +132,81 @@ def test_a_bad_paddle_file_is_named_and_changes_nothing(tmp_path, damage, messag
 def test_paddles_key_0_is_not_lost_as_padding():
     with pytest.raises(ValueError, match="padding_id=None"):
         tf_ps.Table("t", 3, wide=True).load_paddle(SAVED / "000")
+
+
+def saved_as(folder, *parts):
+    folder.mkdir(exist_ok=True)
+    for shard, rows in enumerate(parts):
+        (folder / f"part-000-{shard:05d}").write_text("".join(f"{row}\n" for row in rows))
+    return folder
+
+
+def saves_of(record):
+    return [event["rows"] for event in record["events"] if event["op"] == "save"]
+
+
+def assert_imports(folder, config, rows, common_rows):
+    table = paddle.table_like(config, folder.name)
+    table.load_paddle(saved_as(folder, rows[:1], [], rows[1:]))
+    ours, theirs = paddle.as_paddle_lines(table), paddle.parse_lines(common_rows)
+    assert ours.keys() == theirs.keys()
+    for key, line in theirs.items():
+        assert_close(ours[key], line)
+
+
+def test_every_save_of_either_accessor_gives_the_same_table(tmp_path):
+    """Paddle trained both on the same batches. In a base, every delta_score is a whole number."""
+    common = paddle.recording("ps_adagrad")
+    double = json.loads((paddle.GOLDEN / "double_accessor.json").read_text())["saves"]
+    for number, (rows, expected) in enumerate(zip(double, saves_of(common), strict=True)):
+        assert_imports(tmp_path / f"double{number}", common["config"], rows, expected)
+        assert_imports(tmp_path / f"common{number}", common["config"], expected, expected)
+
+
+@pytest.mark.parametrize(("name", "wide"), [("ps_adagrad", 2), ("ps_adam", 5), ("ps_naive", 1)])
+def test_rows_in_the_order_of_the_gpu_accessor_import(tmp_path, name, wide):
+    def reordered(row):
+        key, slot, *rest = row.split()
+        always, vector = rest[: 4 + wide], rest[4 + wide :]
+        return " ".join([key, *always, slot, "3" if vector else "-1", *vector[3:], *vector[:3]])
+
+    record = paddle.recording(name)
+    for number, rows in enumerate(saves_of(record)):
+        assert_imports(tmp_path / f"t{number}", record["config"], list(map(reordered, rows)), rows)
+
+
+@pytest.mark.parametrize(
+    ("rows", "show", "doubted"),
+    [
+        (["42 1 3.5 100 7 0.25 0.5 6048 9.5 0.1 0.2"], 100, False),
+        (["42 1 0 100 7 0.25 0.5 6048 9.5 0.1 0.2"], 100, True),
+        (["42 1 0 100 7 0.25 0.5 6048", "43 0 0.1 1 0 0.5 0.5 6048"], 101, False),
+        (["42 0 0 0 0 0 0 -1", "43 0 0 5 0 0 0 0"], 5, False),
+        (["42 7 0 0.5 5 0 0 0"], 5, True),  # of a model that does not use embed_w
+    ],
+)
+def test_a_choice_of_accessor_is_certain_or_is_announced(tmp_path, caplog, rows, show, doubted):
+    table = tf_ps.Table("t", 2, wide=True)
+    table.load_paddle(saved_as(tmp_path, *([row] for row in rows)))
+    assert table.stats()["show"] == show
+    assert ("leave doubt" in caplog.text) == doubted
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        # The slot between the counters and the weights.
+        (["42 1 3.5 100 7 6048 0.25 0.5 0.1 0.2 9.5"], "line 1: .* is not a whole number"),
+        (["42 1 0 100 7 6048 0.25 0.5 0.1 0.2 9.5"], "more clicks than shows"),
+        # CtrDymfAccessor with one weight fewer than the table, so as long as the others' lines.
+        (["42 1 3.5 100 7 0.25 0.5 6048 1 9.5 0.1"], "another dim"),
+        (
+            ["42 1 3.5 100 7 0.25 0.5 6048 2 9.5 0.1 0.2", "43 1 3.5 9 7 0.25 0.5 6048 1 9.5 0.1"],
+            "00001, line 1: expected 9 or 12",
+        ),
+        (["42 1 3.5 100 7 0.25 0.5 6048", "43 6048 1 3.5 100 7 0.25 0.5"], "00001, line 1: as a"),
+    ],
+)
+def test_rows_in_another_order_are_refused(tmp_path, rows, message):
+    with pytest.raises(ValueError, match=message):
+        tf_ps.Table("t", 2, wide=True).load_paddle(saved_as(tmp_path, *([row] for row in rows)))
