@@ -104,9 +104,16 @@ def test_paddles_dictionary_keeps_its_order_both_ways(write, tmp_path):
     assert (tmp_path / "new" / "dict").read_bytes() == "rare 6\ncafé 90\n<UNK> 0\n".encode()
 
 
+def test_a_word_that_word2vec_cut_does_not_refuse_its_dictionary(write, caplog):
+    vocabulary = Vocabulary.load(write(b"</s> 9\n%s 5\nb 2\n" % ("猫" * 33).encode()[:98]))
+    assert vocabulary.words == ("</s>", "猫" * 32 + r"\xe7\x8c", "b")
+    assert vocabulary.counts.tolist() == [9, 5, 2] and "1 of its words" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
+        ("é 1\nà 2\n".encode("cp1252"), "is not UTF-8"),
         ("a 1\nb\n", "line 2: expected a word and its count, but found 'b'"),
         ("a 1\nb -2\n", "line 2: expected"),
         ("a 1\nnew york 2\n", "line 2: expected"),

@@ -166,3 +166,20 @@ def test_the_commands_answer_without_tensorflow(tmp_path):
     assert done.stdout == "0.5000\n"
     done = run_cli("vectors", "nearest", tmp_path / "v.bin", "kings", check=False)
     assert done.stderr == "Error: 'kings' is not among the 4 words. Did you mean 'king'?\n"
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_words_that_word2vec_cut_or_that_hold_control_bytes_load(tmp_path, caplog, binary):
+    """It keeps a word's first 98 bytes, and ends words at spaces, tabs and line feeds only."""
+    words = [("猫" * 32 + last).encode()[:98] for last in "猫犬"]
+    words = [b"\x0c", b"</s>", *words, b"a\x01b", b"page\x0bbreak", ("猫" * 32).encode()]
+    values = np.arange(14, dtype="<f4").reshape(7, 2) - 3
+    rows = [row.tobytes() if binary else b"%f %f " % tuple(row) for row in values]
+    lines = [b"%s %s\n" % pair for pair in zip(words, rows, strict=True)]
+    (tmp_path / "v").write_bytes(b"7 2\n" + b"".join(lines))
+    loaded = WordVectors.load(tmp_path / "v")
+    assert loaded.vectors.tolist() == values.tolist() and len(set(loaded.words)) == 7
+    assert loaded.words[2] == "猫" * 32 + r"\xe7\x8c" and loaded.words[5] == "page\vbreak"
+    assert "2 of its words are cut" in caplog.text
+    loaded.save(tmp_path / "again", binary=binary)
+    assert WordVectors.load(tmp_path / "again").words == loaded.words

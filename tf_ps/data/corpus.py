@@ -14,7 +14,7 @@ _ARCHIVES = (b"PK\x03\x04", b"\xfd7zXZ")
 def text_pieces(source: Source, progress: Progress) -> Iterator[bytes]:
     """Checked UTF-8, however long its lines are. Of a shared file, this worker's part of each."""
     offset, line = 0, 1
-    for piece in _between_words(source, progress):
+    for piece in raw_pieces(source, progress):
         if offset == 0 and piece.startswith(_ARCHIVES):
             raise ValueError(
                 f"{source.name} is a zip or xz archive. Unpack it, or compress the text with gzip."
@@ -32,7 +32,8 @@ def text_pieces(source: Source, progress: Progress) -> Iterator[bytes]:
     yield b"\n"
 
 
-def _between_words(source: Source, progress: Progress) -> Iterator[bytes]:
+def raw_pieces(source: Source, progress: Progress) -> Iterator[bytes]:
+    """Unchecked bytes."""
     text = b""
     with open_chunks(source, None, progress) as chunks:
         for chunk in chunks:

@@ -1,5 +1,6 @@
 """The words of a corpus, and how often each occurs."""
 
+import codecs
 import functools
 import os
 from collections.abc import Iterable
@@ -9,12 +10,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tf_ps import _native
-from tf_ps.data.corpus import text_pieces
+from tf_ps.data.corpus import raw_pieces, text_pieces
 from tf_ps.data.files import Path, Paths, list_files
 from tf_ps.data.progress import Progress, quote
 from tf_ps.settings.checks import integer
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.replacing import replacing
+from tf_ps.vectors.formats import decode_words
 
 LINE_END = -1
 
@@ -82,12 +84,16 @@ class Vocabulary:
         source, *others = list_files(path, storage_options)
         if others:
             raise ValueError(f"A vocabulary is one file, but {os.fspath(path)} is several.")
-        return cls._from_text(b"".join(text_pieces(source, Progress())), source.name)
+        return cls._from_text(b"".join(raw_pieces(source, Progress())), source.name)
 
     @classmethod
     def _from_text(cls, text: bytes, name: str) -> "Vocabulary":
         words, counts = [], []
-        for number, line in enumerate(text.decode("utf-8-sig").splitlines(), 1):
+        try:
+            lines = decode_words(text.removeprefix(codecs.BOM_UTF8).splitlines(), name)
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}.") from None
+        for number, line in enumerate(lines, 1):
             if not (fields := line.split()):
                 continue
             if len(fields) != 2 or not fields[1].isdecimal() or len(fields[1]) > 18:

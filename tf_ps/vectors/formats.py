@@ -5,6 +5,7 @@ numbers with spaces between, or as little-endian float32. A line feed ends it, w
 the binary format leave out.
 """
 
+import logging
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -14,10 +15,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+logger = logging.getLogger("tf_ps")
+
 Matrix = NDArray[np.float32]
 
 _VALUES_AT_ONCE = 1 << 20
 _HEADER = re.compile(rb"(?:\xef\xbb\xbf)?(\d{1,12})[ \t]+(\d{1,9})[ \t]*\r?\n")
+WORD = re.compile(rb"[^ \t\r\n]+")  # word2vec.c keeps every other byte in its words
 _CONTROL_BYTE = re.compile(rb"[\x00-\x08\x0e-\x19]")
 
 
@@ -39,7 +43,7 @@ def _decimals(block: Matrix) -> list[bytes]:
     return pc.binary_join(rows, " ").cast(pa.binary()).to_pylist()
 
 
-def parse(data: bytes) -> tuple[list[str], Matrix]:
+def parse(data: bytes, file: str = "The file") -> tuple[list[str], Matrix]:
     header = _HEADER.match(data)
     if header is None or int(header[2]) == 0:
         raise ValueError("it does not begin with the number of words and their width")
@@ -51,17 +55,33 @@ def parse(data: bytes) -> tuple[list[str], Matrix]:
     words = read(data, start, vectors)
     if len(words) != count:
         raise ValueError(f"it announces {count:,} words, but ends after {len(words):,}")
-    try:
-        return [word.decode() for word in words], vectors
-    except UnicodeDecodeError as error:
-        raise ValueError(f"the word {error.object!r} is not UTF-8") from None
+    return decode_words(words, file), vectors
+
+
+def decode_words(words: Sequence[bytes], file: str) -> list[str]:
+    """word2vec.c cuts a long word at a number of bytes, which may be within a character.
+
+    Escapes keep such a word apart from all others, which dropping or replacing its bytes would not.
+    """
+    decoded = [word.decode(errors="backslashreplace") for word in words]
+    escaped = [text for text, word in zip(decoded, words, strict=True) if text.encode() != word]
+    if 2 * len(escaped) > len(words):
+        raise ValueError(f"its text is not UTF-8, as in '{escaped[0][:200]}'")
+    if escaped:
+        logger.warning(
+            "%s: %d of its words are cut within a character or are not UTF-8. They keep their "
+            "odd bytes as escapes, as in '%s'.",
+            *(file, len(escaped), escaped[0]),
+        )
+    return decoded
 
 
 def _is_text(start: bytes, dim: int) -> bool:
     """Damaged text counts too, so that its message names the line."""
-    first = re.sub(rb"\A\s*\S+[ \t]", b"", start)
+    first = re.sub(rb"\A[ \t\r\n]*[^ \t\r\n]+[ \t]", b"", start)
     numbers = first.partition(b"\n")[0]
-    if not re.fullmatch(rb"[ -~\t\r]+", numbers) or _CONTROL_BYTE.search(start):
+    outside_words = re.sub(rb"(?m)^[^ \t\n]+(?=[ \t][-\d]|\Z)", b"", start)
+    if not re.fullmatch(rb"[ -~\t\r]+", numbers) or _CONTROL_BYTE.search(outside_words):
         return False
     return len(numbers.split()) == dim or first[: 4 * dim].isascii()
 
@@ -72,7 +92,7 @@ def _read_text(data: bytes, start: int, vectors: Matrix) -> list[bytes]:
     line = 1
     while start < len(data):
         end = data.find(b"\n", start) % (len(data) + 1)
-        fields, start, line = data[start:end].split(), end + 1, line + 1
+        fields, start, line = WORD.findall(data, start, end), end + 1, line + 1
         if not fields:
             continue
         if len(words) == count:

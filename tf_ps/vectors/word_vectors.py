@@ -45,7 +45,7 @@ class WordVectors:
         """Reads word2vec's text or binary format, which may be compressed."""
         data = read_whole(path, storage_options)
         try:
-            return cls(*formats.parse(data))
+            return cls(*formats.parse(data, os.fspath(path)))
         except ValueError as error:
             problem = str(error).rstrip(".")
             raise ValueError(f"{os.fspath(path)} is not in word2vec's format: {problem}.") from None
@@ -54,7 +54,7 @@ class WordVectors:
         self, path: Path, *, binary: bool | None = None, storage_options: StorageOptions = None
     ) -> None:
         """Writes word2vec's format, by default the binary one for a name in .bin or .bin.gz."""
-        if bad := [word for word in self.words if word.encode().split() != [word.encode()]]:
+        if bad := [word for word in self.words if not formats.WORD.fullmatch(word.encode())]:
             raise ValueError(f"word2vec's formats cannot hold the word {bad[0]!r}.")
         if binary is None:
             binary = os.fspath(path).endswith((".bin", ".bin.gz"))
