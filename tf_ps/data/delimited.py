@@ -4,7 +4,8 @@ import itertools
 from collections.abc import Iterator, Sequence
 
 from tf_ps.data.cells import Cells
-from tf_ps.data.dialect import Sample, take_sample
+from tf_ps.data.dialect import Sample, filled, take_sample
+from tf_ps.data.empty_rows import EmptyRows
 from tf_ps.data.layout import Layout, listing
 from tf_ps.data.names import Header, plain
 from tf_ps.data.numbers import NumberStyle, find_decimal_mark
@@ -12,7 +13,7 @@ from tf_ps.data.plain_rows import PlainRows
 from tf_ps.data.progress import BadLines
 from tf_ps.data.records import Records
 from tf_ps.data.spellings import warn_if_respelled, warn_of_total_row
-from tf_ps.data.text_blocks import Block, first_with_text
+from tf_ps.data.text_blocks import Block
 
 _ROWS_ABOVE_HEADER = 50
 _ROWS_FOR_DECIMAL_MARK = 500
@@ -21,20 +22,17 @@ _ROWS_FOR_DECIMAL_MARK = 500
 def read_delimited(
     blocks: Iterator[Block], layout: Layout, wanted: Sequence[str], bad: BadLines
 ) -> Iterator[Cells]:
-    if (first := first_with_text(blocks)) is None:
-        return
-    sample = take_sample(
-        first.text.decode(),
-        layout.delimiter,
-        layout.quotes,
-        lambda sample: _find_header(sample, wanted) is not None,
-        _ROWS_FOR_DECIMAL_MARK,
-    )
-    if not sample.rows:
-        yield from read_delimited(blocks, layout, wanted, bad)
+    unlabelled = layout.label not in wanted
+    for first in blocks:
+        sample = _sample(first, layout, wanted, keep_blank=False)
+        if not sample.rows and unlabelled and not layout.header:
+            sample = _sample(first, layout, wanted, keep_blank=True)
+        if sample.rows:
+            break
+    else:
         return
 
-    header = _find_header(sample, wanted)
+    header = _find_header(sample, layout, wanted)
     if header is None and layout.header:
         header = sample.header()
     if header is None:
@@ -47,6 +45,7 @@ def read_delimited(
     positions = Header(names, bad.file).positions(wanted)
 
     rows = [row.cells for row in sample.rows[above:] if len(row.cells) == width]
+    empty = EmptyRows(bad, unlabelled, _all_have_labels(rows, names, layout))
     for column in layout.columns:
         if column.form is not None and column.role == "slot":
             cells = [row[positions[column.name]] for row in rows]
@@ -70,20 +69,42 @@ def read_delimited(
         sample.delimiter,
         layout.quotes,
         width,
-        None if header is None else names,
+        # A lone column's name may well be one of its values.
+        None if header is None or (width == 1 and unlabelled) else names,
         positions,
         frozenset(c.name for c in numeric if c.role != "floats" and c.width == 1),
         style,
         bad,
+        empty,
         PlainRows(layout, positions, sample.delimiter, width, style, header_line),
     )
     data = itertools.chain([Block(rest, first.first_line + skipped)], blocks)
     yield from records.read(warn_of_total_row(data, bad.file))
 
 
-def _find_header(sample: Sample, wanted: Sequence[str]) -> int | None:
+def _sample(block: Block, layout: Layout, wanted: Sequence[str], keep_blank: bool) -> Sample:
+    return take_sample(
+        block.text.decode(),
+        layout.delimiter,
+        layout.quotes,
+        lambda sample: _find_header(sample, layout, wanted) is not None,
+        _ROWS_FOR_DECIMAL_MARK,
+        keep_blank,
+    )
+
+
+def _all_have_labels(rows: Sequence[Sequence[str]], names: Sequence[str], layout: Layout) -> bool:
+    found = [i for i, name in enumerate(names) if plain(name) == plain(layout.label or "")]
+    if layout.label is None or not found or not rows:
+        return False
+    return all(filled(row[found[0] : found[0] + 1]) for row in rows)
+
+
+def _find_header(sample: Sample, layout: Layout, wanted: Sequence[str]) -> int | None:
     names = set(map(plain, wanted))
-    for index, row in enumerate(sample.rows[:_ROWS_ABOVE_HEADER]):
+    # Nothing tells a title from a value of a lone column.
+    may_have_titles = layout.header or sample.width > 1
+    for index, row in enumerate(sample.rows[: _ROWS_ABOVE_HEADER if may_have_titles else 1]):
         if len(row.cells) >= len(names) and names <= set(map(plain, row.cells)):
             return index
     return None

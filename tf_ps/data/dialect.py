@@ -80,30 +80,32 @@ def take_sample(
     quotes: bool,
     recognises: Callable[[Sample], bool],
     rows: int = _ROWS_TO_COMPARE,
+    keep_blank: bool = False,
 ) -> Sample:
     """Splits at a delimiter under which the caller `recognises` the file, else the steadiest."""
     if delimiter is None and (declared := re.match(r'"?sep=(.)"?\n', text)):
         delimiter = declared[1] if declared[1].isascii() else None
     if delimiter is None:
-        samples = [_split(text, each, quotes, _ROWS_TO_COMPARE) for each in _DELIMITERS]
+        samples = [_split(text, each, quotes, _ROWS_TO_COMPARE, keep_blank) for each in _DELIMITERS]
         delimiter = max(
             samples,
             key=lambda sample: (
                 sample.width > 1 and recognises(sample),
                 sum(len(row.cells) == sample.width > 1 for row in sample.rows),
+                not sample.rows,  # there is nothing but this delimiter
                 # One column alone: a comma leaves its quoted cells whole.
                 sample.width == 1 and sample.delimiter == ",",
             ),
         ).delimiter
-    return _split(text, delimiter, quotes, rows)
+    return _split(text, delimiter, quotes, rows, keep_blank)
 
 
-def _split(text: str, delimiter: str, quotes: bool, most: int) -> Sample:
+def _split(text: str, delimiter: str, quotes: bool, most: int, keep_blank: bool) -> Sample:
     reader = csv_reader(_lines(text), delimiter, quotes, strict=False)
     rows = []
     try:
-        for cells in reader:
-            if any(map(str.strip, cells)) and not (
+        for cells in (row or [""] for row in reader):
+            if (keep_blank or any(map(str.strip, cells))) and not (
                 reader.line_num == 1 and cells[0].startswith("sep=")
             ):
                 rows.append(Row(reader.line_num, cells))

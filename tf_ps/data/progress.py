@@ -43,6 +43,7 @@ class BadLines:
     progress: Progress
     skip: bool = False
     unit: str = "line"
+    blanked: set[int] = field(default_factory=set)  # skipped lines that were left blank
 
     def report(self, number: int, problem: str) -> None:
         message = f"{self.file}, {self.unit} {number}: {problem}."
@@ -51,6 +52,10 @@ class BadLines:
         self.progress.skipped_lines += 1
         if len(self.progress.problems) < _PROBLEMS_KEPT:
             self.progress.problems.append(message)
+
+    def report_blanked(self, number: int, problem: str) -> None:
+        self.report(number, problem)
+        self.blanked.add(number)
 
 
 def quote(value: str) -> str:

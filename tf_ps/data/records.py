@@ -17,6 +17,7 @@ import pyarrow.csv
 
 from tf_ps.data.cells import Cells
 from tf_ps.data.dialect import csv_reader, filled
+from tf_ps.data.empty_rows import EmptyRows
 from tf_ps.data.numbers import MISSING, NumberStyle
 from tf_ps.data.progress import BadLines
 from tf_ps.data.text_blocks import MAX_LINE_BYTES, Block
@@ -36,6 +37,7 @@ class Records:
     numeric: frozenset[str]
     style: NumberStyle
     bad: BadLines
+    empty: EmptyRows
     short_cut: Callable[[Block], Cells | None]
 
     def read(self, blocks: Iterable[Block]) -> Iterator[Cells]:
@@ -81,7 +83,10 @@ class Records:
                 column_names=[str(position) for position in range(self.width)],
             ),
             pyarrow.csv.ParseOptions(
-                delimiter=self.delimiter, quote_char=quoted and '"', newlines_in_values=quoted
+                delimiter=self.delimiter,
+                quote_char=quoted and '"',
+                newlines_in_values=quoted,
+                ignore_empty_lines=self.width > 1,
             ),
             pyarrow.csv.ConvertOptions(
                 check_utf8=False,
@@ -105,7 +110,7 @@ class Records:
         lines = io.StringIO(block.text.decode()).readlines()
         rows, numbers = [], []
         unfinished = None
-        for index, row, problem in self._records(lines):
+        for index, row, problem in self._records(lines, block.first_line):
             if problem is None:
                 rows.append(row)
                 numbers.append(block.first_line + index)
@@ -122,7 +127,9 @@ class Records:
         }
         return Cells(columns, lambda: numbers, self.style), unfinished
 
-    def _records(self, lines: list[str]) -> Iterator[tuple[int, list[str] | None, str | None]]:
+    def _records(
+        self, lines: list[str], first_line: int
+    ) -> Iterator[tuple[int, list[str] | None, str | None]]:
         """(first line, cells, problem). The cells are None if the lines end within a quoted cell.
 
         After a problem it goes on at the record's second line, which a stray quote may have taken.
@@ -133,9 +140,8 @@ class Records:
             rest = map(lines.__getitem__, itertools.count(start))
             reader = csv_reader(rest, self.delimiter, self.quotes, strict=True)
             try:
-                for row in reader:
-                    # Joined files repeat their header.
-                    if any(map(str.strip, row)) and row != self.header:
+                for row in (cells or [""] for cells in reader):
+                    if self._is_record(row, first_line + index):
                         if len(row) != self.width:
                             yield index, row, self._wrong_width(row)
                             break
@@ -147,6 +153,13 @@ class Records:
             except csv.Error:
                 yield index, [], f"a quoted cell is not closed at its end. {_QUOTE_ADVICE}"
             index += 1
+
+    def _is_record(self, row: list[str], line: int) -> bool:
+        if any(map(str.strip, row)):
+            return row != self.header  # joined files repeat it
+        if len(row) == 1 < self.width:
+            return False
+        return self.empty.is_example(line, len(row) == self.width)
 
     def _wrong_width(self, row: list[str]) -> str:
         problem = f"expected {self.width} fields, found {len(row)}"

@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ps.data.cells import Cells, columns_at
+from tf_ps.data.empty_rows import EmptyRows
 from tf_ps.data.examples import Array, Lists
 from tf_ps.data.layout import MAX_SLOT_VALUES, Column, Layout
 from tf_ps.data.progress import BadLines
@@ -18,6 +19,7 @@ from tf_ps.ops.parse import Field, Kind, SlotParser, Syntax, as_array, as_lines
 
 _logger = logging.getLogger("tf_ps")
 
+_LINES_TO_COMPARE = 500
 _SYNTAX = {
     "multislot": Syntax.COUNTED,
     "slot:value": Syntax.NAME_VALUE,
@@ -30,8 +32,14 @@ def read_slot_lines(
     blocks: Iterator[Block], layout: Layout, wanted: Sequence[str], bad: BadLines
 ) -> Iterator[Cells]:
     """The features of each block, and as text those `wanted` columns that are not features."""
-    if (first := first_with_text(blocks)) is None:
+    # In a MultiSlot line, an empty slot has its count.
+    may_be_blank = layout.format != "multislot" and layout.label not in wanted
+    if (first := next(blocks, None) if may_be_blank else first_with_text(blocks)) is None:
         return
+    blocks = itertools.chain([first], blocks)
+    if may_be_blank and not _all_are_marked(first, layout):
+        empty = EmptyRows(bad, unlabelled=True, has_labels=False)
+        blocks = (_with_blank_lines_filled(block, layout, empty) for block in blocks)
     fields = [_field(column, layout, wanted) for column in layout.columns]
     if layout.format == "multislot" and layout.label not in wanted and _lacks_one(first, fields):
         fields = [field for field in fields if field.name != layout.label]
@@ -42,7 +50,7 @@ def read_slot_lines(
     text_names = [field.name for field in fields if field.kind == Kind.TEXT]
 
     warn = not layout.ignore_other_slots
-    for block in itertools.chain([first], blocks):
+    for block in blocks:
         text, line = np.frombuffer(block.text, np.uint8), block.first_line
         while len(text):
             with tf.device("CPU"):
@@ -75,6 +83,31 @@ def split_groups(line: str) -> list[list[str]] | None:
         groups.append(tokens[at + 1 : end])
         at = end
     return groups if at == len(tokens) else None
+
+
+def _all_are_marked(block: Block, layout: Layout) -> bool:
+    """Whether each of the first lines has a label or an instance id, as an empty example would."""
+
+    def is_mark(token: str) -> bool:
+        name = token.rpartition(":")[2] if layout.format == "value:slot" else token.split(":")[0]
+        return ":" not in token or name == layout.label
+
+    lines = [line.decode().split() for line in block.text.split(b"\n", _LINES_TO_COMPARE)[:-1]]
+    lines = [tokens for tokens in lines if tokens and not tokens[0].startswith("#")]
+    if layout.format == "libsvm":
+        lines = [tokens[:1] for tokens in lines]  # a comment may follow
+    return bool(lines) and all(any(map(is_mark, tokens)) for tokens in lines)
+
+
+def _with_blank_lines_filled(block: Block, layout: Layout, empty: EmptyRows) -> Block:
+    """The parser passes over blank lines, so they get a token that stands for no id."""
+    slot = layout.slots[0]
+    nothing = {"slot:value": f"{slot}:0", "value:slot": f"0:{slot}", "libsvm": "qid:0"}
+    lines = block.text.split(b"\n")
+    for index, line in enumerate(lines[:-1]):
+        if not line.strip() and empty.is_example(block.first_line + index):
+            lines[index] = nothing[layout.format].encode()
+    return Block(b"\n".join(lines), block.first_line)
 
 
 def _lacks_one(block: Block, fields: Sequence[Field]) -> bool:

@@ -109,7 +109,8 @@ def _whole_lines(chunks: Iterable[bytes], bad: BadLines) -> Iterator[Block]:
     for chunk in chunks:
         first_end = chunk.find(b"\n")
         if not too_long and len(unfinished) + first_end % (len(chunk) + 1) > MAX_LINE_BYTES:
-            bad.report(line, f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB")
+            problem = f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
+            bad.report_blanked(line, problem)
             unfinished, too_long = b"", True
         if first_end < 0:
             unfinished = b"" if too_long else unfinished + chunk
@@ -178,7 +179,7 @@ class _Decoder:
             return self._decode(line)
         except ValueError as error:
             problem = str(error)
-        self._bad.report(number, problem)
+        self._bad.report_blanked(number, problem)
         return ""
 
 
