@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from pyarrow import fs
+from pyarrow import NativeFile, fs
 
 from tf_ps.errors import TableError
 from tf_ps.storage.filesystem import resolve
@@ -70,7 +70,15 @@ def verify(path: str, size: int, sha256: str, options: StorageOptions) -> None:
         raise TableError(f"{path} is damaged or altered: its checksum is not the manifest's.")
 
 
-def read(path: str, options: StorageOptions) -> bytes:
+def read(path: str, options: StorageOptions, at_most: int | None = None) -> bytes:
     filesystem, inside = resolve(path, options)
     with filesystem.open_input_stream(inside, compression=None) as stream:
-        return stream.read()
+        return read_stream(stream, at_most)
+
+
+def read_stream(stream: NativeFile, at_most: int | None) -> bytes:
+    """In pieces, since pyarrow allocates all that it is asked for."""
+    data = bytearray()
+    while (at_most is None or len(data) < at_most) and (piece := stream.read(1 << 20)):
+        data += piece
+    return bytes(memoryview(data)[:at_most])

@@ -3,12 +3,21 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
+from functools import cache
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from pyarrow import fs
 
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]*)://(.*)", re.DOTALL)
+_S3_PLACE_OPTIONS = ("region", "endpoint_override", "proxy_options")
+_S3_PLACE_VARIABLES = (
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+)
 
 
 def is_url(path: str) -> bool:
@@ -36,12 +45,17 @@ def resolve(
         return fs.LocalFileSystem(), os.path.abspath("/" + unquote(inside))
     try:
         if scheme in ("s3", "s3a"):
-            return fs.S3FileSystem(**(options or {})), rest.rstrip("/")
+            return fs.S3FileSystem(**_with_region(host, options or {})), rest.rstrip("/")
+        # Imported here, since a build of pyarrow may lack either.
         if scheme in ("gs", "gcs"):
-            return fs.GcsFileSystem(**(options or {})), rest.rstrip("/")
+            from tf_ps.storage.gcs import Gcs
+
+            return Gcs(**(options or {})), rest.rstrip("/")
         if scheme in ("hdfs", "viewfs"):
+            from tf_ps.storage.hdfs import Hdfs
+
             arguments = {**_name_node(scheme, host), **(options or {})}
-            return fs.HadoopFileSystem(**arguments), "/" + inside.rstrip("/")
+            return Hdfs(**arguments), "/" + inside.rstrip("/")
     except TypeError as error:
         raise ValueError(f"The storage options do not suit {text}: {error}.") from None
     except ImportError as error:
@@ -54,8 +68,54 @@ def resolve(
     )
 
 
+def has_folders(filesystem: fs.FileSystem) -> bool:
+    """An object store has none, and cannot rename."""
+    return filesystem.type_name in ("local", "hdfs")
+
+
+def put_in_place(filesystem: fs.FileSystem, draft: str, target: str) -> None:
+    """Fails if the draft has been deleted meanwhile."""
+    if has_folders(filesystem):
+        filesystem.move(draft, target)
+        return
+    filesystem.copy_file(draft, target)
+    with suppress(OSError):  # a bucket may allow no deletion, and the file is in place
+        filesystem.delete_file(draft)
+
+
+def remove_if_empty(filesystem: fs.FileSystem, folder: str) -> None:
+    if filesystem.type_name == "local":
+        with suppress(OSError):  # in one step, so a file that has just arrived is safe
+            os.rmdir(folder)
+        return
+    is_bucket = "/" not in folder
+    if is_bucket or filesystem.get_file_info(folder).type != fs.FileType.Directory:
+        return
+    # An object store can list a folder for a while after its last object has gone.
+    with suppress(FileNotFoundError):
+        if not filesystem.get_file_info(fs.FileSelector(folder, allow_not_found=True)):
+            filesystem.delete_dir(folder)
+
+
+def _with_region(bucket: str, options: Mapping[str, Any]) -> Mapping[str, Any]:
+    """pyarrow does not follow S3's redirection to a bucket's own region."""
+    if any(map(options.get, _S3_PLACE_OPTIONS)) or any(map(os.environ.get, _S3_PLACE_VARIABLES)):
+        return options
+    try:
+        return {**options, "region": _region_of(bucket)}
+    except (OSError, ValueError):  # the request itself will say what is wrong, if anything
+        return options
+
+
+@cache
+def _region_of(bucket: str) -> str:
+    return fs.resolve_s3_region(bucket)
+
+
 def _name_node(scheme: str, authority: str) -> dict[str, Any]:
     parts = urlsplit(f"//{authority}")
+    # Not `parts.hostname`, which is in lower case: Hadoop looks a name service up as it is spelt.
+    name = re.sub(r":\d*$", "", authority.rpartition("@")[2])
     # "default" and port 0 leave the choice to Hadoop's own configuration.
-    host = f"{scheme}://{parts.hostname}" if parts.hostname else "default"
+    host = f"{scheme}://{name}" if name else "default"
     return {"host": host, "port": parts.port or 0, "user": parts.username}

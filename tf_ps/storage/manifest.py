@@ -9,6 +9,7 @@ from typing import Any
 
 from tf_ps.errors import TableError
 from tf_ps.settings.table_settings import TableSettings
+from tf_ps.storage.json_text import parse_json
 
 # pandas and pyarrow skip names that start with "_" when they read a folder.
 FILE_NAME = "_manifest.json"
@@ -28,6 +29,11 @@ class File:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"\w[\w.-]*", self.name):
             raise ValueError(f"{self.name!r} is not the name of a file in the folder")
+        counts = self.rows, self.bytes, self.server, self.servers
+        if not all(isinstance(count, int) and 0 <= count < 2**63 for count in counts):
+            raise ValueError(f"the sizes of {self.name} are not whole numbers")
+        if self.server >= self.servers:
+            raise ValueError(f"{self.name} is from server {self.server} of {self.servers}")
 
     def overlaps(self, server: int, servers: int) -> bool:
         starts_before_end = self.server * servers < (server + 1) * self.servers
@@ -67,7 +73,7 @@ class Manifest:
     @classmethod
     def decode(cls, data: bytes, path: str) -> "Manifest":
         try:
-            fields = json.loads(data)
+            fields = parse_json(data)
             check_format(fields, FORMAT, VERSION, path)
             if fields.pop("sha256") != _checksum(fields):
                 raise TableError(f"{path} is damaged or altered: its checksum does not match.")
@@ -76,7 +82,7 @@ class Manifest:
             fields["parts"] = [File(**part) for part in fields["parts"]]
             fields["deletions"] = fields["deletions"] and File(**fields["deletions"])
             return cls(**fields)
-        except (KeyError, TypeError, ValueError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise TableError(f"{path} is damaged, or not a tf_ps manifest: {error}") from None
 
 

@@ -5,15 +5,17 @@ import json
 import os
 import re
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from tf_ps.errors import TableError
-from tf_ps.storage import files
+from tf_ps.storage import files, locks
 from tf_ps.storage.filesystem import resolve
+from tf_ps.storage.json_text import MAX_BYTES, parse_json
 
 VERSION = 1
 _FORMAT = "tf_ps data directory"
+_MARKER, _LOCK = "format.json", "lock"
 
 
 class Directory:
@@ -26,7 +28,9 @@ class Directory:
             self._descriptor = os.open(self.path, os.O_RDONLY | os.O_DIRECTORY)
         except OSError as error:
             raise OSError(f"Cannot use {self.path} as --data-dir: {error.strerror}.") from None
+        self._held = ExitStack()
         try:
+            self._check_ours()
             self._lock()
             self._check_format()
             self.draft.unlink(missing_ok=True)
@@ -66,25 +70,31 @@ class Directory:
         os.fsync(self._descriptor)
 
     def close(self) -> None:
+        self._held.close()
         os.close(self._descriptor)
 
+    def _check_ours(self) -> None:
+        names = set(os.listdir(self.path))
+        if _MARKER not in names and names - {"lost+found", self.draft.name, _LOCK}:
+            raise TableError(
+                f"{self.path} has other files, and no {_MARKER}, so it is not a server's "
+                "data directory. Give --data-dir a new or empty one."
+            )
+
     def _lock(self) -> None:
-        # On the directory itself: there is no file to delete, and the kernel frees it at a death.
+        # The directory's own lock cannot be deleted, but only a file's reaches other NFS hosts.
+        at_once = fcntl.LOCK_EX | fcntl.LOCK_NB
         try:
-            fcntl.flock(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(self._descriptor, at_once)
+            self._held.enter_context(locks.holding(str(self.path / _LOCK), at_once, create=True))
         except BlockingIOError:
             raise TableError(
                 f"Another server is using {self.path}. Give each server a --data-dir of its own."
             ) from None
 
     def _check_format(self) -> None:
-        marker = self.path / "format.json"
+        marker = self.path / _MARKER
         if not marker.exists():
-            if set(os.listdir(self.path)) - {"lost+found", self.draft.name}:
-                raise TableError(
-                    f"{self.path} has other files, and no {marker.name}, so it is not a server's "
-                    "data directory. Give --data-dir a new or empty one."
-                )
             with self.draft.open("w") as file:
                 print(json.dumps({"format": _FORMAT, "version": VERSION}), file=file, flush=True)
                 os.fsync(file.fileno())
@@ -93,10 +103,10 @@ class Directory:
             with suppress(PermissionError):
                 files.sync(*resolve(self.path.parent))
         try:
-            fields = json.loads(marker.read_bytes())
+            fields = parse_json(files.read(str(marker), None, MAX_BYTES + 1))
             name, version = fields["format"], fields["version"]
-        except (ValueError, KeyError, TypeError):
-            raise TableError(f"{marker} is damaged.") from None
+        except (ValueError, KeyError, TypeError) as error:
+            raise TableError(f"{marker} is damaged: {error!r}.") from None
         if (name, version) != (_FORMAT, VERSION):
             raise TableError(
                 f"{self.path} is a {name} of version {version}, and this tf_ps reads version "
