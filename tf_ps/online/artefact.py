@@ -7,6 +7,7 @@ import hashlib
 import io
 import json
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from tf_ps.errors import TableError
 from tf_ps.online.donefiles import Entry
 from tf_ps.online.store import Store
 from tf_ps.storage.folder import Folder
+from tf_ps.storage.json_text import MAX_BYTES, parse_json
 from tf_ps.storage.manifest import check_format
 
 FORMAT, VERSION = "tf_ps.online", 1
@@ -39,6 +41,39 @@ def unpack(data: bytes) -> list[NDArray[Any]]:
         return [arrays[f"arr_{i}"] for i in range(len(arrays))]
 
 
+def clear(output: Store, entry: Entry) -> list[str]:
+    """Deletes the files that a job wrote for `entry`. Gives the saved tables that it did not."""
+    store, others = output.within(entry.folder), list[str]()
+    if not (names := store.names()):
+        return others
+    for name in filter(str.isdecimal, names):
+        if _is_another_save(folder := store.table_folder(name), entry):
+            others.append(name)
+        else:
+            folder.delete()
+    listed: Iterable[str] = ()
+    with suppress(TableError):  # an attempt that ended before its manifest
+        listed = Artefact(store).files
+    if DENSE in names:
+        store.delete_drafts(DENSE, lambda name: name.endswith((".json", ".npz")))
+        for name in sorted(set(listed) & set(store.names(DENSE))):
+            store.delete(f"{DENSE}/{name}")
+        store.delete_if_empty(DENSE)
+    store.delete_drafts("", lambda name: name == MANIFEST)
+    if MANIFEST in names:  # last, so that a deletion that is cut short can be taken up again
+        store.delete(MANIFEST)
+    store.delete_if_empty()
+    return others
+
+
+def _is_another_save(folder: Folder, entry: Entry) -> bool:
+    try:
+        manifest = folder.manifest()
+    except TableError:
+        return False
+    return manifest.id != save_id(entry, manifest.table)
+
+
 class Draft:
     """Takes the place of whatever an attempt that was never recorded has left."""
 
@@ -46,7 +81,11 @@ class Draft:
         self._output, self._entry = output, entry
         self._tables = {name: f"{number:03d}" for number, name in enumerate(tables)}
         self._files: dict[str, str] = {}
-        output.delete(entry.folder)
+        if taken := set(clear(output, entry)) & set(self._tables.values()):
+            raise TableError(
+                f"{output.path(entry.folder)}/{min(taken)} holds a saved table that this job did "
+                "not write. Move it away, or choose another output."
+            )
 
     def table_folder(self, name: str) -> Folder:
         return self._output.table_folder(f"{self._entry.folder}/{self._tables[name]}")
@@ -73,14 +112,14 @@ class Draft:
 class Artefact:
     def __init__(self, store: Store) -> None:
         self._store, self.path = store, store.root
-        text, path = store.read(MANIFEST), store.path(MANIFEST)
+        text, path = store.read(MANIFEST, MAX_BYTES + 1), store.path(MANIFEST)
         if not text:
             raise TableError(
                 f"{self.path} is not a checkpoint, base or delta of an online job, or was deleted: "
                 f"it has no {MANIFEST}."
             )
         try:
-            self.fields = fields = json.loads(text)
+            self.fields = fields = parse_json(text)
             check_format(fields, FORMAT, VERSION, path)
             self.kind: str = fields["kind"]
             self.tables: dict[str, str] = dict(fields["tables"])

@@ -1,12 +1,12 @@
 """The lists of what is complete in an output. Nothing counts until its line is here."""
 
 import json
-from collections.abc import Callable
 from typing import NamedTuple
 
 from tf_ps.errors import TableError
 from tf_ps.online.schedule import Pass, as_day
 from tf_ps.online.store import Store
+from tf_ps.storage.json_text import parse_json
 
 FILES = {
     "checkpoint": "donefile.txt",
@@ -28,12 +28,12 @@ class Entry(NamedTuple):
 
 
 class Donefiles:
-    def __init__(self, store: Store, check_lock: Callable[[], None] = lambda: None) -> None:
-        self._store, self._check_lock = store, check_lock
+    def __init__(self, store: Store) -> None:
+        self.output = store
         self._parsed: dict[str, tuple[bytes, list[Entry]]] = {}
 
     def entries(self, kind: str) -> list[Entry]:
-        text = self._store.read(FILES[kind])
+        text = self.output.read(FILES[kind])
         known, entries = self._parsed.get(kind, (b"", []))
         if not text.startswith(known):
             known, entries = b"", []
@@ -51,7 +51,7 @@ class Donefiles:
         """`end_of_pass`, in seconds into the day, makes a delta's id."""
         if entry in self.entries(entry.kind):
             return
-        at, path = entry.at, self._store.path(entry.folder)
+        at, path = entry.at, self.output.path(entry.folder)
         bases = [base.at for base in self.entries("base") if base.at <= at]
         key = (max(bases, default=at) if entry.kind != "base" else at).midnight
         if entry.kind == "checkpoint":
@@ -67,8 +67,7 @@ class Donefiles:
             }
             line = json.dumps({name: str(value) for name, value in fields.items()})
         lines = [*self._parsed[entry.kind][0].splitlines(), line.encode()]
-        self._check_lock()
-        self._store.write(FILES[entry.kind], b"\n".join(lines) + b"\n")
+        self.output.write(FILES[entry.kind], b"\n".join(lines) + b"\n")
 
     def _parse(self, kind: str, line: bytes) -> Entry:
         """By day and pass, and not by the path, so that an output can be moved."""
@@ -76,10 +75,10 @@ class Donefiles:
             if kind == "checkpoint":
                 day, *_, number, _ = line.decode().split("\t")
             else:
-                day, number = map(json.loads(line).__getitem__, ("day", "pass"))
+                day, number = map(parse_json(line).__getitem__, ("day", "pass"))
             return Entry(Pass(as_day("day", day), max(int(number), 0)), kind)
         except (AttributeError, KeyError, TypeError, ValueError):
             raise TableError(
-                f"{self._store.path(FILES[kind])} has a line that tf_ps did not write: "
+                f"{self.output.path(FILES[kind])} has a line that tf_ps did not write: "
                 f"{line[:200]!r}. Mend or remove it, or choose another output."
             ) from None

@@ -15,6 +15,7 @@ _RULES = {
     "sparsesharedadamsgdrule": "shared_adam",
 }
 _SECRET = re.compile(r"passw|ugi|secret|token|fs_client")
+MAX_BYTES, MAX_DEPTH = 16 << 20, 50
 
 
 class _Message:
@@ -67,25 +68,27 @@ def _number(name: str, text: str) -> float:
         raise ValueError(f"`{name}` must be a number, but is {text!r}.") from None
 
 
-def _parse(tokens: Any, end: str = "") -> _Message:
+def _parse(tokens: Any, end: str = "", depth: int = 0) -> _Message:
+    if depth > MAX_DEPTH:
+        raise ValueError(f"A fleet_desc may have at most {MAX_DEPTH} levels of nesting.")
     message = _Message()
     while not (tokens.TryConsume(end) if end else tokens.AtEnd()):
         values = message._fields.setdefault(tokens.ConsumeIdentifier(), [])
         tokens.TryConsume(":")
         if not tokens.TryConsume("["):
-            values.append(_value(tokens))
+            values.append(_value(tokens, depth))
         else:
             while not tokens.TryConsume("]"):
-                values.append(_value(tokens))
+                values.append(_value(tokens, depth))
                 tokens.TryConsume(",")
         _ = tokens.TryConsume(",") or tokens.TryConsume(";")
     return message
 
 
-def _value(tokens: Any) -> Any:
+def _value(tokens: Any, depth: int) -> Any:
     for start, end in ("{}", "<>"):
         if tokens.TryConsume(start):
-            return _parse(tokens, end)
+            return _parse(tokens, end, depth + 1)
     if tokens.token[:1] in ("'", '"'):
         return tokens.ConsumeString()
     if not re.fullmatch(r"[\w.+-]+", word := tokens.token):
@@ -96,9 +99,12 @@ def _value(tokens: Any) -> Any:
 
 def table_keys(path: Path, table_id: int | None = None) -> tuple[dict[str, Any], list[str]]:
     """The keys of a job file's table, and the settings that they do not cover."""
+    with path.open("rb") as file:
+        if len(text := file.read(MAX_BYTES + 1)) > MAX_BYTES:
+            raise ValueError(f"{path} is larger than the limit of {MAX_BYTES >> 20} MiB.")
     try:
-        root = _parse(text_format.Tokenizer(path.read_text("utf-8-sig").splitlines()))
-    except (text_format.ParseError, UnicodeDecodeError, RecursionError) as error:
+        root = _parse(text_format.Tokenizer(text.decode("utf-8-sig").splitlines()))
+    except (text_format.ParseError, UnicodeDecodeError) as error:
         place = f", at line {error.GetLine()}" if isinstance(error, text_format.ParseError) else ""
         raise ValueError(f"{path} is not a prototxt file in UTF-8{place}.") from None
     table = _choose(root, path, table_id)

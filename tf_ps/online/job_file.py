@@ -5,16 +5,17 @@ import difflib
 import inspect
 import os
 import re
+from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, get_args
 
 import pydantic
-import yaml
 from pydantic import BaseModel
 
-from tf_ps.online import fleet_desc
+from tf_ps.online import fleet_desc, job_yaml
 from tf_ps.online.job_keys import JobKeys, PhaseKeys
+from tf_ps.online.overlap import check_apart
 from tf_ps.online.schedule import DEFAULT_SOURCE
 from tf_ps.settings.table_settings import check_name
 
@@ -42,7 +43,7 @@ class JobFile:
     @classmethod
     def read(cls, path: str | os.PathLike[str]) -> "JobFile":
         path = Path(path)
-        raw, notes = _parse(path), list[str]()
+        raw, notes = job_yaml.read(path), list[str]()
         data = raw.get("data")
         is_single = isinstance(data, dict) and {*map(type, data.values())} != {dict}
         if is_single:
@@ -71,59 +72,13 @@ def _refusal(path: Path, problems: list[tuple[str, str]]) -> ValueError:
     return ValueError("\n".join(f"{path}, {key}: {text}" for key, text in problems))
 
 
-class _Loader(yaml.SafeLoader):
-    """YAML 1.1 would read 1e-3 as text, and let a repeated key replace the first."""
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key.value, str) and key.value in seen:
-                raise yaml.MarkedYAMLError(
-                    None, None, f"`{key.value}` is there twice", key.start_mark
-                )
-            seen.add(str(key.value))
-        return super().construct_mapping(node, deep)
-
-    def _day_or_text(self, node: Any) -> Any:
-        """A day that no calendar has is then refused with its key."""
-        try:
-            return self.construct_yaml_timestamp(node)
-        except ValueError:
-            return node.value
-
-
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", _Loader._day_or_text)
-_Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"^[-+]?\d+\.?\d*[eE][-+]?\d+$"), list("-+0123456789")
-)
-
-
-def _parse(path: Path) -> dict[str, Any]:
-    try:
-        raw = yaml.load(path.read_bytes(), _Loader)
-    except FileNotFoundError:
-        raise ValueError(
-            f"{path} does not exist. `tf-ps online --init {path}` writes one."
-        ) from None
-    except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        hint = "Indent with spaces, and put text that starts with % or has ': ' in quotes."
-        hint = "Remove one." if "twice" in str(error.problem) else hint
-        raise ValueError(f"{path}, line {line}: {error.problem}. {hint}") from None
-    except (yaml.YAMLError, ValueError) as error:
-        raise ValueError(f"{path} is not YAML in UTF-8: {error}") from None
-    if not isinstance(raw, dict):
-        raise ValueError(f"{path} has no keys. `tf-ps online --init FILE` writes an example.")
-    return raw
-
-
 def _imported(job: Path, name: str, table: dict[str, Any], notes: list[str]) -> dict[str, Any]:
     """The table's own keys go over the imported ones."""
     own = dict(table)
     path, table_id = _resolve(job, str(own.pop("fleet_desc"))), own.pop("table_id", None)
     try:
         keys, unused = fleet_desc.table_keys(Path(path), table_id)
-    except (OSError, ValueError) as error:
+    except (OSError, OverflowError, ValueError) as error:
         raise _refusal(job, [(f"tables.{name}.fleet_desc", str(error))]) from None
     notes += [f"Table '{name}' does not use {each} of {Path(path).name}." for each in unused]
     for key, value in own.items():
@@ -184,9 +139,9 @@ def _choose(given: Any, known: Any) -> str:
 def _contradictions(job: JobFile) -> Any:
     keys, inputs = job.keys, dict[str, Any]()  # what each shared network is given
 
-    def attempt(key: str, check: Callable[[str], Any], value: str) -> Any:
+    def attempt(key: str, check: Callable[..., Any], *values: Any) -> Any:
         try:
-            check(value)
+            check(*values)
         except ValueError as error:
             yield key, str(error)
 
@@ -203,6 +158,8 @@ def _contradictions(job: JobFile) -> Any:
         yield from attempt(
             f"data.{name}.template", keys.schedule.make()._check_template, data.template
         )
+        where = job.resolve(keys.output), job.resolve(data.root)
+        yield from attempt("output", check_apart, *where, data.template, keys.schedule.make())
     for name in (keys.start_from and keys.start_from.tables) or ():
         yield from among("start_from.tables", name, keys.tables, "tables")
     for place, phase in enumerate(keys.phases):
@@ -222,7 +179,7 @@ def _contradictions(job: JobFile) -> Any:
             for each in names:
                 yield from among(f"{key}.{inner}", each, keys.tables, "tables")
         slots = phase.slots or keys.slots or []
-        if repeated := [slot for slot in slots if slots.count(slot) > 1]:
+        if repeated := [slot for slot, times in Counter(slots).items() if times > 1]:
             yield (
                 f"{key}.slots" if phase.slots else "slots",
                 f"has {repeated[0]!r} twice. Remove one.",

@@ -14,19 +14,25 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from tf_ps.cluster.job import Job
 from tf_ps.errors import TableError
-from tf_ps.online.donefiles import Donefiles
+from tf_ps.online.donefiles import FILES, Donefiles
 from tf_ps.online.store import Store
+from tf_ps.storage import locks
+from tf_ps.storage.json_text import parse_json
 
 logger = logging.getLogger("tf_ps")
 
 LEASE_SECONDS = 30.0
 _FILE = ".trainer"
+_MAX_BYTES = 4096
 _RENEWALS = 10  # within one lease
 
 
 @contextmanager
 def owning(output: Store, job: Job) -> Iterator[Donefiles]:
-    """Returns on every worker once the chief holds the output's lock."""
+    """Returns on every worker once the chief holds the output's lock.
+
+    The donefiles' `output` changes nothing once that lock is lost.
+    """
     if job.role != "worker" or job.heter_workers:
         raise ValueError(
             "An online job has workers and servers only, and no heterogeneous workers."
@@ -38,44 +44,77 @@ def owning(output: Store, job: Job) -> Iterator[Donefiles]:
         )
     with ExitStack() as stack:
         job.restart_together()
-        done = (
-            Donefiles(output, stack.enter_context(locked(output)))
-            if job.is_chief
-            else Donefiles(output)
-        )
+        if job.is_chief:
+            output = output.guarded(stack.enter_context(locked(output)))
         job.barrier("online lock", timeout=math.inf)
-        yield done
+        yield Donefiles(output)
 
 
 @contextmanager
 def locked(store: Store) -> Iterator[Callable[[], None]]:
     """Gives a check that raises if another trainer has taken over since."""
-    me = f"process {os.getpid()} on {socket.gethostname()}"
-    if store.is_local:
-        os.makedirs(store.root, exist_ok=True)
-        with open(store.path(_FILE), "a+") as file:
-            if _flock(store, file.fileno()):
-                file.truncate(0)
-                print(json.dumps({"holder": me}), file=file, flush=True)
-                yield lambda: None
-                return
-    with _Lease(store, me) as lease:
-        yield lease.check
+    claim = _Claim(store)
+    with ExitStack() as stack:
+        if not (store.is_local and (check := stack.enter_context(_file_lock(store, claim)))):
+            stack.enter_context(_Lease(store, claim))
+            check = claim.check
+        # A trainer that stalled after its last check can then no longer put its draft in place.
+        store.guarded(check).delete_drafts("", {_FILE, *FILES.values()}.__contains__)
+        check()
+        yield check
 
 
-def _flock(store: Store, descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        raise _refusal(store) from None
-    except OSError:  # some network file systems have no locks
-        return False
-    return True
+class _Claim:
+    """What the holder keeps in the file."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, self._token = store, secrets.token_hex(8)
+
+    def text(self) -> bytes:
+        me = f"process {os.getpid()} on {socket.gethostname()}"
+        fields = {"holder": me, "token": self._token, "renewal": secrets.token_hex(4)}
+        return json.dumps(fields).encode()
+
+    def check(self) -> None:
+        if _field(self._store, "token") != self._token:
+            raise _refusal(self._store)
+
+
+@contextmanager
+def _file_lock(store: Store, claim: _Claim) -> Iterator[Callable[[], None] | None]:
+    """Gives its check, or None where the file system has no locks."""
+    path, text = store.path(_FILE), claim.text()
+    os.makedirs(store.root, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            held = stack.enter_context(
+                locks.holding(path, fcntl.LOCK_EX | fcntl.LOCK_NB, create=True)
+            )
+        except BlockingIOError:
+            raise _refusal(store) from None
+        if held is None:
+            stack.close()
+            yield None
+            return
+
+        def check() -> None:
+            """The file may have been deleted, or the lock may not reach other hosts."""
+            # Opening it refreshes NFS's cache, but SMB lets only the lock's descriptor read.
+            with suppress(FileNotFoundError), open(path, "rb") as now:
+                is_same = os.path.sameopenfile(now.fileno(), held)
+                if is_same and os.pread(held, _MAX_BYTES, 0) == text:
+                    return
+            raise _refusal(store)
+
+        os.ftruncate(held, 0)
+        os.pwrite(held, text, 0)
+        os.fsync(held)
+        yield check
 
 
 def _field(store: Store, name: str) -> str | None:
     with suppress(ValueError, AttributeError):
-        return json.loads(store.read(_FILE)).get(name)
+        return parse_json(store.read(_FILE, _MAX_BYTES)).get(name)
     return None
 
 
@@ -90,46 +129,40 @@ class _Lease:
     """A file that its holder keeps changing. No clocks are compared.
 
     pyarrow has no conditional write. So of two trainers that start together the later write wins,
-    and the other finds that out after a pause, and before each line that it would record.
+    and the other finds that out after a pause, and before each change that it would make.
     """
 
-    def __init__(self, store: Store, me: str) -> None:
-        self._store, self._me, self._token = store, me, secrets.token_hex(8)
+    def __init__(self, store: Store, claim: _Claim) -> None:
+        self._store, self._claim, self._held = store, claim, store.guarded(claim.check)
         self._beat, self._ended = LEASE_SECONDS / _RENEWALS, threading.Event()
         self._renewer = threading.Thread(target=self._renew, name="tf_ps lease", daemon=True)
 
-    def __enter__(self) -> "_Lease":
-        if found := self._store.read(_FILE):
+    def __enter__(self) -> None:
+        found = self._store.read(_FILE, _MAX_BYTES)
+
+        def is_still_there() -> bool:
+            if (now := self._store.read(_FILE, _MAX_BYTES)) not in (found, b""):
+                raise _refusal(self._store)
+            return bool(now)
+
+        if found:
             logger.info("Watching the last trainer's lease for %g s.", LEASE_SECONDS)
             for _ in range(_RENEWALS):
                 time.sleep(self._beat)
-                if not (now := self._store.read(_FILE)):
+                if not is_still_there():
                     break
-                if now != found:
-                    raise _refusal(self._store)
-        self._write()
+        self._store.guarded(is_still_there).write(_FILE, self._claim.text())
         time.sleep(self._beat)
-        self.check()
+        self._claim.check()
         self._renewer.start()
-        return self
 
     def __exit__(self, *_: object) -> None:
         self._ended.set()
         self._renewer.join()
         with suppress(OSError, TableError):
-            self.check()
-            self._store.delete(_FILE)
-
-    def check(self) -> None:
-        if _field(self._store, "token") != self._token:
-            raise _refusal(self._store)
-
-    def _write(self) -> None:
-        fields = {"holder": self._me, "token": self._token, "renewal": secrets.token_hex(4)}
-        self._store.write(_FILE, json.dumps(fields).encode())
+            self._held.delete(_FILE)
 
     def _renew(self) -> None:
         while not self._ended.wait(self._beat):
-            with suppress(OSError, TableError):  # `check` tells the trainer
-                self.check()
-                self._write()
+            with suppress(OSError, TableError):  # the claim's check tells the trainer
+                self._held.write(_FILE, self._claim.text())

@@ -13,7 +13,7 @@ from datetime import datetime, time
 import numpy as np
 
 from tf_ps.errors import TableError
-from tf_ps.online.artefact import Artefact, Draft, save_id
+from tf_ps.online.artefact import MANIFEST, Artefact, Draft, clear, save_id
 from tf_ps.online.donefiles import Donefiles, Entry
 from tf_ps.online.phase import Phase
 from tf_ps.online.publishing_settings import LiveRows, Publishing
@@ -100,27 +100,26 @@ class Publisher:
             manifest = recorded.manifest()
             if manifest.kind == "delta" and manifest.parent != _last_export(table):
                 continue
-            self._output.delete(_ASIDE)
+            aside.delete()
             self._export(table, manifest.kind, aside, entry)
             if _digest(aside) != _digest(recorded):
                 for method in ("BeginExport", "CommitExport"):
                     table._placed.each(method, pb.ExportRequest, id=_OUT_OF_STEP)
-            self._output.delete(_ASIDE)
+            aside.delete()
         logger.info("%s is published already.", entry.folder)
 
 
 def delete_oldest(output: Store, entries: Sequence[Entry]) -> None:
     """In order, so that those that are left are always the last, and need no long search."""
     left = len(entries)
-    while left and output.exists(entries[left - 1].folder):
-        left -= 1
-    for entry in entries[left:]:
-        try:
-            output.delete(entry.folder)
+    try:
+        while left and output.exists(f"{entries[left - 1].folder}/{MANIFEST}"):
+            left -= 1
+        for entry in entries[left:]:
+            clear(output, entry)
             output.delete_if_empty(entry.at.day_name)
-        except OSError as error:
-            logger.warning("Cannot delete %s for now: %s", output.path(entry.folder), error)
-            return
+    except OSError as error:
+        logger.warning("Cannot delete the old saves in %s for now: %s", output.root, error)
 
 
 def _last_export(table: Table) -> str:

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_ps.online.schedule import Pass
 from tf_ps.online.store import Store
+from tf_ps.storage.json_text import parse_json
 
 LOG = "metrics.jsonl"
 _CHARTS = {
@@ -33,6 +34,8 @@ class Report:
         """Forgets the passes after `resumed`, which will be trained again."""
         self._output, self._day = output, ""
         self._name = ""
+        output.delete_drafts("", lambda name: name == LOG)
+        output.delete_drafts("tensorboard", lambda name: name.endswith(".tf_ps"))
         lines = output.read(LOG).splitlines(keepends=True)
         kept = [line for line in lines if _is_until(line, resumed)]
         if kept != lines:
@@ -54,7 +57,7 @@ class Report:
 
 def _is_until(line: bytes, point: Pass) -> bool:
     try:
-        record = json.loads(line)
+        record = parse_json(line)
         return line.endswith(b"\n") and (record["day"], record["pass"]) <= (
             point.day_name,
             point.number,

@@ -1,6 +1,5 @@
 """Puts an online job back to a checkpoint of its own, or starts it from another job's."""
 
-import json
 import logging
 import math
 from collections.abc import Mapping, Sequence
@@ -18,6 +17,7 @@ from tf_ps.online.running_phase import RunningPhase
 from tf_ps.online.schedule import Pass, Schedule
 from tf_ps.online.slot_change import Columns, carried
 from tf_ps.settings.initializer import ZEROS
+from tf_ps.storage.json_text import parse_json
 from tf_ps.table import loading
 from tf_ps.table.table import Table
 
@@ -96,7 +96,7 @@ def _restore_network(saved: Artefact, phase: Phase) -> bool:
         logger.warning("%s has no phase '%s', which starts afresh.", saved.path, phase.name)
         return False
     description, variables = (
-        json.loads(saved.read(f"{phase.name}.json")),
+        parse_json(saved.read(f"{phase.name}.json")),
         dense_variables(phase.model),
     )
     arrays = unpack(saved.read(f"{phase.name}.npz"))

@@ -21,6 +21,7 @@ from tf_ps.online.artefact import MANIFEST, unpack
 from tf_ps.online.follower import Follower
 from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.settings.checks import number
+from tf_ps.storage.json_text import parse_json
 from tf_ps.table.table import Table
 
 
@@ -86,7 +87,7 @@ class ServingModel:
             if self._current and networks_table.version(self._networks) in ("", self._version):
                 return
             version, files = networks_table.read(self._networks)
-            manifest = json.loads(files[MANIFEST])
+            manifest = parse_json(files[MANIFEST])
             phase = self._phase or manifest["phases"][0]
             if phase not in manifest["phases"]:
                 raise TableError(f"The phase {phase!r} is not published; {manifest['phases']} are.")
@@ -111,7 +112,7 @@ class ServingModel:
         return Table.attach(name, read_only=True, cluster=self._copy)
 
     def _revive(self, description: bytes, names: list[str]) -> _Network:
-        fields, tables = json.loads(description), {name: self._table(name) for name in names}
+        fields, tables = parse_json(description), {name: self._table(name) for name in names}
         layout = Layout.from_json(json.dumps(fields["layout"]))
         if self._build:
             model = self._build(tables, layout)

@@ -17,6 +17,7 @@ from tf_ps.online.donefiles import Donefiles, Entry
 from tf_ps.online.feed import Feed, Loaded
 from tf_ps.online.hooks import Hooks
 from tf_ps.online.lock import owning
+from tf_ps.online.overlap import check_apart
 from tf_ps.online.phase import Phase, daily_shifts
 from tf_ps.online.publishing import Publisher, delete_oldest
 from tf_ps.online.publishing_settings import Publishing
@@ -91,6 +92,8 @@ class Trainer:
         if statistics_decay is not None:
             number("statistics_decay", statistics_decay, 0, 1, open_="(")
         self._output, self._publishing = Store(output, storage_options), publishing or Publishing()
+        for source in self._sources.values():
+            check_apart(self._output.root, os.fspath(source.root), source.template, schedule)
         self._checkpoint_every, self._keep = checkpoint_every, keep_checkpoints
         self._late, self._statistics_decay = late or Late(), statistics_decay
         self._start_from, self._start_tables = start_from, start_tables
@@ -107,7 +110,7 @@ class Trainer:
             return self._run(done)
 
     def _run(self, done: Donefiles) -> Pass:
-        self._job, self._done = current_job(), done
+        self._job, self._done, self._output = current_job(), done, done.output
         self._feed = Feed(
             self._sources, self.schedule, self._late, self._seed, self._job, self._stopping
         )
