@@ -1,7 +1,9 @@
 import pytest
 
 import tf_ps
+from tests.object_store import object_store  # noqa: F401
 from tests.online.jobs import job_keys, write_job, write_logs
+from tests.storage.places import calls, gcs_server, libhdfs, place  # noqa: F401
 
 
 @pytest.fixture(scope="session")
