@@ -4,6 +4,7 @@
     tf-ps launch --servers 2 --workers 2 -- python examples/many_workers.py
     tf-ps launch --servers 2 --workers 2 --ray auto -- python examples/many_workers.py
     mpirun -n 4 python examples/many_workers.py
+    srun -N 1 -n 4 python examples/many_workers.py
 
 Add --synchronous for workers that step together. examples/tfjob.yaml runs it on Kubeflow.
 """

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -55,6 +56,7 @@ def launch_on_a_ray_cluster():
         started = ray.init(
             address="local",
             num_cpus=2,
+            num_gpus=2,  # Ray takes this on trust
             include_dashboard=False,
             object_store_memory=100 << 20,
             _node_ip_address="127.0.0.1",
@@ -64,6 +66,10 @@ def launch_on_a_ray_cluster():
             on_ray = [*LAUNCH, "--ray", started.address_info["gcs_address"], "--"]
             for command in (SCRIPT, jobs.command_for(kill_own_actor_once)):
                 subprocess.run([*on_ray, *command], check=True, timeout=300)
+            report = ["sh", "-c", 'echo "$TF_PS_ROLE has GPU $CUDA_VISIBLE_DEVICES."']
+            for flags in (["--split-gpus"], ["--workers=3", "--heter-workers=3"]):
+                command = [*on_ray[:-1], "--servers=127.0.0.1:1", *flags, "--", *report]
+                subprocess.run(command, check=True, timeout=300)
         finally:
             ray.shutdown()
 
@@ -74,3 +80,5 @@ def test_on_ray_which_also_brings_back_a_worker_whose_actor_died():
     done = jobs.run(jobs.command_for(launch_on_a_ray_cluster), env={"RAY_USAGE_STATS_ENABLED": "0"})
     check(done.stdout)
     assert "[worker 0] done False" in done.stdout and "[worker 1] done True" in done.stdout
+    assert sorted(re.findall(r"worker has GPU (.*)\.", done.stdout)) == ["", "", "", "0", "1"]
+    assert sorted(re.findall(r"heter has GPU (.*)\.", done.stdout)) in (list("001"), list("011"))

@@ -42,6 +42,7 @@ from tf_ps.cli.workers import count_or_addresses
     default=True,
     help="With a journal, a server that dies is started again. Without, it ends the job.",
 )
+@click.option("--split-gpus", is_flag=True, help="Each worker sees only its share of the GPUs.")
 @click.option("--ray", metavar="ADDRESS", help="Run on this Ray cluster; `auto` finds a local one.")
 @click.option("--ray-cpus", default=0.0, help="How many of Ray's CPUs each process reserves.")
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)

@@ -22,8 +22,8 @@ servers_option = click.option(
 workers_option = click.option(
     "--workers",
     type=click.IntRange(1),
-    help="Train in so many processes on this machine. Under `tf-ps launch`, mpirun or Kubeflow "
-    "the job decides.",
+    help="Train in so many processes on this machine. Under `tf-ps launch`, mpirun, srun or "
+    "Kubeflow the job decides.",
 )
 
 
@@ -55,6 +55,7 @@ def job_of(
         if (workers or 1) > 1 or heter_workers:
             if given and given.isdecimal() and not int(given):
                 raise click.UsageError("Several workers need a server, but --servers is 0.")
+            context = click.get_current_context(silent=True)
             status = tf_ps.distribute.launch(
                 [sys.executable, "-m", "tf_ps", *sys.argv[1:]],
                 servers=count_or_addresses(given or "1"),
@@ -62,6 +63,8 @@ def job_of(
                 heter_workers=heter_workers,
                 grace=grace,
                 plain_chief=True,
+                # --device names one of all the GPUs.
+                split_gpus=not (context and context.params.get("device")),
                 journal=False,  # as with one worker, whose servers have none
             )
             sys.exit(status)

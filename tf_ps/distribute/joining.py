@@ -3,6 +3,7 @@
 import atexit
 import ipaddress
 import os
+import shlex
 import sys
 import time
 from collections.abc import Sequence
@@ -11,10 +12,12 @@ from typing import NoReturn
 from tf_ps.cluster.attendance import Attendance
 from tf_ps.cluster.cluster import Cluster, connect
 from tf_ps.cluster.job import DEFAULT_TIMEOUT, Job, current_job, make_current
-from tf_ps.distribute import roles
+from tf_ps.distribute import gpus, roles
 from tf_ps.distribute.roles import Role
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.settings.checks import number
+
+SERVER_OPTIONS = "TF_PS_SERVER_OPTIONS"
 
 
 def join(
@@ -30,16 +33,18 @@ def join(
 ) -> Job:
     """Takes this process's place in its job, and makes the job's servers the default for tables.
 
-    Without arguments, the place comes from `tf-ps launch`, TF_CONFIG, PaddlePaddle's variables or
-    the MPI rank, whichever is set. With none of them the job is this process alone. On a server
-    this never returns: the process serves until the workers have finished, and exits.
+    Without arguments, the place comes from `tf-ps launch`, TF_CONFIG, PaddlePaddle's variables, the
+    MPI rank or `srun`, whichever is set. With none of them, or with one task, the job is this
+    process alone. On a server this never returns: the process serves until the workers have
+    finished, and exits.
 
     Args:
         role: "server", "chief", "worker" or "heter". The chief is worker 0.
         servers: Their addresses, in the same order for all.
         name: Keeps apart jobs that run at the same time on the same servers.
         timeout: The seconds to wait for the servers to start, and by default at a barrier.
-        server_options: Flags of `tf-ps server`, for a process that turns out to be one.
+        server_options: Flags of `tf-ps server`, for a process that turns out to be one. They
+            follow those in TF_PS_SERVER_OPTIONS.
     """
     timeout = number("timeout", timeout, 0, open_="(")
     if current_job()._attendance is not None:
@@ -56,6 +61,7 @@ def join(
     if place.kind == "server":
         _become_server(place.servers[place.index], server_options)
 
+    os.environ.update(gpus.memory_setting(place.workers, place.heter_workers))
     cluster = _await_servers(place.servers, timeout)
     try:
         if place.kind == "tensorflow":
@@ -93,9 +99,26 @@ def _become_server(address: str, options: Sequence[str]) -> NoReturn:
     """In a fresh image, which gives back the memory of whatever the script has imported."""
     if isinstance(options, str):
         raise TypeError(f"`server_options` must be a list of flags, but is the text {options!r}.")
+    try:
+        options = [*shlex.split(os.environ.get(SERVER_OPTIONS, "")), *options]
+    except ValueError as error:
+        raise ValueError(
+            f"{SERVER_OPTIONS} must be flags as a shell reads them: {error}."
+        ) from None
     host, _, port = address.rpartition(":")
     # The others' name for this machine may be a service's, which cannot be bound here.
     listen = address if _is_loopback(host) else f"0.0.0.0:{port}"
+    flagged = {option.partition("=")[0] for option in options} & {
+        "--insecure",
+        "--tls-cert",
+        "--listen",
+    }
+    if not (_is_loopback(host) or flagged or os.environ.get("TF_PS_TLS_CERT")):
+        raise ValueError(
+            f"This process is the table server at {address}, which other machines can reach. Give "
+            "every process of the job TF_PS_TOKEN_FILE, TF_PS_TLS_CERT, TF_PS_TLS_KEY and "
+            f"TF_PS_TLS_CA, or on a trusted network {SERVER_OPTIONS}=--insecure."
+        )
     sys.stdout.flush()
     sys.stderr.flush()
     flags = [f"--listen={listen}", "--exit-after-job", *options]

@@ -15,7 +15,7 @@ from tf_ps.cluster.cluster import cluster_at
 from tf_ps.cluster.connection import new_id
 from tf_ps.cluster.job import RESTART_TOGETHER
 from tf_ps.cluster.processes import FAILED_STARTS, data_dir_of
-from tf_ps.distribute import roles
+from tf_ps.distribute import gpus, roles
 from tf_ps.distribute.machines import Machines, Place, Process, ThisMachine
 from tf_ps.distribute.process_group import PYTHON
 from tf_ps.errors import TableError
@@ -52,6 +52,7 @@ def launch(
     ray: str | None = None,
     ray_cpus: float = 0,
     plain_chief: bool = False,
+    split_gpus: bool = False,
 ) -> int:
     """Runs `command` once for each worker, and returns 0 or the first failure's status.
 
@@ -68,6 +69,8 @@ def launch(
         ray: The address of a Ray cluster to run on, or "auto".
         ray_cpus: How many of Ray's CPUs each process reserves.
         plain_chief: The chief's output gets no prefix.
+        split_gpus: Each process that runs a tower sees only its share of the GPUs, numbered from
+            0. On Ray, heterogeneous workers always do.
     """
     if isinstance(command, str) or not command:
         raise ValueError(f"`command` must be a list of words, but is {command!r}.")
@@ -91,7 +94,11 @@ def launch(
     with ExitStack() as ending:
         machines = _machines(ray, ray_cpus)
         ending.callback(machines.close)
-        job = _Supervisor(machines, list(command), counts, grace, plain_chief, token)
+        towers = "heter" if heter_workers else "worker"
+        with_own_gpus = towers if split_gpus or (ray and heter_workers) else None
+        if not (with_own_gpus or ray) and counts[towers] > 1 and len(gpus.visible()) > 1:
+            logger.info("Each worker sees all GPUs. --split-gpus gives each its own.")
+        job = _Supervisor(machines, list(command), counts, grace, plain_chief, token, with_own_gpus)
         ending.callback(job.stop)
         if isinstance(servers, int):
             job.start_servers(
@@ -122,6 +129,7 @@ class _Task:
     index: int
     place: Place
     plain: bool = False
+    environment: dict[str, str] = field(default_factory=dict)
     process: Process | None = None
     # A server's:
     address: str = field(default="", init=False)
@@ -157,6 +165,7 @@ class _Supervisor:
         grace: float,
         plain_chief: bool,
         token: str | None,
+        with_own_gpus: str | None,
     ) -> None:
         # In the environment, since anyone on a machine can read its command lines.
         self._shared = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
@@ -166,11 +175,14 @@ class _Supervisor:
         self.addresses: tuple[str, ...] = ()
         self._run = ""
         self._servers: list[_Task] = []
-        self._members = [
-            _Task(role, index, machines.place(role), plain_chief and (role, index) == ("worker", 0))
-            for role, count in counts.items()
-            for index in range(count)
-        ]
+        self._members: list[_Task] = []
+        for role, count in counts.items():
+            gpu_users = count if role == with_own_gpus else 0
+            shares = machines.divide_gpus(count) if gpu_users else [{}] * count
+            for index, share in enumerate(shares):
+                plain = plain_chief and (role, index) == ("worker", 0)
+                place = machines.place(role, gpu_users)
+                self._members.append(_Task(role, index, place, plain, share))
 
     def start_servers(
         self,
@@ -246,11 +258,10 @@ class _Supervisor:
     def _start(self, task: _Task) -> None:
         workers, heter = self._counts.values()
         role = roles.Role(task.role, task.index, workers, self.addresses, heter, self._run)
-        environment = self._shared | roles.to_environment(role)
+        environment = self._shared | task.environment | roles.to_environment(role)
+        environment |= gpus.memory_setting(workers, heter)
         if heter and task.role == "worker":  # TensorFlow would take the tower's GPU memory
-            environment["CUDA_VISIBLE_DEVICES"] = ""
-        elif heter > 1:
-            environment["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+            environment[gpus.VISIBLE] = ""
         task.process = task.place.start(self._command, environment, not task.plain)
 
     def _start_server(self, task: _Task) -> None:

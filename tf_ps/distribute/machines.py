@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
+from tf_ps.distribute import gpus
 from tf_ps.distribute.process_group import Line, ProcessGroup
 
 # Its input closes when the launcher closes it or dies. A dying server may still add a file.
@@ -30,7 +31,12 @@ class Place(Protocol):
 
 
 class Machines(Protocol):
-    def place(self, role: str) -> Place: ...
+    def place(self, role: str, gpu_users: int = 0) -> Place:
+        """If `gpu_users` processes are to divide the GPUs among them, this is for one of those."""
+
+    def divide_gpus(self, count: int) -> list[dict[str, str]]:
+        """For each of those, the variables that its place does not set itself."""
+
     def close(self) -> None: ...
 
 
@@ -53,8 +59,15 @@ class ThisMachine:
         )
         return folder
 
-    def place(self, role: str) -> Place:
+    def place(self, role: str, gpu_users: int = 0) -> Place:
         return self
+
+    def divide_gpus(self, count: int) -> list[dict[str, str]]:
+        names = gpus.visible()
+        return [
+            {gpus.VISIBLE: ",".join(gpus.share(names, index, count))} if names else {}
+            for index in range(count)
+        ]
 
     def start(
         self, command: Sequence[str], environment: Mapping[str, str], capture: bool

@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import math
 import os
 import shutil
 import tempfile
@@ -113,11 +114,12 @@ class RayMachines:
         self._one_machine = hosts == {ray.util.get_node_ip_address()}
         self._actors: list[_Actor] = []
 
-    def place(self, role: str) -> _Actor:
-        has_gpus = self._ray.cluster_resources().get("GPU", 0) > 0
+    def place(self, role: str, gpu_users: int = 0) -> _Actor:
+        gpus = self._ray.cluster_resources().get("GPU", 0)
+        sharers = math.ceil(gpu_users / gpus) if gpus else 0
         options = {
             "num_cpus": self._cpus,
-            "num_gpus": int(role == "heter" and has_gpus),
+            "num_gpus": 10_000 // sharers / 10_000 if sharers else 0,  # Ray counts ten-thousandths
             "max_restarts": -1,
             "max_task_retries": -1,
             "scheduling_strategy": "SPREAD",
@@ -130,6 +132,9 @@ class RayMachines:
             self._actors.pop().close()
             actor = self._new_actor({**options, "scheduling_strategy": node})
         return actor
+
+    def divide_gpus(self, count: int) -> list[dict[str, str]]:
+        return [{}] * count  # Ray shows an actor its own GPU alone, as number 0
 
     def _new_actor(self, options: Mapping[str, Any]) -> _Actor:
         handle = self._ray.remote(_Runner).options(**options).remote()

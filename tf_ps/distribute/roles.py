@@ -1,17 +1,26 @@
 """Which part a process plays in its job, as each kind of launcher tells it."""
 
 import json
+import logging
+import os
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tf_ps.distribute import slurm
 from tf_ps.settings.checks import integer
+
+logger = logging.getLogger("tf_ps")
 
 Environment = Mapping[str, str]
 
 _OWN = ("TF_PS_ROLE", "TF_PS_INDEX", "TF_PS_WORKERS")
 _PADDLE = ("TRAINING_ROLE", "PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_TRAINERS_NUM")
 _MPI = (("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), ("PMI_RANK", "PMI_SIZE"))
+_SLURM_STEP = (
+    *("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_STEP_NODELIST", "SLURM_STEP_TASKS_PER_NODE"),
+    *("SLURM_NODEID", "SLURM_LOCALID"),
+)
 
 
 @dataclass(frozen=True)
@@ -67,12 +76,16 @@ def explicit(
 
 
 def from_environment(environment: Environment) -> Role | None:
-    """None if nothing at all is set."""
+    """None if this process is a job by itself."""
     given = {name: value.strip() for name, value in environment.items() if value.strip()}
-    for read in (_from_launcher, _from_tf_config, _from_paddle, _from_mpi):
+    for read in (_from_launcher, _from_tf_config, _from_paddle):
         if role := read(given):
             return role
-    return None
+    names = next((pair for pair in _MPI if _is_set(given, pair, pair)), None)
+    # mpirun may itself use srun, and `srun --mpi=pmi2` sets MPI's variables for any program.
+    if names and given.get("PMI_JOBID") != _slurm_step(given):
+        return _from_mpi(given, *(_number(given, name) for name in names))
+    return _from_slurm(given)
 
 
 def to_environment(role: Role) -> dict[str, str]:
@@ -124,6 +137,12 @@ def _from_tf_config(given: Environment) -> Role | None:
         ) from None
     outside = addresses(given.get("TF_PS_SERVERS", ""))
     servers = outside or tasks.get("ps", ())
+    if (
+        not servers
+        and index == 0
+        and len(tasks.get(kind, ())) == sum(map(len, tasks.values())) == 1
+    ):
+        return None
     if not servers:
         raise ValueError(
             'TF_CONFIG names no table servers. Add "ps" tasks to it, or set TF_PS_SERVERS.'
@@ -175,19 +194,61 @@ def _from_paddle(given: Environment) -> Role | None:
     raise ValueError(f"TRAINING_ROLE must be TRAINER, PSERVER or HETER_TRAINER, but is {kind!r}.")
 
 
-def _from_mpi(given: Environment) -> Role | None:
-    names = next((pair for pair in _MPI if _is_set(given, pair, pair)), None)
-    if names is None:
-        return None
-    rank, size = (_number(given, name) for name in names)
+def _from_mpi(given: Environment, rank: int, size: int) -> Role | None:
     if "TF_PS_SERVERS" in given:
         return Role("worker", rank, size, addresses(given["TF_PS_SERVERS"]))
+    if size == 1:
+        return None
+    _require_pairs("MPI", size)
+    return _paired(rank, _ask_mpi(size))
+
+
+def _from_slurm(given: Environment) -> Role | None:
+    # A batch script has SLURM_PROCID and SLURM_NTASKS too, but is one process and no step.
+    if "SLURM_PROCID" not in given:
+        return None
+    if rank := _number(given, "SLURM_PROCID"):
+        _is_set(given, ["SLURM_PROCID"], ["SLURM_STEP_NUM_TASKS"])
+    if (size := _number(given, "SLURM_STEP_NUM_TASKS")) <= 1:
+        return None
+    # Only the first task's shell has the terminal, so the other tasks do not run this command.
+    is_typed = os.isatty(0) and given.get("SLURM_TASK_PID") != str(os.getpid())
+    if "SLURM_PTY_PORT" in given and rank == 0 and is_typed:
+        logger.warning(
+            "In a shell of `srun --pty` this process runs alone, not as one of %d.", size
+        )
+        return None
+    if "TF_PS_SERVERS" in given:
+        return Role("worker", rank, size, addresses(given["TF_PS_SERVERS"]))
+    _require_pairs("srun", integer("SLURM_STEP_NUM_TASKS", size, 2, slurm.MOST_TASKS))
+    _is_set(given, ["SLURM_PROCID"], _SLURM_STEP)
+    counts = slurm.tasks_per_node(given["SLURM_STEP_TASKS_PER_NODE"])
+    nodes = slurm.hosts(given["SLURM_STEP_NODELIST"])
+    if len(nodes) != len(counts) or sum(counts) != size:
+        raise ValueError(
+            f"SLURM_STEP_TASKS_PER_NODE counts {sum(counts)} tasks on {len(counts)} nodes, but "
+            f"the step has {size} on {len(nodes)}."
+        )
+    # Not the rank: which node that is on depends on --distribution.
+    place = sum(counts[: _number(given, "SLURM_NODEID")]) + _number(given, "SLURM_LOCALID")
+    reached_at = nodes if len(nodes) > 1 else ["127.0.0.1"]
+    return _paired(place, slurm.addresses(reached_at, counts, _slurm_step(given)))
+
+
+def _slurm_step(given: Environment) -> str:
+    return f"{given.get('SLURM_JOB_ID')}.{given.get('SLURM_STEP_ID')}"
+
+
+def _require_pairs(launcher: str, size: int) -> None:
     if size % 2:
         raise ValueError(
-            f"Under MPI, even ranks serve and odd ranks train, so {size} ranks will not do. Start "
-            "an even number, or set TF_PS_SERVERS to have all of them train."
+            f"Under {launcher}, even ranks serve and odd ranks train, so {size} ranks will not do. "
+            "Start an even number, or set TF_PS_SERVERS to have all of them train."
         )
-    return Role("worker" if rank % 2 else "server", rank // 2, size // 2, _ask_mpi(size)[::2])
+
+
+def _paired(rank: int, everyone: tuple[str, ...]) -> Role:
+    return Role("worker" if rank % 2 else "server", rank // 2, len(everyone) // 2, everyone[::2])
 
 
 def _ask_mpi(size: int) -> tuple[str, ...]:
