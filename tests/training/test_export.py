@@ -1,3 +1,4 @@
+import gc
 import json
 
 import keras
@@ -119,6 +120,30 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
         tf_ps.export(Raw(), tmp_path, input_signature=signature)
     with pytest.raises(ValueError, match="a cut"):
         tf_ps.export(Raw(), tmp_path, input_signature=signature, tower_only=True)
+
+
+def test_two_loads_of_an_export_and_a_session_each_have_their_rows(tmp_path):
+    model, ids = WideDeep(trained_table(), tower=[]), np.arange(8).reshape(4, 2)
+    expected = model(ids)
+    tf_ps.export(model, tmp_path)
+    first, second = (tf.saved_model.load(str(tmp_path)) for _ in range(2))
+    del first
+    gc.collect()
+    np.testing.assert_allclose(second.serve(ids), expected, atol=1e-6)
+    with tf.Graph().as_default(), tf.compat.v1.Session() as session:  # as TensorFlow Serving does
+        loaded = tf.compat.v1.saved_model.load(session, ["serve"], str(tmp_path))
+        names = loaded.signature_def["serving_default"]
+        served = session.run(names.outputs["output_0"].name, {names.inputs["inputs"].name: ids})
+    np.testing.assert_allclose(served, expected, atol=1e-6)
+
+
+def test_a_folder_that_cannot_be_written_is_refused_before_the_rows_are_read(on_servers):
+    cluster = on_servers(2)
+    model = WideDeep(trained_table(), tower=[])
+    model(np.ones((1, 2), "int64"))
+    cluster.drop("t")
+    with pytest.raises(OSError, match="Cannot write"):
+        tf_ps.export(model, "/proc/self/fdinfo")
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_ps.ops.host_array import HostArray
 from tf_ps.ops.ids import as_ids, values_of, with_values
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled
@@ -28,7 +29,7 @@ class FrozenTable(tf.Module):
         self._padding_id, self._with_counts = table.padding_id, with_counts
         self._width = 2 * with_counts + table._settings.width
         per_variable = max(1, _VARIABLE_BYTES // (4 * self._width))
-        self.blocks: list[tf.Variable] = []
+        self.blocks: list[HostArray] = []
         keys = [np.zeros(0, np.int64)]
         waiting = [np.zeros((1, self._width), np.float32)]  # row 0 is what an unknown key reads
         for block in transfer.scan(table._placed, with_state=False):
@@ -41,12 +42,12 @@ class FrozenTable(tf.Module):
         all_keys = np.concatenate(keys)
         order = np.argsort(all_keys)
         # A last entry that leads to row 0 catches every search that runs off the end.
-        self.keys = _variable(np.append(all_keys[order], np.iinfo(np.int64).max))
-        self.places = _variable(np.append(order + 1, 0))
+        self.keys = HostArray(np.append(all_keys[order], np.iinfo(np.int64).max))
+        self.places = HostArray(np.append(order + 1, 0))
 
     def _add_block(self, waiting: list[Any]) -> None:
         if waiting:
-            self.blocks.append(_variable(np.concatenate(waiting)))
+            self.blocks.append(HostArray(np.concatenate(waiting)))
             waiting.clear()
 
     def pull(self, table: Table, ids: Any) -> Pulled:
@@ -57,28 +58,23 @@ class FrozenTable(tf.Module):
         if self._padding_id is not None:
             padding = np.uint64(self._padding_id).astype(np.int64)
             index = tf.where(tf.equal(values, padding), -1, index)
-        found = tf.searchsorted(self.keys, keys, out_type=tf.int64)
-        known = tf.equal(tf.gather(self.keys, found), keys)
-        places = tf.gather(self.places, found) * tf.cast(known, tf.int64)
+        found = tf.searchsorted(self.keys.read(), keys, out_type=tf.int64)
+        known = tf.equal(self.keys.gather(found), keys)
+        places = self.places.gather(found) * tf.cast(known, tf.int64)
         rows = self._gather(places)
         return Pulled(table, keys, rows, with_values(ids, index), self._with_counts, None)
 
     def _gather(self, places: tf.Tensor) -> tf.Tensor:
         if len(self.blocks) == 1:
-            return tf.gather(self.blocks[0], places)
+            return self.blocks[0].gather(places)
         starts = np.cumsum([0, *(block.shape[0] for block in self.blocks[:-1])])
         owners = tf.searchsorted(starts, places, side="right") - 1
         positions = tf.dynamic_partition(tf.range(tf.size(places)), owners, len(starts))
         pieces = [
-            tf.gather(block, tf.gather(places, mine) - start)
+            block.gather(tf.gather(places, mine) - start)
             for block, start, mine in zip(self.blocks, starts, positions, strict=True)
         ]
         return tf.ensure_shape(tf.dynamic_stitch(positions, pieces), [None, self._width])
-
-
-def _variable(value: Any) -> tf.Variable:
-    with on_cpu():
-        return tf.Variable(value, trainable=False)
 
 
 @contextmanager
@@ -96,7 +92,8 @@ def is_frozen(table: Table) -> bool:
 
 
 def pull(table: Table, ids: Any) -> Pulled:
-    return _state.tables[table].pull(table, ids)
+    with on_cpu():
+        return _state.tables[table].pull(table, ids)
 
 
 def fill_cvm(

@@ -15,6 +15,7 @@ from tf_ps.ops import frozen
 from tf_ps.ops.tracing import op_types_in
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve
+from tf_ps.storage.replacing import check_writable
 from tf_ps.training import signatures
 from tf_ps.training.chief import gets_ready_to_save
 
@@ -55,6 +56,7 @@ def export(
         specs = tf.nest.map_structure(signatures.spec_of, activations)
         return export(model.tower, path, input_signature=specs, storage_options=storage_options)
 
+    check_writable(f"{os.fspath(path)}/saved_model.pb", storage_options)
     layers = table_layers(model)
     copies = {
         table: frozen.FrozenTable(table, any(one.cvm for one in layers if one.table is table))
@@ -71,6 +73,7 @@ def export(
     graph = module.serve.get_concrete_function()
     _check_stock(graph.graph)
     module.held = [*graph.variables, *_lookup_tables(model)]
+    module.tables = list(copies.values())
     _save(module, _by_name(predict, specs, _names(inputs)), path, storage_options)
 
 
