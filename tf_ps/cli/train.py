@@ -16,7 +16,7 @@ import tf_ps
 from tf_ps.cli.data_options import DataOptions, data_options
 from tf_ps.cli.tensorflow_output import import_tensorflow
 from tf_ps.cli.tower_options import check_tower_options, model_options, report_of, tower_options
-from tf_ps.cli.training_options import POSITIVE, json_option
+from tf_ps.cli.training_options import POSITIVE, check_log_dir, json_option
 from tf_ps.cli.workers import job_of, servers_option, workers_option
 
 if TYPE_CHECKING:
@@ -87,6 +87,7 @@ def _train(
     scope = tf_ps.distribute.synchronous_strategy().scope() if together else nullcontext()
     from tf_ps.cli.training_output import report_skipped
     from tf_ps.data import Progress
+    from tf_ps.models.click_model import ClickModel
 
     layout, validation, out = data.detect(files), options["validation"], options["out"]
     if job.is_chief:
@@ -96,11 +97,13 @@ def _train(
                 stacklevel=1,
             )
         click.echo(layout.describe(), err=True)
-        # Mistakes in these two should not wait for the end of training.
+        # Mistakes in these should not wait for the end of training.
         if validation:
             next(iter(data.read(validation, layout, batch_size=1)), None)
         if out:
-            out.mkdir(parents=True, exist_ok=True)
+            ClickModel.check_can_save(out)
+        if options["log_dir"]:
+            check_log_dir(options["log_dir"])
 
     with scope:
         model = _build(job, layout, data, options)

@@ -18,3 +18,11 @@ def step_range(_: click.Context, __: click.Parameter, given: str | None) -> tupl
     if not steps or not 1 <= int(steps[1]) <= int(steps[2]):
         raise click.BadParameter(f"{given!r} is not a range of steps from 1 on, such as 10-20.")
     return int(steps[1]), int(steps[2])
+
+
+def check_log_dir(folder: str) -> None:
+    """TensorFlow writes there, and reads a URL in its own way."""
+    from tf_ps.storage.replacing import check_writable
+
+    if "://" not in folder:
+        check_writable(f"{folder}/events", None)

@@ -14,7 +14,7 @@ import click
 import tf_ps
 from tf_ps.cli.storage_option import storage_option
 from tf_ps.cli.tensorflow_output import import_tensorflow
-from tf_ps.cli.training_options import POSITIVE, json_option, step_range
+from tf_ps.cli.training_options import POSITIVE, check_log_dir, json_option, step_range
 from tf_ps.cli.workers import job_of, servers_option, workers_option
 
 if TYPE_CHECKING:
@@ -141,6 +141,8 @@ def _check_outputs(corpus: Sequence[str], out: str, flags: dict[str, Any]) -> No
         if real(path) in inputs:
             raise ValueError(f"{path} is part of the corpus, and would be overwritten.")
         check_writable(path, options)
+    if flags["profile"]:
+        check_log_dir(flags["profile_dir"])
 
 
 def _vocabulary(corpus: Sequence[str], job: "Job", flags: dict[str, Any]) -> "Vocabulary":

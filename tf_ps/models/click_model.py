@@ -1,13 +1,15 @@
 """Wide&deep together with the layout of its click logs: what `tf-ps train` makes and saves."""
 
 import os
-import shutil
 import tempfile
+import zipfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import h5py  # type: ignore[import-untyped]
 import keras
 import numpy as np
 import tensorflow as tf
@@ -18,12 +20,16 @@ from tf_ps.errors import TableError
 from tf_ps.models.validation_scores import ValidationScores
 from tf_ps.models.wide_deep import WideDeep
 from tf_ps.settings.snapshots import Snapshots
+from tf_ps.storage.folder import Folder
+from tf_ps.storage.replacing import check_writable
+from tf_ps.table import snapshots
 from tf_ps.table.table import Table
 from tf_ps.training.asynchronous import shared_if_needed
 from tf_ps.training.exporting import export
 
 _MODEL, _LAYOUT, _TABLES = "model.keras", "layout.json", "tables"
 _STEPS_PER_CALL = 16
+_REFERENCE_BYTES = 1 << 16  # more than a path takes
 
 
 @dataclass(frozen=True)
@@ -78,18 +84,26 @@ class ClickModel:
             metrics.add(label, predict(x), *weight)
         return metrics.result()
 
+    @staticmethod
+    def check_can_save(folder: Path) -> None:
+        check_writable(folder / _MODEL, None)
+        check_writable(folder / _LAYOUT, None)
+        if os.path.lexists(folder / _TABLES):
+            check_writable(folder / _TABLES / _MODEL, None)
+
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.table.snapshots = Snapshots(directory=str(folder.resolve() / _TABLES))
+        tables = folder.resolve() / _TABLES
+        self.table.snapshots = Snapshots(directory=str(tables))
         # Written aside and moved, so that a failure leaves an earlier model whole.
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
             self.model.save(Path(scratch, _MODEL))
             Path(scratch, _LAYOUT).write_text(self.layout.to_json(), encoding="utf-8")
+            replaced = _checkpoints_of(folder / _MODEL)
             for name in (_MODEL, _LAYOUT):
                 os.replace(Path(scratch, name), folder / name)
-        for series in (folder / _TABLES).glob(f"{self.table.name}-" + "[0-9a-f]" * 16):
-            if not series.name.endswith(f"{self.table._placed.id:016x}"):
-                shutil.rmtree(series)  # of the model that was just replaced
+        for name in replaced:
+            _delete(tables, name)
 
     @classmethod
     def load(cls, folder: Path) -> "ClickModel":
@@ -105,3 +119,28 @@ class ClickModel:
         export(
             self.model, path, input_signature=signature, preprocess=features, tower_only=tower_only
         )
+
+
+def _checkpoints_of(model: Path) -> list[str]:
+    """Those that a .keras file refers to. One that cannot be read shows none to be its own."""
+    names: list[str | None] = []
+
+    def visit(path: str, entry: Any) -> None:
+        if path.endswith("/table_state/vars/rows") and entry.size <= _REFERENCE_BYTES:
+            names.append(snapshots.checkpoint_named_in(entry[()].tobytes()))
+
+    with (
+        suppress(OSError, KeyError, ValueError, zipfile.BadZipFile),
+        zipfile.ZipFile(model) as archive,
+        h5py.File(archive.open("model.weights.h5")) as weights,
+    ):
+        weights.visititems(visit)
+    return [name for name in names if name]
+
+
+def _delete(tables: Path, name: str) -> None:
+    """The new model is safe by now, so what cannot be deleted is no failure."""
+    with suppress(OSError, TableError):
+        Folder(tables / name).delete()
+        for parent in (tables / name).parents[:2]:
+            parent.rmdir()  # only if it is empty

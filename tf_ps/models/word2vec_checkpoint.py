@@ -65,6 +65,8 @@ class Checkpoint:
     ) -> None:
         last = self.read()
         slot = 1 - last.slot if last else 0
+        if last is None:
+            self._check_holds_no_rows(tables)
         for role, table in tables.items():
             self._folder(slot, role).delete()  # what a save that died has left
             table.storage_options = self._options
@@ -76,6 +78,15 @@ class Checkpoint:
             file.write(json.dumps(fields, indent=1).encode() + b"\n")
         for role in tables:
             self._folder(1 - slot, role).delete()
+
+    def _check_holds_no_rows(self, tables: Mapping[str, Table]) -> None:
+        """A run's first save is of empty tables, so rows belong to a run.json that went missing."""
+        for folder in (self._folder(slot, role) for slot in (0, 1) for role in tables):
+            if folder.has_manifest() and any(part.rows for part in folder.manifest().parts):
+                raise ValueError(
+                    f"{folder.path} holds trained rows, but {self._file} cannot be found. Put that "
+                    "back, or choose another --checkpoint."
+                )
 
     def _folder(self, slot: int, role: str) -> Folder:
         return Folder(f"{self.path}/{role}-{slot}", self._options)

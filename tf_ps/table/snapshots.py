@@ -9,9 +9,11 @@ import io
 import json
 import logging
 import os
+import re
 import shutil
 import tempfile
 import time
+import warnings
 import weakref
 import zipfile
 from contextlib import suppress
@@ -25,6 +27,7 @@ from tf_ps.table.table import Table
 logger = logging.getLogger("tf_ps")
 
 _REFERENCE = "reference.json"
+_NAME = re.compile(r"\w[\w.-]*-[0-9a-f]{16}/[0-9a-f]{12}/\d{20}")
 
 
 def _is_small(table: Table) -> bool:
@@ -48,13 +51,38 @@ def unpack(table: Table, blob: bytes) -> None:
     try:
         with zipfile.ZipFile(io.BytesIO(blob)) as archive:
             if _REFERENCE in archive.namelist():
-                table.load(_find(table, json.loads(archive.read(_REFERENCE))))
+                restore(table, _find(table, json.loads(archive.read(_REFERENCE))))
                 return
             with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
                 archive.extractall(scratch)
-                table.load(scratch)
+                restore(table, scratch)
     except zipfile.BadZipFile as error:
         raise TableError(f"The saved rows of table '{table.name}' are damaged: {error}") from None
+
+
+def restore(table: Table, path: str) -> None:
+    """As Keras does, loads the weights alone if the optimiser is another."""
+    saved, own = table._folder(path).manifest().settings, table._placed.settings
+    if difference := saved.schema_difference(own, ("dim", "wide")):
+        raise ValueError(
+            f"The saved table does not fit '{table.name}': its {difference}. Make the table as it "
+            "was saved, or leave it out with load_weights(..., skip_mismatch=True)."
+        )
+    if difference := saved.schema_difference(own):
+        warnings.warn(
+            f"Table '{table.name}' takes the saved weights, but its optimiser starts afresh, "
+            f"because the saved {difference}.",
+            stacklevel=2,
+        )
+    table.load(path, weights_only=bool(difference))
+
+
+def checkpoint_named_in(blob: bytes) -> str | None:
+    """Where the rows are within the snapshots' directory, unless the blob holds them itself."""
+    with suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(io.BytesIO(blob)) as archive:
+        name = json.loads(archive.read(_REFERENCE))["name"]
+        return name if _NAME.fullmatch(name) else None
+    return None
 
 
 def _save_beside(table: Table, destination: str) -> dict[str, str]:
@@ -69,7 +97,8 @@ def _save_beside(table: Table, destination: str) -> dict[str, str]:
         table.name,
         parent.file(name),
     )
-    if table.snapshots.keep is not None:
+    # Without a destination, as for a pickle, nothing shows that this save replaces another.
+    if table.snapshots.keep is not None and destination:
         older = [other for other in parent.names() if other != name and other.isdigit()]
         for old in older[: max(0, len(older) + 1 - table.snapshots.keep)]:
             table._folder(parent.file(old)).delete()
