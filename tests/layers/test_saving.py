@@ -1,5 +1,6 @@
 import copy
 import json
+import pickle
 import shutil
 import zipfile
 from contextlib import nullcontext
@@ -183,6 +184,19 @@ def test_a_large_table_is_referred_to_kept_for_a_while_and_missed_by_name(tmp_pa
     monkeypatch.setenv("TF_PS_SNAPSHOTS", str(tmp_path / "there"))
     reloaded = keras.models.load_model(tmp_path / "2.keras")
     assert everything(tables_of(reloaded)[0]) == everything(table)
+
+
+def test_a_large_tables_pickles_and_files_in_other_folders_keep_their_rows(tmp_path, monkeypatch):
+    snapshots = tf_ps.Snapshots(inline_bytes=0, directory=tmp_path / "rows", keep=1)
+    model, table = two_layer_model(snapshots=snapshots)
+    table.assign([7], np.ones((1, 4)))
+    pickles = [pickle.dumps(model) for _ in range(2)]
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        monkeypatch.chdir(tmp_path / name)
+        model.save("m.keras")
+    for loaded in (pickle.loads(pickles[0]), keras.models.load_model(tmp_path / "a" / "m.keras")):
+        assert everything(tables_of(loaded)[0]) == everything(table)
 
 
 def test_ways_that_cannot_carry_the_table_say_so(tmp_path):

@@ -77,6 +77,31 @@ def test_saving_hooks_can_tell_their_file_and_their_caller(tmp_path):
     assert seen == [*paths, True, False]
 
 
+def test_the_stack_shows_a_tapes_sources_and_the_model_that_is_being_cloned():
+    seen, weight = [], tf.Variable(1.0)
+
+    @tf.custom_gradient
+    def spy(x):
+        return x * 1, lambda gradient: seen.append(private_api.gradient_sources()) or gradient
+
+    with tf.GradientTape() as tape:
+        y = spy(weight * 1)
+    tape.gradient(y, {"weight": weight})
+    assert seen.pop()[0][0] is weight
+
+    def clone(layer):
+        seen.append((private_api.model_being_cloned(), private_api.notes_of_model_being_made()))
+        return layer
+
+    model = keras.Sequential([keras.layers.Identity(), keras.layers.Identity()])
+    for _ in range(2):
+        keras.models.clone_model(model, clone_function=clone)
+    models, notes = zip(*seen, strict=True)
+    assert set(models) == {model}
+    assert notes[0] is notes[1] is not notes[2] is notes[3]
+    assert private_api.notes_of_model_being_made() is None
+
+
 def test_added_losses_masks_and_logits_are_found():
     layer = keras.layers.Dense(1, "sigmoid", activity_regularizer="l2", kernel_regularizer="l2")
     model = keras.Sequential([keras.layers.Masking(), layer])

@@ -6,6 +6,7 @@ be made only before TensorFlow starts.
 
 import contextlib
 import json
+import tempfile
 
 import keras
 import numpy as np
@@ -23,10 +24,11 @@ BYSTANDERS = "Const", "HostConst", "Identity", "NoOp"
 ENDS = "send", "recv"
 
 
-def wide_deep(device, **options):
+def wide_deep(device, dropout=False, **options):
     """Smooth, so that another device's rounding cannot flip a ReLU, and with it a gradient."""
     table = tf_ps.Table("t", 4, wide=True, optimizer=tf_ps.optimizers.SGD(1.0))
     hidden = [keras.layers.Dense(8, "tanh", dtype=options.get("dtype")) for _ in range(2)]
+    hidden += [keras.layers.Dropout(0.5)] * dropout
     model = WideDeep(table, tower=keras.Sequential(hidden), cvm=True, device=device, **options)
     random = np.random.default_rng(0)
     dense = random.normal(size=(BATCH, 2)).astype("float32")
@@ -90,6 +92,25 @@ def copies(nodes):
                 yield target, tf.as_dtype(node.attr["T"].type).name, node.input[0]
 
 
+def loaded_export():
+    """Where its arrays are, by size, when it is loaded with the tower's device as the default."""
+    model, x = wide_deep(None)
+    model.tables[0].assign(np.arange(1, 1000), np.ones((999, 5)))
+    expected = model(x)
+    with tempfile.TemporaryDirectory() as folder:
+        tf_ps.export(model, folder)
+        with tf.device(TOWER):
+            loaded = tf.saved_model.load(folder)
+            served = loaded.serve(x)
+    np.testing.assert_allclose(served, expected, atol=1e-5)
+    handles = loaded.signatures["serving_default"].captured_inputs
+    weights = {id(variable.handle) for variable in loaded.held}
+    return {
+        "rows": [place(each.device) for each in handles if id(each) not in weights],
+        "weights": sorted({place(variable.device) for variable in loaded.held}),
+    }
+
+
 def error_of(attempt):
     try:
         attempt()
@@ -113,11 +134,13 @@ def main():
         "by default": run(lambda: wide_deep(None), scope=None if HAS_GPU else TOWER),
         "named": run(lambda: wide_deep(TOWER)),
         "XLA": run(lambda: wide_deep(TOWER), jit_compile=True),
+        "XLA with dropout": run(lambda: wide_deep(TOWER, dropout=True), jit_compile=True),
         "float16": run(lambda: wide_deep(TOWER, dtype="mixed_float16")),
         "pipeline": run(lambda: wide_deep(None, pipeline=staged), scope=None if HAS_GPU else TOWER),
         "micro-batches": run(lambda: wide_deep(TOWER, pipeline=in_pieces)),
         "2 slots": run(lambda: slot_by_slot(TOWER, 2)),
         "6 slots": run(lambda: slot_by_slot(TOWER, 6)),
+        "export": loaded_export(),
         "absent": error_of(lambda: wide_deep("GPU:99")),
         "built elsewhere": error_of(
             lambda: tf_ps.SplitModel(keras.layers.Identity(), built, device=TOWER)

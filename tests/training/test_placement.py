@@ -82,6 +82,16 @@ def test_the_result_is_that_of_the_cpu(found, case):
         np.testing.assert_allclose(found[case][what], found["on the CPU"][what], atol=tolerance)
 
 
+def test_xla_finds_the_seed_of_a_dropout_that_was_made_on_another_device(found):
+    run = found["XLA with dropout"]
+    assert run["xla"] == [found["tower"]]
+    assert run["losses"] != found["XLA"]["losses"]
+
+
+def test_a_loaded_export_keeps_its_rows_on_the_cpu(found):
+    assert found["export"] == {"rows": ["CPU:0"] * 3, "weights": [found["tower"]]}
+
+
 def test_an_absent_device_is_an_error_that_lists_those_present(found):
     assert "no device 'GPU:99'" in found["absent"]
     assert "CPU:0" in found["absent"]

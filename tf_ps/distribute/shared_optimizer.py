@@ -12,8 +12,10 @@ from tf_ps.cluster.cluster import Cluster, default_cluster
 from tf_ps.cluster.job import current_job
 from tf_ps.distribute.pacing import Pace
 from tf_ps.distribute.shared_variables import SharedVariables
-from tf_ps.layers.table_state import restore_rows
+from tf_ps.layers import copies
+from tf_ps.layers.table_state import load_rows
 from tf_ps.ops import private_api, statistics
+from tf_ps.ops.library import check_backend
 from tf_ps.ops.optimizers import unwrapped
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.tracing import tensors_in
@@ -73,6 +75,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         max_staleness: int | None = None,
         cluster: Cluster | None = None,
     ) -> None:
+        check_backend()
         if tf.distribute.has_strategy():
             raise ValueError("SharedOptimizer is for workers without a tf.distribute strategy.")
         rule, rate, local = _take_apart(optimizer)
@@ -199,7 +202,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         for share, blob in zip(self._shares.all(), blobs, strict=False):
             # `load_model` has just given first values to a table that nobody trains.
             blocks = share.table._blocks
-            restore_rows(blocks, np.asarray(blob).tobytes(), is_live=blocks.stats()["steps"] > 0)
+            load_rows(blocks, np.asarray(blob).tobytes(), is_live=blocks.stats()["steps"] > 0)
             share.note_epoch()
 
     def get_config(self) -> dict[str, Any]:
@@ -213,7 +216,9 @@ class SharedOptimizer(keras.optimizers.Optimizer):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SharedOptimizer":
-        config = dict(config)
+        config, cluster = dict(config), default_cluster()
+        if private_api.model_being_cloned() is not None and cluster.addresses:
+            config["name"] = copies.name_for_copy(config["name"], cluster, always=True)
         rule, rate = optimizer_config.from_json(config.pop("rule")), config.pop("learning_rate")
         local = {option: config.pop(option) for option in _LOCAL_OPTIONS}
         rate = keras.saving.deserialize_keras_object(rate, custom_objects)

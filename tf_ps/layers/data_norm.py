@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ps.ops import replicas, step_context
+from tf_ps.ops.library import check_backend
 from tf_ps.ops.statistics import accumulate, declare
 from tf_ps.settings.checks import integer, number
 
@@ -51,6 +52,7 @@ class DataNorm(keras.Layer):
         scale_and_shift: bool = False,
         **kwargs: Any,
     ) -> None:
+        check_backend()
         super().__init__(**{**kwargs, "autocast": False})
         if slots is not None and slot_dim is None:
             raise ValueError("`slots` counts blocks, so it needs their width, `slot_dim`.")

@@ -7,8 +7,9 @@ import keras
 import tensorflow as tf
 
 from tf_ps.ops.feature_keys import column_salts, feature_keys
-from tf_ps.ops.ids import values_of, with_values, without_placeholder_floats
-from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.ids import unless_rounded, values_of, with_values, without_placeholder_floats
+from tf_ps.ops.library import check_backend
+from tf_ps.ops.placement import on_cpu, refuse_xla
 
 
 @keras.saving.register_keras_serializable("tf_ps")
@@ -28,6 +29,7 @@ class FeatureKeys(keras.Layer):
     """
 
     def __init__(self, columns: str | Sequence[str] | None = None, **kwargs: Any) -> None:
+        check_backend()
         super().__init__(**{**kwargs, "autocast": False})
         self.columns = columns if isinstance(columns, str | None) else tuple(columns)
         if isinstance(self.columns, tuple) and not all(isinstance(c, str) for c in self.columns):
@@ -49,7 +51,9 @@ class FeatureKeys(keras.Layer):
     @tf.autograph.experimental.do_not_convert
     def call(self, values: Any) -> Any:
         names = self._names(values)
+        refuse_xla(f"layer '{self.name}'")
         values = keras.tree.map_structure(without_placeholder_floats, values)
+        values = keras.tree.map_structure(unless_rounded, values)
         with on_cpu():
             salts = column_salts(names)
             if isinstance(values, Mapping):
@@ -77,6 +81,11 @@ class FeatureKeys(keras.Layer):
         if isinstance(values, Mapping):
             return keras.KerasTensor((next(iter(values.values())).shape[0], len(names)), "int64")
         return keras.KerasTensor(values.shape, "int64", sparse=values.sparse, ragged=values.ragged)
+
+    def compute_output_shape(self, values_shape: Any) -> tuple[int | None, ...]:
+        if isinstance(values_shape, Mapping):
+            return next(iter(values_shape.values()))[0], len(self._names(values_shape))
+        return tuple(values_shape)
 
     def get_config(self) -> dict[str, Any]:
         columns = self.columns if isinstance(self.columns, str | None) else list(self.columns)

@@ -44,6 +44,9 @@ class OutputLayer(TableLayer):
     def compute_output_spec(self, inputs: Any, *_: Any, **__: Any) -> keras.KerasTensor:
         return keras.KerasTensor(self._checked(inputs).shape[:-1], "float32")
 
+    def compute_output_shape(self, inputs_shape: Any) -> tuple[int | None, ...]:
+        return tuple(inputs_shape[:-1])
+
     def _checked(self, inputs: Any) -> Any:
         if len(inputs.shape) < 2 or inputs.shape[-1] != self.table.dim:
             raise ValueError(

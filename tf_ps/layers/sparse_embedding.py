@@ -14,6 +14,8 @@ from tf_ps.ops.filling import check_combiner, fill_cvm
 from tf_ps.ops.slots import check_labels
 from tf_ps.table.table import Table
 
+_FLATTENS_A_MASK = r"Layer '.*' \(of type (Flatten|Reshape)\) was passed an input with a mask"
+
 
 @keras.saving.register_keras_serializable("tf_ps")
 class SparseEmbedding(TableLayer):
@@ -53,6 +55,9 @@ class SparseEmbedding(TableLayer):
             raise ValueError(f"`return_wide` needs Table('{table.name}', ..., wide=True).")
         self.combiner, self.return_wide = combiner, return_wide
         self.slot_labels = None if slots is None else check_labels(slots)
+        if not combiner and table.padding_id is not None:
+            # Padding reads as zeros, so nothing is lost with its mask there.
+            warnings.filterwarnings("ignore", _FLATTENS_A_MASK, UserWarning, r"keras\.")
 
     @tf.autograph.experimental.do_not_convert
     def call(self, ids: Any, weights: Any = None, training: bool | None = None) -> Any:
@@ -78,13 +83,19 @@ class SparseEmbedding(TableLayer):
                 'word. Declare the input with dtype="int64".',
                 stacklevel=2,
             )
-        shape = ids.shape[:-1] if self.combiner else ids.shape
         ragged = ids.ragged and not self.combiner
         deep, wide = (
-            keras.KerasTensor((*shape, width), self.compute_dtype, ragged=ragged)
-            for width in (2 * self.cvm + self.table.dim, 1)
+            keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)
+            for shape in self._shapes(ids.shape)
         )
         return self._outputs(deep, wide)
+
+    def compute_output_shape(self, ids_shape: Any) -> Any:
+        return self._outputs(*self._shapes(ids_shape))
+
+    def _shapes(self, ids_shape: Any) -> list[tuple[int | None, ...]]:
+        shape = ids_shape[:-1] if self.combiner else ids_shape
+        return [(*shape, width) for width in (2 * self.cvm + self.table.dim, 1)]
 
     def get_config(self) -> dict[str, Any]:
         return {

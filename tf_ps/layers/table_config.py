@@ -1,5 +1,6 @@
 """A table in a layer's config, and the table that such a config brings back."""
 
+import warnings
 import weakref
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -10,8 +11,10 @@ from typing import Any
 import keras
 
 from tf_ps.cluster.cluster import default_cluster
-from tf_ps.layers.table_layer import TableLayer
-from tf_ps.layers.table_state import version
+from tf_ps.cluster.job import current_job
+from tf_ps.layers import copies
+from tf_ps.layers.table_state import TableState, version
+from tf_ps.ops import private_api
 from tf_ps.settings.snapshots import Snapshots
 from tf_ps.settings.table_settings import TableSettings
 from tf_ps.table.table import Table
@@ -24,6 +27,7 @@ class _Revival:
     config_id: str
     version: float
     users: set[str]
+    model: object  # stands for the model that it was made for, if any
 
 
 _revivals: weakref.WeakKeyDictionary[Table, _Revival] = weakref.WeakKeyDictionary()
@@ -40,13 +44,14 @@ def using(tables: Mapping[str, Table]) -> Iterator[None]:
         _given.reset(token)
 
 
-def describe(user: TableLayer) -> dict[str, Any]:
+def describe(user: keras.Layer) -> dict[str, Any]:
     """Without the servers' addresses: a model opens wherever its reader is connected."""
     table = user.table
+    copies.note(config_id := f"{table._handle.id:x}")
     rates = {name: getattr(getattr(table._settings, name), "learning_rate", 0) for name in _RULES}
     return {
         "name": table.name,
-        "id": f"{table._handle.id:x}",
+        "id": config_id,
         "user": f"{id(user):x}",
         "settings": table._settings.to_json(),
         "schedules": {
@@ -60,29 +65,64 @@ def describe(user: TableLayer) -> dict[str, Any]:
 
 
 def revive(config: dict[str, Any]) -> Table:
-    """Layers that shared a table share its successor.
-
-    Keras does not say where one model's configs end. The next begins when a `user` asks again, or
-    once the table has been loaded or trained.
-    """
+    """Layers that shared a table share its successor, which has rows of its own in a clone."""
     if given := _given.get():
         return given[config["name"]]
-    connection, user = default_cluster()._connection, config["user"]
-    for table, revival in reversed(list(_revivals.items())):
-        if revival.config_id != config["id"]:
-            continue
-        # On servers the name is the identity, so the rows are shared whatever has happened to them.
-        untouched = revival.version == version(table) or bool(connection.addresses)
-        if untouched and table.cluster._connection is connection and user not in revival.users:
-            revival.users.add(user)
-            return table
-        break
+    notes = private_api.notes_of_model_being_made()
+    model = None if notes is None else notes.setdefault("model", object())
+    if table := _revived_for_a_sibling(config, model):
+        return table
 
     settings = TableSettings.from_json(config["settings"])
     for name, schedule in config["schedules"].items():
         rate = keras.saving.deserialize_keras_object(schedule)
         settings = replace(settings, **{name: replace(getattr(settings, name), learning_rate=rate)})
-    table = Table._from_settings(config["name"], settings, None, config["read_only"])
+    name, cluster = config["name"], default_cluster()
+    # A read-only table cannot learn, so a fresh one would be of no use.
+    trains_on_servers = cluster.addresses and not config["read_only"]
+    if trains_on_servers and copies.is_copy(config["id"]):
+        name = copies.name_for_copy(name, cluster)
+    table = Table._from_settings(name, settings, cluster, config["read_only"])
     table.snapshots = Snapshots(**config["snapshots"])
-    _revivals[table] = _Revival(config["id"], version(table), {user})
+    is_alone = current_job().workers == 1
+    if trains_on_servers and is_alone and not private_api.is_opening_a_file() and table._rows_now():
+        warnings.warn(
+            f"Table '{name}' has rows on the servers, so the model from this config starts with "
+            "them and trains them. For fresh rows, use keras.models.clone_model on it.",
+            stacklevel=2,
+        )
+    copies.note(config["id"])
+    _revivals[table] = _Revival(config["id"], version(table), {config["user"]}, model)
     return table
+
+
+def _revived_for_a_sibling(config: dict[str, Any], model: object) -> Table | None:
+    """Of layers that are made one by one, nothing says where one model's end.
+
+    The next then begins when a `user` asks again, or once the table has been loaded or trained.
+    """
+    for table, revival in reversed(list(_revivals.items())):
+        if revival.config_id != config["id"] or revival.model is not model:
+            continue
+        goes_on = config["user"] not in revival.users and revival.version == version(table)
+        if (model or goes_on) and table.cluster._connection is default_cluster()._connection:
+            revival.users.add(config["user"])
+            return table
+        break
+    return None
+
+
+def check_not_the_originals(table: Table) -> None:
+    """A model whose `__init__` makes its table gives a clone the same name, and so the rows."""
+    notes = private_api.notes_of_model_being_made()
+    if notes is None or table.read_only or table in _revivals or _given.get():
+        return
+    if table._placed.id in notes.setdefault("checked", set()):
+        return
+    notes["checked"].add(table._placed.id)
+    if TableState.has_other_handle(table) and not private_api.is_opening_a_file():
+        raise ValueError(
+            f"This clone names table '{table.name}' itself, so on the servers it would train the "
+            "original's rows. Make the SparseEmbedding outside the model and pass it to "
+            "`__init__`, or make a new model with a table of another name."
+        )

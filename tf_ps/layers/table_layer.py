@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
-import tensorflow as tf
 
+from tf_ps.layers import rate_callbacks, table_config
 from tf_ps.layers.table_state import TableState
 from tf_ps.ops import frozen, private_api, slots, step_context
 from tf_ps.ops.ids import as_ids
+from tf_ps.ops.library import check_backend
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
 from tf_ps.ops.training_pull import attach_gradient
@@ -17,12 +18,14 @@ from tf_ps.table.table import Table
 
 class TableLayer(keras.Layer):
     def __init__(self, table: Table, cvm: bool, loss_reduction: str, **kwargs: Any) -> None:
+        check_backend()
         # Without autocast, ids that arrive as floats are seen, and per-id weights stay float32.
         super().__init__(**{**kwargs, "autocast": False})
         if not isinstance(table, Table):
             raise TypeError(f"`table` must be a tf_ps.Table, but is {table!r}.")
         if loss_reduction not in ("mean", "sum"):
             raise ValueError(f'`loss_reduction` must be "mean" or "sum", not {loss_reduction!r}.')
+        table_config.check_not_the_originals(table)
         self.table, self.cvm, self.loss_reduction = table, cvm, loss_reduction
         # The slot of all ids, or of each place along axis 1.
         self.slot_labels: Sequence[int] | None = None
@@ -43,7 +46,16 @@ class TableLayer(keras.Layer):
     def build(self, ids_shape: Any = None) -> None:
         """There is nothing to size."""
 
+    def count_params(self) -> int:
+        """The weights that the table has now, which `summary` shows. Keras' totals lack them."""
+        return len(self.table) * (self.table.dim + self.table.wide)
+
     def _pull(self, ids: Any, training: bool | None) -> Pulled:
+        if private_api.trace() is not None and private_api.in_vectorized_map():
+            raise ValueError(
+                f"Layer '{self.name}' cannot run in vectorized_map, as TimeDistributed has it do "
+                "for sequences of unknown length. Call it directly: it takes ids of any rank."
+            )
         if frozen.is_frozen(self.table):
             return frozen.pull(self.table, ids)
         # None is what `fit` leaves when a model's own `call` has no `training` argument.
@@ -58,9 +70,10 @@ class TableLayer(keras.Layer):
         return slots.join(self._train(learning, labels), fixed)
 
     def _train(self, pulled: Pulled, labels: Sequence[int] | None) -> Pulled:
+        rate_callbacks.watch(private_api.outermost_layer(), self.table)
         return attach_gradient(
             pulled,
-            tf.convert_to_tensor(self.anchor),
+            self.anchor,
             needs_clicks=self.cvm or self.table._settings.needs_clicks,
             loss_is_mean=self.loss_reduction == "mean",
             may_be_scaled=self.compute_dtype == "float16",

@@ -39,6 +39,12 @@ class TableState(keras.Layer):
             state = _states[table._handle.id] = cls(table)
         return state
 
+    @staticmethod
+    def has_other_handle(table: Table) -> bool:
+        """Whether some layer reaches the same rows through another Table."""
+        others = [state.table for state in _states.values() if state.table is not table]
+        return any(other._placed.id == table._placed.id for other in others)
+
     def save_own_variables(self, store: Any) -> None:
         store["rows"] = np.frombuffer(
             snapshots.pack(self.table, private_api.file_being_saved()), np.uint8
@@ -50,7 +56,7 @@ class TableState(keras.Layer):
             raise ValueError(self._failure or f"This file has no rows for '{self.table.name}'.")
         self._failure = ""
         try:
-            restore_rows(self.table, np.asarray(store["rows"]).tobytes())
+            load_rows(self.table, np.asarray(store["rows"]).tobytes())
         except (OSError, TableError, ValueError) as error:
             self._failure = str(error)
             raise
@@ -82,8 +88,8 @@ def _leave_live(table: Table) -> None:
         )
 
 
-def restore_rows(table: Table, blob: bytes, is_live: bool | None = None) -> None:
-    """Loads what `snapshots.pack` made, unless that would undo other processes' training.
+def load_rows(table: Table, blob: bytes, is_live: bool | None = None) -> None:
+    """For Keras' hooks: unpacks the rows, unless that would undo other processes' training.
 
     Args:
         is_live: By default, whether the table has rows.
@@ -94,7 +100,7 @@ def restore_rows(table: Table, blob: bytes, is_live: bool | None = None) -> None
     if on_servers and (len(table) if is_live is None else is_live):
         warnings.warn(
             f"Table '{table.name}' is live on the servers, so the model is attached to it and the "
-            "saved rows are not loaded. To rewind it, call load_weights now.",
+            "saved rows are not loaded. To rewind it, call the model's load_weights now.",
             stacklevel=2,
         )
     else:
@@ -150,7 +156,7 @@ class _RowsVariable(keras.Variable):
         if not _may_rewind(self._table):
             _leave_live(self._table)
         elif rows := getattr(value, "rows", None):
-            self._table.load(rows.path)
+            snapshots.restore(self._table, rows.path)
         elif isinstance(value, np.ndarray | np.generic) and value != version(self._table):
             warnings.warn(
                 f"These weights do not carry the rows of table '{self._table.name}', which stays "
@@ -171,7 +177,10 @@ class _CheckpointedRows(private_api.WatchesSavedModel):
         return base64.b64encode(snapshots.pack(self._table, "tf.train.Checkpoint")).decode()
 
     def deserialize(self, text: str | bytes) -> None:
-        restore_rows(self._table, base64.b64decode(text))
+        if _may_rewind(self._table):
+            snapshots.unpack(self._table, base64.b64decode(text))
+        else:
+            _leave_live(self._table)
 
     def on_saved_model(self) -> None:
         warnings.warn(

@@ -131,6 +131,9 @@ class SkipGram(Model):
         mean /= tf.distribute.get_strategy().num_replicas_in_sync
         return tf.stop_gradient(mean) + (total - tf.stop_gradient(total))
 
+    def _click_from_label(self, y: Any) -> None:
+        """A context is no click."""
+
     def vectors(self) -> NDArray[np.float32]:
         """`[words, dim]`. A word that was never trained has its first values."""
         return self.embedding.table.lookup(np.arange(self.heads[0].classes), training=True)

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.ops import private_api
+from tf_ps.ops import private_api, rounded_ids
 
 Ids = Any  # tf.Tensor, tf.RaggedTensor or tf.SparseTensor
 
@@ -20,13 +20,23 @@ def as_ids(ids: Any) -> Ids:
     if not ids.dtype.is_integer:
         raise TypeError(
             f"`ids` must be int64 or uint64, but are {ids.dtype.name}, which rounds large ids. "
-            'Declare the input as keras.Input(..., dtype="int64"), also in a Sequential.'
+            'Declare the input as keras.Input(..., dtype="int64"), also in a Sequential. '
+            + rounded_ids.ADVICE
         )
     if ids.shape.rank is None:
         raise ValueError("`ids` must have a known rank. Give the dataset's tensors a shape.")
+    ids = unless_rounded(ids)
     to_int64 = tf.bitcast if ids.dtype == tf.uint64 else tf.cast
     ids = with_values(ids, to_int64(values_of(ids), tf.int64))
     return tf.sparse.reorder(ids) if isinstance(ids, tf.SparseTensor) else ids
+
+
+def unless_rounded(ids: Ids) -> Ids:
+    """The same ids, behind a check if they were cast from floats."""
+    if not (checks := rounded_ids.checks_of(values_of(ids))):
+        return ids
+    with tf.control_dependencies(checks):
+        return with_values(ids, tf.identity(values_of(ids)))
 
 
 def without_placeholder_floats(ids: Ids) -> Ids:

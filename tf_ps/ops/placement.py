@@ -41,6 +41,14 @@ def short_name(device: str) -> str:
     return f"/{name}" if ":" in name else f"/{name}:0"
 
 
+def refuse_xla(what: str) -> None:
+    if private_api.in_xla():
+        raise ValueError(
+            f"XLA cannot compile {what}. Keras turns XLA on by itself where there is a GPU. "
+            "Make the model anew, and pass jit_compile=False to `compile` or to your tf.function."
+        )
+
+
 def order_of(table: Table) -> tf.Tensor:
     """A resource that all of this replica's ops on the table share in this trace.
 
@@ -50,13 +58,22 @@ def order_of(table: Table) -> tf.Tensor:
     graph = private_api.trace(through_control_flow=True)
     if graph is None:
         return _new_resource("eager")
+    refuse_xla(f"table '{table.name}'")
     key = table._placed.id, replicas.replica_number()
     # By name: a tensor would keep its graph alive.
     names = _orders.setdefault(graph, {})
     if key not in names:
         with graph.as_default(), graph.control_dependencies(None):
             names[key] = _new_resource(str(next(_numbers))).name
-    return graph.get_tensor_by_name(names[key])
+    resource = graph.get_tensor_by_name(names[key])
+    if graph is not private_api.trace():
+        # The gradient of a loop asks each variable that it uses for its shape, in no set order.
+        with tf.init_scope(), on_cpu():
+            same = tf.raw_ops.VarHandleOp(
+                dtype=tf.float32, shape=[], shared_name=resource.op.get_attr("shared_name")
+            )
+            tf.raw_ops.AssignVariableOp(resource=same, value=0.0)
+    return resource
 
 
 def _new_resource(name: str) -> tf.Tensor:

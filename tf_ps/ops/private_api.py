@@ -1,9 +1,12 @@
 """Every private member of Keras and TensorFlow that tf_ps uses. A test watches each."""
 
+import inspect
+import os
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import keras
@@ -17,8 +20,10 @@ from keras.src.saving import saving_lib
 from keras.src.trainers.data_adapters import get_data_adapter as data_adapter
 from keras.src.trainers.data_adapters.array_data_adapter import can_convert_arrays as are_arrays
 from keras.src.trainers.data_adapters.array_slicing import train_validation_split
+from keras.src.utils.io_utils import print_msg
 from tensorflow.core.protobuf import struct_pb2
 from tensorflow.python.framework.none_tensor import NoneTensorSpec  # public after 2.18
+from tensorflow.python.ops import control_flow_util
 from tensorflow.python.saved_model import nested_structure_coder
 
 from tf_ps.ops.patching import Patch
@@ -29,8 +34,10 @@ __all__ = [
     "WatchesSavedModel",
     "all_layers",
     "are_arrays",
+    "arrays_given",
     "as_outermost",
     "build_compiled_parts",
+    "callbacks_of_fit",
     "check_compiled",
     "data_adapter",
     "decode_specs",
@@ -38,16 +45,27 @@ __all__ = [
     "excludes_from_weight_decay",
     "file_being_saved",
     "functional_init_arguments",
+    "gradient_sources",
     "in_symbolic_scope",
+    "in_vectorized_map",
+    "in_xla",
+    "is_called_by_a_callback",
+    "is_called_eagerly",
     "is_fully_built",
     "is_loading_a_model",
+    "is_opening_a_file",
     "layers_in_order",
     "learning_rate_of",
     "metrics_in_order",
+    "model_being_cloned",
+    "move_variable",
     "not_trainable",
+    "notes_of_model_being_made",
     "notes_on",
     "outermost_layer",
     "potentially_ragged_concat",
+    "print_msg",
+    "rate_variable",
     "replica_specs",
     "restored_epoch",
     "resume_at",
@@ -101,20 +119,86 @@ def as_outermost(model: keras.Layer) -> Iterator[None]:
         model._maybe_reset_call_context()
 
 
-def _keras_saving_frames() -> list[Any]:
-    """Keras' hooks are not told who calls them, or for which file."""
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return [f for f in frames if f.f_globals.get("__name__") == saving_lib.__name__]
+# Keras' hooks and TensorFlow's gradient functions are not told who calls them, or with what, so the
+# functions below look at the stack. Where they can, they look for public functions and arguments.
+
+
+def _frames() -> list[FrameType]:
+    """The outermost first."""
+    return [frame for frame, _ in traceback.walk_stack(sys._getframe(1))][::-1]
+
+
+def _calls_of(*functions: Callable[..., Any]) -> list[dict[str, Any]]:
+    """The local variables of each of their calls that is under way in this thread."""
+    codes = {id(inspect.unwrap(function).__code__) for function in functions}
+    return [frame.f_locals for frame in _frames() if id(frame.f_code) in codes]
+
+
+def _keras_saving_frames() -> list[FrameType]:
+    return [f for f in _frames() if f.f_globals.get("__name__") == saving_lib.__name__]
 
 
 def is_loading_a_model() -> bool:
-    """Within `load_model` or a copy, as against `load_weights`."""
-    return any(f.f_code.co_name.startswith("_load_model_from") for f in _keras_saving_frames())
+    """For a hook that loads: true unless `load_weights` can be shown to be its caller."""
+    return not _calls_of(keras.saving.load_weights) or bool(_calls_of(keras.saving.load_model))
+
+
+def is_opening_a_file() -> bool:
+    """Within `load_model`, a deep copy or unpickling, which give the model saved weights."""
+    return bool(_keras_saving_frames() or _calls_of(keras.saving.load_model))
 
 
 def file_being_saved() -> str:
+    """Empty if it has no name, or that cannot be found."""
     paths = [frame.f_locals.get("filepath") for frame in _keras_saving_frames()]
-    return next((str(path) for path in reversed(paths) if path), "")
+    path = next((str(path) for path in paths if isinstance(path, str | os.PathLike)), "")
+    return os.path.abspath(path) if path and "://" not in path else path
+
+
+def model_being_cloned() -> keras.Model | None:
+    return next((call.get("model") for call in _calls_of(keras.models.clone_model)[::-1]), None)
+
+
+def notes_of_model_being_made() -> dict[Any, Any] | None:
+    """A dict that lasts as long as the outermost `clone_model`, or `from_config` of a model."""
+    cloning = inspect.unwrap(keras.models.clone_model).__code__
+    for frame in _frames():
+        cls = frame.f_locals.get("cls") if frame.f_code.co_name == "from_config" else None
+        if frame.f_code is cloning or (isinstance(cls, type) and issubclass(cls, keras.Model)):
+            return frame.f_locals.setdefault("tf_ps notes", {})
+    return None
+
+
+def gradient_sources() -> list[list[Any]]:
+    """For each `GradientTape.gradient` that is under way, what it differentiates towards."""
+    calls = _calls_of(tf.GradientTape.gradient)
+    return [tf.nest.flatten(call["sources"]) for call in calls if "sources" in call]
+
+
+def in_vectorized_map() -> bool:
+    return bool(_calls_of(tf.vectorized_map))
+
+
+def arrays_given() -> list[Any]:
+    """The user's inputs: eagerly those of the outermost layer, and otherwise those of `fit` etc."""
+    if trace() is None:
+        given = [call.get("args") for call in _calls_of(keras.Layer.__call__)[:1]]
+    else:
+        loops = keras.Model.fit, keras.Model.evaluate, keras.Model.predict
+        given = [call.get("x") for call in _calls_of(*loops)[-1:]]
+    return [each for each in tf.nest.flatten(given) if hasattr(each, "shape")]
+
+
+def callbacks_of_fit() -> list[Any]:
+    given = [call.get("callbacks") for call in _calls_of(keras.Model.fit)[-1:]]
+    return tf.nest.flatten([getattr(each, "callbacks", each) for each in given])
+
+
+def is_called_by_a_callback() -> bool:
+    """Other than to load weights."""
+    hooks = (frame for frame in _frames() if frame.f_code.co_name.startswith("on_"))
+    by_one = any(isinstance(f.f_locals.get("self"), keras.callbacks.Callback) for f in hooks)
+    return by_one and not _calls_of(keras.saving.load_weights)
 
 
 def layers_in_order(model: keras.Layer) -> list[keras.Layer]:
@@ -203,6 +287,17 @@ def learning_rate_of(optimizer: Any) -> Any:
     return float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
 
 
+def rate_variable(optimizer: Any) -> keras.Variable | None:
+    """What callbacks assign to. A schedule has none."""
+    rate = getattr(optimizer, "_learning_rate", None)
+    return rate if isinstance(rate, keras.Variable) else None
+
+
+def move_variable(variable: keras.Variable, device: str) -> None:
+    with tf.init_scope(), tf.device(device):
+        variable._initialize(tf.identity(variable.value))
+
+
 def excludes_from_weight_decay(optimizer: Any) -> bool:
     names = "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"
     return any(getattr(optimizer, name, None) for name in names)
@@ -234,6 +329,16 @@ def encode_specs(specs: Any) -> bytes:
 
 def decode_specs(encoded: bytes) -> Any:
     return nested_structure_coder.decode_proto(struct_pb2.StructuredValue.FromString(encoded))
+
+
+def is_called_eagerly(graph: Any) -> bool:
+    """Whether the trace of this function began outside any other."""
+    return graph is not None and not getattr(graph, "outer_graph", graph).building_function
+
+
+def in_xla() -> bool:
+    """Whether the function that is being traced is one that XLA is to compile."""
+    return trace() is not None and control_flow_util.GraphOrParentsInXlaContext(trace())
 
 
 def trace(*, through_control_flow: bool = False) -> Any:

@@ -12,6 +12,9 @@ from tf_ps.ops.pulling import Pulled
 from tf_ps.ops.replicas import Workers, is_coordinated
 from tf_ps.table.table import Table
 
+# A persistent tape asks for the gradient of every float that a branch or a nested function makes.
+tf.no_gradient("TfPsCountKeys")
+
 
 class Contribution(NamedTuple):
     """One pull's part in an update, in the order of the op's inputs."""

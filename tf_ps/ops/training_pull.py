@@ -19,7 +19,7 @@ from tf_ps.ops.step_context import Step
 
 def attach_gradient(
     pulled: Pulled,
-    anchor: tf.Tensor,
+    anchor: keras.Variable,
     *,
     needs_clicks: bool,
     loss_is_mean: bool,
@@ -27,7 +27,7 @@ def attach_gradient(
     add_loss: Callable[[tf.Tensor], None],
     slots: Any = (),
 ) -> Pulled:
-    """Makes the rows depend on `anchor`, a trainable scalar, so that every backward pass gets here.
+    """Makes the rows depend on `anchor`, a trainable scalar: a gradient towards it trains them.
 
     Within a step context the gradient is recorded, and otherwise it is pushed at once. With no
     context to state a loss scale, a zero is added to the loss, and its gradient is the scale.
@@ -50,7 +50,11 @@ def attach_gradient(
         examples = tf.cast(batch * replicas if loss_is_mean else 1, tf.float32)
         stated_scale = None if given.loss_scale is None else tf.identity(given.loss_scale)
 
+    is_asked_for = _asking_for(anchor, model, table.name)
+
     def backward(d_rows: Any, d_probe: Any) -> tf.Tensor:
+        if not is_asked_for():
+            return tf.zeros([])
         if needs_clicks and given.click is None:
             raise ValueError(
                 f"Table '{table.name}' needs clicks, for its CVM columns or its score policy, and "
@@ -76,10 +80,48 @@ def attach_gradient(
         return (tf.identity(pulled.rows), tf.zeros([])), backward
 
     with on_cpu():
-        rows, probe = forward(anchor)
+        rows, probe = forward(tf.convert_to_tensor(anchor))
     if probes:
         add_loss(probe)
     return replace(pulled, rows=rows)
+
+
+def _asking_for(anchor: keras.Variable, model: Any, table_name: str) -> Callable[[], bool]:
+    """Tells in a backward pass whether it is towards `anchor`. A tape runs all, whatever it is."""
+    graph, forms = private_api.trace(through_control_flow=True), _forms_of(anchor)
+
+    def is_among(sources: list[Any]) -> bool:
+        asked = set(map(id, sources))
+        if asked.intersection(map(id, forms)):
+            return True
+        # A layer that its model does not track, as in a Lambda, trains when the whole model does.
+        weights = model.trainable_weights if model else []
+        is_hidden = bool(weights) and not any(weight is anchor for weight in weights)
+        return is_hidden and all(asked.intersection(map(id, _forms_of(w))) for w in weights)
+
+    def is_asked_for() -> bool:
+        tapes, now = private_api.gradient_sources(), private_api.trace(through_control_flow=True)
+        if graph is None or graph is now:
+            return all(map(is_among, tapes))
+        # This backward pass is traced once, ahead of whatever is asked. `fit` asks for all weights.
+        is_eager = not tapes and private_api.is_called_eagerly(now)
+        if is_eager or not getattr(model, "compiled", False):
+            warnings.warn(
+                f"The layer of table '{table_name}' is traced apart from its tape, so a gradient "
+                "towards other weights may train it, and one that is not used may not. Call it in "
+                "the tape's own tf.function, and under a persistent tape outside branches and "
+                "loops.",
+                stacklevel=2,
+            )
+        return True
+
+    return is_asked_for
+
+
+def _forms_of(variable: keras.Variable) -> list[Any]:
+    """What a tape may be given for it, also in a stateless call or under a strategy."""
+    value = variable.value
+    return [variable, value, *getattr(value, "values", ())]
 
 
 def _warn_of_own_tower(model: Any, optimizer: Any) -> None:

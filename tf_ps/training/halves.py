@@ -16,6 +16,7 @@ from tf_ps.distribute.batch_shares import examples_in
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import private_api
 from tf_ps.ops.placement import on, on_cpu
+from tf_ps.ops.tracing import tensors_in
 from tf_ps.training.crossing import Crossing, copied
 
 Gradients = list[Any]  # with None where none flows
@@ -76,7 +77,12 @@ def embed(
             return [None] * len(weights)
         with on_cpu():
             outputs, gradients = map(list, zip(*flowing, strict=True))
-            return tape.gradient(outputs, weights, gradients)
+            found = tape.gradient(outputs, weights, gradients)
+            if not persistent:
+                return found
+            # Such a tape drops a push inside a branch, unless its anchor's gradient is used.
+            with tf.control_dependencies([tf.identity(one) for one in tensors_in(found)]):
+                return copied(found)
 
     return crossing, backward
 

@@ -15,6 +15,7 @@ from tf_ps.distribute import replica_steps
 from tf_ps.distribute.batch_shares import examples_in
 from tf_ps.distribute.coordinated_steps import CoordinatedSteps
 from tf_ps.distribute.shared_optimizer import shared_optimizer_of
+from tf_ps.layers import copies
 from tf_ps.layers.table_state import rewinding
 from tf_ps.ops import private_api
 from tf_ps.ops.replicas import is_coordinated, workers_of
@@ -35,6 +36,7 @@ _STRATEGIES = (
 class ManyWorkers(keras.Model):
     _times_shared = 0
     _weights_were_set = False
+    _is_clone = False
 
     @property
     def _has_strategy(self) -> bool:
@@ -52,6 +54,10 @@ class ManyWorkers(keras.Model):
                 return super().compile(optimizer, *args, **kwargs)
         # A new optimiser starts afresh, from the present weights, so it needs a table of its own.
         name = f"{self.name}.tower{self._times_shared or ''}"
+        job = current_job()
+        # A clone has the name of its original.
+        if self._is_clone and job.workers + job.heter_workers > 1:
+            name = copies.name_for_copy(name, job.cluster)
         shared = shared_if_needed(self, optimizer, name)
         self._times_shared += shared is not optimizer
         super().compile(shared, *args, **kwargs)

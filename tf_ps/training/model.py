@@ -8,8 +8,11 @@ import keras
 import tensorflow as tf
 
 from tf_ps.distribute.batch_shares import examples_in
+from tf_ps.layers import copies
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import private_api, step_context
+from tf_ps.ops.guessed_clicks import GuessedClicks
+from tf_ps.ops.library import check_backend
 from tf_ps.ops.optimizers import scales_loss
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.tracing import build_by_tracing
@@ -19,7 +22,7 @@ from tf_ps.training.exporting import export
 from tf_ps.training.pipeline import Pipeline
 from tf_ps.training.pipelined_model import PipelinedModel
 
-Source = str | Callable[[Any, Any, Any], Any] | None
+Source = str | float | Callable[[Any, Any, Any], Any] | None
 
 
 class Model(PipelinedModel):
@@ -30,10 +33,13 @@ class Model(PipelinedModel):
 
     Args:
         show: Each example's shows; by default 1. The name of an entry of `y` or `x`,
-            "sample_weight", or a function of `(x, y, sample_weight)`.
+            "sample_weight", a function of `(x, y, sample_weight)`, or one number for all.
         click: Likewise. By default the label, within 0 and 1, if there is one for each example.
         pipeline: Overlaps the steps of `fit`, and splits their batches.
     """
+
+    _show_source: Source
+    _click_source: Source
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Model":
         if cls is Model and private_api.functional_init_arguments(args, kwargs):
@@ -48,6 +54,12 @@ class Model(PipelinedModel):
         pipeline: Pipeline | None = None,
         **kwargs: Any,
     ) -> None:
+        check_backend()
+        # Keras clones a functional model from its inputs and outputs alone.
+        original = private_api.model_being_cloned()
+        if isinstance(original, Model) and original.name == kwargs.get("name"):
+            show = original._show_source if show is None else show
+            click = original._click_source if click is None else click
         is_graph = isinstance(self, private_api.Functional)
         if private_api.functional_init_arguments(args, kwargs) and not is_graph:
             # Keras would instead rewrite the bases of this class, for every other model too.
@@ -59,6 +71,8 @@ class Model(PipelinedModel):
             for s in (show, click)
         )
         self._use_pipeline(pipeline)
+        self._guessed_clicks = GuessedClicks(self.name)
+        self._is_clone = copies.is_making_a_clone()
         # Also here: Keras looks for the flag before a model's `build` has made its layers.
         self.supports_jit = False
         self._inputs_seen: signatures.InputRecord | None = None
@@ -92,6 +106,23 @@ class Model(PipelinedModel):
         tables = dict.fromkeys(layer.table for layer in table_layers(self))
         return sorted(tables, key=lambda table: table.name)
 
+    @functools.wraps(keras.Model.summary)
+    def summary(
+        self,
+        line_length: Any = None,
+        positions: Any = None,
+        print_fn: Any = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        super().summary(line_length, positions, print_fn, *args, **kwargs)
+        for table in self.tables:
+            rows, width = len(table), table.dim + table.wide
+            (print_fn or private_api.print_msg)(
+                f" Table '{table.name}', not in these totals: {rows * width:,} params "
+                f"({rows:,} rows of {width})"
+            )
+
     def train_step(self, data: Any) -> Any:
         if step_context.current() is not None:
             return super().train_step(data)
@@ -119,12 +150,9 @@ class Model(PipelinedModel):
         return self.optimizer.scale_loss(tf.ones([])) if scales_loss(self.optimizer) else None
 
     def _click_from_label(self, y: Any) -> Any:
-        labels = keras.tree.flatten(y)
-        if len(labels) != 1 or not isinstance(labels[0], tf.Tensor) or labels[0].dtype == tf.string:
-            return None
-        if labels[0].shape[1:] not in ([], [1]):
-            return None
-        return tf.clip_by_value(tf.cast(labels[0], tf.float32), 0.0, 1.0)
+        trains_a_table = any(layer.anchor.trainable for layer in table_layers(self))
+        # Layers that `build` makes are not there yet.
+        return self._guessed_clicks.of(y, warns=trains_a_table or not self.built)
 
     @functools.wraps(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> Any:
@@ -138,7 +166,9 @@ class Model(PipelinedModel):
 
     def _sources_config(self) -> dict[str, Any]:
         sources = {"show": self._show_source, "click": self._click_source}
-        return {k: keras.saving.serialize_keras_object(v) for k, v in sources.items() if v}
+        return {
+            k: keras.saving.serialize_keras_object(v) for k, v in sources.items() if v is not None
+        }
 
 
 @keras.saving.register_keras_serializable("tf_ps")
@@ -158,8 +188,8 @@ def _as_functional(cls: type) -> type:
 
 
 def _choose(what: str, source: Source, x: Any, y: Any, weight: Any) -> Any:
-    if source is None or callable(source):
-        return source and source(x, y, weight)
+    if not isinstance(source, str):
+        return source(x, y, weight) if callable(source) else source
     entries = {} if weight is None else {"sample_weight": weight}
     for part in (x, y):
         entries.update(part if isinstance(part, Mapping) else {})

@@ -109,4 +109,8 @@ def _device_for(tower: keras.Layer, name: str) -> str | None:
                 f"The tower is to run on {device[1:]}, but its weight '{weight.path}' was made on "
                 f'{found[1:]}. Make the tower within `with tf.device("{device}")`.'
             )
+    # Such as a Dropout's seed, which is made with its layer. XLA reads from its own device only.
+    for variable in tower.variables:
+        if short_name(variable.value.device) != device:
+            private_api.move_variable(variable, device)
     return device

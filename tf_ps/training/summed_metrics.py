@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ps.cluster.job import Job, current_job
-from tf_ps.ops.library import native_ops
-from tf_ps.ops.placement import on_cpu
+from tf_ps.ops import private_api
+from tf_ps.ops.library import check_backend, native_ops
+from tf_ps.ops.placement import on_cpu, refuse_xla
 from tf_ps.settings.checks import integer
 
 _RESULTS = (
@@ -53,6 +54,7 @@ class ClickMetrics(keras.metrics.Metric):
         name: str = "click_metrics",
         dtype: Any = None,
     ) -> None:
+        check_backend()
         super().__init__(name=name, dtype=dtype)
         self.report = (report,) if isinstance(report, str) else tuple(report)
         if not self.report or not set(self.report) <= set(_RESULTS):
@@ -71,6 +73,8 @@ class ClickMetrics(keras.metrics.Metric):
             weight *= tf.reshape(tf.cast(sample_weight, tf.float64), [-1])
         is_outside = tf.reduce_any((predicted < 0) | (predicted > 1))
         tf.debugging.Assert(~is_outside, ["ClickMetrics needs probabilities, not logits."])
+        if private_api.in_xla():  # which drops assertions
+            predicted += tf.where(is_outside, float("nan"), 0.0)
         # NaN goes to bucket 0, and shows in the sums.
         known = tf.where(tf.math.is_nan(predicted), 0.0, predicted)
         buckets = tf.cast(known * self.num_thresholds, tf.int32)
@@ -104,6 +108,7 @@ class ClickMetrics(keras.metrics.Metric):
             "examples": examples,
         }
         if "bucket_error" in self.report:
+            refuse_xla("the bucket_error of ClickMetrics, which `report` can leave out")
             with on_cpu():
                 error = native_ops.tf_ps_bucket_error(negatives, positives)
             results["bucket_error"] = error + nan_if_any
