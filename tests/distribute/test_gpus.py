@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from tests import jobs
+from tf_ps.cluster.job import Job, make_current
 from tf_ps.distribute.gpus import GROWTH, VISIBLE
 
 REPORT = ["sh", "-c", f'echo "${{{VISIBLE}-all}} ${{{GROWTH}-unset}}"']
@@ -72,3 +73,17 @@ def test_a_worker_of_any_other_launcher_leaves_memory_for_the_rest(on_servers):
     env = {"PMI_RANK": "1", "PMI_SIZE": "2", "TF_PS_SERVERS": ",".join(on_servers(2).addresses)}
     output = subprocess.check_output([sys.executable, "-c", code], env=os.environ | env)
     assert json.loads(output) == "true"
+
+
+@pytest.mark.parametrize(("gpus", "found"), [(1, "/GPU:0"), (2, "/GPU:1")])
+def test_the_gpu_of_a_workers_index_is_its_only_one_if_it_was_given_one(monkeypatch, gpus, found):
+    import tensorflow as tf
+
+    from tf_ps.ops.placement import find_device
+
+    devices = [tf.config.LogicalDevice(f"/device:GPU:{i}", "GPU") for i in range(gpus)]
+    monkeypatch.setattr(tf.config, "list_logical_devices", lambda: devices)
+    with make_current(Job("heter", 1, 2, 2)):
+        assert find_device("GPU:1") == found
+        with pytest.raises(ValueError, match="no device 'GPU:2'"):
+            find_device("GPU:2")

@@ -210,3 +210,13 @@ def test_a_choice_of_accessor_is_certain_or_is_announced(tmp_path, caplog, rows,
 def test_rows_in_another_order_are_refused(tmp_path, rows, message):
     with pytest.raises(ValueError, match=message):
         tf_ps.Table("t", 2, wide=True).load_paddle(saved_as(tmp_path, *([row] for row in rows)))
+
+
+def test_a_named_accessor_settles_the_doubt(tmp_path, caplog):
+    folder = saved_as(tmp_path / "paddle", ["42 1 0 100 7 0.25 0.5 6048"])
+    table = tf_ps.Table("t", 2, wide=True)
+    for accessor, show in (("CtrDoubleAccessor", 100), ("CtrCommonAccessor", 7)):
+        table.load_paddle(folder, accessor=accessor)
+        assert table.stats()["show"] == show and not caplog.text
+    with pytest.raises(ValueError, match="`accessor` must be one of"):
+        table.load_paddle(folder, accessor="double")

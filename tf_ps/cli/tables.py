@@ -214,6 +214,7 @@ _RULE = click.Choice(["naive", "adagrad", "std_adagrad", "adam", "shared_adam"])
 @click.option("--dim", required=True, type=click.IntRange(0), help="Paddle's embedx_dim.")
 @click.option("--rule", default="adagrad", type=_RULE, show_default=True, help="The vector's.")
 @click.option("--wide-rule", type=_RULE, help="embed_w's. By default, --rule.")
+@click.option("--accessor", help="Such as CtrDoubleAccessor. By default the values tell it.")
 @click.option("--name", default="paddle", show_default=True, help="The table's name.")
 @click.option("--padding-id", type=int, help="By default there is none, as in Paddle.")
 def convert(place: Place, source: str, path: str, **options: Any) -> Any:

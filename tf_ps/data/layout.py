@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ps.data import raw_inputs
+from tf_ps.storage.json_text import parse_json
 
 VERSION = 1
 TABULAR_FORMATS = ("criteo", "csv", "tsv", "parquet")
@@ -156,7 +157,7 @@ class Layout:
     @classmethod
     def from_json(cls, text: str) -> "Layout":
         try:
-            fields = dict(json.loads(text))
+            fields = dict(parse_json(text))
             if (version := fields.pop("version")) > VERSION:
                 raise ValueError(f"it has version {version}, and needs a newer tf_ps")
             return cls(**{**fields, "columns": [Column(**each) for each in fields["columns"]]})

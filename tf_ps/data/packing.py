@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from tf_ps.data.examples import Examples, Lists
+from tf_ps.storage.json_text import parse_json
 
 
 def pack(examples: Examples) -> bytes:
@@ -27,7 +28,7 @@ def unpack(packed: bytes) -> Examples:
     batch = pa.ipc.open_stream(packed).read_next_batch()
     arrays: dict[str, dict[str, Any]] = {}
     for title, column in zip(batch.schema.names, batch.columns, strict=True):
-        name, kind, shape = json.loads(title)
+        name, kind, shape = parse_json(title)
         values = column.flatten().to_numpy(zero_copy_only=False)
         arrays.setdefault(name, {})[kind] = np.reshape(values, shape)
     return Examples(

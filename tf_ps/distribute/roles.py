@@ -1,6 +1,5 @@
 """Which part a process plays in its job, as each kind of launcher tells it."""
 
-import json
 import logging
 import os
 import socket
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 
 from tf_ps.distribute import slurm
 from tf_ps.settings.checks import integer
+from tf_ps.storage.json_text import parse_json
 
 logger = logging.getLogger("tf_ps")
 
@@ -126,7 +126,7 @@ def _from_launcher(given: Environment) -> Role | None:
 
 def _from_tf_config(given: Environment) -> Role | None:
     try:
-        if not (config := json.loads(given.get("TF_CONFIG", "{}"))):
+        if not (config := parse_json(given.get("TF_CONFIG", "{}"))):
             return None
         tasks = {name: addresses(listed) for name, listed in config["cluster"].items()}
         kind, index = config["task"]["type"], int(config["task"]["index"])

@@ -9,6 +9,7 @@ from tf_ps.data.vocabulary import Vocabulary
 from tf_ps.storage import files
 from tf_ps.storage.filesystem import resolve
 from tf_ps.storage.folder import Folder
+from tf_ps.storage.json_text import MAX_BYTES, parse_json
 from tf_ps.storage.replacing import replacing
 from tf_ps.table.table import Table
 
@@ -43,7 +44,7 @@ class Checkpoint:
         if not self._filesystem.get_file_info(f"{self._inside}/run.json").is_file:
             return None
         try:
-            fields = json.loads(files.read(self._file, self._options))
+            fields = parse_json(files.read(self._file, self._options, MAX_BYTES + 1))
             if (fields["format"], fields["version"]) == (FORMAT, VERSION):
                 position = Position(**{key: int(n) for key, n in dict(fields["position"]).items()})
                 return Saved(position, dict(fields["recipe"]), int(fields["slot"]))

@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import NamedTuple
 
+from tf_ps.cluster import maintenance
 from tf_ps.cluster.cluster import Cluster, default_cluster
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.online import networks_table
@@ -123,7 +124,8 @@ class Follower:
             files = {name: release.read(name) for name in release.files}
         files[MANIFEST] = json.dumps(release.fields).encode()
         # All is read first, and then shown in a moment: the tables, and last the networks.
-        with ExitStack() as showing:
+        placed = [table._placed for table in (self._networks, *tables.values())]
+        with maintenance.locked("apply", *placed), ExitStack() as showing:
             showing.enter_context(networks_table.replacing(self._networks, version, files))
             for name, table in tables.items():
                 applied = {info.last_applied for info in table._placed.describe()}
@@ -139,7 +141,7 @@ class Follower:
         return Applied(entry.folder, sum(map(len, tables.values())), time.monotonic() - start)
 
     def _start_over(self, name: str) -> None:
-        self._networks._placed.reset(loading=False)
+        maintenance.clear(self._networks._placed)
         raise _Unreadable(f"Something else changed table '{name}', so it needs the base again.")
 
     def _table(self, name: str, manifest: Manifest) -> Table:

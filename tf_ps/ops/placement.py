@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_ps.cluster.job import current_job
 from tf_ps.ops import private_api, replicas
 from tf_ps.table.table import Table
 
@@ -27,6 +28,9 @@ def find_device(name: str) -> str:
     """ "/GPU:1" for "gpu:1" or "/device:GPU:1", and "/GPU:0" for "gpu"."""
     present = [short_name(device.name) for device in tf.config.list_logical_devices()]
     wanted = short_name(str(name))
+    has_one_gpu = "/GPU:0" in present and "/GPU:1" not in present
+    if has_one_gpu and wanted == f"/GPU:{current_job().index}":
+        return "/GPU:0"  # a launcher that gives each process a GPU, as Ray does, renumbers it
     if wanted not in present:
         advice = ""
         if wanted.startswith("/GPU") and not any(one.startswith("/GPU") for one in present):

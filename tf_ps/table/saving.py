@@ -111,11 +111,12 @@ def convert_paddle(
     dim: int,
     rule: str,
     wide_rule: str | None,
+    accessor: str | None,
     padding_id: int | None,
 ) -> None:
     """Makes a checkpoint of PaddlePaddle's sparse table, a block at a time."""
     settings = paddle.settings_for(dim, rule, wide_rule or rule, padding_id)
-    saved = paddle.SavedTable(source, settings, rule, wide_rule, options)
+    saved = paddle.SavedTable(source, settings, rule, wide_rule, options, accessor)
     save_blocks(Folder(path, options), "checkpoint", check_name(name), settings, saved.blocks())
 
 

@@ -22,6 +22,7 @@ from pathlib import Path
 from tf_ps.cluster.connection import new_id
 from tf_ps.errors import TableError
 from tf_ps.storage.folder import Folder
+from tf_ps.storage.json_text import parse_json
 from tf_ps.table.table import Table
 
 logger = logging.getLogger("tf_ps")
@@ -51,7 +52,7 @@ def unpack(table: Table, blob: bytes) -> None:
     try:
         with zipfile.ZipFile(io.BytesIO(blob)) as archive:
             if _REFERENCE in archive.namelist():
-                restore(table, _find(table, json.loads(archive.read(_REFERENCE))))
+                restore(table, _find(table, parse_json(archive.read(_REFERENCE))))
                 return
             with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
                 archive.extractall(scratch)
@@ -80,7 +81,7 @@ def restore(table: Table, path: str) -> None:
 def checkpoint_named_in(blob: bytes) -> str | None:
     """Where the rows are within the snapshots' directory, unless the blob holds them itself."""
     with suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(io.BytesIO(blob)) as archive:
-        name = json.loads(archive.read(_REFERENCE))["name"]
+        name = parse_json(archive.read(_REFERENCE))["name"]
         return name if _NAME.fullmatch(name) else None
     return None
 

@@ -227,15 +227,22 @@ class Table(ConfiguredTable):
         loading.load(self._placed, self._folder(path), weights_only)
 
     def load_paddle(
-        self, path: Path, *, rule: str | None = None, wide_rule: str | None = None
+        self,
+        path: Path,
+        *,
+        rule: str | None = None,
+        wide_rule: str | None = None,
+        accessor: str | None = None,
     ) -> None:
         """Replaces the rows with those of a sparse table that PaddlePaddle saved as text.
 
         `rule` and `wide_rule` name what wrote it: naive, adagrad, std_adagrad, adam or shared_adam.
         By default they are the equivalents of this table's optimisers; if they are not, the
-        optimisers start afresh.
+        optimisers start afresh. `accessor` is CtrCommonAccessor, CtrDoubleAccessor or
+        CtrDymfAccessor. By default the values tell it.
         """
-        saved = paddle.SavedTable(path, self._settings, rule, wide_rule, self.storage_options)
+        options = self.storage_options
+        saved = paddle.SavedTable(path, self._settings, rule, wide_rule, options, accessor)
         loading.load_paddle(self._placed, saved)
 
     def save_base(
