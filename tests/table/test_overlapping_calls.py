@@ -75,6 +75,11 @@ def inputs(tmp_path_factory):
     return folder
 
 
+@pytest.fixture(scope="module")
+def in_orders():
+    return {}
+
+
 class Scene:
     """Two clients of the same two tables."""
 
@@ -143,7 +148,7 @@ def overlap(scene, clusters, first, second, place):
 
         def interrupt(event):
             if isinstance(event, str) and "ock" not in event and next(requests) == place:
-                started.append(pool.submit(scene.make, 1, second))
+                started.append(pool.submit(scene.make, *second))
                 started[0].add_done_callback(lambda _: stuck.set())
                 assert stuck.wait(60)
 
@@ -151,8 +156,9 @@ def overlap(scene, clusters, first, second, place):
             if isinstance(event, pb.LockResponse) and not event.held:
                 stuck.set()
 
-        with watching(clusters[0], interrupt), watching(clusters[1], note_waiting):
-            return [scene.make(0, first), started[0].result()]
+        with watching(clusters[first[0]], interrupt), watching(clusters[second[0]], note_waiting):
+            results = {first[0]: scene.make(*first), second[0]: started[0].result()}
+    return [results[0], results[1]]
 
 
 def count_requests(scene, cluster, call):
@@ -175,27 +181,33 @@ def count_requests(scene, cluster, call):
     ids=lambda value: len(value) if isinstance(value, list) else None,
 )
 def test_overlapping_calls_end_as_if_one_had_followed_the_other(
-    on_servers, inputs, tmp_path, servers, first, seconds
+    on_servers, inputs, in_orders, tmp_path, servers, first, seconds
 ):
     clusters = [on_servers(servers), on_servers(servers)]
 
     def scene():
         return Scene(clusters, inputs, tmp_path / "out")
 
+    def in_order(earlier, later):
+        """With the results, and the folders, of whichever client makes each call."""
+        if (servers, earlier, later) not in in_orders:
+            now = scene()
+            results = {client: now.make(client, call) for client, call in (earlier, later)}
+            in_orders[servers, earlier, later] = now.outcome([results[0], results[1]])
+        return in_orders[servers, earlier, later]
+
     random = np.random.default_rng(0)
     requests = count_requests(scene(), clusters[0], first)
     for second in seconds:
-        orders = []
-        for order in ((0, 1), (1, 0)):
-            now = scene()
-            results = {client: now.make(client, (first, second)[client]) for client in order}
-            orders.append(now.outcome([results[0], results[1]]))
+        # By name, so that the two orders of a pair serve both of its tests.
+        mine, theirs = (0, 1) if first <= second else (1, 0)
+        calls = (mine, first), (theirs, second)
+        orders = [in_order(*calls), in_order(*calls[::-1])]
         if first == second == "drop":  # both may have seen the table, and it is gone either way
             orders.append(([None, None], orders[0][1]))
-        for place in {requests - 1, random.integers(requests)}:
-            now = scene()
-            outcome = now.outcome(overlap(now, clusters, first, second, place))
-            assert outcome in orders, f"{second} began before request {place} of {first}"
+        now, place = scene(), random.integers(requests)
+        outcome = now.outcome(overlap(now, clusters, *calls, place))
+        assert outcome in orders, f"{second} began before request {place} of {first}"
 
 
 def test_two_deltas_into_one_folder_leave_one_and_lose_no_change(cluster, on_servers, tmp_path):

@@ -46,21 +46,22 @@ def live_rows(min_score: float, max_unseen_days: int | None, **fields: Any) -> p
 
 def save_checkpoint(source: ConfiguredTable, folder: Folder, chosen_id: str = "") -> None:
     table = source._placed
-    with locked("save", table), folder.saving(table.name, "checkpoint", "", chosen_id) as save_id:
-        infos = source._describe()
-        written, _ = _write_parts(table, folder, save_id, infos, pb.Selection())
-        manifest = Manifest(
-            "checkpoint",
-            save_id,
-            table.name,
-            source._settings,
-            parts=written,
-            deletions=_write_deletions(folder, save_id, _read_deletions(table, "")),
-            step=max(table.transport.steps, *(info.step for info in infos)),
-            last_export=common_id(info.last_export for info in infos),
-            last_applied=common_id(info.last_applied for info in infos),
-        )
-        folder.commit(manifest)
+    with locked("save", table):
+        infos = source._describe()  # first, so that a table that has gone leaves no empty folder
+        with folder.saving(table.name, "checkpoint", save_id=chosen_id) as save_id:
+            written, _ = _write_parts(table, folder, save_id, infos, pb.Selection())
+            manifest = Manifest(
+                "checkpoint",
+                save_id,
+                table.name,
+                source._settings,
+                parts=written,
+                deletions=_write_deletions(folder, save_id, _read_deletions(table, "")),
+                step=max(table.transport.steps, *(info.step for info in infos)),
+                last_export=common_id(info.last_export for info in infos),
+                last_applied=common_id(info.last_applied for info in infos),
+            )
+            folder.commit(manifest)
 
 
 def publish(
