@@ -1,4 +1,4 @@
-"""A real table server that waits before each pull and push, as a distant one seems to."""
+"""A real table server that waits before each pull, push and bundle, as a distant one seems to."""
 
 import asyncio
 import os
@@ -20,6 +20,7 @@ def delayed_server(pull_seconds, push_seconds=None, pushes_queue=False):
 
 
 def main(pull_seconds, push_seconds, pushes_queue):
+    from tf_ps import _native
     from tf_ps.server.handlers import Handlers
     from tf_ps.server.serve import serve
     from tf_ps.server.service import Service
@@ -35,6 +36,14 @@ def main(pull_seconds, push_seconds, pushes_queue):
             async with turn:
                 await asyncio.sleep(push_seconds)
             return await super().push(message)
+
+        async def bundle(self, message, right):
+            if _native.read_bundle(message)[0]:
+                async with turn:
+                    await asyncio.sleep(push_seconds)
+            else:
+                await asyncio.sleep(pull_seconds)
+            return await super().bundle(message, right)
 
     def announce(address):
         print(address, flush=True)

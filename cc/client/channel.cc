@@ -2,7 +2,10 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <random>
+
+#include "cc/client/bundle_rpc.h"
 
 namespace tf_ps {
 namespace {
@@ -42,13 +45,10 @@ void Channel::CheckOpen() const {
   if (closed_) Fail(Code::kFailedPrecondition, kClosed);
 }
 
-void Channel::Dispatch(std::shared_ptr<Rpc> rpc, std::unique_lock<std::mutex>& lock) {
-  const Lane& lane = lanes_[rpc->envelope.server];
-  rpc->envelope.session = session_;
-  rpc->envelope.settled = lane.in_flight.empty() ? lane.sent : lane.in_flight.begin()->first - 1;
-  if (lines_.Send(rpc)) return;
-  lock.unlock();
-  Enqueue(std::move(rpc));
+void Channel::CheckUsable() {
+  CheckProcess();
+  std::lock_guard lock(mutex_);
+  CheckOpen();
 }
 
 void Channel::Enqueue(std::shared_ptr<Rpc> rpc) {
@@ -62,32 +62,49 @@ void Channel::Enqueue(std::shared_ptr<Rpc> rpc) {
   queued_.notify_one();
 }
 
-void Channel::SendPull(std::shared_ptr<Rpc> rpc) {
-  CheckProcess();
-  std::unique_lock lock(mutex_);
-  CheckOpen();
-  for (const auto& [number, table_id] : lanes_[rpc->envelope.server].in_flight) {
-    if (table_id == rpc->envelope.table_id) rpc->envelope.sequence = number;
+void Channel::Number(Lane& lane, Rpc& rpc, uint64_t request) {
+  Envelope& envelope = rpc.envelope;
+  if (rpc.is_push()) {
+    envelope.sequence = ++lane.sent;
+    lane.in_flight[lane.sent] = {envelope.table_id, request};
+  } else {
+    auto is_of_table = [&](const auto& push) { return push.second.table_id == envelope.table_id; };
+    const auto last = std::find_if(lane.in_flight.rbegin(), lane.in_flight.rend(), is_of_table);
+    if (last != lane.in_flight.rend()) envelope.sequence = last->first;
   }
-  Dispatch(std::move(rpc), lock);
+  envelope.session = session_;
+  envelope.settled = lane.in_flight.empty() ? lane.sent : lane.in_flight.begin()->first - 1;
 }
 
-void Channel::SendPush(std::shared_ptr<Rpc> rpc, uint64_t seen) {
+void Channel::Send(std::vector<std::shared_ptr<Rpc>> rpcs, uint64_t seen) {
   CheckProcess();
+  auto is_push = [](const auto& rpc) { return rpc->is_push(); };
+  if (rpcs.size() > 1) std::stable_partition(rpcs.begin(), rpcs.end(), is_push);
+  const bool pushes = is_push(rpcs.front());
+  std::shared_ptr<Rpc> request = rpcs.size() > 1 ? std::make_shared<BundleRpc>(rpcs) : rpcs.front();
+
   std::unique_lock lock(mutex_);
-  Lane& lane = lanes_[rpc->envelope.server];
-  settled_.wait(
-      lock, [&] { return closed_ || lane.in_flight.size() < kWindow || interruptions_ != seen; });
+  Lane& lane = lanes_[request->envelope.server];
+  settled_.wait(lock, [&] {
+    return !pushes || closed_ || lane.requests < kWindow || interruptions_ != seen;
+  });
   CheckOpen();
-  rpc->envelope.sequence = ++lane.sent;
-  lane.in_flight[lane.sent] = rpc->envelope.table_id;
-  Dispatch(std::move(rpc), lock);
+  lane.requests += pushes;
+  const uint64_t first = lane.sent + 1;
+  for (const auto& rpc : rpcs) Number(lane, *rpc, first);
+  if (lines_.Send(request)) return;
+  lock.unlock();
+  Enqueue(std::move(request));
 }
 
 void Channel::Settle(const Envelope& envelope) {
   {
     std::lock_guard lock(mutex_);
-    lanes_[envelope.server].in_flight.erase(envelope.sequence);
+    Lane& lane = lanes_[envelope.server];
+    const uint64_t request = lane.in_flight.at(envelope.sequence).request;
+    lane.in_flight.erase(envelope.sequence);
+    const auto other = lane.in_flight.lower_bound(request);
+    if (other == lane.in_flight.end() || other->second.request != request) --lane.requests;
   }
   settled_.notify_all();
 }
@@ -98,8 +115,8 @@ void Channel::Drain(uint64_t table_id) {
   const uint64_t seen = interruptions_;
   for (const Lane& lane : lanes_) {
     settled_.wait(lock, [&, last = lane.sent] {
-      for (const auto& [number, table] : lane.in_flight) {
-        if (table != table_id || number > last) continue;
+      for (const auto& [number, push] : lane.in_flight) {
+        if (push.table_id != table_id || number > last) continue;
         CheckInterruptions(seen);
         return false;
       }

@@ -12,8 +12,8 @@
 namespace tf_ps {
 
 // The way from the client to a cluster's servers. It numbers each server's pushes without gaps, and
-// bounds those in flight. A request takes its server's line if there is one. Otherwise it waits in
-// a queue for grpcio, whose Python threads Take it.
+// bounds the requests in flight that carry them. A request takes its server's line if there is one.
+// Otherwise it waits in a queue for grpcio, whose Python threads Take it.
 class Channel {
  public:
   static std::shared_ptr<Channel> Make(size_t servers);
@@ -21,10 +21,13 @@ class Channel {
   size_t servers() const { return lanes_.size(); }
   Lines& lines() { return lines_; }
 
-  void SendPull(std::shared_ptr<Rpc> rpc);
-  // Blocks while the server's window is full and `interruptions()` is `seen`. The rpc calls Settle
-  // when it ends.
-  void SendPush(std::shared_ptr<Rpc> rpc, uint64_t seen);
+  // Servers before protocol 2 do not know the Bundle call.
+  bool TakesBundles(size_t server) const { return lanes_[server].takes_bundles; }
+  void SetTakesBundles(size_t server, bool takes) { lanes_.at(server).takes_bundles = takes; }
+
+  // Sends pulls and pushes for one server as one request. If there is a push, it blocks while the
+  // server's window is full and `interruptions()` is `seen`. A push calls Settle when it ends.
+  void Send(std::vector<std::shared_ptr<Rpc>> rpcs, uint64_t seen);
   void Settle(const Envelope& envelope);
   // Waits for the table's pushes that have been sent so far.
   void Drain(uint64_t table_id);
@@ -43,15 +46,23 @@ class Channel {
 
   // Throws in a forked child, where the carrier's threads do not exist.
   void CheckProcess() const;
+  // Throws there too, and once the channel is closed.
+  void CheckUsable();
 
  private:
+  struct Push {
+    uint64_t table_id;
+    uint64_t request;  // the number of the first push that it was sent with
+  };
   struct Lane {
     uint64_t sent = 0;
-    std::map<uint64_t, uint64_t> in_flight;  // push number to table id
+    std::map<uint64_t, Push> in_flight;  // by number
+    size_t requests = 0;                 // that have a push in flight
+    std::atomic<bool> takes_bundles{true};
   };
 
   explicit Channel(size_t servers);
-  void Dispatch(std::shared_ptr<Rpc> rpc, std::unique_lock<std::mutex>& lock);
+  void Number(Lane& lane, Rpc& rpc, uint64_t request);
   void Enqueue(std::shared_ptr<Rpc> rpc);
   void CheckOpen() const;
 

@@ -8,7 +8,7 @@
 namespace tf_ps {
 
 struct FrameHeader {
-  enum Kind : uint32_t { kPull = 1, kPush, kAnswer, kDeclined };
+  enum Kind : uint32_t { kPull = 1, kPush, kAnswer, kDeclined, kBundle };
   uint64_t id;
   uint32_t kind;
   uint32_t size;

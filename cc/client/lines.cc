@@ -104,8 +104,7 @@ void Lines::Write(Line& line, int socket) {
     const uint64_t id = ++line.written;
     const std::shared_ptr<Rpc> rpc = line.under_way.at(id);
     lock.unlock();
-    const FrameHeader header{id, rpc->is_push() ? FrameHeader::kPush : FrameHeader::kPull,
-                             static_cast<uint32_t>(rpc->Write(nullptr))};
+    const FrameHeader header{id, rpc->kind(), static_cast<uint32_t>(rpc->Write(nullptr))};
     frame.resize(sizeof header + header.size);
     std::memcpy(frame.data(), &header, sizeof header);
     rpc->Write(frame.data() + sizeof header);
@@ -125,10 +124,15 @@ void Lines::Read(Line& line, int socket) {
 
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Rpc> rpc = line.under_way.at(header.id);
+  const std::string_view response(body.data(), body.size());
+  if (answered) {
+    const std::string_view receipt = rpc->ReceiptIn(response);
+    if (!receipt.empty()) line.receipt = receipt;
+  }
   line.under_way.erase(header.id);
-  if (answered && rpc->is_push()) line.receipt.assign(body.begin(), body.end());
   lock.unlock();
-  answered ? rpc->Succeed({body.data(), body.size()}) : give_back_(rpc);
+  if (answered) rpc->Succeed(response);
+  if (!answered || rpc->has_failed_items()) give_back_(rpc);
 }
 
 void Lines::End(Line& line) {

@@ -4,16 +4,15 @@
 #include <functional>
 #include <string>
 
-#include "cc/client/frames.h"
 #include "cc/client/rpc.h"
 
 namespace tf_ps {
 
 // Carries requests over one plain connection to each server, all on the thread that calls Run.
 //
-// A line knows only success. What a server declines, and all that is under way when a line ends,
-// is given back, to go through gRPC, which has the retries and the errors. That is safe because a
-// pull changes nothing and a repeated push is applied once.
+// What a server declines, what fails in a bundle, and all that is under way when a line ends, is
+// given back, to go through gRPC, which has the retries and the errors. That is safe because a pull
+// changes nothing and a repeated push is applied once.
 class Lines {
  public:
   using GiveBack = std::function<void(std::shared_ptr<Rpc>)>;

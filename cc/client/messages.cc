@@ -21,7 +21,6 @@ enum : uint32_t { kGroup = 1, kStep, kRank, kSize, kPiece, kMore, kSkipped };
 namespace response {
 enum : uint32_t { kRows = 1, kEpoch, kHeld };
 }
-constexpr uint32_t kPaddingField = 15;
 constexpr size_t kLargestResponse = 64 << 20;
 
 template <class T>

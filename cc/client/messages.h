@@ -10,6 +10,8 @@
 
 namespace tf_ps {
 
+constexpr uint32_t kPaddingField = 15;
+
 // The fields that both requests begin with.
 struct Envelope {
   uint64_t table_id = 0;

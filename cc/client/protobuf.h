@@ -1,4 +1,4 @@
-// Just enough of protobuf's wire format for Pull and Push.
+// Just enough of protobuf's wire format for Pull, Push and Bundle.
 //
 // libprotobuf would clash with the copy inside TensorFlow, and would copy each payload twice more.
 #ifndef CC_CLIENT_PROTOBUF_H_

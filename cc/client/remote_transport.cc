@@ -2,21 +2,24 @@
 
 #include <algorithm>
 
+#include "cc/client/bundle.h"
 #include "cc/client/push_outcome.h"
 
 namespace tf_ps {
 namespace {
 
-constexpr size_t kRequestBytes = 4 << 20;
 // A server holds a synchronous step's parts whole anyway, so small pieces would gain nothing.
 constexpr size_t kPartBytes = 32 << 20;
 constexpr std::chrono::milliseconds kGlance{100};
+
+// At most, in a push: a key, its counts, its slot and its gradient.
+size_t BytesPerKey(size_t width) { return 20 + 4 * width; }
 
 // Calls `send(server, piece)` for pieces that together hold every key once.
 template <class Send>
 void Split(const uint64_t* keys, size_t count, size_t servers, size_t width, Send send,
            size_t request_bytes = kRequestBytes) {
-  const size_t most = request_bytes / (20 + 4 * width);
+  const size_t most = request_bytes / BytesPerKey(width);
   if (servers == 1) {
     const size_t pieces = (count + most - 1) / most;
     for (size_t i = 0; i < pieces; ++i) {
@@ -59,7 +62,7 @@ class PullRpc : public Rpc {
   PullRpc(std::shared_ptr<Gathering> all, Piece piece)
       : all_(std::move(all)), piece_(std::move(piece)) {}
 
-  bool is_push() const override { return false; }
+  FrameHeader::Kind kind() const override { return FrameHeader::kPull; }
   size_t Write(char* out) const override {
     return WritePullRequest(envelope, all_->options, all_->keys.data(), piece_, out);
   }
@@ -106,6 +109,11 @@ struct RemotePull : PendingPull {
   }
 
   uint64_t Wait() override {
+    if (const Bundle* bundle = Bundle::Current()) {
+      if (const auto rpc = last.lock(); rpc && bundle->Holds(*rpc)) {
+        Fail(Code::kFailedPrecondition, "a pull cannot be waited for before its bundle is sent");
+      }
+    }
     std::unique_lock lock(all->mutex);
     const uint64_t seen = channel->interruptions();
     auto ended = [&] { return all->outstanding == 0 || all->failure; };
@@ -118,6 +126,7 @@ struct RemotePull : PendingPull {
   }
 
   std::shared_ptr<Channel> channel;
+  std::weak_ptr<Rpc> last;
   const std::shared_ptr<Gathering> all = std::make_shared<Gathering>();
 };
 
@@ -142,7 +151,10 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
         std::lock_guard lock(all.mutex);
         ++all.outstanding;
       }
-      channel_->SendPull(Address(std::make_shared<PullRpc>(pull->all, std::move(piece)), server));
+      const size_t size = piece.count;
+      auto rpc = Address(std::make_shared<PullRpc>(pull->all, std::move(piece)), server);
+      pull->last = rpc;
+      Send(std::move(rpc), size, 0);
     });
     return pull;
   }
@@ -150,7 +162,7 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
   void Push(std::shared_ptr<const OwnedUpdate> update) override {
     const uint64_t seen = channel_->interruptions();
     Queue(update, seen);
-    channel_->CheckInterruptions(seen);
+    if (!Bundle::Current()) channel_->CheckInterruptions(seen);
   }
 
   void Drain() override { channel_->Drain(id_); }
@@ -186,7 +198,15 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     std::stable_sort(requests.begin(), requests.end(), [](const auto& a, const auto& b) {
       return static_cast<PushRpc&>(*a).number() < static_cast<PushRpc&>(*b).number();
     });
-    for (auto& request : requests) channel_->SendPush(std::move(request), seen);
+    for (const auto& request : requests)
+      Send(request, static_cast<PushRpc&>(*request).keys(), seen);
+  }
+
+  void Send(std::shared_ptr<Rpc> rpc, size_t keys, uint64_t seen) {
+    if (Bundle* bundle = Bundle::Current()) {
+      return bundle->Hold(channel_, std::move(rpc), keys * BytesPerKey(width_));
+    }
+    channel_->Send({std::move(rpc)}, seen);
   }
 
   class PushRpc : public Rpc {
@@ -203,10 +223,12 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
           decides_(decides) {}
 
     uint32_t number() const { return replica_.piece; }
-    bool is_push() const override { return true; }
+    size_t keys() const { return piece_.count; }
+    FrameHeader::Kind kind() const override { return FrameHeader::kPush; }
     size_t Write(char* out) const override {
       return WritePushRequest(envelope, update_->view(), sender_->width_, piece_, out, replica_);
     }
+    std::string_view ReceiptIn(std::string_view response) const override { return response; }
     void Succeed(std::string_view) override { End(nullptr); }
     void Fail(const Error& error) override { End(&error); }
 

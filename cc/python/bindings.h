@@ -33,6 +33,11 @@ struct Shared {
 
 inline std::string_view ViewOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+// For text that came over the network.
+inline nb::object TextOf(std::string_view text) {
+  return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
+}
+
 // Taking the GIL back can take longer than the work on a few bytes does.
 template <class Work>
 auto WithoutGilIfLarge(size_t bytes, Work work) {
@@ -59,6 +64,7 @@ nb::bytes MakeBytes(size_t size, Write write) {
 Settings ToSettings(const nb::dict& fields);
 
 void BindTable(nb::module_& module);
+void BindRequests(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindJournal(nb::module_& module);
 void BindInterrupts(nb::module_& module);

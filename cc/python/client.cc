@@ -1,5 +1,7 @@
 // What a client needs: transports, the channel that grpcio drains, and the table's handle.
 
+#include "cc/client/bundle.h"
+#include "cc/client/bundle_rpc.h"
 #include "cc/client/embedded_transport.h"
 #include "cc/client/meters.h"
 #include "cc/client/registry.h"
@@ -40,11 +42,57 @@ void Push(Shared<TableClient>& self, Keys keys, Array<const float> gradients,
              options);
 }
 
+// The arrays outlive the pull that fills them.
+struct StartedPull {
+  Keys keys;
+  Array<float> out;
+  std::shared_ptr<TableClient> client;
+  std::shared_ptr<PendingPull> pull;
+};
+
+StartedPull StartPull(Shared<TableClient>& self, Keys keys, bool training, Array<float> out) {
+  Require(out.size() == keys.size() * self->settings().width(), "`out` has the wrong size");
+  auto pull = [&] {
+    nb::gil_scoped_release released;
+    return self->transport().StartPull(keys.data(), keys.size(), {training, false}, out.data());
+  }();
+  return {keys, out, self.pointer, std::move(pull)};
+}
+
+nb::object InOneBundle(const nb::callable& make_requests) {
+  Bundle bundle;
+  nb::object result = make_requests();
+  {
+    nb::gil_scoped_release released;
+    bundle.Send();
+  }
+  return result;
+}
+
+BundleRpc& AsBundle(Shared<Rpc>& rpc) {
+  Require(rpc->kind() == FrameHeader::kBundle, "this request is not a bundle");
+  return static_cast<BundleRpc&>(*rpc);
+}
+
+nb::list ItemsOf(Shared<Rpc>& bundle) {
+  nb::list items;
+  for (const auto& [rpc, status] : AsBundle(bundle).items()) {
+    items.append(nb::make_tuple(Shared<Rpc>{rpc}, status.code, TextOf(status.message)));
+  }
+  return items;
+}
+
 void BindChannel(nb::module_& module) {
   using Self = Shared<Rpc>;
   nb::class_<Self>(module, "Rpc")
       .def_prop_ro("server", [](Self& self) { return self->envelope.server; })
-      .def_prop_ro("is_push", [](Self& self) { return self->is_push(); })
+      .def_prop_ro("method",
+                   [](Self& self) {
+                     if (self->kind() == FrameHeader::kBundle) return "Bundle";
+                     return self->is_push() ? "Push" : "Pull";
+                   })
+      .def("items", ItemsOf)
+      .def("remove", [](Self& self, Self& item) { AsBundle(self).Remove(*item); })
       .def_prop_ro("seconds_on_line",
                    [](Self& self) {
                      return self->on_line_since ? 1e-9 * (Nanoseconds() - self->on_line_since) : 0;
@@ -89,6 +137,8 @@ void BindChannel(nb::module_& module) {
            })
       .def("receipt_from_line",
            [](Shared<Channel>& self, size_t server) { return self->lines().Receipt(server); })
+      .def("set_takes_bundles", [](Shared<Channel>& self, size_t server,
+                                   bool takes) { self->SetTakesBundles(server, takes); })
       .def("check_process", [](Shared<Channel>& self) { self->CheckProcess(); })
       .def(
           "interrupt", [](Shared<Channel>& self) { self->Interrupt(); }, WithoutGil())
@@ -134,12 +184,16 @@ void BindClient(nb::module_& module) {
                              {float(wide.first), wide.second});
            })
       .def("lookup", Lookup, WithoutGil())
+      .def("start_pull", StartPull)
       .def("push", Push, WithoutGil())
       .def(
           "forget_prefetched", [](Self& self) { self->ForgetPrefetched(); }, WithoutGil())
       .def_prop_ro("skipped_steps", [](Self& self) { return self->skipped_steps.load(); })
       .def_prop_ro("prefetch_hits", [](Self& self) { return self->prefetch_hits.load(); });
 
+  nb::class_<StartedPull>(module, "StartedPull")
+      .def("wait", [](StartedPull& self) { return self.pull->Wait(); }, WithoutGil());
+  module.def("in_one_bundle", InOneBundle);
   module.def("set_attach", [](nb::callable attach) {
     attach_in_python = attach.release().ptr();
     SetAttach(AttachThroughPython);

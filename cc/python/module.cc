@@ -74,6 +74,7 @@ NB_MODULE(_native, module) {
       },
       WithoutGil());
   BindTable(module);
+  BindRequests(module);
   BindClient(module);
   BindJournal(module);
   BindInterrupts(module);

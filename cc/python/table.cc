@@ -1,7 +1,5 @@
-// What a server needs: the table, its maintenance, and received requests.
+// What a server needs: the table and its maintenance.
 
-#include "cc/client/frames.h"
-#include "cc/client/messages.h"
 #include "cc/python/bindings.h"
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
@@ -60,50 +58,6 @@ nb::tuple ScanRecords(Self& table, uint64_t epoch, uint64_t cursor, uint64_t end
     return out;
   });
   return nb::make_tuple(records, cursor, Pack([&] { return withdrawn; }));
-}
-
-nb::bytes SumPushes(const nb::list& pushes, Self& table) {
-  std::vector<const ReceivedPush*> parts;
-  for (const nb::handle push : pushes) parts.push_back(nb::cast<const ReceivedPush*>(push));
-  const OwnedUpdate sum = [&] {
-    nb::gil_scoped_release released;
-    return ReceivedPush::Sum(parts, *table);
-  }();
-  auto write = [&, width = table->settings().width()](char* out) {
-    return WritePushRequest(parts[0]->envelope, sum.view(), width, {0, sum.keys.size(), {}}, out);
-  };
-  return MakeBytes(write(nullptr), write);
-}
-
-// Receives each frame straight into the bytes object that will hold it.
-struct FrameReceiver {
-  nb::object Read(int socket) {
-    if (!reader.ReadHeader(socket)) return nb::none();
-    const FrameHeader header = reader.header();
-    if (!body) body = UnwrittenBytes(header.size);
-    char* const bytes = PyBytes_AS_STRING(body.ptr());
-    if (!WithoutGilIfLarge(header.size, [&] { return reader.ReadBody(socket, bytes); }))
-      return nb::none();
-    return nb::make_tuple(header.id, header.kind, std::exchange(body, {}));
-  }
-
-  FrameReader reader;
-  nb::object body;
-};
-
-template <class Request>
-nb::class_<Request> BindRequest(nb::module_& module, const char* name) {
-  return nb::class_<Request>(module, name)
-      .def(
-          "__init__",
-          [](Request* self, const nb::bytes& message) { new (self) Request(ViewOf(message)); },
-          nb::keep_alive<1, 2>())
-      .def_prop_ro("envelope", [](const Request& self) {
-        const Envelope& e = self.envelope;
-        const auto name =
-            nb::steal(PyUnicode_DecodeUTF8(e.table_name.data(), e.table_name.size(), "replace"));
-        return nb::make_tuple(e.table_id, name, e.server, e.session, e.sequence, e.settled);
-      });
 }
 
 }  // namespace
@@ -179,27 +133,6 @@ void BindTable(nb::module_& module) {
           "add_pending_deletions",
           [](Self& self, Keys keys) { AddPendingDeletions(*self, keys.data(), keys.size()); },
           WithoutGil());
-
-  BindRequest<ReceivedPull>(module, "ReceivedPull")
-      .def("respond", [](const ReceivedPull& self, Self& table, uint32_t servers) {
-        return MakeBytes(self.ResponseSize(*table),
-                         [&](char* out) { self.Respond(*table, servers, out); });
-      });
-  BindRequest<ReceivedPush>(module, "ReceivedPush")
-      .def(
-          "apply",
-          [](const ReceivedPush& self, Self& table, uint32_t servers) {
-            self.Apply(*table, servers);
-          },
-          WithoutGil())
-      .def_prop_ro("replica", [](const ReceivedPush& self) {
-        const ReplicaPart& r = self.replica;
-        return nb::make_tuple(r.group, r.step, r.rank, r.size, r.piece, r.more);
-      });
-  nb::class_<FrameReceiver>(module, "FrameReader")
-      .def(nb::init<>())
-      .def("read", &FrameReceiver::Read);
-  module.def("sum_pushes", SumPushes);
 }
 
 }  // namespace tf_ps::python

@@ -6,6 +6,8 @@
 #include <random>
 #include <thread>
 
+#include "cc/client/bundle.h"
+#include "cc/client/bundle_rpc.h"
 #include "cc/client/embedded_transport.h"
 #include "cc/client/remote_transport.h"
 #include "cc/client/table_client.h"
@@ -116,6 +118,118 @@ TEST_CASE("a mangled request is applied or refused, and never read out of bounds
     message[random() % message.size()] = random();
     try {
       ReceivedPush({message.data(), message.size()}).Apply(table, 1);
+    } catch (const Error&) {
+      ++refused;
+    }
+  }
+  CHECK(refused > 5000);
+  CHECK(refused < 20000);
+}
+
+// Answers a bundle as a server would. A request's table id is an index into `tables`.
+std::string AnswerBundle(std::string_view message, Table* tables) {
+  const ReceivedBundle bundle(message);
+  BundleResponse response(1, "");
+  for (const std::string_view bytes : bundle.pushes) {
+    const ReceivedPush push(bytes);
+    push.Apply(tables[push.envelope.table_id % 2], 1);
+    response.Add({});
+  }
+  const std::vector<ReceivedPull> pulls(bundle.pulls.begin(), bundle.pulls.end());
+  for (const ReceivedPull& pull : pulls) response.Add(pull, tables[pull.envelope.table_id % 2]);
+  std::string answer;
+  do answer.resize(response.size());
+  while (!response.Write(answer.data()));
+  return answer;
+}
+
+struct TwoTables {
+  TwoTables() {
+    for (TableClient& client : clients) client.SetPolicy(OneWeight(), {1, 0}, {1, 0});
+  }
+  ~TwoTables() { channel->Close(); }
+
+  std::unique_ptr<PendingPull> StartPull(size_t table) {
+    return clients[table].transport().StartPull(keys.data(), keys.size(), {}, rows[table]);
+  }
+
+  const std::shared_ptr<Channel> channel = Channel::Make(1);
+  Table tables[2] = {{"a", OneWeight()}, {"b", OneWeight()}};
+  TableClient clients[2] = {{"a", OneWeight(), MakeRemoteTransport(channel, 0, "a", 1)},
+                            {"b", OneWeight(), MakeRemoteTransport(channel, 1, "b", 1)}};
+  const std::vector<uint64_t> keys = {1, 2, 3};
+  float rows[2][3] = {};
+};
+
+TEST_CASE_FIXTURE(TwoTables, "a bundle takes one place in the window, and its keys are aligned") {
+  for (int step = 0; step < 8; ++step) {  // with nobody to answer, a full window would block
+    Bundle bundle;
+    for (int i = 0; i < 100; ++i) AddOne(clients[i % 2], keys);
+    bundle.Send();
+  }
+  uint64_t numbered = 0, aligned = 0;
+  for (int step = 0; step < 8; ++step) {
+    const auto rpc = channel->Take();
+    const std::string message = Encode(*rpc);
+    for (const std::string_view push : ReceivedBundle(message).pushes) {
+      numbered += ReceivedPush(push).envelope.sequence == numbered + 1;
+      for (protobuf::Reader reader(push); reader.Next();) {
+        if (reader.field() == 7) aligned += (reader.Bytes().data() - message.data()) % 8 == 0;
+      }
+    }
+    rpc->Succeed(AnswerBundle(message, tables));
+  }
+  CHECK(numbered == 800);
+  CHECK(aligned == 800);
+  AddOne(clients[0], keys);
+  CHECK(channel->Take()->envelope.settled == 800);
+}
+
+TEST_CASE_FIXTURE(TwoTables, "a bundle that is not sent uses up no number") {
+  std::unique_ptr<PendingPull> pull;
+  {
+    Bundle bundle;
+    AddOne(clients[0], keys);
+    pull = StartPull(1);
+  }
+  CHECK_THROWS_AS(pull->Wait(), Error);
+  AddOne(clients[0], keys);
+  CHECK(channel->Take()->envelope.sequence == 1);
+}
+
+TEST_CASE_FIXTURE(TwoTables, "a bundle keeps only what failed, to be sent again") {
+  tables[0].Reset(1, true);
+  Bundle bundle;
+  AddOne(clients[1], keys);
+  const auto loading = StartPull(0), ready = StartPull(1);
+  bundle.Send();
+  const auto rpc = std::static_pointer_cast<BundleRpc>(channel->Take());
+  rpc->Succeed(AnswerBundle(Encode(*rpc), tables));
+  ready->Wait();
+  CHECK(rows[1][2] == 1);
+  REQUIRE(rpc->items().size() == 1);
+  CHECK(rpc->items()[0].status.code == int(Code::kUnavailable));
+  tables[0].EndLoad(true, 0);
+  rpc->Succeed(AnswerBundle(Encode(*rpc), tables));
+  CHECK(loading->Wait() == 1);
+}
+
+TEST_CASE_FIXTURE(TwoTables,
+                  "a mangled bundle is answered or refused, and never read out of bounds") {
+  Bundle bundle;
+  AddOne(clients[0], keys);
+  const auto first = StartPull(0), second = StartPull(1);
+  bundle.Send();
+  const std::string request = Encode(*channel->Take()), response = AnswerBundle(request, tables);
+  std::mt19937 random(1);
+  int refused = 0;
+  for (int i = 0; i < 20000; ++i) {
+    const std::string& valid = i % 4 < 2 ? request : response;
+    std::vector<char> message(valid.begin(), valid.end() - (i % 2) * (random() % valid.size()));
+    message[random() % message.size()] = random();
+    try {
+      if (&valid == &request) AnswerBundle({message.data(), message.size()}, tables);
+      if (&valid == &response) ReadBundleResponse({message.data(), message.size()}, 3);
     } catch (const Error&) {
       ++refused;
     }

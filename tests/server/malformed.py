@@ -66,6 +66,13 @@ class Malformer:
             data[at : at + self._random.choice([0, 1, 1, 1, 2])] = self._random.randbytes(1)
         return method, bytes(data)
 
+    @staticmethod
+    def bundled(method, message):
+        """A BundleRequest that holds these bytes as its one Push or Pull."""
+        # Field 1 of a PullResponse is written as any message in that field would be.
+        field = pb.PullResponse(rows=message).SerializeToString()
+        return {"Push": b"\x0a", "Pull": b"\x12"}[method] + field[1:]
+
     def _valid(self):
         """For each method, a maker of a request and of the values that would spoil each field."""
         rng, ref = self._random, self._ref

@@ -1,14 +1,13 @@
-"""Carries the native client's Pull and Push requests, on lines and over grpcio."""
+"""Carries the native client's pulls, pushes and bundles, on lines and over grpcio."""
 
 import threading
 from collections.abc import Sequence
 
 from tf_ps import _native
 from tf_ps.cluster.credentials import Credentials
-from tf_ps.cluster.line import Line
-from tf_ps.cluster.peer import Peer
+from tf_ps.cluster.peer import Peer, fail
 from tf_ps.cluster.waiting import Watch
-from tf_ps.server.status import status_of
+from tf_ps.errors import ServerUnavailableError, UnknownCallError
 
 _THREADS_PER_SERVER = 24
 
@@ -23,7 +22,7 @@ class Carrier:
     def __init__(self, addresses: Sequence[str], timeout: float, credentials: Credentials) -> None:
         self.channel = channel = _native.Channel(len(addresses))
         self.peers = peers = [
-            Peer(address, timeout, credentials, Line(channel, server, address))
+            Peer(address, timeout, credentials, channel, server)
             for server, address in enumerate(addresses)
         ]
         self._lock = threading.Lock()
@@ -62,17 +61,40 @@ class Carrier:
                 room = len(self._threads) < _THREADS_PER_SERVER * len(self.peers)
                 if self._idle == 0 and room and not self._closed:
                     self._start_thread()
-            self._carry(rpc)
+            _carry(self.peers[rpc.server], rpc)
             del rpc  # or its megabytes stay while this thread waits
             with self._lock:
                 self._idle += 1
 
-    def _carry(self, rpc: _native.Rpc) -> None:
-        peer, method = self.peers[rpc.server], "Push" if rpc.is_push else "Pull"
-        try:
-            response = peer.send(method, rpc.request(), rpc.seconds_on_line)
-        except Exception as error:
-            rpc.fail(status_of(error).value[0], str(error))
+
+def _carry(peer: Peer, rpc: _native.Rpc) -> None:
+    try:
+        if rpc.method == "Bundle":
+            _send_bundle(peer, rpc)
         else:
-            rpc.succeed(response)
-            peer.open_line_if_due()
+            _send(peer, rpc)
+    except Exception as error:
+        fail(rpc, error)
+    else:
+        peer.open_line_if_due()
+
+
+def _send(peer: Peer, rpc: _native.Rpc) -> None:
+    rpc.succeed(peer.send(rpc.method, rpc.request(), rpc.seconds_on_line))
+
+
+def _send_bundle(peer: Peer, bundle: _native.Rpc) -> None:
+    try:
+        return peer.send_bundle(bundle)
+    except UnknownCallError:
+        pass
+    # An older server has taken its place. In the queue these could be left without a thread, by
+    # later requests that wait for them.
+    for item, _, _ in bundle.items():
+        try:
+            _send(peer, item)
+        except ServerUnavailableError:  # the others need not time out too
+            raise
+        except Exception as error:
+            fail(item, error)
+        bundle.remove(item)

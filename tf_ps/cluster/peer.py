@@ -3,10 +3,13 @@
 import random
 import secrets
 import time
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 
+from tf_ps import _native
 from tf_ps.cluster.connection import abandoned
 from tf_ps.cluster.credentials import TLS_CA, Credentials
 from tf_ps.cluster.grpc_channel import RenewableChannel
@@ -18,7 +21,8 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.gate import CALL_ID, RECEIPT
 from tf_ps.server.meeting import LONGEST_WAIT, MEETING
 from tf_ps.server.serve import MESSAGE_OPTIONS
-from tf_ps.server.service import SERVICE
+from tf_ps.server.service import BUNDLES_SINCE, SERVICE, STEP_CALLS
+from tf_ps.server.status import status_of
 
 _RESPONSES = {
     method.name: getattr(module, method.output_type.name)
@@ -27,7 +31,7 @@ _RESPONSES = {
 }
 # The others may read or write every row. Their deadline is long, and pings notice a frozen server.
 _SHORT_CALLS = {
-    *("Pull", "Push", "Identify", "Claim", "OpenTable", "ListTables", "CanReach"),
+    *(*STEP_CALLS, "Identify", "Claim", "OpenTable", "ListTables", "CanReach"),
     *("Lock", "Unlock", "ReadRows", "ReadDeletions", *(set(MEETING.methods_by_name) - {"Stay"})),
 }
 # Of the long ones, these need no id to be made twice, or must not get an earlier answer.
@@ -39,15 +43,41 @@ _IMPATIENT_SECONDS = 1.0
 _GLANCE = 0.1
 
 _Code = grpc.StatusCode
+_CODES = {code.value[0]: code for code in _Code}
 _AT_WORK = ("is being loaded", "is recovering")
 _MISSING_PART = "lacks the part of worker"
 _BAD_TLS = ("certificate_verify_failed", "wrong_version_number", "verification check failed")
 
 
+T = TypeVar("T")
+
+
+class _FailureInBundle(grpc.RpcError):
+    """Stands for the call that the request would have been on its own."""
+
+    def __init__(self, code: int, details: str) -> None:
+        self._code, self._details = _CODES.get(code, _Code.UNKNOWN), details
+
+    def code(self) -> grpc.StatusCode:
+        return self._code
+
+    def details(self) -> str:
+        return self._details
+
+
 class Peer:
-    def __init__(self, address: str, timeout: float, credentials: Credentials, line: Line) -> None:
-        self.address, self.line, self._timeout = address, line, timeout
-        self.waits = Waits(address, line, timeout)
+    def __init__(
+        self,
+        address: str,
+        timeout: float,
+        credentials: Credentials,
+        channel: _native.Channel,
+        server: int,
+    ) -> None:
+        self.address, self._timeout = address, timeout
+        self.line = Line(channel, server, address)
+        self.waits = Waits(address, self.line, timeout)
+        self._set_takes_bundles = partial(channel.set_takes_bundles, server)
         # A connection that has gone silent is replaced half way through the timeout.
         ping_ms = int(min(max(1000 * timeout / 6, 500), 2**29))
         options = (
@@ -78,16 +108,26 @@ class Peer:
 
     def send(self, method: str, request: bytes, waited: float = 0) -> bytes:
         """Sends it again and again, until it is answered or the timeout has passed."""
-        hurried = self.waits.impatient and method not in ("Pull", "Push")
+        hurried = self.waits.impatient and method not in STEP_CALLS
         timeout = min(self._timeout, _IMPATIENT_SECONDS) if hurried else self._timeout
         expected = LONGEST_WAIT * (method in ("Await", "Tick"))
         with self.waits.waiting(timeout, expected, waited) as wait:
             if method in _SHORT_CALLS:
-                response = self._repeat(method, request, wait)
+                response = self._repeat(method, partial(self._attempt, method, request), wait)
             else:
                 response = self._repeat_long(method, request, wait, timeout)
         self.waits.note_answer()
         return response
+
+    def send_bundle(self, bundle: _native.Rpc) -> None:
+        """Ends its requests as they are answered. If it raises, the others are still in it."""
+        try:
+            with self.waits.waiting(self._timeout, 0, bundle.seconds_on_line) as wait:
+                self._repeat("Bundle", partial(self._attempt_bundle, bundle), wait)
+        except UnknownCallError:
+            self._set_takes_bundles(False)
+            raise
+        self.waits.note_answer()
 
     def open_line_if_due(self) -> None:
         if not self._has_tls:
@@ -104,14 +144,14 @@ class Peer:
         except ValueError:  # grpcio's word for a channel that has been closed meanwhile
             return None
 
-    def _repeat(self, method: str, request: bytes, wait: Wait) -> bytes:
+    def _repeat(self, method: str, attempt: Callable[[float, dict[str, str]], T], wait: Wait) -> T:
         attempts = 0
         while True:
             try:
                 # The first attempt leaves time for another, in case only its answer was lost.
-                share = 0.5 if attempts == 0 and method in ("Pull", "Push") else 1
+                share = 0.5 if attempts == 0 and method in STEP_CALLS else 1
                 left = min(share * self._timeout, wait.deadline - time.monotonic())
-                return self._attempt(method, request, left, {})
+                return attempt(left, {})
             except grpc.RpcError as error:
                 self._pause(error, wait, attempts := attempts + 1)
 
@@ -120,7 +160,8 @@ class Peer:
         attempts = breaks = 0
         while True:
             # This waits for the server, which the call below would do for hours.
-            protocol = pb.Identity.FromString(self._repeat("Identify", b"", wait)).protocol
+            identity = self._repeat("Identify", partial(self._attempt, "Identify", b""), wait)
+            protocol = pb.Identity.FromString(identity).protocol
             began, wait.expected, wait.reason = time.monotonic(), _LONG_SECONDS, ""
             try:
                 return self._attempt(method, request, _LONG_SECONDS, name)
@@ -151,7 +192,18 @@ class Peer:
         else:
             response, call = invoke.with_call(request, seconds, metadata)
         self._note_receipt(dict(call.trailing_metadata() or ()).get(RECEIPT, ""))
+        if method == "Identify":
+            self._set_takes_bundles(pb.Identity.FromString(response).protocol >= BUNDLES_SINCE)
         return response
+
+    def _attempt_bundle(self, bundle: _native.Rpc, seconds: float, extra: dict[str, str]) -> None:
+        bundle.succeed(self._attempt("Bundle", bundle.request(), seconds, extra))
+        for item, code, details in bundle.items():
+            if not _may_pass(failure := _FailureInBundle(code, details)):
+                bundle.remove(item)
+                fail(item, self._explain(failure))
+        if postponed := bundle.items():
+            raise _FailureInBundle(*postponed[0][1:])
 
     def _note_receipt(self, receipt: str) -> None:
         if receipt and (position := int(receipt.split(".")[1])) > self._receipts[0]:
@@ -210,6 +262,10 @@ class Peer:
             )
         kind = NotPermittedError if code == _Code.PERMISSION_DENIED else TableError
         return kind(f"Server {self.address}: {details}")
+
+
+def fail(rpc: _native.Rpc, error: Exception) -> None:
+    rpc.fail(status_of(error).value[0], str(error))
 
 
 _jitter = random.Random()  # the shared one is the user's, and seeded

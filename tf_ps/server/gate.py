@@ -14,8 +14,8 @@ from tf_ps.server.access import Denied, Right, Tokens
 from tf_ps.server.handlers import Handlers
 from tf_ps.server.lines import Lines
 from tf_ps.server.meeting import MEETING
-from tf_ps.server.service import SERVICE
-from tf_ps.server.status import status_of
+from tf_ps.server.service import SERVICE, STEP_CALLS
+from tf_ps.server.status import details_of, log_if_unexpected, status_of
 
 if TYPE_CHECKING:
     from tf_ps.server.metrics import Metrics
@@ -59,8 +59,7 @@ class Gate(grpc.GenericRpcHandler):
         try:
             response = await self._admit(method, right, message, "")
         except Exception as error:
-            if status_of(error) == grpc.StatusCode.INTERNAL:
-                _log_failure(method)
+            log_if_unexpected(error, method)
             return None
         if self._metrics:
             self._metrics.observe(method, "OK", time.perf_counter() - began)
@@ -79,8 +78,8 @@ class Gate(grpc.GenericRpcHandler):
                 status = grpc.StatusCode.OK
                 return response
             except Exception as error:
-                status, details = status_of(error), str(error)[:2000] or type(error).__name__
-                self._log(error, status, method, context)
+                status, details = status_of(error), details_of(error)
+                self._log(error, method, context)
             finally:
                 if self._metrics:
                     self._metrics.observe(method, status.name, time.perf_counter() - began)
@@ -101,7 +100,7 @@ class Gate(grpc.GenericRpcHandler):
     async def _serve(self, method: str, right: Right, message: bytes, context: Any) -> bytes:
         if not self.is_open:
             raise ServerUnavailableError("This server is recovering")
-        journal, is_step = self._journal, method in ("Pull", "Push")
+        journal, is_step = self._journal, method in STEP_CALLS
         metadata: Mapping[str, str] = (
             dict(context.invocation_metadata()) if journal or not is_step else {}
         )
@@ -117,7 +116,7 @@ class Gate(grpc.GenericRpcHandler):
         return response
 
     async def _admit(self, method: str, right: Right, message: bytes, call_id: str) -> bytes:
-        if self._under_way >= self._most and not self._frees_others(method, message):
+        if self._under_way >= self._most and not self._frees_others(method, right, message):
             raise ServerUnavailableError(f"With --max-requests {self._most}, this server is busy")
         self._under_way += 1
         try:
@@ -125,26 +124,27 @@ class Gate(grpc.GenericRpcHandler):
                 return await self._handlers.pull(message, right)
             if method == "Push":
                 return await self._handlers.push(message)
+            if method == "Bundle":
+                response, pushes, pulls = await self._handlers.bundle(message, right)
+                if self._metrics:
+                    self._metrics.count_bundled("Push", pushes)
+                    self._metrics.count_bundled("Pull", pulls)
+                return response
             if len(call_id) > _LONGEST_CALL_ID:
                 raise ValueError(f"{CALL_ID} may have {_LONGEST_CALL_ID} characters.")
             return await self._handlers.maintain(method, message, right, call_id)
         finally:
             self._under_way -= 1
 
-    def _frees_others(self, method: str, message: bytes) -> bool:
+    def _frees_others(self, method: str, right: Right, message: bytes) -> bool:
         """All places could be held by requests that wait for this very push."""
-        has_room = method == "Push" and self._under_way < 2 * self._most
-        return has_room and self._handlers.is_next(message)
+        has_room = right == Right.WRITE and self._under_way < 2 * self._most
+        return has_room and self._handlers.is_next(method, message)
 
-    def _log(self, error: Exception, status: Any, method: str, context: Any) -> None:
-        if status == grpc.StatusCode.INTERNAL:
-            _log_failure(method)
-        elif isinstance(error, Denied) and time.monotonic() > self._next_denial:
+    def _log(self, error: Exception, method: str, context: Any) -> None:
+        log_if_unexpected(error, method)
+        if isinstance(error, Denied) and time.monotonic() > self._next_denial:
             self._next_denial = time.monotonic() + _DENIALS_EVERY
             fields = {"event": "denied", "method": method, "client": context.peer()}
             why = "a read-only token" if error.right else "no valid token"
             logger.warning("Refused %s from %s: %s.", method, context.peer(), why, extra=fields)
-
-
-def _log_failure(method: str) -> None:
-    logger.exception("A request failed.", extra={"event": "failed", "method": method})

@@ -1,24 +1,25 @@
 """Turns requests into calls on the tables, each on the thread that suits it."""
 
 import asyncio
+import copy
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
+from itertools import pairwise, takewhile
 from typing import TypeVar
 
 from tf_ps import _native
-from tf_ps.errors import TableError
-from tf_ps.protos import journal_pb2 as jb
+from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import meeting_pb2
 from tf_ps.server.access import Denied, Right
-from tf_ps.server.hosted import HostedTable
 from tf_ps.server.journal.service import JournaledService
 from tf_ps.server.meeting import MEETING, Meeting
 from tf_ps.server.repeats import Repeats
-from tf_ps.server.replicas import Replicas
+from tf_ps.server.replicas import Parts, Replicas
 from tf_ps.server.service import Service, parse_request
-from tf_ps.server.sessions import Sessions
+from tf_ps.server.sessions import Session, Sessions
+from tf_ps.server.status import details_of, log_if_unexpected, status_of
 
 # Smaller requests finish sooner than a thread could take them over.
 _INLINE_PULL_BYTES, _INLINE_PUSH_BYTES = 32 << 10, 256 << 10
@@ -52,7 +53,7 @@ class Handlers:
         self._repeats.answers.update(ledger.answers)
         for piece in ledger.pieces():
             with suppress(TableError):  # it is left over from a step that was given up
-                await self._replicas.add(_native.ReceivedPush(piece), self._apply_sum)
+                await self._replicas.add(_native.ReceivedPush(piece), self._apply_sums)
 
     async def pull(self, message: bytes, right: Right = Right.WRITE) -> bytes:
         request = _native.ReceivedPull(message)
@@ -62,20 +63,66 @@ class Handlers:
         if after_push and right == Right.WRITE:
             await self.sessions.get(session, settled).wait_for(after_push)
         respond = partial(request.respond, table.native, hosted.identity.count)
-        quick = self._is_alone(session) or len(message) <= _INLINE_PULL_BYTES
-        if quick and not self._may_be_slow(table):
+        if self._is_quick(session, len(message) <= _INLINE_PULL_BYTES, table.has_budget):
             return respond()
         return await self._on(self._steps, respond)
 
     async def push(self, message: bytes) -> bytes:
         request = _native.ReceivedPush(message)
-        session, number, settled = request.envelope[3:]
-        apply = self._apply if request.replica[3] <= 1 else self._add_part
-        await self.sessions.get(session, settled).push(number, partial(apply, request, message))
+        session_id, number, settled = request.envelope[3:]
+        session = self.sessions.get(session_id, settled)
+        await session.push(number, partial(self._apply, session, [request]))
         return b""
 
-    def is_next(self, push: bytes) -> bool:
-        session, number, settled = _native.ReceivedPush(push).envelope[3:]
+    async def bundle(self, message: bytes, right: Right) -> tuple[bytes, list[int], list[int]]:
+        """Returns the response, and the status codes of the pushes and of the pulls."""
+        pushes, pulls = _native.read_bundle(message)
+        if right != Right.WRITE and not pulls:
+            raise Denied(right, "Push")
+        errors = await self._push_all(pushes, right) if pushes else []
+        receipt = self.journal.receipt if self.journal and pushes else ""
+        items: list[tuple[int, str] | tuple[_native.ReceivedPull, _native.Table]]
+        items = [_outcome(error) for error in errors]
+        # A pull must not wait for a push that is about to be sent back.
+        postponed = (
+            errors[-1] if errors and isinstance(errors[-1], ServerUnavailableError) else None
+        )
+        hosted, slow, session_id = self.service.hosted, False, 0
+        for pull in pulls:
+            table_id, name, server, session_id, after_push, settled = pull.envelope
+            try:
+                table = hosted.find(table_id, name, server)
+            except TableError as error:
+                items.append(_outcome(error))
+                continue
+            if after_push and right == Right.WRITE:
+                session = self.sessions.get(session_id, settled)
+                if postponed and not session.is_past(after_push):
+                    items.append(_outcome(postponed))
+                    continue
+                await session.wait_for(after_push)
+            items.append((pull, table.native))
+            slow |= table.has_budget
+        respond = partial(_native.respond_to_bundle, items, hosted.identity.count, receipt)
+        size = sum(len(pull.message) for pull in pulls)
+        if not pulls or self._is_quick(session_id, size <= _INLINE_PULL_BYTES, slow):
+            response, codes = respond()
+        else:
+            response, codes = await self._on(self._steps, respond)
+        return response, codes[: len(pushes)], codes[len(pushes) :]
+
+    def is_next(self, method: str, message: bytes) -> bool:
+        """Whether the request begins with the push that its session is waiting for."""
+        if method not in ("Push", "Bundle"):
+            return False
+        pushes = (
+            _native.read_bundle(message)[0]
+            if method == "Bundle"
+            else [_native.ReceivedPush(message)]
+        )
+        if not pushes:
+            return False
+        session, number, settled = pushes[0].envelope[3:]
         return self.sessions.get(session, settled).is_next(number)
 
     async def maintain(self, method: str, message: bytes, right: Right, call_id: str) -> bytes:
@@ -108,44 +155,106 @@ class Handlers:
             if table.has_budget:
                 await self._on(self._steps, table.report_evictions)
 
-    def _apply(self, push: _native.ReceivedPush, message: bytes) -> Awaitable[None] | None:
-        if self._journaled:
-            record = partial(self._journaled.record_push, message, [self._record_of(push)])
-            return self._on(self._changes, record)
-        table = self.service.hosted.find(*push.envelope[:3])
-        quick = self._is_alone(push.envelope[3]) or len(message) <= _INLINE_PUSH_BYTES
-        if quick and not self._may_be_slow(table):
-            self.service.apply(push)
-            return None
-        pool = self._changes if table.has_budget else self._steps
-        return self._on(pool, partial(self.service.apply, push))
+    async def _push_all(
+        self, pushes: list[_native.ReceivedPush], right: Right
+    ) -> list[BaseException | None]:
+        if right != Right.WRITE:
+            return [Denied(right, "Push")] * len(pushes)
+        session_id, _, settled = pushes[0].envelope[3:]
+        numbers = [push.envelope[4] for push in pushes if push.envelope[3] == session_id]
+        if len(numbers) < len(pushes) or any(a >= b for a, b in pairwise([0, *numbers])):
+            raise ValueError(
+                "The pushes of a bundle must be of one session, with rising numbers from 1 on."
+            )
+        session = self.sessions.get(session_id, settled)
+        errors: list[BaseException | None] = []
+        while (first := len(errors)) < len(pushes):
+            end, postponed = first + 1, None
+            while end < len(pushes) and numbers[end] == numbers[end - 1] + 1:
+                end += 1
+            try:
+                await session.push(numbers[first], partial(self._apply, session, pushes[first:end]))
+            except ServerUnavailableError as error:
+                postponed = copy.copy(error)  # the traceback holds on to the request's megabytes
+            except Exception as error:  # the session remembers it
+                log_if_unexpected(error, "Push")
+            errors += map(session.refusal_of, takewhile(session.is_past, numbers[first:]))
+            if postponed:
+                errors += [postponed] * (len(pushes) - len(errors))
+        return errors
 
-    async def _add_part(self, push: _native.ReceivedPush, message: bytes) -> None:
-        await self._replicas.add(push, self._apply_sum)
-        if self._journaled and push.replica[5]:  # acknowledged now, and applied with the last piece
-            record = partial(self._journaled.record_piece, message, self._record_of(push))
-            await self._on(self._changes, record)
-
-    def _apply_sum(self, parts: list[_native.ReceivedPush]) -> Awaitable[None]:
-        journaled = self._journaled
-        sessions = [self._record_of(part) for part in parts if journaled and not part.replica[5]]
+    def _apply(
+        self, session: Session, pushes: list[_native.ReceivedPush]
+    ) -> Awaitable[None] | None:
+        """Applies the first push, and as many more as can go with it, up to one that fails."""
+        if _is_part(pushes[0]):
+            return self._add_part(session, pushes[0], pushes[1:])
+        run = list(takewhile(lambda push: not _is_part(push), pushes))
 
         def apply() -> None:
-            table = self.service.hosted.find(*parts[0].envelope[:3])
-            total = _native.sum_pushes(parts, table.native)
-            if journaled:
-                return journaled.record_push(total, sessions, group=parts[0].replica[0])
-            self.service.apply(_native.ReceivedPush(total))
+            with self._committing():
+                for push in run:
+                    self._change(push, [(session, push)])
+
+        if self._journaled:
+            return self._on(self._changes, apply)
+        tables = (self.service.hosted.tables.get(push.envelope[0]) for push in run)
+        may_evict = any(table and table.has_budget for table in tables)
+        small = sum(len(push.message) for push in run) <= _INLINE_PUSH_BYTES
+        if self._is_quick(run[0].envelope[3], small, may_evict):
+            apply()
+            return None
+        return self._on(self._changes if may_evict else self._steps, apply)
+
+    async def _add_part(
+        self, session: Session, push: _native.ReceivedPush, later: list[_native.ReceivedPush]
+    ) -> None:
+        await self._replicas.add(push, self._apply_sums, later)
+        if self._journaled and push.replica[5]:  # acknowledged now, and applied with the last piece
+            record = session.record(*push.envelope[3:5])
+            await self._on(
+                self._changes, partial(self._journaled.record_piece, bytes(push.message), record)
+            )
+
+    def _apply_sums(self, steps: list[Parts]) -> Awaitable[None]:
+        last_pieces = [
+            [
+                (self.sessions.get(part.envelope[3], 0), part)
+                for part in parts
+                if not part.replica[5]
+            ]
+            for parts in steps
+        ]
+
+        def apply() -> None:
+            with self._committing():
+                for parts, settled in zip(steps, last_pieces, strict=True):
+                    table = self.service.hosted.find(*parts[0].envelope[:3])
+                    total = _native.ReceivedPush(_native.sum_pushes(parts, table.native))
+                    self._change(total, settled, group=parts[0].replica[0])
 
         return self._on(self._changes, apply)
 
-    def _record_of(self, push: _native.ReceivedPush) -> jb.Session:
-        session, number, settled = push.envelope[3:]
-        return self.sessions.get(session, settled).record(session, number)
+    def _change(
+        self,
+        update: _native.ReceivedPush,
+        settles: list[tuple[Session, _native.ReceivedPush]],
+        group: int = 0,
+    ) -> None:
+        if self._journaled:
+            records = [session.record(*push.envelope[3:5]) for session, push in settles]
+            self._journaled.append_push(update, records, group)
+        else:
+            self.service.apply(update)
+        for session, push in settles:
+            session.note_applied(push.envelope[4])
 
-    def _may_be_slow(self, table: HostedTable) -> bool:
-        """An eviction or another call could hold the request up, and the event loop with it."""
-        return table.has_budget or self._maintaining > 0
+    def _committing(self) -> AbstractContextManager[None]:
+        return self.journal.committing() if self.journal else nullcontext()
+
+    def _is_quick(self, session: int, small: bool, may_evict: bool) -> bool:
+        """Whether to serve it on the event loop. An eviction or another call could hold that up."""
+        return (self._is_alone(session) or small) and not (may_evict or self._maintaining)
 
     def _is_alone(self, session: int) -> bool:
         """A lone client waits for each answer anyway, so a thread would only add its wake-up."""
@@ -156,6 +265,14 @@ class Handlers:
     @staticmethod
     def _on(pool: ThreadPoolExecutor, work: Callable[[], T]) -> "asyncio.Future[T]":
         return asyncio.get_running_loop().run_in_executor(pool, work)
+
+
+def _is_part(push: _native.ReceivedPush) -> bool:
+    return push.replica[3] > 1
+
+
+def _outcome(error: BaseException | None) -> tuple[int, str]:
+    return (status_of(error).value[0], details_of(error)) if error else (0, "")
 
 
 # In a user's words, where the call's name would puzzle.

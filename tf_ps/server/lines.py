@@ -1,4 +1,4 @@
-"""The server's end of the lines: plain connections that carry Pull and Push at less cost than gRPC.
+"""The server's end of the lines: plain connections that carry pulls and pushes cheaply.
 
 protos/tf_ps.proto has the format. It all runs on the event loop.
 """
@@ -19,9 +19,9 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.access import Right
 
 HEADER = struct.Struct("<QII")
-PULL, PUSH, ANSWER, DECLINED = 1, 2, 3, 4
+PULL, PUSH, ANSWER, DECLINED, BUNDLE = 1, 2, 3, 4, 5
 SECRET_BYTES = 16
-_METHODS = {PULL: "Pull", PUSH: "Push"}
+_METHODS = {PULL: "Pull", PUSH: "Push", BUNDLE: "Bundle"}
 _HANDSHAKE_SECONDS, _MOST_HANDSHAKES = 5, 256
 # As gRPC's pings do, these notice within 30 s that a worker's machine has gone.
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPCNT: 4}

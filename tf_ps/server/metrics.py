@@ -2,10 +2,12 @@
 
 import socket
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler
 
+import grpc
 import prometheus_client as prometheus
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.exposition import ThreadingWSGIServer
@@ -17,6 +19,7 @@ from tf_ps.server.handlers import Handlers
 from tf_ps.server.lines import Lines
 
 _SECONDS = [factor * 10.0**power for power in range(-4, 2) for factor in (1, 2.5, 5)]
+_STATUSES = {status.value[0]: status.name for status in grpc.StatusCode}
 _OF_TABLES = (
     (GaugeMetricFamily, "rows", "rows", "Rows."),
     (GaugeMetricFamily, "row_bytes", "row_bytes", "Bytes of the rows themselves."),
@@ -33,6 +36,12 @@ class Metrics(Collector):
         self._requests = prometheus.Counter(
             "tf_ps_requests", "Requests that have ended.", ["method", "status"], registry=registry
         )
+        self._bundled = prometheus.Counter(
+            "tf_ps_bundled_requests",
+            "Pulls and pushes that came in bundles.",
+            ["method", "status"],
+            registry=registry,
+        )
         self._latency = prometheus.Histogram(
             "tf_ps_request_seconds",
             "From a request's arrival to its answer.",
@@ -46,6 +55,10 @@ class Metrics(Collector):
     def observe(self, method: str, status: str, seconds: float) -> None:
         self._requests.labels(method, status).inc()
         self._latency.labels(method).observe(seconds)
+
+    def count_bundled(self, method: str, codes: list[int]) -> None:
+        for code, count in Counter(codes).items():
+            self._bundled.labels(method, _STATUSES[code]).inc(count)
 
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("tf_ps_serving", "0 during recovery.", self.serving)

@@ -1,7 +1,7 @@
 """Holds the replicas' parts of a synchronous step until all are here, to apply them as one."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
 from tf_ps import _native
@@ -12,7 +12,8 @@ from tf_ps.server.meeting import MAX_MEMBERS
 HOLD_SECONDS = 3.0
 _MAX_OPEN_STEPS = 1024
 
-Apply = Callable[[list[_native.ReceivedPush]], Awaitable[None]]
+Parts = list[_native.ReceivedPush]  # of one step of one table, in rank order
+Apply = Callable[[list[Parts]], Awaitable[None]]
 
 
 @dataclass
@@ -20,7 +21,8 @@ class _Step:
     number: int
     size: int
     pieces: dict[int, list[_native.ReceivedPush]] = field(default_factory=dict)  # by rank
-    whole: set[int] = field(default_factory=set)
+    # The ranks whose last piece is here, each with the pushes that follow it in its bundle.
+    whole: dict[int, Sequence[_native.ReceivedPush]] = field(default_factory=dict)
     applied: asyncio.Future[Exception | None] = field(default_factory=asyncio.Future)
 
 
@@ -28,8 +30,14 @@ class Replicas:
     def __init__(self) -> None:
         self._steps: dict[tuple[int, int], _Step] = {}  # by table and group
 
-    async def add(self, push: _native.ReceivedPush, apply: Apply) -> None:
-        """A rank's last piece returns once the step is applied. `apply` gets them in rank order."""
+    async def add(
+        self, push: _native.ReceivedPush, apply: Apply, later: Sequence[_native.ReceivedPush] = ()
+    ) -> None:
+        """A rank's last piece returns once the step is applied.
+
+        `apply` gets this step, and then those for which all ranks have their parts next in `later`.
+        So the tables of a bundle cost one wait together.
+        """
         table_id, name = push.envelope[:2]
         group, number, rank, size, piece, more = push.replica
         if not (group and rank < size <= MAX_MEMBERS):
@@ -49,14 +57,14 @@ class Replicas:
         mine.append(push)
         if more:
             return
-        step.whole.add(rank)
+        step.whole[rank] = later
         if len(step.whole) == size:
             del self._steps[table_id, group]
             await self._apply(step, apply)
         await asyncio.wait([step.applied], timeout=HOLD_SECONDS)
         if len(step.whole) < size:
-            missing = sorted(set(range(size)) - step.whole)
-            step.whole.remove(rank)
+            missing = sorted(set(range(size)) - set(step.whole))
+            del step.whole[rank]
             mine.pop()
             if not any(step.pieces.values()) and self._steps.get((table_id, group)) is step:
                 del self._steps[table_id, group]
@@ -83,9 +91,24 @@ class Replicas:
 
     @staticmethod
     async def _apply(step: _Step, apply: Apply) -> None:
+        ranks = range(step.size)
+        steps = [[piece for rank in ranks for piece in step.pieces[rank]]]
+        for parts in zip(*(step.whole[rank] for rank in ranks), strict=False):
+            if not _are_one_step(parts, steps[0][0].replica[0]):
+                break
+            steps.append(list(parts))
         try:
-            await apply([piece for rank in range(step.size) for piece in step.pieces[rank]])
+            await apply(steps)
         except Exception as error:
             step.applied.set_result(error)
         else:
             step.applied.set_result(None)
+
+
+def _are_one_step(parts: Sequence[_native.ReceivedPush], group: int) -> bool:
+    """Whether these are the group's parts of one table's step, each in a single piece."""
+    table_id, number = parts[0].envelope[0], parts[0].replica[1]
+    return all(
+        part.envelope[0] == table_id and part.replica == (group, number, rank, len(parts), 0, False)
+        for rank, part in enumerate(parts)
+    )

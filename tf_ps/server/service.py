@@ -1,4 +1,4 @@
-"""Every call of protos/tf_ps.proto but Pull, Push and OpenLine, also for the embedded cluster."""
+"""Every call of protos/tf_ps.proto but `STEP_CALLS` and OpenLine, also for the embedded cluster."""
 
 import json
 import logging
@@ -22,7 +22,8 @@ from tf_ps.storage.files import StorageOptions
 logger = logging.getLogger("tf_ps")
 
 SERVICE = pb.DESCRIPTOR.services_by_name["TableService"]
-_PROTOCOL = 1
+BUNDLES_SINCE = _PROTOCOL = 2
+STEP_CALLS = ("Pull", "Push", "Bundle")
 _MAX_SETTINGS, _MAX_NESTING = 1 << 20, 256
 _EXPORTS = (pb.Selection.BASE, pb.Selection.DELTA)
 # A call that is not listed counts as a change: it is journaled, and needs the right to write.

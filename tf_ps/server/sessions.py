@@ -9,20 +9,22 @@ import time
 from collections.abc import Awaitable, Callable, Iterable
 from functools import partial
 
+from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.server.limits import MAX_SESSIONS, keep_newest
 
 # Forgetting a session is safe: its next request says how far it had come.
 IDLE_SECONDS = 24 * 3600
-_REMEMBERED_REFUSALS = 64  # far more than a client has on their way
+_REMEMBERED_REFUSALS = 16 * _native.MOST_IN_BUNDLE  # twice what a client can have on their way
 
 
 class Session:
     def __init__(self) -> None:
         self.last_used = time.monotonic()
         self._done = 0
-        self._applying = 0
+        self._applying = 0  # the first push of the work that is under way
+        self._applied = 0  # the last that such work has reported
         self._work: asyncio.Future[None] | None = None
         self._refusals: dict[int, BaseException] = {}
         self._waiters: list[tuple[int, asyncio.Future[None]]] = []
@@ -37,7 +39,7 @@ class Session:
 
     async def wait_for(self, number: int) -> None:
         """Returns once every push up to `number` has been dealt with."""
-        while not self._is_past(number):
+        while not self.is_past(number):
             waiter = asyncio.get_running_loop().create_future()
             self._waiters.append((number, waiter))
             try:
@@ -47,7 +49,17 @@ class Session:
                 raise
 
     def is_next(self, number: int) -> bool:
-        return self._is_past(number - 1)
+        return self.is_past(number - 1)
+
+    def is_past(self, number: int) -> bool:
+        return self._done >= number and not 0 < self._applying <= number
+
+    def refusal_of(self, number: int) -> BaseException | None:
+        return self._refusals.get(number)
+
+    def note_applied(self, number: int) -> None:
+        """For work that goes on to later pushes. Any thread may call it, and `record` too."""
+        self._applied = number
 
     def record(self, session_id: int, number: int) -> jb.Session:
         """What a journal must hold of this session once the push of `number` is applied."""
@@ -68,7 +80,11 @@ class Session:
         return bool(self._applying or self._waiters)
 
     async def push(self, number: int, apply: Callable[[], Awaitable[None] | None]) -> None:
-        """`apply` returns None if it has finished already."""
+        """`apply` returns None if it has finished already.
+
+        It may apply the following pushes as well, if it calls `note_applied` for each, this one
+        included. What it raises is then the outcome of the push after the last of those.
+        """
         if number < 1:
             raise ValueError("Pushes are numbered from 1.")
         await self.wait_for(number - 1)
@@ -97,6 +113,9 @@ class Session:
             self._end(number, work.exception())
 
     def _end(self, number: int, error: BaseException | None) -> None:
+        self._done = max(self._done, self._applied)
+        if error:
+            number = max(number, self._applied + 1)
         if not isinstance(error, ServerUnavailableError):  # or the client will send it again
             self._done = max(self._done, number)
             if error:
@@ -105,15 +124,12 @@ class Session:
         self._applying, self._work = 0, None
         self._wake()
 
-    def _is_past(self, number: int) -> bool:
-        return self._done >= number and not 0 < self._applying <= number
-
     def _wake(self) -> None:
         waiters, self._waiters = self._waiters, []
         for number, waiter in waiters:
             if waiter.cancelled():
                 continue
-            if self._is_past(number):
+            if self.is_past(number):
                 waiter.set_result(None)
             else:
                 self._waiters.append((number, waiter))

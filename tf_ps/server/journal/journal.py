@@ -41,6 +41,7 @@ class Journal:
         self._run = secrets.randbits(63) + 1
         self._log: log.Log | None = None
         self._safe, self._safe_lock = (0, 0), threading.Lock()  # position and run
+        self._written = self._safe
         self._stopping = self._full = False
 
     @property
@@ -70,7 +71,7 @@ class Journal:
             ) from None
         end_replay(self._service)
         self._log = log.Log(directory, position, self._sync)
-        self._safe = position, self.ledger.run
+        self._safe = self._written = position, self.ledger.run
         if directory.positions("journal")[0] <= start:  # the last run died before it had tidied
             directory.sync()
             directory.remove_before(start)
@@ -86,8 +87,24 @@ class Journal:
         self.compactor.start()
 
     @contextmanager
+    def committing(self) -> Iterator[None]:
+        """What the block has recorded is safe when it ends, however it ends, for one flush."""
+        try:
+            yield
+        finally:
+            written = self._written
+            if written > self._safe:
+                if self._sync:
+                    self._flush(written[0])
+                with self._safe_lock:
+                    self._safe = max(self._safe, written)
+
+    @contextmanager
     def recording(self, entry: jb.Entry, payloads: list[bytes], extra: int = 0) -> Iterator[None]:
-        """The block makes the change. It may amend both arguments, by up to `extra` bytes."""
+        """The block makes the change. It may amend both arguments, by up to `extra` bytes.
+
+        Use it inside `committing`.
+        """
         local = entry.method in SHARD_BY_SHARD
         with nullcontext() if local else self._snapshot_turn, self._turn:
             self._go_on()
@@ -104,10 +121,7 @@ class Journal:
                 self._note(entry, payloads, position := self._log.position)
             except Exception as error:
                 _halt(error)
-        if self._sync:
-            self._flush(position)
-        with self._safe_lock:
-            self._safe = max(self._safe, (position, self._run))
+            self._written = position, self._run
 
     def compact(self) -> None:
         assert self._log

@@ -33,7 +33,7 @@ class JournaledService(Service):
         ref = getattr(request, "table", pb.TableRef())
         entry, payloads = jb.Entry(method=method, table_id=ref.id), [request.SerializeToString()]
         extra = len(self.hosted[ref].native.pending_deletions()) if method == "BeginExport" else 0
-        with self.journal.recording(entry, payloads, extra):
+        with self.journal.committing(), self.journal.recording(entry, payloads, extra):
             response = make(request)
             if method == "ReadRows":  # it has marked the rows that it passed
                 marked = pb.ReadRowsRequest.FromString(payloads[0])
@@ -45,15 +45,24 @@ class JournaledService(Service):
                 payloads.append(self.hosted[ref].deletions)
         return response
 
-    def record_push(self, message: bytes, sessions: Sequence[jb.Session], group: int = 0) -> None:
-        """Applies a push, or the sum of a `group`'s step, which settles those sessions' pushes."""
-        push = _native.ReceivedPush(message)
+    def record_push(self, message: bytes, sessions: Sequence[jb.Session]) -> None:
+        with self.journal.committing():
+            self.append_push(_native.ReceivedPush(message), sessions)
+
+    def append_push(
+        self, push: _native.ReceivedPush, sessions: Sequence[jb.Session], group: int = 0
+    ) -> None:
+        """Applies a push, or the sum of a `group`'s step, which settles those sessions' pushes.
+
+        Use it inside `journal.committing`.
+        """
         entry = jb.Entry(method="Push", table_id=push.envelope[0], sessions=sessions, group=group)
-        with self.journal.recording(entry, [message]):
+        with self.journal.recording(entry, [push.message]):
             self.apply(push)
 
     def record_piece(self, message: bytes, session: jb.Session) -> None:
-        with self.journal.recording(jb.Entry(method="Piece", sessions=[session]), [message]):
+        entry = jb.Entry(method="Piece", sessions=[session])
+        with self.journal.committing(), self.journal.recording(entry, [message]):
             pass
 
     def _load_block(self, write: pb.WriteRowsRequest, block: bytes) -> None:
