@@ -2,9 +2,9 @@
 
 import asyncio
 import copy
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from itertools import pairwise, takewhile
 from typing import TypeVar
@@ -28,6 +28,8 @@ _ALONE_AFTER = 16  # requests in a row
 _FREEING = {"Shrink", "Reset", "DropTable", "TakeRows", "EraseRows"}
 
 T = TypeVar("T")
+# What to apply, the pushes that this settles, and the replicas' group if it is their sum.
+_Update = tuple[_native.ReceivedPush, list[tuple[Session, _native.ReceivedPush]], int]
 
 
 class Handlers:
@@ -187,21 +189,27 @@ class Handlers:
         self, session: Session, pushes: list[_native.ReceivedPush]
     ) -> Awaitable[None] | None:
         """Applies the first push, and as many more as can go with it, up to one that fails."""
-        if _is_part(pushes[0]):
+        run, size, may_evict = [], 0, False
+        for push in pushes:
+            if push.replica[3] > 1:
+                break
+            run.append(push)
+            size += len(push.message)
+            table_id, _, _, session_id, _, _ = push.envelope
+            if (table := self.service.hosted.tables.get(table_id)) and table.has_budget:
+                may_evict = True
+        if not run:
             return self._add_part(session, pushes[0], pushes[1:])
-        run = list(takewhile(lambda push: not _is_part(push), pushes))
+        if self._journaled:
+            updates = [(push, [(session, push)], 0) for push in run]
+            return self._on(self._changes, partial(self._commit, updates))
 
         def apply() -> None:
-            with self._committing():
-                for push in run:
-                    self._change(push, [(session, push)])
+            for push in run:
+                self.service.apply(push)
+                session.note_applied(push.envelope[4])
 
-        if self._journaled:
-            return self._on(self._changes, apply)
-        tables = (self.service.hosted.tables.get(push.envelope[0]) for push in run)
-        may_evict = any(table and table.has_budget for table in tables)
-        small = sum(len(push.message) for push in run) <= _INLINE_PUSH_BYTES
-        if self._is_quick(run[0].envelope[3], small, may_evict):
+        if self._is_quick(session_id, size <= _INLINE_PUSH_BYTES, may_evict):
             apply()
             return None
         return self._on(self._changes if may_evict else self._steps, apply)
@@ -226,31 +234,25 @@ class Handlers:
             for parts in steps
         ]
 
-        def apply() -> None:
-            with self._committing():
-                for parts, settled in zip(steps, last_pieces, strict=True):
-                    table = self.service.hosted.find(*parts[0].envelope[:3])
-                    total = _native.ReceivedPush(_native.sum_pushes(parts, table.native))
-                    self._change(total, settled, group=parts[0].replica[0])
+        def sums() -> Iterator[_Update]:
+            for parts, settles in zip(steps, last_pieces, strict=True):
+                table = self.service.hosted.find(*parts[0].envelope[:3])
+                total = _native.ReceivedPush(_native.sum_pushes(parts, table.native))
+                yield total, settles, parts[0].replica[0]
 
-        return self._on(self._changes, apply)
+        return self._on(self._changes, partial(self._commit, sums()))
 
-    def _change(
-        self,
-        update: _native.ReceivedPush,
-        settles: list[tuple[Session, _native.ReceivedPush]],
-        group: int = 0,
-    ) -> None:
-        if self._journaled:
-            records = [session.record(*push.envelope[3:5]) for session, push in settles]
-            self._journaled.append_push(update, records, group)
-        else:
-            self.service.apply(update)
-        for session, push in settles:
-            session.note_applied(push.envelope[4])
-
-    def _committing(self) -> AbstractContextManager[None]:
-        return self.journal.committing() if self.journal else nullcontext()
+    def _commit(self, updates: Iterable[_Update]) -> None:
+        """Applies them in order, with one flush of the journal."""
+        with self.journal.committing() if self.journal else nullcontext():
+            for update, settles, group in updates:
+                if self._journaled:
+                    records = [session.record(*push.envelope[3:5]) for session, push in settles]
+                    self._journaled.append_push(update, records, group)
+                else:
+                    self.service.apply(update)
+                for session, push in settles:
+                    session.note_applied(push.envelope[4])
 
     def _is_quick(self, session: int, small: bool, may_evict: bool) -> bool:
         """Whether to serve it on the event loop. An eviction or another call could hold that up."""
@@ -265,10 +267,6 @@ class Handlers:
     @staticmethod
     def _on(pool: ThreadPoolExecutor, work: Callable[[], T]) -> "asyncio.Future[T]":
         return asyncio.get_running_loop().run_in_executor(pool, work)
-
-
-def _is_part(push: _native.ReceivedPush) -> bool:
-    return push.replica[3] > 1
 
 
 def _outcome(error: BaseException | None) -> tuple[int, str]:
