@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         optimizers,
     )
     from tf_ps.cluster.cluster import Cluster, connect, embedded, local_cluster
+    from tf_ps.layers.feature import Feature
     from tf_ps.ops.step_context import step
     from tf_ps.settings.retention import Retention, Score
     from tf_ps.settings.snapshots import Snapshots
@@ -37,6 +38,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Cluster",
     "DenseTable",
+    "Feature",
     "Model",
     "Pipeline",
     "Retention",
@@ -67,6 +69,7 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("Cluster", "connect", "embedded", "local_cluster"), "cluster.cluster"),
     "DenseTable": "table.dense",
+    "Feature": "layers.feature",
     "Model": "training.model",
     "Pipeline": "training.pipeline",
     "Retention": "settings.retention",

@@ -15,6 +15,7 @@ from typing import Any
 HOMES = {
     "ClickMetrics": "tf_ps.metrics",
     "DataNorm": "tf_ps.layers",
+    "EmbeddingCollection": "tf_ps.layers",
     "FeatureKeys": "tf_ps.layers",
     "Functional": "tf_ps.training.model",
     "HierarchicalSigmoid": "tf_ps.layers",

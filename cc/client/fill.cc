@@ -17,7 +17,7 @@ constexpr size_t kLead = 16;  // ids between a row's prefetch and its use
 
 // What the combiner multiplies a bag's sum by. A bag with nothing to divide by gives zeros.
 float Normaliser(Combiner combiner, const Bags& bags, size_t start, size_t end) {
-  if (combiner == Combiner::kSum) return 1;
+  if (combiner == Combiner::kSum || combiner == Combiner::kMax) return 1;
   float total = 0;
   for (size_t i = start; i < end; ++i) {
     const float weight = bags.index[i] < 0 ? 0 : bags.weights ? bags.weights[i] : 1;
@@ -69,6 +69,56 @@ float PoolBag(const FillLayout& layout, const Bags& bags, size_t bag, const floa
   return wide * normaliser;
 }
 
+// The greatest of each of a bag's weights, the wide one first, or zeros. NaN is greater than all.
+void Maxima(const FillLayout& layout, const Bags& bags, size_t bag, const float* rows, float* out) {
+  const size_t count = layout.wide + layout.dim;
+  std::fill_n(out, count, 0.0f);
+  bool is_first = true;
+  for (size_t i = bags.Start(bag); i < bags.Start(bag + 1); ++i) {
+    if (bags.index[i] < 0) continue;
+    const float* weights = rows + (bags.index[i] + size_t{1}) * layout.row_width() - count;
+    for (size_t j = 0; j < count; ++j) {
+      if (is_first || weights[j] > out[j] || std::isnan(weights[j])) out[j] = weights[j];
+    }
+    is_first = false;
+  }
+}
+
+// The counts are summed as for any other combiner, and the weights then replaced.
+float PoolMaxima(const FillLayout& layout, const Bags& bags, size_t bag, const float* rows,
+                 std::vector<float>& maxima, float* out) {
+  if (layout.cvm) PoolBag(layout, bags, bag, rows, layout.dim, out);
+  Maxima(layout, bags, bag, rows, maxima.data());
+  std::copy_n(&maxima[layout.wide], layout.dim, out + 2 * layout.cvm);
+  return layout.wide ? maxima[0] : 0;
+}
+
+void MaximaGradient(const FillLayout& layout, const Bags& bags, const float* rows,
+                    const float* d_deep, const float* d_wide, float* d_rows) {
+  const size_t count = layout.wide + layout.dim, width = layout.row_width();
+  std::vector<float> maxima(count), ties(count);
+  for (size_t bag = 0; bag < bags.count; ++bag) {
+    const size_t line = bag / layout.slots;
+    const float* d_vector = d_deep + line * layout.line_stride() +
+                            bag % layout.slots * layout.bag_width() + 2 * layout.cvm;
+    auto for_each_maximum = [&](auto visit) {
+      for (size_t i = bags.Start(bag); i < bags.Start(bag + 1); ++i) {
+        if (bags.index[i] < 0) continue;
+        const size_t first = (bags.index[i] + size_t{1}) * width - count;
+        for (size_t j = 0; j < count; ++j) {
+          if (rows[first + j] == maxima[j]) visit(first + j, j);
+        }
+      }
+    };
+    Maxima(layout, bags, bag, rows, maxima.data());
+    std::fill(ties.begin(), ties.end(), 0.0f);
+    for_each_maximum([&](size_t, size_t j) { ++ties[j]; });
+    for_each_maximum([&](size_t place, size_t j) {
+      d_rows[place] += (layout.wide && j == 0 ? d_wide[line] : d_vector[j - layout.wide]) / ties[j];
+    });
+  }
+}
+
 float CopyRow(const FillLayout& layout, const Bags& bags, size_t i, const float* rows, size_t dim,
               float* __restrict out) {
   const size_t width = layout.row_width();
@@ -91,7 +141,7 @@ void ForEachGradient(const FillLayout& layout, const Bags& bags, const float* d_
                      const float* d_wide, Visit visit) {
   const bool plain = IsPlainGather(bags);
   for (size_t line = 0, bag = 0; bag < bags.count; ++line) {
-    const float* d_vector = d_deep + line * layout.line_width() + 2 * layout.cvm;
+    const float* d_vector = d_deep + line * layout.line_stride() + 2 * layout.cvm;
     const float d_line = layout.wide ? d_wide[line] : 0;
     for (size_t slot = 0; slot < layout.slots; ++slot, ++bag, d_vector += layout.bag_width()) {
       if (plain) {
@@ -135,12 +185,14 @@ void Fill(const FillLayout& given, const Bags& given_bags, const float* rows, co
       // Copies, which the stores to the output cannot alias.
       const FillLayout layout = given;
       const Bags bags = given_bags;
-      const bool plain = IsPlainGather(bags);
+      const bool plain = IsPlainGather(bags), max = layout.combiner == Combiner::kMax;
+      std::vector<float> maxima(max ? layout.wide + dim : 0);
       for (size_t line = lines * piece / pieces; line < lines * (piece + 1) / pieces; ++line) {
-        float* out = deep + line * layout.line_width();
+        float* out = deep + line * layout.line_stride();
         float wide_sum = 0;
         for (size_t bag = line * layout.slots; bag < (line + 1) * layout.slots; ++bag) {
           wide_sum += plain ? CopyRow(layout, bags, bag, rows, dim, out)
+                      : max ? PoolMaxima(layout, bags, bag, rows, maxima, out)
                             : PoolBag(layout, bags, bag, rows, dim, out);
           out += layout.bag_width();
         }
@@ -151,10 +203,13 @@ void Fill(const FillLayout& given, const Bags& given_bags, const float* rows, co
   });
 }
 
-void FillGradient(const FillLayout& given, const Bags& given_bags, const float* d_deep,
-                  const float* d_wide, size_t row_count, float* d_rows) {
+void FillGradient(const FillLayout& given, const Bags& given_bags, const float* rows,
+                  const float* d_deep, const float* d_wide, size_t row_count, float* d_rows) {
   FlushSubnormals flush;
   std::fill_n(d_rows, row_count * given.row_width(), 0.0f);
+  if (given.combiner == Combiner::kMax) {
+    return MaximaGradient(given, given_bags, rows, d_deep, d_wide, d_rows);
+  }
   Vectorised(given.dim, [&](size_t dim) {
     const FillLayout layout = given;
     const Bags bags = given_bags;
@@ -199,10 +254,9 @@ void WeightGradient(const FillLayout& layout, const Bags& bags, const float* row
   }
 }
 
-void AddPerKey(const Bags& bags, const float* values, size_t step, float* totals, size_t stride) {
-  if (bags.ids == 0) return;
-  // A float would stop counting at 2^24.
-  std::vector<double> sums(std::max(*std::max_element(bags.index, bags.index + bags.ids) + 1, 0));
+void AddPerKey(const Bags& bags, const float* values, size_t step, size_t rows, float* totals,
+               size_t stride) {
+  std::vector<double> sums(rows);  // a float would stop counting at 2^24
   for (size_t bag = 0; bag < bags.count; ++bag) {
     const float value = values[bag * step];
     if (value == 0) continue;

@@ -7,7 +7,7 @@
 
 namespace tf_ps {
 
-enum class Combiner { kSum, kMean, kSqrtn };
+enum class Combiner { kSum, kMean, kSqrtn, kMax };
 
 // The ids of a batch, grouped into bags that are each pooled to one vector. Unpooled ids are bags
 // of one.
@@ -34,10 +34,13 @@ struct FillLayout {
   // A line of the deep output is `slots` bags and `extra` further columns. A line of the wide
   // output is one value: the sum over those bags.
   size_t slots = 1, extra = 0;
+  // The floats from one line to the next, if the output is wider than this feature.
+  size_t stride = 0;
 
   size_t row_width() const { return 2 * has_counts + wide + dim; }
   size_t bag_width() const { return 2 * cvm + dim; }
   size_t line_width() const { return slots * bag_width() + extra; }
+  size_t line_stride() const { return stride ? stride : line_width(); }
 };
 
 // `wide` is written only if the layout has a wide weight.
@@ -45,16 +48,17 @@ void Fill(const FillLayout& layout, const Bags& bags, const float* rows, const f
           float* deep, float* wide);
 
 // The gradient for `row_count` rows. Counts are constants, so theirs is zero. Each sum runs in the
-// order of the ids, whatever the number of threads.
-void FillGradient(const FillLayout& layout, const Bags& bags, const float* d_deep,
-                  const float* d_wide, size_t row_count, float* d_rows);
+// order of the ids, whatever the number of threads. Ids that share a maximum share its gradient.
+void FillGradient(const FillLayout& layout, const Bags& bags, const float* rows,
+                  const float* d_deep, const float* d_wide, size_t row_count, float* d_rows);
 
 // The gradient for `bags.weights`.
 void WeightGradient(const FillLayout& layout, const Bags& bags, const float* rows,
                     const float* d_deep, const float* d_wide, float* d_weights);
 
 // Adds values[bag] for each id of each bag to totals[row * stride]. A step of 0 repeats values[0].
-void AddPerKey(const Bags& bags, const float* values, size_t step, float* totals, size_t stride);
+void AddPerKey(const Bags& bags, const float* values, size_t step, size_t rows, float* totals,
+               size_t stride);
 
 }  // namespace tf_ps
 

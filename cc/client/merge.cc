@@ -60,13 +60,13 @@ void Sum(const Settings& settings, const std::vector<Contribution>& parts, float
   if (parts.size() == 1 && keys.size() == total) return Copy(settings, parts[0], loss_scale, out);
 
   CopyInto(out.keys, keys.keys(), keys.size());
-  out.gradients.assign(keys.size() * width, 0.0f);
-  Buffer<double> counts(keys.size() * 2, 0.0);  // a float would stop counting at 2^24
+  // In double, the order of the parts all but never shows, and counting does not stop at 2^24.
+  Buffer<double> gradients(keys.size() * width, 0.0), counts(keys.size() * 2, 0.0);
   index = all.data();
   for (const Contribution& part : parts) {
     ForEachScaled(
         settings, part, loss_scale, [index](size_t i) { return index[i] != kPadding; },
-        [to = out.gradients.data(), index, width](size_t i, size_t j, float g) {
+        [to = gradients.data(), index, width](size_t i, size_t j, float g) {
           to[index[i] * width + j] += g;
         });
     if (part.slots) out.slots.resize(keys.size(), -1);
@@ -78,6 +78,7 @@ void Sum(const Settings& settings, const std::vector<Contribution>& parts, float
     }
     index += part.count;
   }
+  out.gradients.assign(gradients.begin(), gradients.end());
   out.counts.assign(counts.begin(), counts.end());
 }
 

@@ -26,15 +26,15 @@ enum class Meter {
   kKeys,
   kPulledBytes,
   kPushedBytes,
-  kCrossingBytes,
+  kActivationBytes,
 };
 
 constexpr std::array kMeterNames = {"read",          "step",          "dedup",
                                     "pull",          "wait_for_push", "fill",
                                     "fill_gradient", "push",          "pushes_in_flight",
                                     "batches",       "examples",      "keys",
-                                    "pulled_bytes",  "pushed_bytes",  "crossing_bytes"};
-static_assert(kMeterNames.size() == static_cast<size_t>(Meter::kCrossingBytes) + 1);
+                                    "pulled_bytes",  "pushed_bytes",  "activation_bytes"};
+static_assert(kMeterNames.size() == static_cast<size_t>(Meter::kActivationBytes) + 1);
 
 int64_t Nanoseconds();
 void AddTo(Meter meter, int64_t amount);

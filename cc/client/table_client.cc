@@ -3,10 +3,15 @@
 #include <algorithm>
 #include <cmath>
 
+#include "cc/client/bundle.h"
 #include "cc/client/meters.h"
+#include "cc/table/parallel.h"
 
 namespace tf_ps {
 namespace {
+
+// Below this, waking a helper costs more than it saves.
+constexpr size_t kKeysWorthSharing = 4096;
 
 // A transport lets go of an update when it has been applied.
 struct MeteredUpdate : OwnedUpdate {
@@ -55,69 +60,6 @@ uint64_t TableClient::Await(PendingPull& pull) {
   return epoch;
 }
 
-uint64_t TableClient::Finish(PendingPull& pull, int64_t started, size_t keys, PullOptions options) {
-  const uint64_t epoch = Await(pull);
-  const int64_t spent = Nanoseconds() - started, held = std::clamp<int64_t>(pull.held(), 0, spent);
-  const size_t columns = settings().width() + 2 * options.with_counts;
-  AddTo(Meter::kPull, spent - held);
-  AddTo(Meter::kWaitForPush, held);
-  AddTo(Meter::kKeys, keys);
-  AddTo(Meter::kPulledBytes, keys * (sizeof(uint64_t) + columns * sizeof(float)));
-  return epoch;
-}
-
-bool TableClient::IsCurrent(const std::shared_ptr<PrefetchedBatch>& batch) {
-  return batch && Await(*batch->pull) == transport_->epoch();
-}
-
-uint64_t TableClient::Pull(const uint64_t* ids, size_t count, PullOptions options, int32_t* index,
-                           const std::function<Outputs(size_t)>& allocate) {
-  transport_->RaiseFailedPush();
-  const int64_t started = Nanoseconds();
-  auto allocate_for = [&](const KeySet& keys) {
-    const Outputs out = allocate(keys.size());
-    std::copy_n(keys.keys(), keys.size(), out.keys);
-    return out.rows;
-  };
-  const auto batch = options.training
-                         ? prefetched_.TakeExact(ids, count, options.with_counts, transport_->steps)
-                         : nullptr;
-  if (IsCurrent(batch)) {
-    std::copy(batch->index.begin(), batch->index.end(), index);
-    std::copy(batch->rows.begin(), batch->rows.end(), allocate_for(batch->keys));
-    ++prefetch_hits;
-    return Finish(*batch->pull, started, batch->keys.size(), options);
-  }
-  AddTo(Meter::kPull, Nanoseconds() - started);
-  const KeySet keys = Deduplicate(ids, count, index);
-  return Fetch(keys.keys(), keys.size(), options, allocate_for(keys));
-}
-
-KeySet TableClient::Deduplicate(const uint64_t* ids, size_t count, int32_t* index) {
-  const Timed timed(Meter::kDedup);
-  return Distinct(ids, count, index);
-}
-
-uint64_t TableClient::Fetch(const uint64_t* keys, size_t count, PullOptions options, float* rows) {
-  transport_->RaiseFailedPush();
-  const int64_t started = Nanoseconds();
-  if (options.training && options.with_counts) trains_with_counts_ = true;
-  Buffer<int32_t> numbers;
-  const auto batch = options.training ? prefetched_.FindCovering(keys, count, options.with_counts,
-                                                                 transport_->steps, numbers)
-                                      : nullptr;
-  if (!IsCurrent(batch)) {
-    return Finish(*transport_->StartPull(keys, count, options, rows), started, count, options);
-  }
-  const size_t weights = settings().width();
-  const size_t width = weights + 2 * options.with_counts, stride = weights + 2 * batch->with_counts;
-  for (size_t i = 0; i < count; ++i) {
-    std::copy_n(&batch->rows[(numbers[i] + size_t{1}) * stride - width], width, rows + i * width);
-  }
-  ++prefetch_hits;
-  return Finish(*batch->pull, started, count, options);
-}
-
 void TableClient::Lookup(const uint64_t* ids, size_t count, PullOptions options, float* rows) {
   transport_->RaiseFailedPush();
   Await(*transport_->StartPull(ids, count, options, rows));
@@ -126,20 +68,6 @@ void TableClient::Lookup(const uint64_t* ids, size_t count, PullOptions options,
   for (size_t i = 0; now.has_padding && i < count; ++i) {
     if (ids[i] == now.padding_id) std::fill_n(rows + i * width, width, 0.0f);
   }
-}
-
-void TableClient::Prefetch(const uint64_t* ids, size_t count, uint64_t max_staleness,
-                           size_t pulls) {
-  Buffer<int32_t> index(count);
-  KeySet keys = Distinct(ids, count, index.data());
-  // The step is read before the pull starts, so the rows are at least this fresh.
-  std::shared_ptr<PrefetchedBatch> batch(
-      new PrefetchedBatch{Buffer<uint64_t>(ids, ids + count), std::move(index), std::move(keys),
-                          trains_with_counts_, transport_->steps + max_staleness});
-  batch->rows.resize(batch->keys.size() * (settings().width() + 2 * batch->with_counts));
-  batch->pull = transport_->StartPull(batch->keys.keys(), batch->keys.size(),
-                                      {true, batch->with_counts}, batch->rows.data());
-  prefetched_.Add(std::move(batch), (max_staleness + 2) * pulls);
 }
 
 float TableClient::Choose(Rate set, Rate scheduled) const {
@@ -152,15 +80,37 @@ float TableClient::Choose(Rate set, Rate scheduled) const {
 }
 
 void TableClient::Push(const std::vector<Contribution>& parts, const PushOptions& options) {
-  transport_->RaiseFailedPush();
+  PushAll({{this, parts, options}});
+}
+
+void TableClient::PushAll(const std::vector<PushTask>& tasks) {
+  size_t keys = 0;
+  for (const PushTask& task : tasks) {
+    task.table->transport_->RaiseFailedPush();
+    for (const Contribution& part : task.parts) keys += part.count;
+  }
   const Timed timed(Meter::kPush);
-  auto update = std::make_shared<MeteredUpdate>();
+  std::vector<std::shared_ptr<OwnedUpdate>> updates(tasks.size());
+  std::atomic<bool> is_finite = true;
+  ParallelFor(tasks.size(), keys >= kKeysWorthSharing, [&](size_t i) {
+    updates[i] = std::make_shared<MeteredUpdate>();
+    if (!tasks[i].table->Prepare(tasks[i], *updates[i])) is_finite = false;
+  });
+  Bundle bundle;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    tasks[i].table->Queue(std::move(updates[i]), tasks[i].options.replica, is_finite);
+  }
+  bundle.Send();
+}
+
+bool TableClient::Prepare(const PushTask& task, OwnedUpdate& update) const {
+  const PushOptions& options = task.options;
   std::unique_lock lock(mutex_);
   const Settings settings = settings_;
-  update->header.learning_rate = Choose(rate_, options.scheduled);
-  update->header.wide_learning_rate = Choose(wide_rate_, options.wide_scheduled);
+  update.header.learning_rate = Choose(rate_, options.scheduled);
+  update.header.wide_learning_rate = Choose(wide_rate_, options.wide_scheduled);
   lock.unlock();
-  update->header.epoch = options.epoch.value_or(transport_->epoch());
+  update.header.epoch = options.epoch.value_or(transport_->epoch());
 
   Require(options.replica.size == 1 || (settings.optimizer.clipnorm == kInfinity &&
                                         settings.wide_optimizer.clipnorm == kInfinity),
@@ -170,20 +120,24 @@ void TableClient::Push(const std::vector<Contribution>& parts, const PushOptions
   const float loss_scale = options.loss_scale.value_or(1);
   Require(loss_scale > 0 && std::isfinite(loss_scale), "the loss scale for table '", name_, "' is ",
           loss_scale, ". In a loop of your own, state it with `with tf_ps.step(loss_scale=...)`.");
-  const bool finite = Merge(settings, parts, loss_scale, *update);
-  Require(options.loss_scale || (finite && options.step_is_finite), "a gradient for ",
-          finite ? "another table in the same step as" : "", finite ? " " : "", "table '", name_,
+  const bool finite = Merge(settings, task.parts, loss_scale, update) && options.step_is_finite;
+  Require(options.loss_scale || finite, "a gradient for table '", name_,
           "' is NaN, infinite or above 1e18, so no row was changed. Look for such values in the "
           "inputs and labels, or lower the learning rate.");
-  CheckRatesAndCounts(update->view(), name_);
-  if (!finite || !options.step_is_finite) {
+  CheckRatesAndCounts(update.view(), name_);
+  return finite;
+}
+
+void TableClient::Queue(std::shared_ptr<OwnedUpdate> update, const ReplicaPart& replica,
+                        bool is_finite) {
+  if (!is_finite) {
     update->gradients.clear();
     ++skipped_steps;
   }
-  if (options.replica.size > 1) {
-    update->replica = options.replica;
-    update->replica.step = transport_->NextStepOf(options.replica.group);
-    update->replica.skipped = !finite || !options.step_is_finite;
+  if (replica.size > 1) {
+    update->replica = replica;
+    update->replica.step = transport_->NextStepOf(replica.group);
+    update->replica.skipped = !is_finite;
   } else if (update->keys.empty()) {
     return;
   }

@@ -1,7 +1,6 @@
 #ifndef CC_CLIENT_TABLE_CLIENT_H_
 #define CC_CLIENT_TABLE_CLIENT_H_
 
-#include <functional>
 #include <string>
 
 #include "cc/client/merge.h"
@@ -23,15 +22,10 @@ struct PushOptions {
   ReplicaPart replica;              // its group, rank and size
 };
 
-// What the ops and tf_ps.Table do to a table, wherever it is. Thread-safe.
-// Every method first throws the failure of an earlier queued push, if there was one.
+// This process's handle of a table, wherever it is. Thread-safe.
+// Whatever reads or writes first throws the failure of an earlier queued push, if there was one.
 class TableClient {
  public:
-  struct Outputs {
-    uint64_t* keys;
-    float* rows;
-  };
-
   TableClient(std::string name, const Settings& settings, std::shared_ptr<Transport> transport);
 
   const std::string& name() const { return name_; }
@@ -39,33 +33,37 @@ class TableClient {
   void SetPolicy(const Settings& settings, Rate rate, Rate wide_rate);
   Transport& transport() const { return *transport_; }
 
-  // Finds the distinct keys of `ids`, calls `allocate` with their number, and fills in the keys and
-  // their rows. index[i] is the row of ids[i], or kPadding. Returns the rows' epoch.
-  uint64_t Pull(const uint64_t* ids, size_t count, PullOptions options, int32_t* index,
-                const std::function<Outputs(size_t)>& allocate);
-
-  // The two halves of Pull, for a pipeline that runs them in different threads.
-  KeySet Deduplicate(const uint64_t* ids, size_t count, int32_t* index);
-  uint64_t Fetch(const uint64_t* keys, size_t count, PullOptions options, float* rows);
+  // The distinct keys of `ids`. index[i] is the place of ids[i] among them, or kPadding.
+  KeySet Distinct(const uint64_t* ids, size_t count, int32_t* index);
+  // Returns the epoch of the rows.
+  uint64_t Await(PendingPull& pull);
 
   // One row for each id, repeats and padding included.
   void Lookup(const uint64_t* ids, size_t count, PullOptions options, float* rows);
 
-  // Starts the training pull of a coming batch. Its rows are used if by then the table has had no
-  // more than `max_staleness` further updates from this process. A step makes `pulls` of them.
-  void Prefetch(const uint64_t* ids, size_t count, uint64_t max_staleness, size_t pulls = 1);
-  void ForgetPrefetched() { prefetched_.Clear(); }
-
   // Queues one update. Bad input throws before anything is sent.
   void Push(const std::vector<Contribution>& parts, const PushOptions& options);
 
+  // One table's share of a step.
+  struct PushTask {
+    TableClient* table;
+    std::vector<Contribution> parts;
+    PushOptions options;
+  };
+  // Queues one update of each table, in one request to each server. If any gradient is not finite,
+  // no table's weights move. Bad input throws before anything is sent.
+  static void PushAll(const std::vector<PushTask>& tasks);
+
+  void ForgetPrefetched() { prefetched.Clear(); }
+
+  PrefetchCache prefetched;
+  std::atomic<bool> trains_with_counts{false};  // so that a prefetch asks for them too
   std::atomic<uint64_t> skipped_steps{0}, prefetch_hits{0};
 
  private:
-  KeySet Distinct(const uint64_t* ids, size_t count, int32_t* index);
-  uint64_t Finish(PendingPull& pull, int64_t started, size_t keys, PullOptions options);
-  bool IsCurrent(const std::shared_ptr<PrefetchedBatch>& batch);
-  uint64_t Await(PendingPull& pull);
+  // Returns whether the gradients are finite.
+  bool Prepare(const PushTask& task, OwnedUpdate& update) const;
+  void Queue(std::shared_ptr<OwnedUpdate> update, const ReplicaPart& replica, bool is_finite);
   float Choose(Rate set, Rate scheduled) const;
 
   const std::string name_;
@@ -74,8 +72,6 @@ class TableClient {
   Settings settings_;
   Rate rate_, wide_rate_;
   std::atomic<size_t> last_distinct_{0};
-  std::atomic<bool> trains_with_counts_{false};
-  PrefetchCache prefetched_;
 };
 
 }  // namespace tf_ps

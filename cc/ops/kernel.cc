@@ -63,6 +63,13 @@ std::string Attributes::String(const char* name) const {
   return value;
 }
 
+std::vector<std::string> Attributes::Lines(const char* name) const {
+  std::vector<std::string> lines;
+  std::istringstream text(String(name));
+  for (std::string line; std::getline(text, line);) lines.push_back(line);
+  return lines;
+}
+
 TF_Tensor* Call::GetInput(int index) {
   Status status;
   TF_Tensor* tensor = nullptr;
@@ -105,6 +112,21 @@ void Shapes::SetLike(int output, int input) {
   Status status;
   TF_ShapeInferenceContextSetOutput(context_, output, InputShape(context_, input).get(), status);
   status.Check();
+}
+
+void Shapes::SetAllUnknown() {
+  // The C API declares a function for this, but TensorFlow lacks it. A new handle has no rank, and
+  // so has whatever is joined to it.
+  Status status;
+  const ShapeHandle unset = Own(TF_NewShapeHandle());
+  for (int output = 0; TF_GetCode(status) == TF_Code(0);
+       ++output) {  // until there is no such output
+    const ShapeHandle unknown = Own(TF_NewShapeHandle());
+    TF_ShapeInferenceContextConcatenateShapes(context_, unset.get(), unset.get(), unknown.get(),
+                                              status);
+    status.Check();
+    TF_ShapeInferenceContextSetOutput(context_, output, unknown.get(), status);
+  }
 }
 
 namespace internal {

@@ -41,6 +41,8 @@ class Attributes {
   int64_t Int(const char* name) const;
   bool Bool(const char* name) const;
   std::string String(const char* name) const;
+  // Of a string. It stands for a list, which takes more of the C API to read.
+  std::vector<std::string> Lines(const char* name) const;
 
  private:
   TF_OpKernelConstruction* context_;
@@ -81,6 +83,7 @@ class Shapes {
   void RequireRank(int input, int rank);
   void Set(int output, const Shape& shape);
   void SetLike(int output, int input);
+  void SetAllUnknown();
 
  private:
   TF_ShapeInferenceContext* context_;

@@ -3,7 +3,9 @@
 // other tables' overlap them.
 
 #include <algorithm>
+#include <sstream>
 
+#include "cc/client/pulling.h"
 #include "cc/client/registry.h"
 #include "cc/ops/kernel.h"
 
@@ -23,23 +25,34 @@ class TableKernel {
   std::string description_;
 };
 
-class PullKernel : protected TableKernel {
- public:
-  explicit PullKernel(const Attributes& attributes)
-      : TableKernel(attributes),
-        options_{attributes.Bool("training"), attributes.Bool("with_counts")} {}
-
- protected:
-  int64_t WidthOf(const TableClient& table) const {
-    return table.settings().width() + 2 * options_.with_counts;
+// The `tables` attribute has a line for each: any numbers of the op's own, the handle, the table.
+struct ListedTable {
+  ListedTable(const std::string& line, size_t own) : numbers(own) {
+    std::istringstream fields(line);
+    for (uint64_t& number : numbers) fields >> number;
+    fields >> handle >> std::ws;
+    Require(bool(std::getline(fields, description)), "this is not a line of `tables`: ", line);
   }
 
-  PullOptions options_;
+  std::shared_ptr<TableClient> client() const { return FindClient(handle, description); }
+
+  std::vector<uint64_t> numbers;
+  uint64_t handle;
+  std::string description;
 };
 
-class Pull : PullKernel {
+std::vector<ListedTable> ListedTables(const Attributes& attributes, const char* count, size_t own) {
+  std::vector<ListedTable> tables;
+  for (const std::string& line : attributes.Lines("tables")) tables.emplace_back(line, own);
+  Require(int64_t(tables.size()) == attributes.Int(count), "`tables` must have ", count, " lines");
+  return tables;
+}
+
+class Pull : TableKernel {
  public:
-  using PullKernel::PullKernel;
+  explicit Pull(const Attributes& attributes)
+      : TableKernel(attributes),
+        options_{attributes.Bool("training"), attributes.Bool("with_counts")} {}
 
   static void InferShapes(Shapes& shapes) {
     shapes.Set(0, {kUnknown});
@@ -51,67 +64,42 @@ class Pull : PullKernel {
   void Compute(Call& call) const {
     const auto table = client();
     const auto ids = call.Input<uint64_t>(1);
+    const int64_t width = table->settings().width() + 2 * options_.with_counts;
     auto allocate = [&](size_t distinct) {
       const int64_t count = distinct;
-      return TableClient::Outputs{call.Output<uint64_t>(0, {count}).data,
-                                  call.Output<float>(2, {count, WidthOf(*table)}).data};
+      return PullTask::Outputs{call.Output<uint64_t>(0, {count}).data,
+                               call.Output<float>(2, {count, width}).data};
     };
     int32_t* index = call.Output<int32_t>(1, ids.shape).data;
-    call.Output<uint64_t>(3, {})[0] = table->Pull(ids.data, ids.size, options_, index, allocate);
+    std::vector<PullTask> tasks{{table, ids.data, ids.size, options_, index, allocate}};
+    PullAll(tasks);
+    call.Output<uint64_t>(3, {})[0] = tasks[0].epoch;
   }
+
+ private:
+  PullOptions options_;
 };
 
-// Pull in two halves.
-class Dedup : TableKernel {
- public:
-  using TableKernel::TableKernel;
-
-  static void InferShapes(Shapes& shapes) {
-    shapes.Set(0, {kUnknown});
-    shapes.SetLike(1, 0);
-  }
-
-  void Compute(Call& call) const {
-    const auto ids = call.Input<uint64_t>(0);
-    const KeySet keys =
-        client()->Deduplicate(ids.data, ids.size, call.Output<int32_t>(1, ids.shape).data);
-    std::copy_n(keys.keys(), keys.size(), call.Output<uint64_t>(0, {int64_t(keys.size())}).data);
-  }
-};
-
-class Fetch : PullKernel {
- public:
-  using PullKernel::PullKernel;
-
-  static void InferShapes(Shapes& shapes) {
-    shapes.Set(0, {kUnknown, kUnknown});
-    shapes.Set(1, {});
-  }
-
-  void Compute(Call& call) const {
-    const auto table = client();
-    const auto keys = call.Input<uint64_t>(1);
-    float* rows = call.Output<float>(0, {int64_t(keys.size), WidthOf(*table)}).data;
-    call.Output<uint64_t>(1, {})[0] = table->Fetch(keys.data, keys.size, options_, rows);
-  }
-};
-
-class Prefetch : TableKernel {
+class Prefetch {
  public:
   explicit Prefetch(const Attributes& attributes)
-      : TableKernel(attributes),
-        max_staleness_(attributes.Int("max_staleness")),
-        pulls_(attributes.Int("pulls")) {}
+      : tables_(ListedTables(attributes, "N", 0)),
+        max_staleness_(attributes.Int("max_staleness")) {}
 
   static void InferShapes(Shapes&) {}
 
   void Compute(Call& call) const {
-    const auto ids = call.Input<uint64_t>(0);
-    client()->Prefetch(ids.data, ids.size, max_staleness_, pulls_);
+    std::vector<PrefetchTask> tasks;
+    for (const ListedTable& table : tables_) {
+      const auto ids = call.Input<uint64_t>(tasks.size());
+      tasks.push_back({table.client(), ids.data, ids.size});
+    }
+    PrefetchAll(tasks, max_staleness_);
   }
 
  private:
-  uint64_t max_staleness_, pulls_;
+  std::vector<ListedTable> tables_;
+  uint64_t max_staleness_;
 };
 
 class Steps : TableKernel {
@@ -121,19 +109,21 @@ class Steps : TableKernel {
   void Compute(Call& call) const { call.Output<uint64_t>(0, {})[0] = client()->transport().steps; }
 };
 
-class Push : TableKernel {
+// One update of each table. A table's line starts with the number of its parts, which follow each
+// other in the lists of inputs, and with the ids of its two learning-rate schedules.
+class Push {
  public:
   explicit Push(const Attributes& attributes)
-      : TableKernel(attributes),
+      : tables_(ListedTables(attributes, "K", 3)),
         parts_(attributes.Int("N")),
-        slotted_(attributes.Int("M")),
-        schedule_(attributes.Int("schedule")),
-        wide_schedule_(attributes.Int("wide_schedule")),
         loss_scaled_(attributes.Bool("loss_scaled")),
         waits_(attributes.Bool("wait")) {
     replica_.group = attributes.Int("group");
     replica_.rank = attributes.Int("rank");
     replica_.size = attributes.Int("size");
+    uint64_t listed = 0;
+    for (const ListedTable& table : tables_) listed += table.numbers[0];
+    Require(listed == uint64_t(parts_), "the tables must have N parts in all");
   }
 
   static void InferShapes(Shapes& shapes) {
@@ -144,51 +134,52 @@ class Push : TableKernel {
   }
 
   void Compute(Call& call) const {
-    const auto table = client();
-    const int64_t width = table->settings().width();
     const auto rates = call.Input<float>(kRates);
-    Require(rates.size == 2, "`rates` must hold the deep and the wide learning rate");
-    PushOptions options{~uint64_t{0},
-                        {rates[0], schedule_},
-                        {rates[1], wide_schedule_},
-                        {},
-                        call.Input<bool>(kFinite).scalar(),
-                        replica_};
+    Require(rates.size == 2 * tables_.size(), "`rates` must hold each table's deep and wide rate");
+    PushOptions options{~uint64_t{0}, {}, {}, {}, call.Input<bool>(kFinite).scalar(), replica_};
     if (loss_scaled_) options.loss_scale = call.Input<float>(kLossScale).scalar();
 
-    std::vector<Contribution> parts;
-    for (int part = 0; part < parts_; ++part) {
-      auto input = [&](int list) { return kFirstList + list * parts_ + part; };
-      const auto keys = call.Input<uint64_t>(input(0));
-      const auto gradients = call.Input<float>(input(1));
-      const auto counts = call.Input<float>(input(2));
-      const int64_t count = keys.size;
-      Require(gradients.shape == Shape{count, width} || gradients.shape == Shape{count, width + 2},
-              "the gradients for table '", table->name(),
-              "' must have the shape of the pulled rows, [", count, ", ", width, "], but have ",
-              ToString(gradients.shape));
-      Require(counts.shape == Shape{count, 2},
-              "`counts` must hold a show and a click for each key");
-      const int32_t* slots = nullptr;
-      if (part < slotted_) {
-        const auto given = call.Input<int32_t>(input(5));
-        Require(!given.size || given.size == keys.size, "`slots` must hold one for each key");
-        if (given.size) slots = given.data;
-      }
-      parts.push_back({keys.size, keys.data, gradients.data,
-                       static_cast<size_t>(gradients.shape[1]), counts.data, slots, true,
-                       call.Input<float>(input(3)).scalar()});
-      options.epoch = std::min(*options.epoch, call.Input<uint64_t>(input(4)).scalar());
+    std::vector<std::shared_ptr<TableClient>> clients;
+    std::vector<TableClient::PushTask> tasks;
+    int part = 0;
+    for (const ListedTable& table : tables_) {
+      options.scheduled = {rates[2 * tasks.size()], table.numbers[1]};
+      options.wide_scheduled = {rates[2 * tasks.size() + 1], table.numbers[2]};
+      tasks.push_back({clients.emplace_back(table.client()).get(), {}, options});
+      for (uint64_t i = 0; i < table.numbers[0]; ++i) AddPart(call, part++, tasks.back());
     }
-    table->Push(parts, options);
-    if (waits_) table->transport().Drain(), table->transport().RaiseFailedPush();
+    TableClient::PushAll(tasks);
+    for (size_t i = 0; waits_ && i < clients.size(); ++i) {
+      clients[i]->transport().Drain();
+      clients[i]->transport().RaiseFailedPush();
+    }
     call.Output<float>(0, {})[0] = 0;
   }
 
  private:
-  enum { kRates = 1, kLossScale, kFinite, kFirstList };
-  int parts_, slotted_;
-  uint64_t schedule_, wide_schedule_;
+  enum { kRates, kLossScale, kFinite, kFirstList };
+
+  void AddPart(Call& call, int part, TableClient::PushTask& task) const {
+    auto input = [&](int list) { return kFirstList + list * parts_ + part; };
+    const auto keys = call.Input<uint64_t>(input(0));
+    const auto gradients = call.Input<float>(input(1));
+    const auto counts = call.Input<float>(input(2));
+    const auto slots = call.Input<int32_t>(input(5));
+    const int64_t count = keys.size, width = task.table->settings().width();
+    Require(gradients.shape == Shape{count, width} || gradients.shape == Shape{count, width + 2},
+            "the gradients for table '", task.table->name(),
+            "' must have the shape of the pulled rows, [", count, ", ", width, "], but have ",
+            ToString(gradients.shape));
+    Require(counts.shape == Shape{count, 2}, "`counts` must hold a show and a click for each key");
+    Require(!slots.size || slots.size == keys.size, "`slots` must hold one for each key");
+    task.parts.push_back(
+        {keys.size, keys.data, gradients.data, static_cast<size_t>(gradients.shape[1]), counts.data,
+         slots.size ? slots.data : nullptr, true, call.Input<float>(input(3)).scalar()});
+    task.options.epoch = std::min(*task.options.epoch, call.Input<uint64_t>(input(4)).scalar());
+  }
+
+  std::vector<ListedTable> tables_;
+  int parts_;
   bool loss_scaled_, waits_;
   ReplicaPart replica_;
 };
@@ -202,29 +193,22 @@ const bool kRegistered =
                     {"keys: int64", "index: int32", "rows: float", "epoch: int64"},
                     {kHandle, kTable, "training: bool", "with_counts: bool"},
                     /*stateful=*/true}) &&
-    Register<Dedup>(
-        {"TfPsDedup", {"ids: int64"}, {"keys: int64", "index: int32"}, {kHandle, kTable}}) &&
-    Register<Fetch>({"TfPsFetch",
-                     {kOrder, "keys: int64"},
-                     {"rows: float", "epoch: int64"},
-                     {kHandle, kTable, "training: bool", "with_counts: bool"},
-                     /*stateful=*/true}) &&
     Register<Prefetch>({"TfPsPrefetch",
-                        {"ids: int64"},
+                        {"ids: N * int64"},
                         {},
-                        {kHandle, kTable, "max_staleness: int >= 0", "pulls: int >= 1 = 1"},
+                        {"tables: string", "N: int >= 1", "max_staleness: int >= 0"},
                         /*stateful=*/true}) &&
     Register<Steps>(
         {"TfPsSteps", {kOrder}, {"steps: int64"}, {kHandle, kTable}, /*stateful=*/true}) &&
-    Register<Push>({"TfPsPush",
-                    {kOrder, "rates: float", "loss_scale: float", "step_is_finite: bool",
-                     "keys: N * int64", "gradients: N * float", "counts: N * float",
-                     "examples: N * float", "epochs: N * int64", "slots: M * int32"},
-                    {"zero: float"},
-                    {kHandle, kTable, "N: int >= 1", "M: int >= 0 = 0", "schedule: int",
-                     "wide_schedule: int", "loss_scaled: bool", "wait: bool = false",
-                     "group: int = 0", "rank: int >= 0 = 0", "size: int >= 1 = 1"},
-                    /*stateful=*/true});
+    Register<Push>(
+        {"TfPsPush",
+         {"rates: float", "loss_scale: float", "step_is_finite: bool", "keys: N * int64",
+          "gradients: N * float", "counts: N * float", "examples: N * float", "epochs: N * int64",
+          "slots: N * int32", "orders: K * resource"},
+         {"zero: float"},
+         {"tables: string", "N: int >= 1", "K: int >= 1", "loss_scaled: bool", "wait: bool = false",
+          "group: int = 0", "rank: int >= 0 = 0", "size: int >= 1 = 1"},
+         /*stateful=*/true});
 
 }  // namespace
 }  // namespace tf_ps::ops

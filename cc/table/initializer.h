@@ -23,6 +23,15 @@ inline void Initialize(const Initializer& initializer, Purpose part, uint64_t ta
     for (uint32_t i = 0; i < count; ++i) out[i] = offset + scale * Unit(Expand(draw, i));
     return;
   }
+  if (initializer.kind == Initializer::Kind::kTruncatedNormal) {
+    // As Keras: a value beyond two standard deviations is drawn again.
+    for (uint32_t i = 0, next = 0; i < count; next += 2) {
+      const double radius = std::sqrt(-2 * std::log(1.0 - Unit(Expand(draw, next))));
+      const double normal = radius * std::cos(2 * M_PI * Unit(Expand(draw, next + 1)));
+      if (std::abs(normal) <= 2) out[i++] = static_cast<float>(offset + scale * normal);
+    }
+    return;
+  }
   // Box-Muller, in double: C libraries differ in the last bit, and rounding to float hides that.
   for (uint32_t i = 0; i < count; i += 2) {
     const double radius = scale * std::sqrt(-2 * std::log(1.0 - Unit(Expand(draw, i))));

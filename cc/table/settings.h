@@ -13,7 +13,7 @@ constexpr float kInfinity = std::numeric_limits<float>::infinity();
 enum class Precision { kFloat32, kFloat16, kBfloat16 };
 
 struct Initializer {
-  enum class Kind { kUniform, kNormal };
+  enum class Kind { kUniform, kNormal, kTruncatedNormal };
   Kind kind = Kind::kUniform;
   // offset + scale * (uniform on [0, 1), or standard normal). A constant has scale 0.
   float offset = 0, scale = 0;

@@ -9,6 +9,7 @@
 #include "cc/client/bundle.h"
 #include "cc/client/bundle_rpc.h"
 #include "cc/client/embedded_transport.h"
+#include "cc/client/pulling.h"
 #include "cc/client/remote_transport.h"
 #include "cc/client/table_client.h"
 
@@ -34,7 +35,8 @@ void AddOne(TableClient& client, const std::vector<uint64_t>& keys) {
 
 // Each of three threads adds one to its own keys, and must read that back at once.
 void CheckThatWritesAreRead(std::shared_ptr<Transport> transport) {
-  TableClient client("t", OneWeight(), transport);
+  const auto shared = std::make_shared<TableClient>("t", OneWeight(), transport);
+  TableClient& client = *shared;
   client.SetPolicy(OneWeight(), {1, 0}, {1, 0});
   std::atomic<int> wrong = 0;
   std::vector<std::thread> threads;
@@ -44,7 +46,7 @@ void CheckThatWritesAreRead(std::shared_ptr<Transport> transport) {
       for (size_t i = 0; i < keys.size(); ++i) keys[i] = 3 * i + thread + 1;
       std::vector<float> rows(keys.size());
       for (int step = 1; step <= 8; ++step) {
-        client.Prefetch(keys.data(), keys.size(), 0);  // abandoned while under way
+        PrefetchAll({{shared, keys.data(), keys.size()}}, 0);  // abandoned while under way
         AddOne(client, keys);
         client.Lookup(keys.data(), keys.size(), {}, rows.data());
         wrong += rows != std::vector<float>(keys.size(), step);

@@ -260,10 +260,15 @@ def coordinate():
 
 
 def start_parameter_server_job():
-    a, b, c, d = jobs.free_addresses(4)
-    tasks = {"chief": [a], "worker": [b, c], "ps": [d]}
     own, entry = jobs.command_for(coordinate), [*jobs.TF_PS, "worker"]
-    commands = [("chief", 0, own), ("worker", 0, own), ("worker", 1, entry), ("ps", 0, entry)]
+    run_coordinated(own, workers=[own, entry])
+
+
+def run_coordinated(chief, workers):
+    first, last, *others = jobs.free_addresses(2 + len(workers))
+    tasks = {"chief": [first], "worker": others, "ps": [last]}
+    commands = [("chief", 0, chief), ("ps", 0, [*jobs.TF_PS, "worker"])]
+    commands += [("worker", index, command) for index, command in enumerate(workers)]
     with tf_ps.local_cluster(2) as cluster:
         started = []
         for kind, index, command in commands:
@@ -272,7 +277,7 @@ def start_parameter_server_job():
             started.append(subprocess.Popen(command, env=os.environ | given))
         try:
             assert started[0].wait(400) == 0
-            assert [process.wait(60) for process in started] == [0] * 4
+            assert [process.wait(60) for process in started] == [0] * len(commands)
         finally:
             for process in started:
                 process.kill()

@@ -222,7 +222,7 @@ def test_ids_that_keras_has_made_floats_are_refused():
 
 
 @pytest.mark.parametrize(
-    "options", [{"combiner": "max"}, {"return_wide": True}, {"loss_reduction": "none"}]
+    "options", [{"combiner": "median"}, {"return_wide": True}, {"loss_reduction": "none"}]
 )
 def test_an_option_that_cannot_be_honoured_raises(options):
     with pytest.raises(ValueError, match=next(iter(options))):

@@ -51,11 +51,14 @@ def site_shows(output, folder):
     return rows["show"][rows["slot"] == 2].sum()
 
 
-@pytest.mark.parametrize("synchronous", [False, True], ids=["asynchronous", "synchronous"])
-def test_workers_count_each_example_once_also_after_one_is_killed(logs, tmp_path, synchronous):
+@pytest.mark.parametrize("how", ["asynchronous", "synchronous", "heterogeneous"])
+def test_workers_count_each_example_once_also_after_one_is_killed(logs, tmp_path, how):
     (tmp_path / "hooks.py").write_text(HOOKS)
-    job = write_job(tmp_path, job_keys(logs, hooks=["hooks.py:Check"], synchronous=synchronous))
+    job = write_job(
+        tmp_path, job_keys(logs, hooks=["hooks.py:Check"], synchronous=how == "synchronous")
+    )
     command, output = [*TF_PS, "online", job, "--servers=2", "--workers=2"], tmp_path / "output"
+    command += ["--heter-workers=1"] * (how == "heterogeneous")
     failed = run(command, check=False, env={"VICTIM": "1"})
     assert failed.returncode and len(passes(output)) == 4, failed.stderr[-5000:]
     published = bits(output)
@@ -70,10 +73,14 @@ def test_workers_count_each_example_once_also_after_one_is_killed(logs, tmp_path
     assert sizes[-1] == pytest.approx(100 + 6 * EXAMPLES, rel=1e-4)
 
 
-def test_sigterm_to_the_launcher_checkpoints_and_fewer_workers_go_on_with_new_slots(logs, tmp_path):
+@pytest.mark.parametrize("heter_workers", [0, 1])
+def test_sigterm_to_the_launcher_checkpoints_and_fewer_workers_go_on_with_new_slots(
+    logs, tmp_path, heter_workers
+):
     write_pass(tmp_path / "live", 0, 1, examples=1)  # so that one worker has nothing
     job, output = write_job(tmp_path, job_keys(tmp_path / "live")), tmp_path / "output"
     command = [*own_network(), *TF_PS, "online", job, "--workers=2"]
+    command.append(f"--heter-workers={heter_workers}")
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as launcher:
         try:
             wait_until(

@@ -211,7 +211,7 @@ def weights_of_other_bags(pulled):
         (lambda p: ops.pull(p.table, tf.ones([2])), "float32.*keras.Input"),
         (lambda p: ops.pull(p.table, tf.constant(["a"])), "FeatureKeys"),
         (lambda p: ops.fill_cvm(p, cvm=True), "counts=True"),
-        (lambda p: ops.fill_cvm(p, "max"), "combiner"),
+        (lambda p: ops.fill_cvm(p, "median"), "combiner"),
         (lambda p: ops.fill_cvm(p, weights=tf.ones([2, 2])), r"shape of the ids, \[2, 1\]"),
         (lambda p: ops.fill_cvm(dataclasses.replace(p, index=p.index + 1)), "not one of 2 rows"),
         (weights_of_other_bags, "same places"),

@@ -25,7 +25,6 @@ from tests.training.split_models import (
 )
 from tf_ps import Pipeline
 from tf_ps.layers import SparseEmbedding
-from tf_ps.ops import meters
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:.*was passed an input with a mask", "ignore:Your input ran out of data"
@@ -137,8 +136,8 @@ def fit(model, data, **options):
     return model.fit(data, shuffle=False, verbose=0, **options)
 
 
-def lanes_alive():
-    ours = [f"tf_ps_{lane}" for lane in ("read", "dedup", "pull", "front", "back", "after")]
+def stages_alive():
+    ours = [f"tf_ps_{stage}" for stage in ("read", "lookup", "update", "after")]
     return [thread.name for thread in threading.enumerate() if thread.name in ours]
 
 
@@ -150,7 +149,7 @@ def test_rows_are_stale_within_the_depth_and_no_update_is_lost(cluster, depth):
     assert len(seen) == 40
     assert all(0 <= step - value <= depth for step, value in enumerate(seen))
     assert table.lookup([1]) == 40
-    assert not lanes_alive()
+    assert not stages_alive()
 
 
 def test_the_cpu_pulls_ahead_and_pushes_behind_while_the_tower_works():
@@ -175,20 +174,8 @@ def test_the_cpu_pulls_ahead_and_pushes_behind_while_the_tower_works():
     assert ahead == [2] * 9
 
 
-def test_dedup_and_pull_go_on_while_the_front_fills():
-    def front(_):
-        """On one thread, no later batch could be pulled before this returns."""
-        filled.append(None)
-        wait_until(lambda: meters.read()["keys"] - before >= min(len(filled) + 2, 3), 60)
-
-    filled, before = [], meters.read()["keys"]
-    model, table = hooked(Pipeline(2), front=front)
-    fit(model, ones(4))
-    assert (len(filled), table.lookup([1])) == (4, 4)
-
-
 class Mixed(keras.Layer):
-    """Lookups that can be made early, between some that cannot."""
+    """Lookups of random ids, of a vocabulary's, and within a branch."""
 
     def __init__(self):
         super().__init__()
@@ -210,7 +197,7 @@ class Mixed(keras.Layer):
 
 
 @pytest.mark.slow
-def test_early_pulls_reach_the_lookups_that_they_were_made_for():
+def test_any_lookup_in_embed_can_run_ahead():
     """An epoch is one batch, so the rows are fresh at any depth."""
     results = []
     for pipeline in (Pipeline(0), Pipeline(2)):
@@ -220,8 +207,6 @@ def test_early_pulls_reach_the_lookups_that_they_were_made_for():
         history = fit(model, tf.data.Dataset.from_tensors(clicks()), epochs=3)
         results.append({**outcome(model, history), "b": model.tables[1].lookup(KEYS)})
     assert_same(*results, 1e-6)
-    requests = model.train_function._traces.of(tuple(map(tf.constant, clicks()))).pulls.requests
-    assert [one and one.table.name for one in requests] == [None, "b", "a", "b"]
 
 
 def test_a_weight_whose_first_value_is_a_tensor_can_be_built():
@@ -268,7 +253,7 @@ def test_stopping_trains_no_further_batch():
     model, table = counting(Pipeline(3))
     fit(model, ones(), callbacks=[StopAt(4)])
     assert table.lookup([1]) == 5
-    assert not lanes_alive()
+    assert not stages_alive()
 
 
 def test_validation_saving_and_metrics_wait_for_the_steps_under_way(tmp_path):
@@ -331,7 +316,7 @@ def test_an_error_in_any_stage_stops_them_all_and_reaches_the_caller(stage):
     callback = keras.callbacks.LambdaCallback(on_train_batch_begin=hooks.get("callback"))
     with pytest.raises((ZeroDivisionError, tf.errors.OpError), match="on purpose"):
         fit(model, endless, callbacks=[callback])
-    assert not lanes_alive()
+    assert not stages_alive()
     before = table.lookup([1])
     assert before == (8 if stage == "after" else 5)
     fit(model, ones(3))
@@ -367,7 +352,7 @@ def test_an_overflow_skips_the_tower_and_the_table_together():
     assert column(table, "show") == {1: 10}
 
 
-def test_a_model_without_a_cut_gets_its_rows_prefetched(cluster):
+def test_a_functional_model_gets_its_rows_ahead(cluster):
     table = tf_ps.Table("t", 2)
     inputs = [keras.Input((1,), dtype="int64") for _ in range(3)]
     keys = [tf_ps.layers.FeatureKeys([f"column{i}"])(one) for i, one in enumerate(inputs)]
@@ -385,11 +370,6 @@ class OwnStep(tf_ps.SplitModel):
         return super().train_step(data)
 
 
-def under_a_strategy():
-    with tf.distribute.MirroredStrategy(["CPU:0"]).scope():
-        return counting(Pipeline())[0]
-
-
 def with_loss(loss):
     model, _ = counting(Pipeline(micro_batch_size=1))
     model.compile("sgd", loss)
@@ -403,10 +383,9 @@ def with_loss(loss):
         (lambda: Pipeline(micro_batch_size=0), "`micro_batch_size` must be from 1"),
         (lambda: Pipeline(after_step="dump.txt"), "must be a function"),
         (lambda: counting(2), r"must be a tf_ps\.Pipeline"),
-        (lambda: counting(Pipeline(micro_batch_size=2), Uncut), "without a cut"),
+        (lambda: counting(Pipeline(micro_batch_size=2), Uncut)[0], "has no split"),
         (lambda: counting(Pipeline(), OwnStep)[0], "its own `train_step`"),
         (lambda: counting(Pipeline(), run_eagerly=True)[0], "run_eagerly"),
-        (under_a_strategy, "strategy"),
         (lambda: with_loss(keras.losses.Huber(reduction="mean_with_sample_weight")), "do not add"),
         (lambda: counting(Pipeline(0, 1, 2))[0], r"larger than .* = 1 \* 2"),
     ],

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-TABLE_OPS = {"TfPsCountKeys", "TfPsFillCvm", "TfPsFillCvmGrad", "TfPsPush"}
+TABLE_OPS = {"TfPsLookup", "TfPsCountKeys", "TfPsLookupGrad", "TfPsPush"}
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +29,8 @@ def devices_of(run, part_of_name):
     "case", ["by default", "named", "float16", "6 slots", "pipeline", "micro-batches"]
 )
 def test_table_ops_run_on_the_cpu_and_every_matmul_on_the_towers_device(found, case):
-    run, pulling = found[case], {"TfPsDedup", "TfPsFetch"} if case == "pipeline" else {"TfPsPull"}
-    assert {op for op, _ in run["ops"] if op.startswith("TfPs")} >= TABLE_OPS | pulling
+    run = found[case]
+    assert {op for op, _ in run["ops"] if op.startswith("TfPs")} >= TABLE_OPS
     assert devices_of(run, "TfPs") == set(run["embed"]) == {"CPU:0"}
     assert devices_of(run, "MatMul") == set(run["weights"]) == {found["tower"]}
 
@@ -67,7 +67,7 @@ def test_xla_compiles_the_tower_and_nothing_else(found):
     run = found["XLA"]
     assert run["xla"] == [found["tower"]]
     assert not devices_of(run, "MatMul")
-    assert {op for op, _ in run["ops"] if op.startswith("TfPs")} >= TABLE_OPS | {"TfPsPull"}
+    assert {op for op, _ in run["ops"] if op.startswith("TfPs")} >= TABLE_OPS
     assert devices_of(run, "TfPs") == {"CPU:0"}
     assert not found["named"]["xla"]
 

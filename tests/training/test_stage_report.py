@@ -15,8 +15,8 @@ from tests.jobs import wait_until
 from tests.training.split_models import Calls, Uncut, assert_same, clicks, outcome, wide_deep
 from tf_ps import Pipeline
 from tf_ps.callbacks import StageReport, StopOnNaN
+from tf_ps.callbacks.stage_times import summarise
 from tf_ps.ops import meters
-from tf_ps.training.stage_times import summarise
 
 STAGES = ["read", "dedup", "pull", "fill", "copy to device", "tower", "copy back", "push"]
 LONG = 0.15  # far above any stage of these models, on a loaded machine too
@@ -49,7 +49,7 @@ def fit(model, data, *callbacks, **options):
         lambda: model_with(Pipeline(0)),
         lambda: model_with(Pipeline(1), Uncut),
     ],
-    ids=["plain", "several steps a call", "eager", "pipeline", "no cut"],
+    ids=["plain", "several steps a call", "eager", "pipeline", "no split"],
 )
 def test_keys_bytes_and_examples_are_counted_without_validation(make, capsys):
     model, report = make(), StageReport()
@@ -63,7 +63,7 @@ def test_keys_bytes_and_examples_are_counted_without_validation(make, capsys):
     assert [name for name in last["stages"] if name in STAGES] == STAGES
     busy = [
         "read",
-        "prefetch" if type(model) is Uncut else "dedup",
+        "dedup",
         "pull",
         "fill",
         "tower",
@@ -95,31 +95,32 @@ def test_the_slow_stage_is_named(stage, pipeline):
     assert report.reports[0]["verdict"].startswith(f"Bottleneck: {stage},")
 
 
+def sums_of(native, stages, seconds):
+    sums = {**native, "batches": 1, "seconds": seconds, "stage.steps": 1, "stage.waiting": 0.008}
+    for name, spent in stages.items():
+        sums |= {f"stage.{name}": spent, f"stage.{name}.calls": 1}
+    return defaultdict(float, sums)
+
+
 def test_stages_that_share_a_thread_outweigh_a_longer_one_that_has_its_own():
-    native = {"dedup": 7e6, "pull": 6e6, "fill": 3e6, "fill_gradient": 5e6, "batches": 1}
-    lanes = {"front": 0.017, "tower": 0.009, "back": 0.006}
-    sums = defaultdict(float, {**native, "seconds": 0.017, "lane.steps": 1, "lane.waiting": 0.008})
-    for name, seconds in lanes.items():
-        sums |= {f"lane.{name}": seconds, f"lane.{name}.calls": 1}
-    report = summarise(sums, "cut", "CPU")
+    native = {"dedup": 7e6, "pull": 6e6, "fill": 3e6, "fill_gradient": 5e6}
+    stages = {"lookup": 0.017, "tower": 0.009, "update": 0.006}
+    report = summarise(sums_of(native, stages, 0.017), "staged", "CPU")
     assert report["bottleneck"] == "dedup"
     assert report["threads_ms"] == pytest.approx(
-        {"read": 0, "front": 17, "back": 6, "pushes": 0, "caller": 9}
+        {"read": 0, "lookup": 17, "update": 6, "pushes": 0, "caller": 9}
     )
 
 
-def test_each_lane_is_charged_with_the_ops_that_it_ran():
-    """Two tables' pulls overlap, and a third is left to the front."""
-    native = {"dedup": 9e6, "pull": 6e6, "wait_for_push": 2e6, "fill": 3e6, "batches": 1}
+def test_each_thread_is_charged_with_the_ops_that_it_ran():
+    """Two layers' lookups overlap, so their ops take longer than their stage."""
+    native = {"dedup": 9e6, "pull": 6e6, "wait_for_push": 2e6, "fill": 3e6}
     native |= {"push": 1e6, "pushes_in_flight": 10e6}
-    lanes = {"dedup": 0.008, "pull": 0.004, "front": 0.005, "tower": 0.002, "back": 0.002}
-    sums = defaultdict(float, {**native, "seconds": 0.01, "lane.steps": 1, "lane.waiting": 0.008})
-    for name, seconds in lanes.items():
-        sums |= {f"lane.{name}": seconds, f"lane.{name}.calls": 1}
-    report = summarise(sums, "cut", "CPU")
+    stages = {"lookup": 0.009, "tower": 0.002, "update": 0.002}
+    report = summarise(sums_of(native, stages, 0.01), "staged", "CPU")
     assert (report["bottleneck"], report["stages"]["push"]["ms"]) == ("push", pytest.approx(10))
     assert report["stages"]["other CPU ops"]["ms"] == pytest.approx(1)
-    expected = {"dedup": 8, "pull": 4, "front": 5, "back": 2, "pushes": 10, "caller": 2, "read": 0}
+    expected = {"lookup": 9, "update": 2, "pushes": 10, "caller": 2, "read": 0}
     assert report["threads_ms"] == pytest.approx(expected)
 
 
@@ -157,11 +158,10 @@ def test_the_report_changes_no_bit():
     assert_same(*results, 0)
 
 
-def test_it_follows_a_pipeline_that_another_callback_has_put_into_one_graph():
+def test_a_pipeline_stays_one_beside_another_step_callback():
     model, report = model_with(Pipeline()), StageReport(verbose=False)
-    with pytest.warns(UserWarning, match="do not overlap"):
-        fit(model, batches(8), report, StopOnNaN())
-    assert report.reports[0]["stages"]["tower"]["source"] == "derived"
+    fit(model, batches(8), report, StopOnNaN())
+    assert report.reports[0]["stages"]["tower"]["source"] == "measured"
     assert report.reports[0]["keys_per_step"] == 3
 
 
@@ -182,7 +182,7 @@ def test_figures_and_a_trace_are_written_for_tensorboard(tmp_path):
         assert written[step, "step/examples_per_s"] == pytest.approx(one["examples_per_s"])
         assert written[step, "bottleneck"].decode() == one["verdict"]
     (trace,) = tmp_path.glob("stages/plugins/profile/*/*.xplane.pb")
-    assert b"TfPsPull" in trace.read_bytes()
+    assert b"TfPsLookup" in trace.read_bytes()
 
 
 def test_a_fit_that_is_all_warm_up_says_so(capsys):

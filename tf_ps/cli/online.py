@@ -27,7 +27,15 @@ def log_progress() -> None:
 @click.option("--check", is_flag=True, help="Only check the job file.")
 @servers_option
 @workers_option
-def online(job: Path, init: bool, check: bool, servers: str | None, workers: int | None) -> None:
+@click.option(
+    "--heter-workers",
+    type=click.IntRange(0, 1),
+    default=0,
+    help="With 1, the towers train in a process of their own, which the workers feed.",
+)
+def online(
+    job: Path, init: bool, check: bool, servers: str | None, workers: int | None, heter_workers: int
+) -> None:
     """Train on logs as they land, and publish bases and deltas for serving.
 
     It resumes from the output's last checkpoint. SIGTERM ends it after the present pass.
@@ -51,7 +59,7 @@ def online(job: Path, init: bool, check: bool, servers: str | None, workers: int
         check_code(file)
         click.echo("\n".join([*file.notes, f"{job} is valid."]))
         return
-    with job_of(servers, workers, grace=_SECONDS_TO_FINISH_A_PASS):
+    with job_of(servers, workers, heter_workers, grace=_SECONDS_TO_FINISH_A_PASS):
         import_tensorflow(devices=not file.keys.synchronous)
         from tf_ps.online.building import run
 

@@ -1,20 +1,21 @@
 """The batches of `fit`, `evaluate` or `predict` under a strategy."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from tf_ps.distribute import batch_shares
 from tf_ps.distribute.peers import Peers
-from tf_ps.ops import private_api
+from tf_ps.ops import meters, private_api
 
 
 class Shares(NamedTuple):
     """One step's batch."""
 
     parts: list[Any]  # one for each replica of this process
-    examples: int  # of all replicas
+    examples: Any  # of all replicas
 
 
 def is_dataset_function(x: Any) -> bool:
@@ -103,8 +104,15 @@ class Feed:
         if self.was_stopped or self.ran_out or self.taken == self._limit:
             return False
         if self._next is None:
-            self._next = self._agree(*self._read(self._iterator))
+            self._next = self._agree(*meters.timed("read", partial(self._read, self._iterator)))
         return self._next is not None
+
+    def stops(self) -> bool:
+        """Whether any process wants to, also when there is no more to read."""
+        if not self.was_stopped:
+            mine = self.wants_stop()
+            self.was_stopped = mine if self._alone else bool(self._peers.gather([mine]).any())
+        return self.was_stopped
 
     def __iter__(self) -> Iterator[Shares]:
         return self

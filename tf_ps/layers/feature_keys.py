@@ -1,5 +1,6 @@
 """The layer that makes keys of raw values."""
 
+import numbers
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -26,14 +27,26 @@ class FeatureKeys(keras.Layer):
         columns: One name, for a tensor of any shape. Or a list of names, for a tensor whose axis 1
             runs over them, or for a dict of `[batch]` or `[batch, 1]` tensors, which gives
             `[batch, columns]`. Without it, a dict's own names are taken, in sorted order.
+        mask_value: A value that gives the padding id too, such as the 0 that pads a history.
     """
 
-    def __init__(self, columns: str | Sequence[str] | None = None, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        columns: str | Sequence[str] | None = None,
+        *,
+        mask_value: int | str | None = None,
+        **kwargs: Any,
+    ) -> None:
         check_backend()
         super().__init__(**{**kwargs, "autocast": False})
         self.columns = columns if isinstance(columns, str | None) else tuple(columns)
         if isinstance(self.columns, tuple) and not all(isinstance(c, str) for c in self.columns):
             raise TypeError(f"`columns` must be names, but are {columns!r}.")
+        if isinstance(mask_value, bool) or not isinstance(
+            mask_value, numbers.Integral | str | None
+        ):
+            raise TypeError(f"`mask_value` must be an integer or a string, but is {mask_value!r}.")
+        self.mask_value = mask_value if isinstance(mask_value, str | None) else int(mask_value)
         self.supports_jit = False
         self.built = True
 
@@ -62,7 +75,7 @@ class FeatureKeys(keras.Layer):
                 salts = salts[0]
             else:
                 salts = _along_axis_1(values, salts, names)
-            return with_values(values, feature_keys(values_of(values), salts))
+            return with_values(values, feature_keys(values_of(values), salts, self.mask_value))
 
     def _pack(self, values: Mapping[str, Any], names: list[str], salts: tf.Tensor) -> tf.Tensor:
         if missing := [name for name in names if name not in values]:
@@ -73,7 +86,9 @@ class FeatureKeys(keras.Layer):
                     f"Column '{name}' must have one value for each example, but has shape "
                     f"{values[name].shape}. Give it a layer of its own: FeatureKeys('{name}')."
                 )
-        columns = [feature_keys(values[name], salts[i]) for i, name in enumerate(names)]
+        columns = [
+            feature_keys(values[name], salts[i], self.mask_value) for i, name in enumerate(names)
+        ]
         return tf.concat([tf.reshape(keys, [-1, 1]) for keys in columns], 1)
 
     def compute_output_spec(self, values: Any) -> keras.KerasTensor:
@@ -89,7 +104,8 @@ class FeatureKeys(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         columns = self.columns if isinstance(self.columns, str | None) else list(self.columns)
-        return {**super().get_config(), "columns": columns}
+        masking = {} if self.mask_value is None else {"mask_value": self.mask_value}
+        return {**super().get_config(), "columns": columns, **masking}
 
 
 def _along_axis_1(values: Any, salts: tf.Tensor, names: list[str]) -> tf.Tensor:

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_ps.layers import table_config
-from tf_ps.layers.table_layer import TableLayer
+from tf_ps.layers.table_layer import SingleTableLayer
 from tf_ps.ops import frozen
 from tf_ps.ops.filling import fill_cvm
 from tf_ps.ops.ids import as_ids, without_placeholder_floats
@@ -26,7 +26,7 @@ class Decisions(NamedTuple):
     splits: tf.Tensor
 
 
-class OutputLayer(TableLayer):
+class OutputLayer(SingleTableLayer):
     """The loss of predicting labels from inputs, among too many classes for a softmax."""
 
     _LOGIT_LIMIT = math.inf
@@ -80,7 +80,7 @@ class OutputLayer(TableLayer):
             shape, by_example = tf.shape(inputs), splits
             if inputs.shape.rank > 2:  # shows and clicks belong to examples, not to their steps
                 by_example = tf.gather(splits, tf.range(shape[0] + 1) * tf.reduce_prod(shape[1:-1]))
-            pulled = self._pull(_ragged(keys, by_example), training)
+            pulled = self._pull_keys(_ragged(keys, by_example), training)
             losses = logistic_loss(
                 tf.reshape(tf.cast(inputs, tf.float32), [-1, self.table.dim]),
                 pulled.rows,
@@ -104,7 +104,7 @@ class OutputLayer(TableLayer):
 
     def _logits(self, inputs: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
         """`[batch, n]`, for keys `[1, n]` or `[batch, n]`. In stock ops, so that it exports."""
-        vectors, biases = fill_cvm(self._pull(keys, training=False))
+        vectors, biases = fill_cvm(self._pull_keys(keys, training=False))
         inputs = tf.cast(inputs, tf.float32)
         if keys.shape[0] == 1:
             logits = tf.matmul(inputs, vectors[0], transpose_b=True)

@@ -1,6 +1,5 @@
 """The embedding layer."""
 
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,17 +7,13 @@ import keras
 import tensorflow as tf
 
 from tf_ps.layers import table_config
-from tf_ps.layers.not_padding import NotPadding
-from tf_ps.layers.table_layer import TableLayer
-from tf_ps.ops.filling import check_combiner, fill_cvm
-from tf_ps.ops.slots import check_labels
+from tf_ps.layers.feature import Feature, labels_of, mask_of, outputs_of, shapes_of, specs_of
+from tf_ps.layers.table_layer import Groups, SingleTableLayer, allow_flattening, check_declared_ids
 from tf_ps.table.table import Table
-
-_FLATTENS_A_MASK = r"Layer '.*' \(of type (Flatten|Reshape)\) was passed an input with a mask"
 
 
 @keras.saving.register_keras_serializable("tf_ps")
-class SparseEmbedding(TableLayer):
+class SparseEmbedding(SingleTableLayer):
     """Looks dense, ragged or sparse ids up in a table, which learns from the gradient.
 
     >>> layer = SparseEmbedding(Table("words", dim=4), combiner="sum")
@@ -29,7 +24,7 @@ class SparseEmbedding(TableLayer):
     plus one of width `dim`, or `2 + dim` with `cvm`. It is ragged only for unpooled ragged ids.
 
     Args:
-        combiner: "sum", "mean" or "sqrtn" pools the last axis. Unpooled, padding is masked.
+        combiner: "sum", "mean", "sqrtn" or "max" pools the last axis. Unpooled, padding is masked.
         cvm: Puts ln(show+1) and ln(click+1) - ln(show+1) before the vector.
         return_wide: Returns `(deep, wide)`, where `wide` has width 1.
         loss_reduction: "sum" if your own code sums the loss over the batch, which ShowAdagrad must
@@ -50,52 +45,32 @@ class SparseEmbedding(TableLayer):
         **kwargs: Any,
     ) -> None:
         super().__init__(table, cvm, loss_reduction, **kwargs)
-        check_combiner(combiner)
-        if return_wide and not table.wide:
-            raise ValueError(f"`return_wide` needs Table('{table.name}', ..., wide=True).")
         self.combiner, self.return_wide = combiner, return_wide
-        self.slot_labels = None if slots is None else check_labels(slots)
-        if not combiner and table.padding_id is not None:
-            # Padding reads as zeros, so nothing is lost with its mask there.
-            warnings.filterwarnings("ignore", _FLATTENS_A_MASK, UserWarning, r"keras\.")
+        self.slot_labels = labels_of(Feature(table, combiner, cvm, return_wide, slots=slots))
+        allow_flattening(self._features())
+
+    def _features(self) -> Sequence[Feature]:
+        own = self.table, self.combiner, self.cvm, self.return_wide
+        return [Feature(*own, slots=self.slot_labels)]
+
+    def _requests(self, ids: Any, weights: Any = None, training: bool | None = None) -> Groups:
+        name, (feature,) = f"Layer '{self.name}'", self._features()
+        return [[self._request(name, feature, ids, training, weights=weights)]]
 
     @tf.autograph.experimental.do_not_convert
     def call(self, ids: Any, weights: Any = None, training: bool | None = None) -> Any:
-        filled = fill_cvm(self._pull(ids, training), self.combiner, cvm=self.cvm, weights=weights)
-        return self._outputs(*(x if x is None else tf.cast(x, self.compute_dtype) for x in filled))
-
-    def _outputs(self, deep: Any, wide: Any) -> Any:
-        return (deep, wide) if self.return_wide else deep
+        (lines,) = self._look_up(ids, weights, training)
+        return outputs_of(self._features()[0], lines, self.compute_dtype)
 
     def compute_mask(self, ids: Any, mask: Any = None) -> Any:
-        if self.combiner or self.table.padding_id is None:
-            return None
-        uneven = isinstance(ids, tf.RaggedTensor | tf.SparseTensor)
-        if uneven or (isinstance(ids, keras.KerasTensor) and (ids.ragged or ids.sparse)):
-            return None
-        present = NotPadding(self.table.padding_id)(ids)
-        return self._outputs(present, present)
+        return mask_of(self._features()[0], ids)
 
     def compute_output_spec(self, ids: Any, weights: Any = None, training: Any = None) -> Any:
-        if ids.dtype == "int32":
-            warnings.warn(
-                f"The ids of layer '{self.name}' are int32, which cuts larger ones short without a "
-                'word. Declare the input with dtype="int64".',
-                stacklevel=2,
-            )
-        ragged = ids.ragged and not self.combiner
-        deep, wide = (
-            keras.KerasTensor(shape, self.compute_dtype, ragged=ragged)
-            for shape in self._shapes(ids.shape)
-        )
-        return self._outputs(deep, wide)
+        check_declared_ids(f"layer '{self.name}'", ids)
+        return specs_of(self._features()[0], ids, self.compute_dtype)
 
     def compute_output_shape(self, ids_shape: Any) -> Any:
-        return self._outputs(*self._shapes(ids_shape))
-
-    def _shapes(self, ids_shape: Any) -> list[tuple[int | None, ...]]:
-        shape = ids_shape[:-1] if self.combiner else ids_shape
-        return [(*shape, width) for width in (2 * self.cvm + self.table.dim, 1)]
+        return shapes_of(self._features()[0], ids_shape)
 
     def get_config(self) -> dict[str, Any]:
         return {

@@ -44,9 +44,9 @@ def using(tables: Mapping[str, Table]) -> Iterator[None]:
         _given.reset(token)
 
 
-def describe(user: keras.Layer) -> dict[str, Any]:
+def describe(user: keras.Layer, table: Table | None = None) -> dict[str, Any]:
     """Without the servers' addresses: a model opens wherever its reader is connected."""
-    table = user.table
+    table = table or user.table
     copies.note(config_id := f"{table._handle.id:x}")
     rates = {name: getattr(getattr(table._settings, name), "learning_rate", 0) for name in _RULES}
     return {

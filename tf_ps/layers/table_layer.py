@@ -1,37 +1,52 @@
-"""What every layer over a table has in common."""
+"""What every layer over tables has in common, and how several layers share one lookup."""
 
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import keras
+import tensorflow as tf
 
 from tf_ps.layers import rate_callbacks, table_config
+from tf_ps.layers.feature import Feature, labels_of
 from tf_ps.layers.table_state import TableState
 from tf_ps.ops import frozen, private_api, slots, step_context
-from tf_ps.ops.ids import as_ids
+from tf_ps.ops.filling import fill_lines
+from tf_ps.ops.ids import Ids, as_ids
 from tf_ps.ops.library import check_backend
+from tf_ps.ops.lookup import Lines, Request, lookup
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
-from tf_ps.ops.training_pull import attach_gradient
+from tf_ps.ops.training_pull import Learner, attach_gradient
 from tf_ps.table.table import Table
+
+Groups = list[list[Request]]  # each gives one tensor
+
+_FLATTENS_A_MASK = r"Layer '.*' \(of type (Flatten|Reshape)\) was passed an input with a mask"
+
+# The layer that is about to be called, and its results.
+_handed: ContextVar[tuple["TableLayer", list[Lines]] | None] = ContextVar("handed", default=None)
 
 
 class TableLayer(keras.Layer):
-    def __init__(self, table: Table, cvm: bool, loss_reduction: str, **kwargs: Any) -> None:
+    # Step callbacks set these for their `fit`.
+    frozen_tables: frozenset[Table] = frozenset()
+    frozen_slots: frozenset[int] = frozenset()
+    key_observers: tuple[Callable[[Table, tf.Tensor], None], ...] = ()
+
+    def __init__(self, tables: Sequence[Table], loss_reduction: str, **kwargs: Any) -> None:
         check_backend()
         # Without autocast, ids that arrive as floats are seen, and per-id weights stay float32.
         super().__init__(**{**kwargs, "autocast": False})
-        if not isinstance(table, Table):
-            raise TypeError(f"`table` must be a tf_ps.Table, but is {table!r}.")
         if loss_reduction not in ("mean", "sum"):
             raise ValueError(f'`loss_reduction` must be "mean" or "sum", not {loss_reduction!r}.')
-        table_config.check_not_the_originals(table)
-        self.table, self.cvm, self.loss_reduction = table, cvm, loss_reduction
-        # The slot of all ids, or of each place along axis 1.
-        self.slot_labels: Sequence[int] | None = None
-        self.frozen_slots: frozenset[int] = frozenset()
-        self.supports_jit = False
-        self.table_state = TableState.of(table)
+        for table in tables:
+            if not isinstance(table, Table):
+                raise TypeError(f"`table` must be a tf_ps.Table, but is {table!r}.")
+            table_config.check_not_the_originals(table)
+        self.loss_reduction, self.supports_jit = loss_reduction, False
         # Keras differentiates only towards weights, and the rows are not among them.
         with on_cpu():  # read from a GPU, it would make each pull wait for the tower
             self.anchor = self.add_weight(
@@ -40,55 +55,179 @@ class TableLayer(keras.Layer):
                 initializer="zeros",
                 dtype="float32",
                 autocast=False,
-                trainable=not table.read_only,
+                trainable=not all(table.read_only for table in tables),
             )
 
     def build(self, ids_shape: Any = None) -> None:
         """There is nothing to size."""
 
     def count_params(self) -> int:
-        """The weights that the table has now, which `summary` shows. Keras' totals lack them."""
-        return len(self.table) * (self.table.dim + self.table.wide)
+        """The weights that the tables have now, which `summary` shows. Keras' totals lack them."""
+        return sum(len(table) * (table.dim + table.wide) for table in tables_of(self))
 
-    def _pull(self, ids: Any, training: bool | None) -> Pulled:
+    def _features(self) -> Sequence[Feature]:
+        """All that it looks up."""
+        return ()
+
+    def _requests(self, *args: Any, **kwargs: Any) -> Groups:
+        """For the arguments of `call`. A layer that has none cannot share its lookup."""
+        return []
+
+    def _look_up(self, *args: Any, **kwargs: Any) -> list[Lines]:
+        """The results of `_requests`, which may have been looked up with other layers' already."""
+        layer, lines = _handed.get() or (None, [])
+        return lines if layer is self else _look_up([(self, self._requests(*args, **kwargs))])[0]
+
+    def _request(
+        self, name: str, feature: Feature, ids: Any, training: bool | None, **more: Any
+    ) -> Request:
+        table = feature.table
         if private_api.trace() is not None and private_api.in_vectorized_map():
             raise ValueError(
                 f"Layer '{self.name}' cannot run in vectorized_map, as TimeDistributed has it do "
                 "for sequences of unknown length. Call it directly: it takes ids of any rank."
             )
-        if frozen.is_frozen(self.table):
-            return frozen.pull(self.table, ids)
+        with on_cpu():
+            request = Request(name, table, as_ids(ids), feature.combiner, feature.cvm, **more)
         # None is what `fit` leaves when a model's own `call` has no `training` argument.
-        if training is False or not self.trainable or self.table.read_only:
-            return pull(self.table, ids, training=False, counts=self.cvm)
-        training = bool(training) or step_context.current() is not None
-        labels = self.slot_labels
-        if labels is None or self.frozen_slots.isdisjoint(labels):
-            return self._train(pull(self.table, ids, training=training, counts=self.cvm), labels)
-        is_frozen = [label in self.frozen_slots for label in labels]
-        learning, fixed = slots.pull_apart(self.table, as_ids(ids), is_frozen, training, self.cvm)
-        return slots.join(self._train(learning, labels), fixed)
-
-    def _train(self, pulled: Pulled, labels: Sequence[int] | None) -> Pulled:
-        rate_callbacks.watch(private_api.outermost_layer(), self.table)
-        return attach_gradient(
-            pulled,
+        is_fixed = table.read_only or table in self.frozen_tables or frozen.is_frozen(table)
+        if training is False or not self.trainable or is_fixed:
+            return request
+        rate_callbacks.watch(private_api.outermost_layer(), table)
+        learner = Learner(
             self.anchor,
-            needs_clicks=self.cvm or self.table._settings.needs_clicks,
+            needs_clicks=feature.cvm or table._settings.needs_clicks,
             loss_is_mean=self.loss_reduction == "mean",
             may_be_scaled=self.compute_dtype == "float16",
             add_loss=self.add_loss,
-            slots=() if labels is None else slots.of_keys(pulled, labels),
+            slots=labels_of(feature),
+            key_observers=self.key_observers,
         )
+        in_step = bool(training) or step_context.current() is not None
+        return request._replace(training=in_step, learner=learner)
+
+    def _needs_its_own_pull(self, request: Request) -> bool:
+        """The Lookup op reads neither an export's copy of the rows nor some slots frozen."""
+        labels = request.learner.slots if request.learner else None
+        return frozen.is_frozen(request.table) or not self.frozen_slots.isdisjoint(labels or ())
+
+    def _pull(self, request: Request) -> Pulled:
+        """The rows themselves. Their gradient trains the table, if the request does."""
+        table, ids, learner = request.table, request.ids, request.learner
+        if frozen.is_frozen(table):
+            return frozen.pull(table, ids)
+        if learner and learner.slots and self._needs_its_own_pull(request):
+            is_frozen = [label in self.frozen_slots for label in learner.slots]
+            learning, fixed = slots.pull_apart(table, ids, is_frozen, request.training, request.cvm)
+            return slots.join(_trained(learning, learner), fixed)
+        pulled = pull(table, ids, training=request.training, counts=request.cvm)
+        return _trained(pulled, learner) if learner else pulled
+
+
+class SingleTableLayer(TableLayer):
+    """Its attribute `table_state` is part of the .keras format."""
+
+    def __init__(self, table: Table, cvm: bool, loss_reduction: str, **kwargs: Any) -> None:
+        super().__init__([table], loss_reduction, **kwargs)
+        self.table, self.cvm, self.table_state = table, cvm, TableState.of(table)
+
+    def _features(self) -> Sequence[Feature]:
+        return [Feature(self.table, cvm=self.cvm)]
+
+    def _pull_keys(self, keys: Ids, training: bool | None) -> Pulled:
+        return self._pull(
+            self._request(f"Layer '{self.name}'", self._features()[0], keys, training)
+        )
+
+
+class Call(NamedTuple):
+    layer: TableLayer
+    args: Sequence[Any]
+    kwargs: Mapping[str, Any]
+
+
+def can_share_a_lookup(layer: object) -> bool:
+    """A subclass's own `call` may change the ids first."""
+    if not isinstance(layer, TableLayer):
+        return False
+    owner = next(cls for cls in type(layer).__mro__ if "call" in vars(cls))
+    return "_requests" in vars(owner)
+
+
+def call_together(calls: Sequence[Call], training: bool | None) -> list[Any]:
+    """What each layer's call gives, from one op and one request to each server."""
+    wanted = []
+    for layer, args, kwargs in calls:
+        own = kwargs.get("training")
+        resolved = {**kwargs, "training": training if own is None else own}
+        wanted.append((layer, layer._requests(*args, **resolved)))
+    outputs = []
+    for (layer, args, kwargs), lines in zip(calls, _look_up(wanted), strict=True):
+        token = _handed.set((layer, lines))
+        try:  # through Keras, which adds masks, regularisers and names
+            outputs.append(layer(*args, **kwargs))
+        finally:
+            _handed.reset(token)
+    return outputs
+
+
+def _look_up(wanted: Sequence[tuple[TableLayer, Groups]]) -> list[list[Lines]]:
+    def is_apart(layer: TableLayer, group: list[Request]) -> bool:
+        return any(map(layer._needs_its_own_pull, group))
+
+    together = [g for layer, groups in wanted for g in groups if not is_apart(layer, g)]
+    found = iter(lookup(together) if together else ())
+    return [
+        [_fill_apart(layer, group) if is_apart(layer, group) else next(found) for group in groups]
+        for layer, groups in wanted
+    ]
+
+
+def _fill_apart(layer: TableLayer, group: list[Request]) -> Lines:
+    with on_cpu():
+        filled = [
+            fill_lines(layer._pull(r), r.combiner, r.cvm, r.weights, r.slots, r.extra)
+            for r in group
+        ]
+        return Lines(group, tf.concat([deep for deep, _ in filled], 1), [w for _, w in filled])
+
+
+def _trained(pulled: Pulled, learner: Learner) -> Pulled:
+    ((rows,),) = attach_gradient([(pulled, learner, 0)], [[pulled.rows]], lambda d: d[0])
+    return replace(pulled, rows=rows)
+
+
+def check_declared_ids(owner: str, ids: keras.KerasTensor) -> None:
+    if ids.dtype == "int32":
+        warnings.warn(
+            f"The ids of {owner} are int32, which cuts larger ones short without a word. Declare "
+            'the input with dtype="int64".',
+            stacklevel=3,
+        )
+
+
+def allow_flattening(features: Sequence[Feature]) -> None:
+    """Padding reads as zeros, so nothing is lost with its mask there."""
+    if any(not one.combiner and one.table.padding_id is not None for one in features):
+        warnings.filterwarnings("ignore", _FLATTENS_A_MASK, UserWarning, r"keras\.")
 
 
 def table_layers(model: keras.Layer) -> list[TableLayer]:
     return [layer for layer in private_api.all_layers(model) if isinstance(layer, TableLayer)]
 
 
+def features_of(model: keras.Layer) -> list[Feature]:
+    return [feature for layer in table_layers(model) for feature in layer._features()]
+
+
+def tables_of(model: keras.Layer) -> list[Table]:
+    return list(dict.fromkeys(feature.table for feature in features_of(model)))
+
+
 def dense_variables(model: keras.Layer, seeds: bool = True) -> list[Any]:
     """Weights and random seeds in a fixed order, without those that only stand for a table."""
-    layers = table_layers(model)
-    stand_ins = {id(each) for one in layers for each in (one.anchor, one.table_state.stand_in)}
+    layers = private_api.all_layers(model)
+    stand_ins = {id(layer.anchor) for layer in layers if isinstance(layer, TableLayer)}
+    stand_ins |= {id(layer.stand_in) for layer in layers if isinstance(layer, TableState)}
     wanted = {id(each) for each in (model.variables if seeds else model.weights)} - stand_ins
     return [each for each in model.variables if id(each) in wanted]

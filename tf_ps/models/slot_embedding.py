@@ -1,19 +1,21 @@
 """All slots of an example, embedded straight into the tower's input."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.layers.table_layer import TableLayer
-from tf_ps.ops.filling import fill_lines
+from tf_ps.layers.feature import Feature
+from tf_ps.layers.table_layer import Groups, SingleTableLayer
 from tf_ps.ops.placement import on_cpu
 from tf_ps.table.table import Table
 
 
-class SlotEmbedding(TableLayer):
+class SlotEmbedding(SingleTableLayer):
     """Gives `[batch, slots * width + dense]` and the sum of the wide weights, `[batch, 1]`.
 
-    FillCvm writes the dense features beside the slots, which saves a concatenation of the whole
+    The op writes the dense features beside the slots, which saves a concatenation of the whole
     input and the slicing of its gradient.
     """
 
@@ -22,6 +24,7 @@ class SlotEmbedding(TableLayer):
     ) -> None:
         super().__init__(table, cvm, "mean", **kwargs)
         self.combiner, self._slots = combiner, slots
+        self.slot_labels: Sequence[int] | None = None
 
     def _slots_of(self, ids: Any) -> tuple[int, bool]:
         """The number of slots, and whether each is a list of ids."""
@@ -40,14 +43,24 @@ class SlotEmbedding(TableLayer):
             tf.debugging.assert_equal(found, slots, f"Every example must have {slots} slots.")
         return slots, len(shape) == 3
 
+    def _features(self) -> Sequence[Feature]:
+        return [Feature(self.table, self.combiner, self.cvm, slots=self.slot_labels)]
+
+    def _requests(
+        self, ids: Any, weights: Any = None, dense: Any = None, training: bool | None = None
+    ) -> Groups:
+        with on_cpu():
+            slots, pooled = self._slots_of(ids)
+            extra = None if dense is None else tf.cast(dense, tf.float32)
+        self.slot_labels = self.slot_labels or range(slots)
+        feature = replace(self._features()[0], combiner=self.combiner if pooled else None)
+        more = {"weights": weights, "slots": slots, "extra": extra}
+        return [[self._request(f"Layer '{self.name}'", feature, ids, training, **more)]]
+
     @tf.autograph.experimental.do_not_convert
     def call(
         self, ids: Any, weights: Any = None, dense: Any = None, training: bool | None = None
     ) -> tuple[tf.Tensor, tf.Tensor]:
+        (lines,) = self._look_up(ids, weights, dense, training)
         with on_cpu():
-            slots, pooled = self._slots_of(ids)
-            self.slot_labels = self.slot_labels or range(slots)
-            extra = None if dense is None else tf.cast(dense, tf.float32)
-            combiner = self.combiner if pooled else None
-            lines = fill_lines(self._pull(ids, training), combiner, self.cvm, weights, slots, extra)
-            return tf.cast(lines[0], self.compute_dtype), lines[1]
+            return tf.cast(lines.deep, self.compute_dtype), lines.wide[0]

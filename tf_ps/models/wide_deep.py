@@ -7,13 +7,14 @@ import keras
 import tensorflow as tf
 
 from tf_ps.layers import table_config
+from tf_ps.layers.table_layer import Call, call_together
 from tf_ps.models.slot_embedding import SlotEmbedding
 from tf_ps.table.table import Table
 from tf_ps.training.split_model import SplitModel
 
 _INPUTS = ("ids", "dense", "wide_ids", "id_weights", "wide_id_weights")
 _CHOICES = {
-    "combiner": ("sum", "mean", "sqrtn"),
+    "combiner": ("sum", "mean", "sqrtn", "max"),
     "wide_mode": ("logit", "concat"),
     "head": ("sigmoid", "softmax"),
 }
@@ -126,13 +127,15 @@ class _Embed(keras.Layer):
         weights, dense = x.get("id_weights"), x.get("dense")
         if dense is not None and len(dense.shape) != 2:
             raise ValueError(f"`dense` must have shape [batch, features], but has {dense.shape}.")
-        deep, wide = self.deep(x["ids"], weights=weights, dense=dense, training=training)
-        if self.wide is None and ("wide_ids" in x or "wide_id_weights" in x):
-            raise ValueError("`wide_ids` and `wide_id_weights` need a `wide_table`.")
+        calls = [Call(self.deep, [x["ids"]], {"weights": weights, "dense": dense})]
         if self.wide is not None:
             weights = x.get("wide_id_weights", None if "wide_ids" in x else weights)
-            slots, _ = self.wide(x.get("wide_ids", x["ids"]), weights=weights, training=training)
-            wide = tf.reduce_sum(slots, 1, keepdims=True)
+            calls.append(Call(self.wide, [x.get("wide_ids", x["ids"])], {"weights": weights}))
+        elif "wide_ids" in x or "wide_id_weights" in x:
+            raise ValueError("`wide_ids` and `wide_id_weights` need a `wide_table`.")
+        (deep, wide), *apart = call_together(calls, training)
+        if apart:
+            wide = tf.reduce_sum(apart[0][0], 1, keepdims=True)
         return {"deep": deep, "wide": wide}
 
 

@@ -7,7 +7,6 @@ import importlib.util
 import inspect
 import json
 import logging
-import math
 import os
 import sys
 import time
@@ -19,6 +18,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.callbacks import CopyTables, Dump, Freeze, StopOnNaN, WeighRareItems
 from tf_ps.cluster.job import Job, current_job
 from tf_ps.data.detection import detect
 from tf_ps.data.layout import Layout, listing
@@ -28,6 +28,7 @@ from tf_ps.models.slot_embedding import SlotEmbedding
 from tf_ps.online import networks
 from tf_ps.online.artefact import Artefact
 from tf_ps.online.donefiles import Donefiles
+from tf_ps.online.heterogeneous import from_chief
 from tf_ps.online.hooks import Hooks
 from tf_ps.online.job_file import JobFile
 from tf_ps.online.job_keys import PhaseKeys
@@ -42,7 +43,6 @@ from tf_ps.online.store import Store
 from tf_ps.online.trainer import Trainer
 from tf_ps.ops import private_api
 from tf_ps.table.table import Table
-from tf_ps.training import copying, dumping, freezing, rare_items, watching
 from tf_ps.training.summed_metrics import ClickMetrics
 
 logger = logging.getLogger("tf_ps")
@@ -56,6 +56,8 @@ def run(job_file: str | os.PathLike[str]) -> Pass:
     keys, job = file.keys, current_job()
     for note in file.notes if job.is_chief else ():
         logger.warning("%s", note)
+    if keys.synchronous and job.heter_workers:
+        raise file.refusal(("synchronous", "cannot be combined with a heterogeneous worker."))
     is_mirrored = keys.synchronous and job.workers > 1
     strategy = synchronous_strategy(job) if is_mirrored else tf.distribute.get_strategy()
     check_code(file)
@@ -181,9 +183,7 @@ def _folders(file: JobFile, name: str) -> Folders:
 def _sources(file: JobFile, output: Store, done: Donefiles, job: Job) -> dict[str, Source]:
     names = list(dict.fromkeys(map(file.source_of, file.keys.phases)))
     found = [_layout(file, name, output, done).to_json() for name in names] if job.is_chief else []
-    layouts = json.loads(
-        job.broadcast("online layouts", json.dumps(found).encode(), timeout=math.inf)
-    )
+    layouts = from_chief(job, "online layouts", found)
     return {
         name: Source(
             **vars(_folders(file, name)),
@@ -290,19 +290,19 @@ def _callbacks(
     if keys.freeze.slots or keys.freeze.layers:
         with _at(file, f"{key}.freeze.slots"):
             places = _places(keys.freeze.slots, features.slots, "The phase")
-        yield freezing.Freeze(slots=[features.labels[i] for i in places], layers=keys.freeze.layers)
+        yield Freeze(slots=[features.labels[i] for i in places], layers=keys.freeze.layers)
     if rare := keys.rare_items:
         with _at(file, f"{key}.rare_items.slot"):
             (place,) = _places([rare.slot], parts.layout.slots, "The data")
         table = tables[rare.table or file.table_of(keys)]
-        yield rare_items.WeighRareItems(table, place, threshold=rare.threshold, ratio=rare.ratio)
+        yield WeighRareItems(table, place, threshold=rare.threshold, ratio=rare.ratio)
     if keys.stop_on_nan:
-        yield watching.StopOnNaN(keys.stop_on_nan)
+        yield StopOnNaN(keys.stop_on_nan)
     if dump := keys.dump:
         options: dict[str, Any] = dict(dump) | {"folder": file.resolve(dump.folder)}
-        yield dumping.Dump(**options, storage_options=file.keys.storage_options)
+        yield Dump(**options, storage_options=file.keys.storage_options)
     if copy := keys.copy_tables:
         with _at(file, f"{key}.copy_tables.pairs"):
             pairs = [(tables[source], tables[destination]) for source, destination in copy.pairs]
-            callback = copying.CopyTables(pairs, copy.every, touched_only=copy.touched_only)
+            callback = CopyTables(pairs, copy.every, touched_only=copy.touched_only)
         yield callback

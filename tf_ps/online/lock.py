@@ -33,9 +33,12 @@ def owning(output: Store, job: Job) -> Iterator[Donefiles]:
 
     The donefiles' `output` changes nothing once that lock is lost.
     """
-    if job.role != "worker" or job.heter_workers:
+    if job.role == "evaluator":
+        raise ValueError("An online job has no evaluator: its workers score each pass.")
+    if job.heter_workers > 1:
         raise ValueError(
-            "An online job has workers and servers only, and no heterogeneous workers."
+            "An online job can have one heterogeneous worker. Several would keep their optimiser's "
+            "state where its checkpoints do not reach."
         )
     if job.rejoined:
         raise ValueError(
@@ -46,7 +49,8 @@ def owning(output: Store, job: Job) -> Iterator[Donefiles]:
         job.restart_together()
         if job.is_chief:
             output = output.guarded(stack.enter_context(locked(output)))
-        job.barrier("online lock", timeout=math.inf)
+        if job.role == "worker":
+            job.barrier("online lock", timeout=math.inf)
         yield Donefiles(output)
 
 

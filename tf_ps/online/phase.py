@@ -11,7 +11,7 @@ import numpy as np
 
 from tf_ps.data.layout import Layout
 from tf_ps.layers.data_norm import DataNorm
-from tf_ps.layers.table_layer import dense_variables, table_layers
+from tf_ps.layers.table_layer import dense_variables, tables_of
 from tf_ps.online.artefact import Draft, pack
 from tf_ps.online.slot_change import Columns
 from tf_ps.online.slot_features import SlotFeatures
@@ -72,7 +72,7 @@ class Phase:
 
     @property
     def tables(self) -> list[Table]:
-        return list(dict.fromkeys(layer.table for layer in table_layers(self.model)))
+        return tables_of(self.model)
 
     def _updated(self) -> list[Table]:
         names = self.update_tables

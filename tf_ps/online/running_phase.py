@@ -7,14 +7,15 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_ps.callbacks.freeze import Freeze
 from tf_ps.cluster.job import Job
 from tf_ps.data.layout import Layout
 from tf_ps.distribute.shared_optimizer import shared_optimizer_of
-from tf_ps.layers.table_layer import table_layers
+from tf_ps.layers.table_layer import features_of
+from tf_ps.online import heterogeneous
 from tf_ps.online.phase import Phase
 from tf_ps.ops import private_api
 from tf_ps.ops.tracing import build_by_tracing
-from tf_ps.training.freezing import Freeze
 from tf_ps.training.summed_metrics import ClickMetrics, over_workers
 
 SCORING_BATCH = 4096
@@ -42,6 +43,7 @@ class RunningPhase:
         self._shared = shared_optimizer_of(model)
         if (
             job.workers > 1
+            and not job.heter_workers
             and not self._shared
             and model.distribute_strategy.num_replicas_in_sync == 1
         ):
@@ -110,6 +112,7 @@ class RunningPhase:
 
     def train(self) -> dict[str, Any]:
         self.share_the_chiefs_weights()
+        heterogeneous.order_fit(self._job, self.phase)
         model = self.phase.model
         # As a function, a strategy takes the batches as this worker's own.
         batches = (
@@ -129,7 +132,7 @@ class RunningPhase:
 
 def check_together(running: Sequence[RunningPhase]) -> None:
     for place, later in enumerate(running):
-        counted = {layer.table for layer in table_layers(later.phase.model) if layer.cvm}
+        counted = {feature.table for feature in features_of(later.phase.model) if feature.cvm}
         for earlier in running[:place]:
             first, second = earlier.phase.name, later.phase.name
             if first.casefold() == second.casefold():

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from tf_ps.cluster.job import current_job
-from tf_ps.online import checkpoints, restoring
+from tf_ps.online import checkpoints, heterogeneous, restoring
 from tf_ps.online.artefact import Artefact
 from tf_ps.online.donefiles import Donefiles, Entry
 from tf_ps.online.feed import Feed, Loaded
@@ -111,6 +111,8 @@ class Trainer:
 
     def _run(self, done: Donefiles) -> Pass:
         self._job, self._done, self._output = current_job(), done, done.output
+        if self._job.role == "heter":
+            return heterogeneous.serve(self._job, self.phases)
         self._feed = Feed(
             self._sources, self.schedule, self._late, self._seed, self._job, self._stopping
         )
@@ -125,6 +127,7 @@ class Trainer:
                 is_over = next(self.schedule.after(self._at), None) is None
                 self._say("%s at %s.", "The schedule has ended" if is_over else "Stopped", self._at)
                 self._call("on_end", self._at)
+                heterogeneous.order_end(self._job, self._at)
         finally:
             self._stopping.set()  # ends the feed's wait
             self._stopping = threading.Event()

@@ -35,4 +35,4 @@ def push_dense(table: DenseTable, gradients: Mapping[int, Any], epoch: Any) -> N
         counts = np.tile(np.array([1, 0], np.float32), (len(keys), 1))
         rows = tf.reshape(tf.concat(pieces, 0), [-1, BLOCK])
         part = Contribution(tf.constant(keys), rows, tf.constant(counts), tf.ones([]), epoch)
-    push_all(table._blocks, [part])
+    push_all([(table._blocks, part)])

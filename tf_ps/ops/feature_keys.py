@@ -24,7 +24,9 @@ def column_salts(columns: Sequence[str]) -> tf.Tensor:
     return fingerprint(fingerprint(tf.constant(list(columns), tf.string)))
 
 
-def feature_keys(values: tf.Tensor, salts: tf.Tensor) -> tf.Tensor:
+def feature_keys(
+    values: tf.Tensor, salts: tf.Tensor, mask_value: int | str | None = None
+) -> tf.Tensor:
     """Keys for integer or string `values`; `salts` broadcasts against them. Empty is padding."""
     if values.dtype.is_integer:
         values = tf.strings.as_string(values)
@@ -35,4 +37,7 @@ def feature_keys(values: tf.Tensor, salts: tf.Tensor) -> tf.Tensor:
             'dtype="string".'
         )
     keys = tf.bitwise.bitwise_xor(fingerprint(values), salts)
-    return tf.where(tf.strings.length(values) > 0, keys, tf.constant(PADDING_KEY, tf.int64))
+    is_present = tf.strings.length(values) > 0
+    if mask_value is not None:
+        is_present &= tf.not_equal(values, str(mask_value))
+    return tf.where(is_present, keys, tf.constant(PADDING_KEY, tf.int64))

@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_ps.ops import frozen
-from tf_ps.ops.ids import arrange, no_splits, pooling_splits, values_of, weights_like
+from tf_ps.ops.ids import Ids, arrange, no_splits, pooling_splits, values_of, weights_like
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled
 
-COMBINERS = (None, "sum", "mean", "sqrtn")
+COMBINERS = (None, "sum", "mean", "sqrtn", "max")
 _ATTRIBUTES = ("combiner", "weighted", "has_counts", "cvm", "has_wide", "dim", "slots")
 
 
@@ -24,6 +24,16 @@ def check_combiner(combiner: str | None) -> None:
         raise ValueError(f"`combiner` must be one of {COMBINERS}, but is {combiner!r}.")
 
 
+def check_poolable(ids: Ids, combiner: str | None, weights: Any) -> None:
+    if combiner and ids.shape.rank < 2:
+        raise ValueError(
+            f"A combiner pools the last axis of each example, but the ids have shape {ids.shape}. "
+            "Add an axis, or leave the combiner out."
+        )
+    if combiner == "max" and weights is not None:
+        raise ValueError('The "max" combiner takes no `weights`. Use "sum", "mean" or "sqrtn".')
+
+
 @tf.autograph.experimental.do_not_convert
 def fill_cvm(
     pulled: Pulled, combiner: str | None = None, *, cvm: bool = False, weights: Any = None
@@ -31,7 +41,7 @@ def fill_cvm(
     """Puts each id's row in the id's place. Differentiable in `pulled.rows` and `weights`.
 
     Args:
-        combiner: "sum", "mean" or "sqrtn" pools the last axis. Padding does not count.
+        combiner: "sum", "mean", "sqrtn" or "max" pools the last axis. Padding does not count.
         cvm: Puts ln(show+1) and ln(click+1) - ln(show+1) before the vector. Pooled, they are of the
             plainly summed counts. Without it, counts that were pulled stay hidden.
         weights: One for each id, in a tensor of the same kind.
@@ -62,12 +72,7 @@ def fill_lines(
     if cvm and not pulled.has_counts:
         raise ValueError("`cvm=True` needs the counts. Pull with `counts=True`.")
     index, table = pulled.index, pulled.table
-    if combiner and index.shape.rank < 2:
-        raise ValueError(
-            f"A combiner pools the last axis of each example, but the ids have shape "
-            f"{index.shape}. "
-            "Add an axis, or leave the combiner out."
-        )
+    check_poolable(index, combiner, weights)
     op = frozen.fill_cvm if frozen.is_frozen(table) else native_ops.tf_ps_fill_cvm
     deep, wide = op(
         pulled.rows,
@@ -88,6 +93,11 @@ def fill_lines(
     return deep, wide
 
 
+def weights_gradient(inputs: list[tf.Tensor], **attributes: Any) -> tf.Tensor:
+    """`inputs` are those of FillCvm, and the gradients of its outputs."""
+    return native_ops.tf_ps_fill_cvm_weights_grad(*inputs, **{**attributes, "weighted": True})
+
+
 @tf.RegisterGradient("TfPsFillCvm")
 def _gradient(op: Any, d_deep: Any, d_wide: Any) -> list[Any]:
     attributes = {name: op.get_attr(name) for name in _ATTRIBUTES}
@@ -97,7 +107,7 @@ def _gradient(op: Any, d_deep: Any, d_wide: Any) -> list[Any]:
         d_rows = native_ops.tf_ps_fill_cvm_grad(*given, **attributes)
         d_weights = d_extra = None
         if attributes["weighted"]:
-            d_weights = native_ops.tf_ps_fill_cvm_weights_grad(*given, **attributes)
+            d_weights = weights_gradient(given, **attributes)
         if extra_width := op.inputs[4].shape[1]:
             d_extra = given[-2][:, -extra_width:]
     return [d_rows, None, None, d_weights, d_extra]

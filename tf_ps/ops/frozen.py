@@ -127,7 +127,12 @@ def fill_cvm(
     if weighted:
         factors *= tf.reshape(weights, [-1, 1])
     pooled = pool(picked[:, 2 * has_counts :] * factors)
-    if combiner in ("mean", "sqrtn"):
+    if combiner == "max":
+        present = tf.where(factors > 0, picked[:, 2 * has_counts :], -np.inf)
+        pooled = tf.where(
+            pool(factors) > 0, tf.math.unsorted_segment_max(present, bags, count), 0.0
+        )
+    elif combiner in ("mean", "sqrtn"):
         total = pool(factors) if combiner == "mean" else tf.sqrt(pool(factors * factors))
         pooled *= tf.math.reciprocal_no_nan(total)
     deep = pooled[:, int(has_wide) :]

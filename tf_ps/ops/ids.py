@@ -114,18 +114,24 @@ def arrange(ids: Ids, lines: tf.Tensor, pooled: bool) -> Any:
             return ids.with_flat_values(arrange(ids.flat_values, lines, pooled)).to_tensor()
         outer = ids.nested_row_splits[:-1]
         return tf.RaggedTensor.from_nested_row_splits(lines, outer, validate=False).to_tensor()
+    if axes == 1 and ids.shape[0] is None:  # a line is an example already
+        return lines
     sizes = [size_of_axis(ids, axis) for axis in range(axes)]
     shape = tf.stack([tf.cast(size, tf.int64) for size in (*sizes, width)])
     return tf.ensure_shape(tf.reshape(lines, shape), [*ids.shape[:axes], width])
 
 
-def weights_like(ids: Ids, weights: Any) -> tf.Tensor:
-    """One float for each of the ids' values."""
+def check_weights_kind(ids: Ids, weights: Any) -> None:
     kinds = [next((k for k in _COMPOSITE if isinstance(x, k)), tf.Tensor) for x in (ids, weights)]
     if kinds[0] is not kinds[1]:
         raise TypeError(
             f"`weights` must be a {kinds[0].__name__} like the ids, but is a {kinds[1].__name__}."
         )
+
+
+def weights_like(ids: Ids, weights: Any) -> tf.Tensor:
+    """One float for each of the ids' values."""
+    check_weights_kind(ids, weights)
     if isinstance(ids, tf.SparseTensor):
         weights = tf.sparse.reorder(weights)
         pairs = [(ids.indices, weights.indices)]

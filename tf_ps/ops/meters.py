@@ -16,7 +16,7 @@ from tf_ps.ops.tracing import tensors_in
 
 T = TypeVar("T")
 
-_WITHOUT_EFFECT = "ReadVariableOp", "VarHandleOp"
+_WITHOUT_EFFECT = "MutexV2", "ReadVariableOp", "VarHandleOp"
 
 # Outside a graph, two ops would cost more than all the rest of the report.
 _added_in_python: Counter[str] = Counter()

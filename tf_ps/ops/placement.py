@@ -1,8 +1,8 @@
 """Where the table's ops run, and in which order."""
 
 import contextlib
-import itertools
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -12,7 +12,6 @@ from tf_ps.ops import private_api, replicas
 from tf_ps.table.table import Table
 
 _orders: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
-_numbers = itertools.count()
 
 
 def on_cpu() -> Any:
@@ -61,28 +60,27 @@ def order_of(table: Table) -> tf.Tensor:
     """
     graph = private_api.trace(through_control_flow=True)
     if graph is None:
-        return _new_resource("eager")
+        return _new_resource()
     refuse_xla(f"table '{table.name}'")
     key = table._placed.id, replicas.replica_number()
     # By name: a tensor would keep its graph alive.
     names = _orders.setdefault(graph, {})
     if key not in names:
         with graph.as_default(), graph.control_dependencies(None):
-            names[key] = _new_resource(str(next(_numbers))).name
-    resource = graph.get_tensor_by_name(names[key])
-    if graph is not private_api.trace():
-        # The gradient of a loop asks each variable that it uses for its shape, in no set order.
-        with tf.init_scope(), on_cpu():
-            same = tf.raw_ops.VarHandleOp(
-                dtype=tf.float32, shape=[], shared_name=resource.op.get_attr("shared_name")
-            )
-            tf.raw_ops.AssignVariableOp(resource=same, value=0.0)
-    return resource
+            names[key] = _new_resource().name
+    return graph.get_tensor_by_name(names[key])
 
 
-def _new_resource(name: str) -> tf.Tensor:
+def orders_of(tables: Sequence[Table]) -> list[tf.Tensor]:
+    """For an op on several tables."""
+    distinct = {table._placed.id: table for table in tables}.values()
+    return [order_of(table) for table in distinct]
+
+
+def _new_resource() -> tf.Tensor:
+    # Nothing locks it. A variable's handle would be taken for a weight by loops and by remat.
     with on_cpu():
-        return tf.raw_ops.VarHandleOp(dtype=tf.float32, shape=[], shared_name=f"tf_ps_order_{name}")
+        return tf.raw_ops.MutexV2()
 
 
 def check_reachable(table: Table) -> None:

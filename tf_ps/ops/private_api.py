@@ -54,11 +54,12 @@ __all__ = [
     "is_fully_built",
     "is_loading_a_model",
     "is_opening_a_file",
+    "is_persistent",
     "layers_in_order",
     "learning_rate_of",
+    "make_function",
     "metrics_in_order",
     "model_being_cloned",
-    "move_variable",
     "not_trainable",
     "notes_of_model_being_made",
     "notes_on",
@@ -110,13 +111,27 @@ def outermost_layer() -> keras.Layer | None:
 
 
 @contextmanager
-def as_outermost(model: keras.Layer) -> Iterator[None]:
-    """Calls within count as made by the model's own. As there, its added losses start afresh."""
-    model._get_call_context()
+def as_outermost(model: keras.Layer, training: bool | None = None) -> Iterator[None]:
+    """Calls within count as made by the model's own, unless another's call is under way.
+
+    As there, they inherit `training`, and the model's added losses start afresh.
+    """
+    context = model._get_call_context()
+    outer, context.training = getattr(context, "training", None), training
     try:
         yield
     finally:
+        context.training = outer
         model._maybe_reset_call_context()
+
+
+def make_function(model: keras.Model, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """A train or test function, which takes its batches from an iterator."""
+    return model._make_function(step)
+
+
+def is_persistent(tape: tf.GradientTape) -> bool:
+    return tape._persistent
 
 
 # Keras' hooks and TensorFlow's gradient functions are not told who calls them, or with what, so the
@@ -291,11 +306,6 @@ def rate_variable(optimizer: Any) -> keras.Variable | None:
     """What callbacks assign to. A schedule has none."""
     rate = getattr(optimizer, "_learning_rate", None)
     return rate if isinstance(rate, keras.Variable) else None
-
-
-def move_variable(variable: keras.Variable, device: str) -> None:
-    with tf.init_scope(), tf.device(device):
-        variable._initialize(tf.identity(variable.value))
 
 
 def excludes_from_weight_decay(optimizer: Any) -> bool:

@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ps.ops.ids import size_of_axis, splits_by, values_of
+from tf_ps.ops.ids import no_splits, size_of_axis, splits_by, values_of
 from tf_ps.ops.library import native_ops
-from tf_ps.ops.placement import on_cpu, order_of
+from tf_ps.ops.placement import on_cpu, order_of, orders_of
 from tf_ps.ops.pulling import Pulled
 from tf_ps.ops.replicas import Workers, is_coordinated
 from tf_ps.table.table import Table
@@ -24,18 +24,24 @@ class Contribution(NamedTuple):
     counts: tf.Tensor
     examples: tf.Tensor
     epoch: tf.Tensor
-    slots: Any = ()  # int32: one for each key, or none to leave the rows' slots as they are
+    slots: Any = None  # int32: one for each key, or None to leave the rows' slots as they are
 
 
-def count_keys(pulled: Pulled, show: Any, click: Any, strict: bool = True) -> tf.Tensor:
-    """`[n, 2]`: for each key, the sums of its examples' shows and clicks."""
+def count_keys(
+    pulls: Sequence[Pulled], show: Any, click: Any, strict: Sequence[bool]
+) -> list[tf.Tensor]:
+    """For each pull, `[n, 2]`: the sums of each key's shows and clicks.
+
+    Where it is not `strict`, clicks that do not fit the ids are left out.
+    """
+    regular = no_splits()
     return native_ops.tf_ps_count_keys(
-        pulled.keys,
-        values_of(pulled.index),
-        splits_by(pulled.index, 1),
+        [pulled.keys for pulled in pulls],
+        [values_of(pulled.index) for pulled in pulls],
+        [regular if isinstance(one.index, tf.Tensor) else splits_by(one.index, 1) for one in pulls],
         tf.cast(1.0 if show is None else show, tf.float32),
         tf.cast(0.0 if click is None else click, tf.float32),
-        strict=strict,
+        strict="".join(str(int(one)) for one in strict),
     )
 
 
@@ -62,49 +68,65 @@ def push(
         part = Contribution(
             pulled.keys,
             tf.cast(tf.convert_to_tensor(gradients), tf.float32),
-            count_keys(pulled, show, click),
+            count_keys([pulled], show, click, [True])[0],
             tf.cast(examples_in(pulled) if examples is None else examples, tf.float32),
             pulled.epoch,
         )
-    push_all(pulled.table, [part])
+    push_all([(pulled.table, part)])
 
 
 def push_all(
-    table: Table,
-    parts: Sequence[Contribution],
+    parts: Sequence[tuple[Table, Contribution]],
     loss_scale: Any = None,
     step_is_finite: Any = True,
     workers: Workers | None = None,
 ) -> tf.Tensor:
-    """One update from all `parts`. With a `loss_scale`, one that is not finite only counts.
+    """One update of each table, from all its parts, in one request to each server.
 
-    With `workers`, it is this process's part of an update that the servers sum.
+    No table moves if any gradient is not finite. With a `loss_scale`, such a step only counts. With
+    `workers`, it is this process's part of an update that the servers sum.
     """
-    table._check_writable()
-    handle = table._handle
+    by_id: dict[int, tuple[Table, list[Contribution]]] = {}  # handles of one table share an entry
+    for table, part in parts:
+        table._check_writable()
+        by_id.setdefault(table._placed.id, (table, []))[1].append(part)
+    # A server takes a worker's pushes in order, and holds each until the others' parts are there.
+    # Workers that sent their tables in different orders would wait for each other.
+    entries = sorted(by_id.values(), key=lambda entry: entry[0].name)
     # Then any worker may run the next step, or the coordinator save, and must see this one.
     elsewhere = is_coordinated(tf.distribute.get_strategy())
-    attributes, schedules = handle.op_attributes(by_value=elsewhere), handle.schedule_numbers()
+    lines = [
+        " ".join(map(str, (len(own), *table._handle.schedule_numbers())))
+        + f" {table._handle.op_line(by_value=elsewhere)}"
+        for table, own in entries
+    ]
     with on_cpu():
-        # The op takes a plain rate from the table, so that it can be set without a new trace.
-        step = native_ops.tf_ps_steps(order_of(table), **attributes) if any(schedules) else None
-        rates = [
-            tf.cast(rule.learning_rate(step), tf.float32) if callable(rule.learning_rate) else 0.0
-            for rule in handle.rules()
-        ]
+        *columns, slots = map(list, zip(*(part for _, own in entries for part in own), strict=True))
+        no_slots = tf.zeros([0], tf.int32)
         return native_ops.tf_ps_push(
-            order_of(table),
-            rates,
+            [rate for table, _ in entries for rate in _rates(table, elsewhere)],
             tf.cast(1.0 if loss_scale is None else loss_scale, tf.float32),
             step_is_finite,
-            *map(list, zip(*parts, strict=True)),
-            schedule=schedules[0],
-            wide_schedule=schedules[1],
+            *columns,
+            [no_slots if one is None else one for one in slots],
+            orders_of([table for table, _ in entries]),
+            tables="\n".join(lines),
             loss_scaled=loss_scale is not None,
             wait=elsewhere,
             **(workers or Workers())._asdict(),
-            **attributes,
         )
+
+
+def _rates(table: Table, by_value: bool) -> list[Any]:
+    """Of schedules. The op takes a plain rate from the table, so that it needs no new trace."""
+    handle = table._handle
+    if not any(handle.schedule_numbers()):
+        return [0.0, 0.0]
+    step = native_ops.tf_ps_steps(order_of(table), **handle.op_attributes(by_value))
+    return [
+        tf.cast(rule.learning_rate(step), tf.float32) if callable(rule.learning_rate) else 0.0
+        for rule in handle.rules()
+    ]
 
 
 def is_finite(gradients: tf.Tensor) -> tf.Tensor:

@@ -12,7 +12,7 @@ import tensorflow as tf
 from tf_ps.ops import private_api, replicas, statistics
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import on_cpu, order_of
-from tf_ps.ops.pushing import Contribution, is_finite, push_all
+from tf_ps.ops.pushing import Contribution, push_all
 from tf_ps.ops.statistics import Increment
 from tf_ps.table.table import Table
 
@@ -30,15 +30,14 @@ class Step:
     is_finite: Any = True
     was_seen: bool = False  # by a layer that trains
     graph: Any = field(default_factory=private_api.trace)
-    # By table, and then by the pull that each came from. Handles of one table share an entry.
-    recorded: dict[int, tuple[Table, dict[object, Contribution]]] = field(default_factory=dict)
+    is_ahead: bool = False  # its lookups run before the step's turn, in a pipeline
+    recorded: dict[object, tuple[Table, Contribution]] = field(default_factory=dict)  # by pull
     statistics: dict[int, Increment] = field(default_factory=dict)  # by variable
 
     def record(self, table: Table, pull: object, part: Contribution) -> None:
-        parts = self.recorded.setdefault(table._placed.id, (table, {}))[1]
-        if pull in parts:  # a second loss of the same forward pass: its ids were shown only once
-            part = part._replace(gradients=part.gradients + parts[pull].gradients)
-        parts[pull] = part
+        if pull in self.recorded:  # a second loss of one forward pass: its ids were shown only once
+            part = part._replace(gradients=part.gradients + self.recorded[pull][1].gradients)
+        self.recorded[pull] = table, part
 
     def push(self) -> None:
         statistics.apply(list(self.statistics.values()))
@@ -48,31 +47,26 @@ class Step:
         if replicas.replica_number():
             # This replica's later pulls in the same graph must wait for the push too.
             with on_cpu(), tf.control_dependencies([pushed]):
-                for table, _ in self.recorded.values():
+                for table in dict.fromkeys(table for table, _ in self.recorded.values()):
                     native_ops.tf_ps_steps(order_of(table), **table._handle.op_attributes())
+
+
+def push(steps: Sequence[Step]) -> None:
+    """Ends the steps that one graph has for several replicas, or the one that it has."""
+    if len(steps) == 1:
+        steps[0].push()
+    elif any(each.recorded for each in steps):
+        _push_together(steps)
 
 
 def _push_together(steps: Sequence[Step]) -> tf.Tensor:
     """One update of each table, from the steps of this process's replicas."""
-    by_table: dict[int, tuple[Table, list[Contribution]]] = {}
-    for each in steps:
-        for key, (table, by_pull) in each.recorded.items():
-            by_table.setdefault(key, (table, []))[1].extend(by_pull.values())
+    parts = [part for each in steps for part in each.recorded.values()]
     workers = replicas.workers_of(tf.distribute.get_strategy())
     with on_cpu():
         checks = [each.is_finite for each in steps]
-        if len(by_table) > 1:  # no table may move if another's gradient is bad
-            checks += [
-                is_finite(part.gradients) for _, parts in by_table.values() for part in parts
-            ]
         finite = checks[0] if len(checks) == 1 else tf.reduce_all(checks)
-        pushes: list[tf.Tensor] = []
-        for table, parts in sorted(by_table.values(), key=lambda entry: entry[0].name):
-            # A server takes a worker's pushes in order, and holds each until the others' parts are
-            # there. Workers that sent their tables in different orders would wait for each other.
-            with tf.control_dependencies(pushes[-1:] if workers.size > 1 else []):
-                pushes.append(push_all(table, parts, steps[0].loss_scale, finite, workers))
-        return pushes[0] if len(pushes) == 1 else tf.add_n(pushes)
+        return push_all(parts, steps[0].loss_scale, finite, workers)
 
 
 def current() -> Step | None:

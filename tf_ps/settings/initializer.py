@@ -5,12 +5,18 @@ from typing import Any
 
 from tf_ps.settings.checks import integer, number, store
 
-_ARGUMENTS = {"constant": ("value",), "uniform": ("minval", "maxval"), "normal": ("mean", "stddev")}
+_ARGUMENTS = {
+    "constant": ("value",),
+    "uniform": ("minval", "maxval"),
+    "normal": ("mean", "stddev"),
+    "truncatednormal": ("mean", "stddev"),
+}
+_NATIVE_KINDS = {"constant": 0, "uniform": 0, "normal": 1, "truncatednormal": 2}
 
 
 @dataclass(frozen=True)
 class Initializer:
-    """A constant `a`, uniform on [a, b), or normal with mean `a` and standard deviation `b`."""
+    """A constant `a`, uniform on [a, b), or (truncated) normal with mean `a` and deviation `b`."""
 
     kind: str
     a: float
@@ -35,8 +41,12 @@ class Initializer:
 
     def to_native(self) -> dict[str, Any]:
         scale = self.b - self.a if self.kind == "uniform" else self.b
-        kind = int(self.kind == "normal")
-        return {"kind": kind, "offset": self.a, "scale": scale, "seed": self.seed}
+        return {
+            "kind": _NATIVE_KINDS[self.kind],
+            "offset": self.a,
+            "scale": scale,
+            "seed": self.seed,
+        }
 
 
 ZEROS = Initializer("constant", 0.0)
@@ -48,6 +58,7 @@ _NAMED = {
     "ones": Initializer("constant", 1.0),
     "uniform": Initializer("uniform", -0.05, 0.05),
     "normal": Initializer("normal", 0.0, 0.05),
+    "truncatednormal": Initializer("truncatednormal", 0.0, 0.05),
 }
 
 
@@ -61,8 +72,8 @@ def get(initializer: Any) -> Initializer:
     if name not in _NAMED:
         raise ValueError(
             f"A table cannot use the initialiser {given!r}: rows are made one at a time, and there "
-            "is no fan-in. Use Keras' Zeros, Ones, Constant, RandomUniform or RandomNormal, or the "
-            "name of one."
+            "is no fan-in. Use Keras' Zeros, Ones, Constant, RandomUniform, RandomNormal or "
+            "TruncatedNormal, or the name of one."
         )
     if is_keras and name in _ARGUMENTS:
         return Initializer.from_json({"type": name, **initializer.get_config()})

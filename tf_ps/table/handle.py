@@ -66,6 +66,10 @@ class Handle:
         digest = int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "little")
         return {"handle": digest if by_value else self.id, "table": text}
 
+    def op_line(self, by_value: bool = False) -> str:
+        """The same, for an op that lists several tables."""
+        return "{handle} {table}".format(**self.op_attributes(by_value))
+
 
 def _attach_for_graph(handle_id: int, description: str) -> None:
     wanted = json.loads(description)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -20,7 +20,9 @@ from tf_ps.storage.folder import Folder
 from tf_ps.storage.manifest import File, Manifest
 from tf_ps.storage.records import Records
 from tf_ps.table import transfer
-from tf_ps.table.configured import ConfiguredTable
+
+if TYPE_CHECKING:
+    from tf_ps.table.table import Table
 
 _PART_BYTES = 256 << 20
 _PARTS_AT_ONCE = 2  # for each process that does the work; each holds a few blocks
@@ -44,7 +46,7 @@ def live_rows(min_score: float, max_unseen_days: int | None, **fields: Any) -> p
     )
 
 
-def save_checkpoint(source: ConfiguredTable, folder: Folder, chosen_id: str = "") -> None:
+def save_checkpoint(source: "Table", folder: Folder, chosen_id: str = "") -> None:
     table = source._placed
     with locked("save", table):
         infos = source._describe()  # first, so that a table that has gone leaves no empty folder
@@ -64,17 +66,13 @@ def save_checkpoint(source: ConfiguredTable, folder: Folder, chosen_id: str = ""
             folder.commit(manifest)
 
 
-def publish(
-    source: ConfiguredTable, folder: Folder, selection: pb.Selection, chosen_id: str = ""
-) -> None:
+def publish(source: "Table", folder: Folder, selection: pb.Selection, chosen_id: str = "") -> None:
     """Writes a base or a delta, and only then lets the table note what serving has."""
     with locked("export", source._placed):
         _publish(source, folder, selection, chosen_id)
 
 
-def _publish(
-    source: ConfiguredTable, folder: Folder, selection: pb.Selection, chosen_id: str
-) -> None:
+def _publish(source: "Table", folder: Folder, selection: pb.Selection, chosen_id: str) -> None:
     table, infos, settings = source._placed, source._describe(), source._settings
     kind = "delta" if selection.kind == pb.Selection.DELTA else "base"
     parent = common_id(info.last_export for info in infos) if kind == "delta" else ""
@@ -93,7 +91,7 @@ def _publish(
     table.each("CommitExport", pb.ExportRequest, id=save_id)
 
 
-def save_hot(source: ConfiguredTable, folder: Folder, count: int) -> None:
+def save_hot(source: "Table", folder: Folder, count: int) -> None:
     with locked("export", source._placed):
         source._describe()  # for the policy
         live = live_rows(0, None, kind=pb.Selection.LIVE)

@@ -37,6 +37,34 @@ def shared_if_needed(model: Any, optimizer: Any, name: str) -> Any:
         ) from None
 
 
+def fetch_weights(model: keras.Model) -> None:
+    if (optimizer := shared_optimizer_of(model)) is not None and optimizer.built:
+        optimizer.pause()
+
+
+def attach_to_weights(model: keras.Model) -> None:
+    """A worker that scores before it has trained would do so with a tower of random weights."""
+    optimizer = shared_optimizer_of(model)
+    if optimizer is None or optimizer.built or not optimizer._has_weights_to_fetch():
+        return
+    if not model.built:
+        raise ValueError(
+            f"The tower of '{model.name}' is on the servers, and this worker has no weights yet "
+            "to fetch it into. Call the model on a batch first."
+        )
+    model.optimizer.build(model.trainable_variables)
+    optimizer.pause()
+
+
+def share_weights(model: keras.Model) -> None:
+    """Those that were just set or loaded."""
+    if (optimizer := shared_optimizer_of(model)) is None:
+        return
+    optimizer._shares.starts_from_own_values, job = True, current_job()
+    if optimizer.built:
+        optimizer.overwrite() if job._leads and not job._joins_others else optimizer.pull()
+
+
 def in_step(callbacks: list[Any]) -> list[Any]:
     """The user's callbacks, between those that a worker with a SharedOptimizer needs."""
     rewinds = any(getattr(callback, "restore_best_weights", False) for callback in callbacks)

@@ -10,7 +10,7 @@ import keras
 import tensorflow as tf
 from pyarrow import fs
 
-from tf_ps.layers.table_layer import table_layers
+from tf_ps.layers.table_layer import features_of, tables_of
 from tf_ps.ops import frozen
 from tf_ps.ops.tracing import op_types_in
 from tf_ps.storage.files import StorageOptions
@@ -57,11 +57,8 @@ def export(
         return export(model.tower, path, input_signature=specs, storage_options=storage_options)
 
     check_writable(f"{os.fspath(path)}/saved_model.pb", storage_options)
-    layers = table_layers(model)
-    copies = {
-        table: frozen.FrozenTable(table, any(one.cvm for one in layers if one.table is table))
-        for table in dict.fromkeys(layer.table for layer in layers)
-    }
+    counted = {feature.table for feature in features_of(model) if feature.cvm}
+    copies = {table: frozen.FrozenTable(table, table in counted) for table in tables_of(model)}
 
     def predict(inputs: Any) -> Any:
         with frozen.using(copies):

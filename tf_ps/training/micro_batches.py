@@ -1,32 +1,38 @@
-"""The tower's pass over a batch, piece by piece, with the gradients of the whole."""
+"""The dense part's pass over a batch, piece by piece, with the gradients of the whole."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from tf_ps.distribute.batch_shares import part_of
-from tf_ps.ops import statistics, step_context
-from tf_ps.training import halves
-from tf_ps.training.crossing import Crossing
-from tf_ps.training.halves import Batch, TowerPass
+from tf_ps.ops import private_api, statistics, step_context
+from tf_ps.training.activations import Activations
+from tf_ps.training.batch import Batch, DensePass
 from tf_ps.training.pipeline import Pipeline
+from tf_ps.training.split import overrides
+from tf_ps.training.xla import waits_for_other_replicas
 
 _MEANS = {"sum_over_batch_size", "mean"}
 
+OnePass = Callable[[Activations, Batch, Callable[[tf.Tensor], tf.Tensor]], DensePass]
 
-def tower_pass(
-    model: keras.Model, crossing: Crossing, batch: Batch, options: Pipeline
-) -> TowerPass:
+
+def dense_pass(
+    one_pass: OnePass, model: keras.Model, activations: Activations, batch: Batch, options: Pipeline
+) -> DensePass:
     """Only one piece's intermediate values are alive at a time."""
+    _check_replicas(model)
     examples = tf.cast(batch.examples, tf.int32)
     size = _size(examples, options)
     sums_loss = _sums_loss(model)
-    by_example = crossing.outputs, crossing.notes, batch.x, batch.y, batch.weight
+    x = batch.x if overrides(model, "compute_loss") else None
+    by_example = activations.outputs, activations.notes, x, batch.y, batch.loss_weight
     for value in tf.nest.flatten(by_example):
         _check_batch_axis(value, batch.examples)
-    sliced = len(crossing.floats()) - len(crossing.losses)
-    shapes: list[TowerPass] = []
+    sliced = len(activations.floats()) - len(activations.losses)
+    shapes: list[DensePass] = []
     increments: list[statistics.Increment] = []
 
     def piece(start: tf.Tensor) -> tuple[list[Any], list[Any]]:
@@ -42,18 +48,19 @@ def tower_pass(
             return loss - added * (1 - part)
 
         outputs, notes, x, y, weight = part_of(by_example, start, start + count)
-        given = Crossing(outputs, notes, crossing.losses)
+        given = Activations(outputs, notes, activations.losses, {})
         with step_context.collecting_statistics() as collected:
-            passed = halves.tower_pass(model, given, Batch(x, y, weight, count), weigh)
+            passed = one_pass(given, Batch(x, y, weight, weight, count), weigh)
         increments[:] = collected
-        shapes.append(passed._replace(predictions=_predictions(passed, sums_loss)))
+        _check_predictions(passed.predictions, sums_loss)
+        shapes.append(passed)
         d_weights = [g if g is None else tf.convert_to_tensor(g) for g in passed.d_weights]
         return (
-            [*passed.d_crossing[:sliced], *tf.nest.flatten(shapes[-1].predictions)],
+            [*passed.d_activations[:sliced], *tf.nest.flatten(shapes[-1].predictions)],
             [
                 passed.loss,
                 *(each.value for each in collected),
-                *passed.d_crossing[sliced:],
+                *passed.d_activations[sliced:],
                 *d_weights,
             ],
         )
@@ -79,9 +86,9 @@ def tower_pass(
     loss, *summed = _in_place_of(first_sums, sums)
     for variable, _, decay in increments:
         statistics.accumulate(variable, summed.pop(0), decay)
-    losses = len(crossing.losses)
-    predictions = tf.nest.pack_sequence_as(shapes[0].predictions, joined[sliced:]).unpack()
-    return TowerPass(predictions, loss, joined[:sliced] + summed[:losses], summed[losses:])
+    losses = len(activations.losses)
+    predictions = tf.nest.pack_sequence_as(shapes[0].predictions, joined[sliced:])
+    return DensePass(predictions, loss, joined[:sliced] + summed[:losses], summed[losses:])
 
 
 def _size(examples: tf.Tensor, options: Pipeline) -> tf.Tensor:
@@ -105,8 +112,7 @@ def _sums_loss(model: keras.Model) -> bool:
     return reductions == ["sum"]
 
 
-def _predictions(passed: TowerPass, sums_loss: bool) -> Crossing:
-    predictions = Crossing.of(passed.predictions)
+def _check_predictions(predictions: Activations, sums_loss: bool) -> None:
     if predictions.has_masks() and not sums_loss:
         raise ValueError(
             "The predictions have a mask, so the mean loss of a batch is not that of its pieces. "
@@ -116,7 +122,19 @@ def _predictions(passed: TowerPass, sums_loss: bool) -> Crossing:
         isinstance(one, tf.Tensor) and one.shape.rank for one in tf.nest.flatten(predictions)
     ):
         raise ValueError("With micro-batches, each output must be dense and have a batch axis.")
-    return predictions
+
+
+def _check_replicas(model: keras.Model) -> None:
+    """Within a loop, a replica cannot wait for the others."""
+    if tf.distribute.get_strategy().num_replicas_in_sync == 1:
+        return
+    for layer in private_api.all_layers(model):
+        averages = isinstance(layer, keras.layers.BatchNormalization) and layer.trainable
+        if averages or waits_for_other_replicas(layer):
+            raise ValueError(
+                f"The replicas keep the statistics of '{layer.name}' together, which they cannot "
+                "do for each micro-batch. Leave one of the two out."
+            )
 
 
 def _check_batch_axis(value: Any, examples: tf.Tensor) -> None:

@@ -1,35 +1,57 @@
 """tf_ps.Model."""
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from tf_ps.cluster.job import current_job
 from tf_ps.distribute.batch_shares import examples_in
+from tf_ps.distribute.shared_optimizer import shared_optimizer_of
 from tf_ps.layers import copies
-from tf_ps.layers.table_layer import table_layers
+from tf_ps.layers.table_layer import table_layers, tables_of
+from tf_ps.layers.table_state import rewinding
 from tf_ps.ops import private_api, step_context
 from tf_ps.ops.guessed_clicks import GuessedClicks
 from tf_ps.ops.library import check_backend
 from tf_ps.ops.optimizers import scales_loss
 from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.replicas import workers_of
 from tf_ps.ops.tracing import build_by_tracing
+from tf_ps.ops.training_pull import sums_its_loss
 from tf_ps.table.table import Table
-from tf_ps.training import signatures
+from tf_ps.training import asynchronous, signatures, xla
+from tf_ps.training.chief import gets_ready_to_save, own_callbacks
+from tf_ps.training.driver import Driver, settle
+from tf_ps.training.executors import heter_worker, replicas
 from tf_ps.training.exporting import export
+from tf_ps.training.hooks import Hook, Hooks, remembered
 from tf_ps.training.pipeline import Pipeline
-from tf_ps.training.pipelined_model import PipelinedModel
+from tf_ps.training.split import GraphSplit, Split, overrides, stops_at_the_split
+from tf_ps.training.step import TrainingStep
+from tf_ps.training.strategy_loops import StrategyLoops
+from tf_ps.training.train_function import check_heterogeneous, make_train_function
+
+_STRATEGIES = (
+    tf.distribute.MirroredStrategy,
+    tf.distribute.MultiWorkerMirroredStrategy,
+    tf.distribute.ParameterServerStrategy,
+)
 
 Source = str | float | Callable[[Any, Any, Any], Any] | None
 
 
-class Model(PipelinedModel):
+class Model(keras.Model):
     """A keras.Model that gives its tables their shows and clicks, and one update for each step.
 
-    Build it from inputs and outputs, or subclass it. A subclass's own `train_step` should call this
-    one, or use `tf_ps.step`.
+    Build it from inputs and outputs, or subclass it. Built from inputs and outputs, it finds its
+    own split: all its lookups share one request, and `jit_compile=True` compiles the rest. A
+    subclass's own `train_step` should call this one, or use `tf_ps.step`.
 
     Args:
         show: Each example's shows; by default 1. The name of an entry of `y` or `x`,
@@ -40,6 +62,10 @@ class Model(PipelinedModel):
 
     _show_source: Source
     _click_source: Source
+    _pipeline: Pipeline | None = None
+    _compiles_dense_part = _weights_were_set = False
+    _times_shared = 0
+    train_function: Any
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Model":
         if cls is Model and private_api.functional_init_arguments(args, kwargs):
@@ -103,8 +129,45 @@ class Model(PipelinedModel):
     @property
     def tables(self) -> list[Table]:
         """The tables of this model's layers, by name."""
-        tables = dict.fromkeys(layer.table for layer in table_layers(self))
-        return sorted(tables, key=lambda table: table.name)
+        return sorted(tables_of(self), key=lambda table: table.name)
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        """Set it at any time between fits. It is not saved with the model."""
+        return self.__dict__.get("pipeline", self._pipeline)
+
+    @pipeline.setter
+    def pipeline(self, value: Any) -> None:
+        is_subclass = not type(self).__module__.startswith("tf_ps.")
+        if is_subclass and not isinstance(value, Pipeline | None):
+            self.__dict__["pipeline"] = value  # its own attribute, such as a keras.layers.Pipeline
+        else:
+            self.__dict__.pop("pipeline", None)
+            self._use_pipeline(value)
+
+    def _use_pipeline(self, options: Pipeline | None) -> None:
+        if options is not None and not isinstance(options, Pipeline):
+            raise TypeError(f"`pipeline` must be a tf_ps.Pipeline or None, but is {options!r}.")
+        if options != self._pipeline:
+            self._pipeline, self.train_function = options, None
+
+    @property
+    def jit_compile(self) -> bool:
+        """Keras asks, to compile the whole step. Setting it compiles the dense part alone."""
+        return False
+
+    @jit_compile.setter
+    def jit_compile(self, wanted: bool) -> None:
+        self._compiles_dense_part = bool(wanted) and xla.can_compile(self._split())
+
+    @property
+    def _has_strategy(self) -> bool:
+        return isinstance(self.distribute_strategy, _STRATEGIES)
+
+    def _split(self) -> Split | None:
+        """None unless all its lookups are known before the step."""
+        graph = GraphSplit.of(self) if isinstance(self, _Graph) else None
+        return graph.as_split() if graph else None
 
     @functools.wraps(keras.Model.summary)
     def summary(
@@ -124,27 +187,38 @@ class Model(PipelinedModel):
             )
 
     def train_step(self, data: Any) -> Any:
+        if split := self._split():
+            return TrainingStep(self, split, self._pipeline or Pipeline(0), Hooks(self))(data)
         if step_context.current() is not None:
-            return super().train_step(data)
-        step = self._new_step(data, self._loss_scale())
-        with step_context.entered(step):
-            logs = super().train_step(data)
+            return self._keras_step(data)
+        with step_context.entered(step := self._new_step(data, self._loss_scale())):
+            logs = self._keras_step(data)
             if step.loss_scale is not None:
                 # The scale falls exactly when the optimiser has skipped the step.
                 step.is_finite = self._loss_scale() >= step.loss_scale
         return logs
 
-    def _new_step(self, data: Any, loss_scale: Any) -> step_context.Step:
+    def _keras_step(self, data: Any) -> Any:
+        return super().train_step(data)
+
+    def _new_step(self, data: Any, loss_scale: Any, of_all: Any = None) -> step_context.Step:
+        """`of_all` is the number of examples of all replicas, outside their own context."""
         x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
+        count = self.distribute_strategy.num_replicas_in_sync
+        of_all = sizes[1] if (sizes := replicas.batch_sizes()) else of_all
         with on_cpu():
             click = _choose("click", self._click_source, x, y, weight)
             return step_context.Step(
                 show=_choose("show", self._show_source, x, y, weight),
                 click=self._click_from_label(y) if click is None else click,
                 loss_scale=loss_scale,
-                examples=self._examples_for_each_replica(examples_in(x)),
+                examples=examples_in(x) if of_all is None or count == 1 else of_all / count,
                 click_is_guess=click is None,
             )
+
+    def _compute_loss(self, *args: Any, **kwargs: Any) -> Any:
+        loss = super()._compute_loss(*args, **kwargs)
+        return loss if sums_its_loss(self) else replicas.weighted_by_share(loss)
 
     def _loss_scale(self) -> Any:
         return self.optimizer.scale_loss(tf.ones([])) if scales_loss(self.optimizer) else None
@@ -154,12 +228,169 @@ class Model(PipelinedModel):
         # Layers that `build` makes are not there yet.
         return self._guessed_clicks.of(y, warns=trains_a_table or not self.built)
 
+    @functools.wraps(keras.Model.compile)
+    def compile(self, optimizer: Any = "rmsprop", *args: Any, **kwargs: Any) -> None:
+        if self._has_strategy:
+            if getattr(optimizer, "gradient_accumulation_steps", None):
+                raise ValueError(
+                    "Keras cannot run `gradient_accumulation_steps` under a strategy. Use a larger "
+                    "batch."
+                )
+            with self.distribute_strategy.scope():  # its variables belong to the strategy too
+                return super().compile(optimizer, *args, **kwargs)
+        # A new optimiser starts afresh, from the present weights, so it needs a table of its own.
+        name, job = f"{self.name}.tower{self._times_shared or ''}", current_job()
+        if self._is_clone and job.workers + job.heter_workers > 1:  # it has its original's name
+            name = copies.name_for_copy(name, job.cluster)
+        shared = asynchronous.shared_if_needed(self, optimizer, name)
+        self._times_shared += shared is not optimizer
+        super().compile(shared, *args, **kwargs)
+        if (built_in := shared_optimizer_of(self)) is not None:
+            built_in._shares.variables_of_model = lambda: self.weights
+            built_in._shares.starts_from_own_values = self._weights_were_set
+
+    def compile_from_config(self, config: dict[str, Any]) -> None:
+        """Keras leaves a loaded model uncompiled if its class has any `compile` of its own."""
+        if overrides(self, "compile"):
+            return super().compile_from_config(config)
+        self.compile(**keras.saving.deserialize_keras_object(config))
+        # One that was shared just now would take the weights from before they are loaded.
+        if self.optimizer is not None and self.built and not self._times_shared:
+            with self.distribute_strategy.scope():
+                self.optimizer.build(self.trainable_variables)
+
     @functools.wraps(keras.Model.fit)
     def fit(self, *args: Any, **kwargs: Any) -> Any:
-        history = super().fit(*args, **kwargs)
+        private_api.check_compiled(self, "fit")
+        if (job := current_job()).role == "heter":
+            check_heterogeneous(self)
+            return heter_worker.serve(self, self._pipeline or Pipeline(), job)
+        given = _by_name(keras.Model.fit, args, kwargs)
+        is_listed = isinstance(given.callbacks, keras.callbacks.CallbackList)
+        callbacks = given.callbacks.callbacks if is_listed else own_callbacks(self, given.callbacks)
+        hooks = [callback for callback in callbacks if isinstance(callback, Hook)]
+        with ExitStack() as stack:
+            function = self.make_train_function()
+            if hooks:
+                stack.callback(self._restore_train_function, function)
+                make = functools.partial(make_train_function, self, hooks)
+                function = self.train_function = remembered(self, function, hooks, make)
+                stack.enter_context(function.hooks.explaining())
+            if shared_optimizer_of(self):
+                callbacks = asynchronous.in_step(callbacks)
+            if isinstance(function, Driver):
+                if is_listed:
+                    raise TypeError("With a pipeline, `callbacks` must be a plain list.")
+                callbacks = [stack.enter_context(function.fitting()), *callbacks]
+            given.callbacks = given.callbacks if is_listed else callbacks
+            loops = StrategyLoops(self) if self._has_strategy else None
+            history = loops.fit(given) if loops else super().fit(**vars(given))
         for table in self.tables:
             table.flush()
         return history
+
+    def _restore_train_function(self, plain: Any) -> None:
+        if getattr(getattr(self.train_function, "hooks", None), "all", None):  # else compiled anew
+            self.train_function = plain
+
+    @functools.wraps(keras.Model.evaluate)
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_strategy:
+            private_api.check_compiled(self, "evaluate")
+            given = _by_name(keras.Model.evaluate, args, kwargs)
+            if given.kwargs:
+                raise ValueError(f"Arguments not recognized: {given.kwargs}")
+            return StrategyLoops(self).evaluate(given)
+        asynchronous.fetch_weights(self)
+        return super().evaluate(*args, **kwargs)
+
+    @functools.wraps(keras.Model.predict)
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        if self._has_strategy:
+            return StrategyLoops(self).predict(_by_name(keras.Model.predict, args, kwargs))
+        asynchronous.fetch_weights(self)
+        return super().predict(*args, **kwargs)
+
+    def make_train_function(self, force: bool = False) -> Any:
+        if force or self.train_function is None:
+            self.train_function = make_train_function(self)
+        return self.train_function
+
+    def make_test_function(self, force: bool = False) -> Any:
+        settle(self, weights=True)
+        asynchronous.attach_to_weights(self)
+        return super().make_test_function(force)
+
+    def make_predict_function(self, force: bool = False) -> None:
+        settle(self, weights=True)
+        if not self._has_strategy:
+            asynchronous.attach_to_weights(self)
+            super().make_predict_function(force)
+        elif force or self.predict_function is None:  # type: ignore[has-type]
+            self.predict_function = replicas.make_predict_function(self)
+
+    def _make_function(self, step_function: Callable[[Any], Any]) -> Any:
+        if self._has_strategy:
+            return replicas.make_function(self, step_function)
+        return super()._make_function(step_function)
+
+    def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
+        """Variables that the step's own trace makes would have no values to share or to compile."""
+        needs_values = self._compiles_dense_part or shared_optimizer_of(self) is not None
+        if needs_values and not private_api.is_fully_built(self):
+            specs = private_api.specs_of_batches(iterator, data_batch)
+            x = keras.utils.unpack_x_y_sample_weight(specs)[0]
+            build_by_tracing(functools.partial(self.__call__, training=False), x)
+        super()._maybe_symbolic_build(iterator, data_batch)
+
+    def get_metrics_result(self) -> Any:
+        settle(self)
+        return super().get_metrics_result()
+
+    def reset_metrics(self) -> None:
+        settle(self)
+        super().reset_metrics()
+
+    def _as_one_of_many(self) -> AbstractContextManager[None]:
+        workers = workers_of(self.distribute_strategy)
+        return rewinding(workers.rank == 0) if workers.size > 1 else nullcontext()
+
+    def get_weights(self) -> Any:
+        settle(self, weights=True)
+        with self._as_one_of_many():
+            return super().get_weights()
+
+    def set_weights(self, weights: Any) -> None:
+        settle(self, weights=True, to_write=True)
+        with self._as_one_of_many():
+            super().set_weights(weights)
+        self._weights_were_set = True
+        asynchronous.share_weights(self)
+
+    @functools.wraps(keras.Model.load_weights)
+    def load_weights(self, *args: Any, **kwargs: Any) -> None:
+        with self._as_one_of_many():
+            super().load_weights(*args, **kwargs)
+        self._weights_were_set = True
+        asynchronous.share_weights(self)
+
+    def save_own_variables(self, store: Any) -> None:
+        settle(self, weights=True)
+        super().save_own_variables(store)
+
+    def load_own_variables(self, store: Any) -> None:
+        settle(self, weights=True, to_write=True)
+        super().load_own_variables(store)
+
+    @functools.wraps(keras.Model.save)
+    def save(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = gets_ready_to_save(self, filepath)
+        return super().save(filepath, *args, **kwargs) if is_ours else None
+
+    @functools.wraps(keras.Model.save_weights)
+    def save_weights(self, filepath: Any, *args: Any, **kwargs: Any) -> Any:
+        is_ours = gets_ready_to_save(self, filepath)
+        return super().save_weights(filepath, *args, **kwargs) if is_ours else None
 
     def get_config(self) -> dict[str, Any]:
         return {**super().get_config(), **self._sources_config()}
@@ -171,20 +402,38 @@ class Model(PipelinedModel):
         }
 
 
+class _Graph(private_api.Functional):
+    """A functional model whose layers over tables share one lookup."""
+
+    @tf.autograph.experimental.do_not_convert
+    def call(self, inputs: Any, training: Any = None, mask: Any = None, **kwargs: Any) -> Any:
+        has_more = kwargs or any(each is not None for each in keras.tree.flatten(mask))
+        if has_more or (graph := GraphSplit.of(self)) is None:
+            return super().call(inputs, training=training, mask=mask, **kwargs)
+        activations = graph.sparse(inputs, training)
+        return activations if stops_at_the_split(self) else graph.dense(activations, training)
+
+
 @keras.saving.register_keras_serializable("tf_ps")
-class Functional(Model, private_api.Functional):
+class Functional(Model, _Graph):
     """What `tf_ps.Model(inputs, outputs)` makes."""
 
 
 @functools.cache
 def _as_functional(cls: type) -> type:
-    functional = type(cls.__name__, (cls, private_api.Functional), {"__module__": cls.__module__})
+    functional = type(cls.__name__, (cls, _Graph), {"__module__": cls.__module__})
     package, _, name = keras.saving.get_registered_name(cls).rpartition(">")
     return (
         keras.saving.register_keras_serializable(package, name)(functional)
         if package
         else functional
     )
+
+
+def _by_name(method: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> SimpleNamespace:
+    bound = inspect.signature(method).bind(None, *args, **kwargs)
+    bound.apply_defaults()
+    return SimpleNamespace(**{k: v for k, v in bound.arguments.items() if k != "self"})
 
 
 def _choose(what: str, source: Source, x: Any, y: Any, weight: Any) -> Any:

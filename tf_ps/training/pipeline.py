@@ -13,7 +13,7 @@ MAX_DEPTH = 64
 class Pipeline:
     """How `fit` overlaps and splits the steps of a tf_ps.Model: its `pipeline`.
 
-    All but `depth` need a SplitModel.
+    It needs a model with a split: a SplitModel, or a functional model.
 
     Args:
         depth: How many batches the CPU may run ahead of the tower. A batch's rows lack at most so

@@ -1,4 +1,4 @@
-"""A model with a cut between its tables and its tower."""
+"""A model with a stated split between its tables and its tower."""
 
 from typing import Any
 
@@ -7,25 +7,13 @@ import tensorflow as tf
 
 from tf_ps.cluster.job import current_job
 from tf_ps.layers.table_layer import table_layers
-from tf_ps.ops import private_api
 from tf_ps.ops.placement import find_device, on, on_cpu, short_name
-from tf_ps.training import halves
-from tf_ps.training.compiled_tower import CompiledTower
 from tf_ps.training.model import Model
-
-
-class _StepInHalves(keras.Model):
-    """Takes the place of Keras' step, below tf_ps.Model's."""
-
-    def train_step(self, data: Any) -> Any:
-        if not halves.overrides(self, "call"):
-            return halves.train_step(self, data)
-        with on(self.tower_device):
-            return super().train_step(data)
+from tf_ps.training.split import Split, call_with_one_lookup, overrides, stops_at_the_split
 
 
 @keras.saving.register_keras_serializable("tf_ps")
-class SplitModel(Model, _StepInHalves):
+class SplitModel(Model):
     """`tower(embed(inputs))`.
 
     `compile(jit_compile=True)` has XLA compile the tower alone, for training.
@@ -46,38 +34,34 @@ class SplitModel(Model, _StepInHalves):
             raise ValueError(f"The tower '{tower.name}' has a table in it. Move that to `embed`.")
         self.embed, self.tower = embed, tower
         self._tower_device = None if device is None else _device_for(tower, device)
-        self._compiled_tower: CompiledTower | None = None
 
     @property
     def tower_device(self) -> str | None:
         """The device that was named for the tower, as tf.device takes it."""
         return self._tower_device
 
-    @property
-    def jit_compile(self) -> bool:
-        """Keras asks, to compile the whole step."""
-        return False
+    def _split(self) -> Split | None:
+        if overrides(self, "call"):
+            return None
+        return Split(self._call_tower, [self.embed], [self.tower], self.tower_device)
 
-    @jit_compile.setter
-    def jit_compile(self, wanted: bool) -> None:
-        self._compiled_tower = CompiledTower.of(self.tower) if wanted else None
+    def _keras_step(self, data: Any) -> Any:
+        with on(self.tower_device):
+            return super()._keras_step(data)
 
     def build(self, input_shape: Any) -> None:
-        """The halves size themselves when they are called: shapes alone would lose the dtypes."""
+        """The parts size themselves when they are called: shapes alone would lose the dtypes."""
 
     @tf.autograph.experimental.do_not_convert
     def call(self, inputs: Any, training: bool | None = None) -> Any:
         with on_cpu():
-            activations = self.embed(inputs, training=training)
-        if halves.stops_at_the_cut(self):
+            activations = call_with_one_lookup(self.embed, inputs, training)
+        if stops_at_the_split(self):
             return activations
         with on(self.tower_device):
             return self._call_tower(activations, training)
 
     def _call_tower(self, activations: Any, training: bool | None) -> Any:
-        # Only in training, so that an export needs no XLA where it is served.
-        if training and self._compiled_tower and private_api.trace() is not None:
-            return self._compiled_tower(activations)
         return self.tower(activations, training=training)
 
     def get_config(self) -> dict[str, Any]:
@@ -90,11 +74,11 @@ class SplitModel(Model, _StepInHalves):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SplitModel":
-        halves = {
+        parts = {
             name: keras.saving.deserialize_keras_object(config[name], custom_objects)
             for name in ("embed", "tower")
         }
-        return cls(**{**config, **halves})
+        return cls(**{**config, **parts})
 
 
 def _device_for(tower: keras.Layer, name: str) -> str | None:
@@ -109,8 +93,4 @@ def _device_for(tower: keras.Layer, name: str) -> str | None:
                 f"The tower is to run on {device[1:]}, but its weight '{weight.path}' was made on "
                 f'{found[1:]}. Make the tower within `with tf.device("{device}")`.'
             )
-    # Such as a Dropout's seed, which is made with its layer. XLA reads from its own device only.
-    for variable in tower.variables:
-        if short_name(variable.value.device) != device:
-            private_api.move_variable(variable, device)
     return device

@@ -1,214 +1,186 @@
-"""A SplitModel's step as functions that can run apart: dedup, pull, front, tower, back, metrics."""
+"""The training step as functions that can run apart, in threads of their own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
-from tf_ps.ops import meters, private_api, pulling, step_context
+from tf_ps.distribute.feed import Shares
+from tf_ps.layers.table_layer import dense_variables
+from tf_ps.ops import meters, private_api, step_context
 from tf_ps.ops.optimizers import scales_loss
-from tf_ps.ops.placement import on_cpu
-from tf_ps.ops.pushing import is_finite
+from tf_ps.ops.placement import on, on_cpu
 from tf_ps.ops.tracing import build_by_tracing, op_types_in
-from tf_ps.training import halves, micro_batches
-from tf_ps.training.crossing import Crossing, copied
-from tf_ps.training.early_pulls import EarlyPulls, PullStages
-from tf_ps.training.halves import Batch, Gradients
-from tf_ps.training.pipeline import Pipeline
+from tf_ps.training.activations import copied
+from tf_ps.training.batch import Gradients
+from tf_ps.training.split import Split, overrides
+from tf_ps.training.step import Context, Feedback, Looked, Result, TrainingStep, build_optimizer
 from tf_ps.training.tracing import Continuation, specs_of, trace
 
+# Calls a function on each replica's argument. It also takes their sizes, and the whole batch's.
+OnEach = Callable[[Callable[[Any], Any], Sequence[Any], Sequence[Any], Any], Sequence[Any]]
 
-class Embedded(NamedTuple):
-    """What the front gives."""
 
-    crossing: Crossing
-    batch: Batch  # without `x`, unless the model's own loss or metrics take it
+class Front(NamedTuple):
+    """What the lookup stage gives."""
+
+    parts: list[Looked]  # one for each replica of this process
+    examples: tf.Tensor  # of all replicas
     saved: list[tf.Tensor]  # for the backward pass
 
 
-class Feedback(NamedTuple):
-    """What the back needs from the tower."""
-
-    d_crossing: list[tf.Tensor]
-    loss_scale: Any
-    is_finite: Any
-
-
 class Trained(NamedTuple):
-    """What the tower gives."""
+    """What the dense stage gives."""
 
-    feedback: Feedback | None
-    predictions: Crossing | None
-    loss: tf.Tensor
-    logs: Any = None  # unless the metrics are left to the CPU
-
-
-class TowerStage:
-    """Forward, loss, backward and update. Its results are on the CPU."""
-
-    def __init__(self, model: keras.Model, options: Pipeline, device: str) -> None:
-        self._model, self._options, self._device = model, options, device
-
-    def __call__(
-        self,
-        crossing: Crossing,
-        batch: Batch,
-        backward: Callable[[Gradients], Gradients] | None = None,
-    ) -> Trained:
-        """With `backward`, the weights in `embed` take part in the update."""
-        model, options = self._model, self._options
-        with tf.device(self._device):
-            scale = model._loss_scale()
-            with step_context.entered(step_context.Step(None, None, scale, None)):
-                if options._splits:
-                    passed = micro_batches.tower_pass(model, crossing, batch, options)
-                else:
-                    passed = halves.tower_pass(model, crossing, batch)
-                pairs = zip(passed.d_crossing, crossing.floats(), strict=True)
-                d_crossing = [tf.zeros_like(value) if d is None else d for d, value in pairs]
-                if backward is not None:
-                    halves.finish(model, passed, backward(passed.d_crossing))
-                else:
-                    halves.update(model, passed.d_weights, [_alarm(d) for d in d_crossing])
-            # The scale falls exactly when the optimiser has skipped the step.
-            finite = None if scale is None else model._loss_scale() >= scale
-            logs = None
-            if not options.metrics_on_cpu:
-                logs = halves.measure(model, batch, passed.predictions, passed.loss)
-        wanted = options.metrics_on_cpu or options.after_step
-        predictions = Crossing.of(passed.predictions) if wanted else None
-        with on_cpu():
-            trained = copied(Trained(Feedback(d_crossing, scale, finite), predictions, passed.loss))
-        return trained._replace(logs=logs)
-
-
-def _alarm(gradient: tf.Tensor) -> tf.Tensor:
-    return tf.where(is_finite(tf.cast(gradient, tf.float32)), 0.0, float("nan"))
-
-
-def build(model: keras.Model, x: Any, device: str) -> None:
-    """Makes the variables of the model and the optimiser, from the specs of its input."""
-
-    def call(x: Any) -> None:
-        with tf.device(device):
-            model(x, training=True)
-
-    if not private_api.is_fully_built(model):
-        build_by_tracing(call, x)
-    with tf.device(device):
-        halves.build_optimizer(model)
-
-
-def weights_in_embed(model: keras.Model) -> list[Any]:
-    own = {id(weight) for weight in model.embed.trainable_weights}
-    pairs = zip(model.trainable_weights, halves.are_anchors(model), strict=True)
-    return [weight for weight, is_anchor in pairs if id(weight) in own and not is_anchor]
+    results: list[Result]
+    logs: Any = None  # unless the metrics are left to a stage of their own
 
 
 class Stages:
     """The functions for batches that fit `specs`.
 
     Attributes:
-        pulls: The pulls that run as stages of their own, or None. At depth 0 that gains nothing.
-        front: From a batch and the outputs of those to `Embedded`.
-        tower: From that to `Trained`.
-        back: From the saved tensors and the `Feedback`. It is None if `embed` has weights of its
-            own: one update needs their gradients too, so the tower's function then does it all.
-        measure: From the `Batch`, the predictions and the loss to the logs, or None.
+        lookup: From `Shares` to `Front`.
+        dense: From that to `Trained`.
+        update: From the saved tensors and each replica's `Feedback`. It is None if the sparse part
+            has weights of its own: one step of the optimiser needs their gradients too, so `dense`
+            then does it all.
+        measure: From a `Batch` and its `Result` to the logs, or None if `dense` does that.
     """
 
     def __init__(
-        self, model: keras.Model, options: Pipeline, device: str, specs: Any, remote: bool
+        self, step: TrainingStep, device: str | None, on_each: OnEach, specs: Any, remote: bool
     ) -> None:
-        build(model, keras.utils.unpack_x_y_sample_weight(specs)[0], device)
-        self._model, self._tower = model, TowerStage(model, options, device)
-        self._is_whole = bool(weights_in_embed(model))
+        model = step.model
+        build(model, keras.utils.unpack_x_y_sample_weight(specs.parts[0])[0], device)
+        self._step, self._device, self._on_each = step, device, on_each
+        self._measures_apart = remote or (step.options.metrics_on_cpu and not model._has_strategy)
         self._rests: dict[Any, Continuation] = {}
-        self.pulls = None
-        if options.depth:
-            pulls = EarlyPulls(self._embed, specs, model.tables)
-            self.pulls = PullStages(pulls, specs) if any(pulls.requests) else None
-        self.front = trace(self._front, specs, self.pulls.specs if self.pulls else [])
-        rest = self._rests[self.front.graph]
-        embedded = specs_of(self.front.structured_outputs)
-        self.back = self.measure = None
-        if self._is_whole:
-            self.tower = trace(lambda e: rest(e.saved, e.crossing, e.batch), embedded)
-        else:
-            self.tower = trace(lambda e: self._tower(e.crossing, e.batch), embedded)
-            self.back = trace(rest, embedded.saved, *rest.specs)
-        if options.metrics_on_cpu:
-            trained = specs_of(self.tower.structured_outputs)
-            measure = self._measure_all if remote else self._measure
-            self.measure = trace(measure, embedded.batch, trained.predictions, trained.loss)
+        with step.hooks.installed(), model.distribute_strategy.scope():
+            self._is_whole = bool(trainable_in_sparse_part(step.split))
+            self.lookup = trace(self._lookup, specs)
+            rest, front = self._rests[self.lookup.graph], specs_of(self.lookup.structured_outputs)
+            self.update = self.measure = None
+            if self._is_whole:
+                self.dense = trace(lambda f: rest(f.saved, f.parts, f.examples), front)
+            else:
+                self.dense = trace(lambda f: self._dense(f.parts, f.examples), front)
+                self.update = trace(rest, front.saved, *rest.specs)
+            if self._measures_apart:
+                (result,) = specs_of(self.dense.structured_outputs).results
+                measure = self._measure_all if remote else self._measure
+                self.measure = trace(measure, front.parts[0].batch, result)
 
-    def _embed(self, data: Any) -> tuple[step_context.Step, Crossing, Callable[..., Gradients]]:
-        model = self._model
-        # The scale is not known until the tower has run.
-        step = model._new_step(data, tf.ones([]) if scales_loss(model.optimizer) else None)
-        with step_context.within(step):
-            return step, *halves.embed(model, Batch.of(data).x, persistent=self._is_whole)
+    def _lookup(self, shares: Shares) -> Front:
+        step, model = self._step, self._step.model
+        is_scaled, contexts = scales_loss(model.optimizer), []
+        parts: list[Looked] = []
+        for data in shares.parts:
+            # The scale is not known until the dense step has run.
+            own = model._new_step(data, tf.ones([]) if is_scaled else None, shares.examples)
+            own.is_ahead = step.options.depth > 0
+            looked, context = step.lookup(data, own, persistent=self._is_whole)
+            size = meters.bytes_in(looked.activations.outputs)
+            meters.add(
+                batches=int(not parts), examples=looked.batch.examples, activation_bytes=size
+            )
+            uses_x = any(overrides(model, name) for name in ("compute_loss", "compute_metrics"))
+            if not uses_x and not step.hooks.plan.watched:
+                looked = looked._replace(batch=looked.batch._replace(x=None))
+            parts.append(looked)
+            contexts.append(context)
 
-    def _front(self, data: Any, pulled: Any) -> Embedded:
-        model, batch = self._model, Batch.of(data)
-        is_scaled = scales_loss(model.optimizer)
-        with pulling.made_early(self.pulls.requests if self.pulls else [], pulled):
-            step, crossing, backward = self._embed(data)
-        crossed = meters.bytes_in(crossing.outputs)
-        meters.add(batches=1, examples=batch.examples, crossing_bytes=crossed)
-        if not any(halves.overrides(model, name) for name in ("compute_loss", "compute_metrics")):
-            batch = batch._replace(x=None)
+        def update(feedbacks: list[Feedback]) -> None:
+            for context, feedback in zip(contexts, feedbacks, strict=True):
+                context.backward(feedback.gradients)
+            self._update(contexts, feedbacks)
 
-        def push(feedback: Feedback) -> None:
-            if is_scaled:
-                _check_none_has_pushed()
-                step.loss_scale, step.is_finite = feedback.loss_scale, feedback.is_finite
-            with on_cpu():
-                step.push()
-
-        def back(feedback: Feedback) -> None:
-            with step_context.within(step):
-                backward(feedback.d_crossing)
-            push(feedback)
-
-        def whole(crossing: Crossing, batch: Batch) -> Trained:
-            def within_step(d_crossing: Gradients) -> Gradients:
-                with step_context.within(step):
-                    return backward(d_crossing)
-
-            step.recorded.clear()  # this is traced twice if it makes the metrics' variables
-            trained = self._tower(crossing, batch, within_step)
-            assert trained.feedback
-            push(trained.feedback)
-            return trained._replace(feedback=None)
+        def whole(given: list[Looked], examples: tf.Tensor) -> Trained:
+            (context,) = contexts
+            context.step.recorded.clear()  # this is traced twice if it makes the metrics' variables
+            trained = self._dense(given, examples, context.backward)
+            self._update(contexts, [trained.results[0].feedback])
+            return trained
 
         if self._is_whole:
-            rest = Continuation(whole, *specs_of((crossing, batch)))
+            rest = Continuation(whole, *specs_of((parts, shares.examples)))
         else:
             scale = (tf.ones([]), tf.constant(True)) if is_scaled else (None, None)
-            rest = Continuation(back, specs_of(Feedback(crossing.floats(), *scale)))
+            rest = Continuation(update, specs_of([Feedback(c.floats, *scale) for c in contexts]))
         # By graph: a function that makes variables is traced twice.
         self._rests[private_api.trace()] = rest
         with on_cpu():
-            return Embedded(crossing, copied(batch), copied(rest.saved))
+            parts = [looked._replace(batch=copied(looked.batch)) for looked in parts]
+            return Front(parts, tf.identity(shares.examples), copied(rest.saved))
 
-    def _measure(self, batch: Batch, predictions: Crossing, loss: tf.Tensor) -> Any:
+    def _dense(
+        self,
+        parts: list[Looked],
+        examples: tf.Tensor,
+        backward: Callable[[Gradients], Gradients] | None = None,
+    ) -> Trained:
+        def on_one(looked: Looked) -> tuple[Result, Any]:
+            return dense_stage(self._step, self._device, looked, backward, self._measures_apart)
+
+        outcomes = self._on_each(on_one, parts, [part.batch.examples for part in parts], examples)
+        return Trained([result for result, _ in outcomes], outcomes[0][1])
+
+    def _update(self, contexts: list[Context], feedbacks: list[Feedback]) -> None:
+        if feedbacks[0].loss_scale is not None and "TfPsPush" in op_types_in(private_api.trace()):
+            raise ValueError(
+                "A table's layer inside tf.cond or a nested tf.function cannot learn the loss "
+                "scale in a pipeline. Call it directly, or train without loss scaling or the "
+                "pipeline."
+            )
+        self._step.update(contexts, feedbacks)
+
+    def _measure(self, batch: Any, result: Result) -> Any:
         with on_cpu():
-            return halves.measure(self._model, batch, predictions.unpack(), loss)
+            return self._step.measure(batch, result)
 
-    def _measure_all(self, batch: Batch, predictions: Crossing, loss: tf.Tensor) -> Any:
+    def _measure_all(self, batch: Any, result: Result) -> Any:
         """Also the metrics that computing the loss updates, which the other process did."""
-        with on_cpu(), private_api.as_outermost(self._model):
-            self._model.add_loss(loss)  # there may be no other
-            outputs = predictions.unpack()
-            private_api.training_loss(self._model, batch.x, batch.y, outputs, batch.weight)
-        return self._measure(batch, predictions, loss)
+        model = self._step.model
+        with on_cpu(), private_api.as_outermost(model):
+            keras.Layer.add_loss(model, result.loss)  # there may be no other
+            outputs = result.predictions.unpack()
+            private_api.training_loss(model, batch.x, batch.y, outputs, batch.loss_weight)
+        return self._measure(batch, result)
 
 
-def _check_none_has_pushed() -> None:
-    if "TfPsPush" in op_types_in(private_api.trace()):
-        raise ValueError(
-            "A table's layer inside tf.cond or a nested tf.function cannot learn the loss scale in "
-            "a pipeline. Call it directly, or train without loss scaling or without the pipeline."
-        )
+def dense_stage(
+    step: TrainingStep,
+    device: str | None,
+    looked: Looked,
+    backward: Callable[[Gradients], Gradients] | None = None,
+    measures_apart: bool = True,
+) -> tuple[Result, Any]:
+    """The dense step in a graph of its own. Gives its result on the CPU, and any logs."""
+    with on(device):
+        own = step_context.Step(None, None, step.model._loss_scale(), None)
+        with step_context.entered(own):
+            result = step.dense(looked, backward)
+        logs = None if measures_apart else step.measure(looked.batch, result)
+    if not (measures_apart or step.options.after_step):
+        result = result._replace(predictions=None, watched={})  # type: ignore[arg-type]
+    with on_cpu():
+        return copied(result), logs
+
+
+def build(model: keras.Model, x: Any, device: str | None) -> None:
+    """Makes the variables of the model and the optimiser, from the specs of its input."""
+
+    def call(x: Any) -> None:
+        with on(device):
+            model(x, training=True)
+
+    if not private_api.is_fully_built(model):
+        build_by_tracing(call, x)
+    with on(device):
+        build_optimizer(model)
+
+
+def trainable_in_sparse_part(split: Split) -> list[Any]:
+    variables = [each for layer in split.sparse_layers for each in dense_variables(layer)]
+    return [each for each in variables if each.trainable]

@@ -1,0 +1,61 @@
+"""Leaves slots, tables or layers out of the update."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from tf_ps.callbacks.step_callback import StepCallback
+from tf_ps.data.layout import listing
+from tf_ps.layers.feature import labels_of
+from tf_ps.layers.table_layer import features_of, tables_of
+from tf_ps.ops import private_api
+from tf_ps.ops.slots import check_labels
+from tf_ps.table.table import Table
+from tf_ps.training.hooks import Frozen
+
+
+class Freeze(StepCallback):
+    """For the `fit` that it is given to, these are read as in serving, and neither learn nor count.
+
+    Another model that shares them, or a later `fit`, still trains them.
+
+    Args:
+        slots: Numbers, as rows record them.
+        tables: Tables, or their names.
+        layers: Layers, or their names.
+    """
+
+    def __init__(
+        self,
+        *,
+        slots: Sequence[int] = (),
+        tables: Sequence[Table | str] = (),
+        layers: Sequence[keras.Layer | str] = (),
+    ) -> None:
+        super().__init__()
+        if not all(isinstance(each, list | tuple | range) for each in (slots, tables, layers)):
+            raise TypeError("`slots`, `tables` and `layers` must be lists.")
+        self.slots = frozenset(check_labels(slots) if slots else ())
+        self.tables, self.layers = tuple(tables), tuple(layers)
+
+    def _frozen(self, model: keras.Model) -> Frozen:
+        known = {slot for feature in features_of(model) for slot in labels_of(feature) or ()}
+        if unknown := sorted(self.slots - known):
+            raise ValueError(
+                f"No layer has the slot {unknown[0]}; the model's are {sorted(known)}. A "
+                "SparseEmbedding gets its numbers as `slots=`."
+            )
+        layers = _pick("layer", self.layers, private_api.all_layers(model))
+        return Frozen(layers, _pick("table", self.tables, tables_of(model)), self.slots)
+
+
+def _pick(what: str, wanted: Sequence[Any], present: Sequence[Any]) -> list[Any]:
+    picked = []
+    for each in wanted:
+        found = [one for one in present if one is each or one.name == each]
+        if not found:
+            names = listing(sorted({one.name for one in present}))
+            raise ValueError(f"The model has no {what} {each!r} to freeze. It has: {names}.")
+        picked += found
+    return picked

@@ -1,0 +1,70 @@
+"""Callbacks that look at a step's tensors."""
+
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tf_ps.callbacks.step_callback import StepCallback, names_of
+from tf_ps.callbacks.step_outputs import hand_over
+from tf_ps.settings.checks import number
+from tf_ps.training.hooks import Watched
+
+
+class StopOnNaN(StepCallback):
+    """Raises FloatingPointError at NaN or Inf in a named tensor, before the step updates anything.
+
+    A name is "prediction", "loss", "label", "sample_weight", "inputs", an entry of a dict of inputs
+    or labels, a layer (its output), or the path of a weight. The first in the list is reported.
+    """
+
+    def __init__(self, tensors: str | Sequence[str] = ("prediction", "loss")) -> None:
+        super().__init__()
+        self.tensors = names_of("tensors", tensors)
+        if not self.tensors:
+            raise ValueError("`tensors` is empty. Name at least one, such as 'loss'.")
+
+    def _checked(self) -> Sequence[str]:
+        return self.tensors
+
+
+class Fetch(StepCallback):
+    """Calls `handler({name: array})` with a step's values: the first, and then every `seconds`.
+
+    Names are as for StopOnNaN. One with several tensors gives a list; a ragged tensor is `(values,
+    offsets)`. The handler runs between steps. Under a strategy the values are one replica's.
+    """
+
+    _calls_python = True
+
+    def __init__(
+        self,
+        tensors: str | Sequence[str],
+        handler: Callable[[dict[str, Any]], Any],
+        seconds: float = 60,
+    ) -> None:
+        super().__init__()
+        if not callable(handler):
+            raise TypeError(f"`handler` must be a function of a dict, but is {handler!r}.")
+        self.tensors, self.handler = names_of("tensors", tensors), handler
+        self.seconds = number("seconds", seconds, 0)
+        self._due = -float("inf")
+        self._fetched: dict[str, Any] | None = None
+
+    def _watched(self) -> Sequence[str]:
+        return self.tensors
+
+    def _observe(self, watched: Watched) -> None:
+        found = {name: watched[name] for name in self.tensors}
+        values = {name: each[0] if len(each) == 1 else each for name, each in found.items()}
+        hand_over(values, self._receive, wanted=lambda: time.monotonic() >= self._due)
+
+    def _receive(self, values: dict[str, Any]) -> None:
+        self._fetched, self._due = values, time.monotonic() + self.seconds
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        values, self._fetched = self._fetched, None
+        if values is not None:
+            self.handler(values)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        self.on_train_batch_end(0)  # in a pipeline, the values can come after their step

@@ -1,0 +1,50 @@
+"""An online job's heterogeneous worker, which trains each tower when the chief says so.
+
+It keeps nothing between two fits: each starts from the CPU workers' variables and gives them back.
+"""
+
+import datetime
+import functools
+import itertools
+import json
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from tf_ps.cluster.job import Job
+from tf_ps.online.phase import Phase
+from tf_ps.online.schedule import Pass
+from tf_ps.online.stopping import on_sigterm
+
+
+@functools.cache
+def _numbers(job: Job, name: str) -> Iterator[int]:
+    return itertools.count()
+
+
+def from_chief(job: Job, name: str, value: Any = None) -> Any:
+    """A broadcast that also reaches the heterogeneous worker, and never holds the chief up."""
+    key = f"{name} {next(_numbers(job, name))}"
+    if job.is_chief:
+        job.announce(key, json.dumps(value).encode())
+    return json.loads(job.wait_for(key, sender=0, timeout=math.inf))
+
+
+def order_fit(job: Job, phase: Phase) -> None:
+    if job.heter_workers and job.is_chief:
+        from_chief(job, "online order", phase.name)
+
+
+def order_end(job: Job, at: Pass) -> None:
+    if job.heter_workers and job.is_chief:
+        from_chief(job, "online order", [at.day.isoformat(), at.number])
+
+
+def serve(job: Job, phases: Sequence[Phase]) -> Pass:
+    """Returns the point at which the CPU workers have stopped."""
+    models = {phase.name: phase.model for phase in phases}
+    with on_sigterm(threading.Event()):  # they need it to finish their pass
+        while isinstance(order := from_chief(job, "online order"), str):
+            models[order].fit()
+    return Pass(datetime.date.fromisoformat(order[0]), order[1])

@@ -1,0 +1,1 @@
+"""Who runs the dense step: this device, the replicas of a strategy, or another process."""
