@@ -12,7 +12,7 @@ from tf_ps.cluster.credentials import Credentials, token_of_environment
 from tf_ps.cluster.embedded import EmbeddedConnection
 from tf_ps.cluster.processes import ServerProcesses
 from tf_ps.errors import TableError
-from tf_ps.server.maintenance import staging_name
+from tf_ps.rpc.protocol import staging_name
 from tf_ps.settings.checks import integer, number
 
 DEFAULT_TIMEOUT = 30.0

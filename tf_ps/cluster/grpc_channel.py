@@ -7,8 +7,7 @@ from collections.abc import Callable
 
 import grpc
 
-from tf_ps.server.meeting import MEETING
-from tf_ps.server.service import SERVICE
+from tf_ps.rpc.protocol import MEETING, SERVICE
 
 _SECONDS_BETWEEN_LOOKUPS = 1.0
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from tf_ps import _native
 from tf_ps.protos.tf_ps_pb2 import LineOffer
-from tf_ps.server.serve import split_address
+from tf_ps.rpc.addresses import split_address
 
 logger = logging.getLogger("tf_ps")
 

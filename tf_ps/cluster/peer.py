@@ -18,10 +18,16 @@ from tf_ps.cluster.waiting import Wait, Waits
 from tf_ps.errors import NotPermittedError, ServerUnavailableError, TableError, UnknownCallError
 from tf_ps.protos import meeting_pb2
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.gate import CALL_ID, RECEIPT
-from tf_ps.server.meeting import LONGEST_WAIT, MEETING
-from tf_ps.server.serve import MESSAGE_OPTIONS
-from tf_ps.server.service import BUNDLES_SINCE, SERVICE, STEP_CALLS
+from tf_ps.rpc.protocol import (
+    BUNDLES_SINCE,
+    CALL_ID,
+    LONGEST_WAIT,
+    MEETING,
+    MESSAGE_OPTIONS,
+    RECEIPT,
+    SERVICE,
+    STEP_CALLS,
+)
 from tf_ps.server.status import status_of
 
 _RESPONSES = {

@@ -16,7 +16,7 @@ from tf_ps.cluster.credentials import Credentials
 from tf_ps.cluster.job import current_job
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.serve import split_address
+from tf_ps.rpc.addresses import split_address
 from tf_ps.settings.table_settings import TableSettings
 
 logger = logging.getLogger("tf_ps")

@@ -10,11 +10,10 @@ import grpc
 
 from tf_ps.errors import ServerUnavailableError
 from tf_ps.protos.tf_ps_pb2 import Empty, LineOffer
+from tf_ps.rpc.protocol import CALL_ID, MEETING, RECEIPT, SERVICE, STEP_CALLS
 from tf_ps.server.access import Denied, Right, Tokens
 from tf_ps.server.handlers import Handlers
 from tf_ps.server.lines import Lines
-from tf_ps.server.meeting import MEETING
-from tf_ps.server.service import SERVICE, STEP_CALLS
 from tf_ps.server.status import details_of, log_if_unexpected, status_of
 
 if TYPE_CHECKING:
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("tf_ps")
 
-CALL_ID, RECEIPT = "tf-ps-call", "tf-ps-receipt"
 _LONGEST_CALL_ID = 64
 _DENIALS_EVERY = 10.0  # seconds, so that a stranger cannot fill the log
 

@@ -12,9 +12,10 @@ from typing import TypeVar
 from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import meeting_pb2
+from tf_ps.rpc.protocol import MEETING
 from tf_ps.server.access import Denied, Right
 from tf_ps.server.journal.service import JournaledService
-from tf_ps.server.meeting import MEETING, Meeting
+from tf_ps.server.meeting import Meeting
 from tf_ps.server.repeats import Repeats
 from tf_ps.server.replicas import Parts, Replicas
 from tf_ps.server.service import Service, parse_request

@@ -6,7 +6,6 @@ from typing import TypeVar
 
 from tf_ps import _native
 
-MAX_MESSAGE_BYTES = 65 << 20
 MAX_SESSIONS = 1 << 15
 REMEMBERED_CALLS = 1 << 14
 

@@ -13,11 +13,6 @@ LONGEST_LEASE = 60.0
 _MOST_WAITING = 4096
 
 
-def staging_name(table_id: int) -> str:
-    """The table in which the holder of a table's lock gathers rows for it."""
-    return f"incoming.{table_id:x}"
-
-
 @dataclass
 class _Lease:
     purpose: str

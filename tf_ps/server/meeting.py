@@ -9,11 +9,9 @@ from typing import Any
 
 from tf_ps.errors import TableError
 from tf_ps.protos import meeting_pb2 as pb
-
-MEETING = pb.DESCRIPTOR.services_by_name["Meeting"]
+from tf_ps.rpc.protocol import LONGEST_WAIT
 
 MAX_MEMBERS, MAX_JOBS, MAX_POSTED_BYTES = 4096, 1024, 1 << 30
-LONGEST_WAIT = 5.0
 # A member whose connection broke may only be reconnecting.
 LOST_AFTER = 3.0
 # After its chief has finished, a job's servers wait this long for a lost worker to come back.

@@ -16,20 +16,16 @@ from grpc_reflection.v1alpha import reflection
 
 from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError
+from tf_ps.rpc.addresses import split_address
+from tf_ps.rpc.protocol import MEETING, MESSAGE_OPTIONS, SERVICE
 from tf_ps.server.access import Certificate, Tokens, read_file
 from tf_ps.server.gate import Gate
 from tf_ps.server.handlers import Handlers
-from tf_ps.server.limits import MAX_MESSAGE_BYTES, default_memory
+from tf_ps.server.limits import default_memory
 from tf_ps.server.lines import Lines
-from tf_ps.server.meeting import MEETING
-from tf_ps.server.service import SERVICE
 
 logger = logging.getLogger("tf_ps")
 
-MESSAGE_OPTIONS = (
-    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
-    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
-)
 _OPTIONS = (
     *MESSAGE_OPTIONS,
     # Or a second server could bind a busy port, and clients would be split between two tables.
@@ -42,13 +38,6 @@ _OPTIONS = (
     ("grpc.keepalive_timeout_ms", 20_000),
 )
 _GRACE_SECONDS = 5
-
-
-def split_address(address: str) -> tuple[str, int]:
-    host, _, port = address.rpartition(":")
-    if not (port.isascii() and port.isdigit() and int(port) < 65536) or ":" not in address:
-        raise ValueError(f"A server's address is HOST:PORT, but this one is {address!r}.")
-    return host.strip("[]") or "127.0.0.1", int(port)
 
 
 def _bindable(address: str, may_be_public: bool) -> tuple[str, int]:

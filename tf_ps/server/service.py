@@ -9,10 +9,10 @@ from typing import Any
 from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.rpc.protocol import PROTOCOL, SERVICE, staging_name
 from tf_ps.server import streaming
 from tf_ps.server.hosted import Hosted, HostedTable
 from tf_ps.server.limits import Limits
-from tf_ps.server.maintenance import staging_name
 from tf_ps.server.roots import Roots
 from tf_ps.server.taking import take_rows
 from tf_ps.settings.table_settings import TableSettings, check_name
@@ -21,9 +21,6 @@ from tf_ps.storage.files import StorageOptions
 
 logger = logging.getLogger("tf_ps")
 
-SERVICE = pb.DESCRIPTOR.services_by_name["TableService"]
-BUNDLES_SINCE = _PROTOCOL = 2
-STEP_CALLS = ("Pull", "Push", "Bundle")
 _MAX_SETTINGS, _MAX_NESTING = 1 << 20, 256
 _EXPORTS = (pb.Selection.BASE, pb.Selection.DELTA)
 # A call that is not listed counts as a change: it is journaled, and needs the right to write.
@@ -103,7 +100,7 @@ class Service:
     def Identify(self, _: pb.Empty) -> pb.Identity:
         answer = pb.Identity()
         answer.CopyFrom(self.hosted.identity)
-        answer.protocol = _PROTOCOL
+        answer.protocol = PROTOCOL
         return answer
 
     def Claim(self, request: pb.Identity) -> pb.Identity:

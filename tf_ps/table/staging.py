@@ -8,7 +8,7 @@ from tf_ps.cluster.connection import PlacedTable
 from tf_ps.cluster.maintenance import locked
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.maintenance import staging_name
+from tf_ps.rpc.protocol import staging_name
 
 
 @contextmanager

@@ -1,0 +1,22 @@
+"""The services of protos/, and the rules for them that a .proto file cannot state."""
+
+from tf_ps.protos import meeting_pb2, tf_ps_pb2
+
+SERVICE = tf_ps_pb2.DESCRIPTOR.services_by_name["TableService"]
+MEETING = meeting_pb2.DESCRIPTOR.services_by_name["Meeting"]
+
+BUNDLES_SINCE = PROTOCOL = 2
+STEP_CALLS = ("Pull", "Push", "Bundle")
+CALL_ID, RECEIPT = "tf-ps-call", "tf-ps-receipt"  # keys of gRPC's metadata
+LONGEST_WAIT = 5.0  # seconds, of a call to the coordinator
+
+MAX_MESSAGE_BYTES = 65 << 20
+MESSAGE_OPTIONS = (
+    ("grpc.max_receive_message_length", MAX_MESSAGE_BYTES),
+    ("grpc.max_send_message_length", MAX_MESSAGE_BYTES),
+)
+
+
+def staging_name(table_id: int) -> str:
+    """The table in which the holder of a table's lock gathers rows for it."""
+    return f"incoming.{table_id:x}"
