@@ -20,8 +20,8 @@ import workload as w
 from bench_tf_ps import OPTIMIZERS, build_model, key_chunks
 
 import tf_ps
-from tf_ps.cluster.processes import ServerProcesses
-from tf_ps.server.journal.compactor import JOURNAL_TO_ROWS
+from tf_ps.client.processes import ServerProcesses
+from tf_ps.server.wal.compactor import JOURNAL_TO_ROWS
 
 STEPS_A_TURN = 50
 

@@ -99,7 +99,7 @@ def stock(path: str):
     """The same keys and numbers from stock ops, parsing whole batches."""
     import tensorflow as tf
 
-    from tf_ps.ops.feature_keys import column_salts, feature_keys
+    from tf_ps.ops.stock.feature_keys import column_salts, feature_keys
 
     def criteo(lines):
         defaults = [[0.0]] + [[np.nan]] * 13 + [[""]] * 26

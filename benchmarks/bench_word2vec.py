@@ -19,7 +19,7 @@ import numpy as np
 import pyarrow as pa
 
 import tf_ps
-from tf_ps.vectors.evaluation import score_analogies, score_pairs
+from tf_ps.word2vec.evaluation import score_analogies, score_pairs
 
 DIM, WINDOW, NEGATIVES, MIN_COUNT, SUBSAMPLE = 64, 5, 5, 5, 1e-4
 OURS = {

@@ -21,7 +21,7 @@ def delayed_server(pull_seconds, push_seconds=None, pushes_queue=False):
 
 def main(pull_seconds, push_seconds, pushes_queue):
     from tf_ps import _native
-    from tf_ps.server.handlers import Handlers
+    from tf_ps.server.calls.handlers import Handlers
     from tf_ps.server.serve import serve
     from tf_ps.server.service import Service
 

@@ -3,7 +3,7 @@
 from contextlib import contextmanager
 
 import tf_ps
-from tf_ps.cluster.processes import ServerProcesses
+from tf_ps.client.processes import ServerProcesses
 
 
 @contextmanager

@@ -21,7 +21,7 @@ import numpy as np
 import workload as w
 
 import tf_ps
-from tf_ps.cluster.processes import ServerProcesses
+from tf_ps.client.processes import ServerProcesses
 
 KEYS_A_STEP, NEW_A_STEP, STEPS_A_DAY, LIVE_KEYS = 5000, 1000, 100, 100_000
 

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tf_ps
-from tf_ps.cluster.processes import ServerProcesses
+from tf_ps.client.processes import ServerProcesses
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")  # several processes share a GPU

@@ -21,18 +21,18 @@ if TYPE_CHECKING:
         ops,
         optimizers,
     )
-    from tf_ps.cluster.cluster import Cluster, connect, embedded, local_cluster
+    from tf_ps.client.cluster import Cluster, connect, embedded, local_cluster
+    from tf_ps.config.retention import Retention, Score
+    from tf_ps.config.snapshots import Snapshots
     from tf_ps.layers.feature import Feature
-    from tf_ps.ops.step_context import step
-    from tf_ps.settings.retention import Retention, Score
-    from tf_ps.settings.snapshots import Snapshots
+    from tf_ps.ops.step.step_context import step
+    from tf_ps.serving.exporting import export
     from tf_ps.table.dense import DenseTable
     from tf_ps.table.table import Table
-    from tf_ps.training.exporting import export
     from tf_ps.training.model import Model
     from tf_ps.training.pipeline import Pipeline
     from tf_ps.training.split_model import SplitModel
-    from tf_ps.vectors.word_vectors import WordVectors
+    from tf_ps.word2vec.word_vectors import WordVectors
 
 __version__ = "0.1.0"
 __all__ = [
@@ -67,19 +67,22 @@ __all__ = [
 ]
 
 _HOMES = {
-    **dict.fromkeys(("Cluster", "connect", "embedded", "local_cluster"), "cluster.cluster"),
-    "DenseTable": "table.dense",
-    "Feature": "layers.feature",
-    "Model": "training.model",
-    "Pipeline": "training.pipeline",
-    "Retention": "settings.retention",
-    "Score": "settings.retention",
-    "Snapshots": "settings.snapshots",
-    "SplitModel": "training.split_model",
-    "Table": "table.table",
-    "WordVectors": "vectors.word_vectors",
-    "export": "training.exporting",
-    "step": "ops.step_context",
+    "Cluster": "tf_ps.client.cluster",
+    "DenseTable": "tf_ps.table.dense",
+    "Feature": "tf_ps.layers.feature",
+    "Model": "tf_ps.training.model",
+    "Pipeline": "tf_ps.training.pipeline",
+    "Retention": "tf_ps.config.retention",
+    "Score": "tf_ps.config.retention",
+    "Snapshots": "tf_ps.config.snapshots",
+    "SplitModel": "tf_ps.training.split_model",
+    "Table": "tf_ps.table.table",
+    "WordVectors": "tf_ps.word2vec.word_vectors",
+    "connect": "tf_ps.client.cluster",
+    "embedded": "tf_ps.client.cluster",
+    "export": "tf_ps.serving.exporting",
+    "local_cluster": "tf_ps.client.cluster",
+    "step": "tf_ps.ops.step.step_context",
 }
 
 __getattr__, __dir__ = _lazy.loaders(__name__, __all__, _HOMES)

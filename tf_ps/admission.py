@@ -1,5 +1,5 @@
 """Policies for when a key earns its weights."""
 
-from tf_ps.settings.admission import Count, Probability, ScoreThreshold
+from tf_ps.config.admission import Count, Probability, ScoreThreshold
 
 __all__ = ["Count", "Probability", "ScoreThreshold"]

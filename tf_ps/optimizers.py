@@ -1,5 +1,5 @@
 """The update rules of tables."""
 
-from tf_ps.settings.optimizers import SGD, Adagrad, Adam, AdamD2Sum, DecayedSum, Ftrl, ShowAdagrad
+from tf_ps.config.optimizers import SGD, Adagrad, Adam, AdamD2Sum, DecayedSum, Ftrl, ShowAdagrad
 
 __all__ = ["SGD", "Adagrad", "Adam", "AdamD2Sum", "DecayedSum", "Ftrl", "ShowAdagrad"]

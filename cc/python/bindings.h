@@ -60,7 +60,7 @@ nb::bytes MakeBytes(size_t size, Write write) {
   return bytes;
 }
 
-// From the dictionary of tf_ps.settings.TableSettings.to_native().
+// From the dictionary of TableSettings.to_native().
 Settings ToSettings(const nb::dict& fields);
 
 void BindTable(nb::module_& module);

@@ -13,8 +13,8 @@ namespace tf_ps::slots {
 // Stored keys depend on this function, and tf_ps/data/raw_inputs.py repeats it in stock ops.
 std::string_view CleanCell(std::string_view cell);
 
-// Sets `key` as tf_ps/ops/feature_keys.py would for the cleaned cell. False if that looks like
-// 1.23457E+17: a long id after a trip through a float.
+// Sets `key` as tf_ps/ops/stock/feature_keys.py would for the cleaned cell. False if that looks
+// like 1.23457E+17: a long id after a trip through a float.
 bool CellKey(std::string_view cell, uint64_t salt, uint64_t& key);
 
 }  // namespace tf_ps::slots

@@ -9,7 +9,7 @@
 
 namespace tf_ps::slots {
 
-// tf_ps/ops/parse.py repeats the numbers of both enums.
+// tf_ps/data/formats/native_parsers.py repeats the numbers of both enums.
 enum class Syntax : int {
   kCounted = 0,    // 2 901 77 1 0.5
   kNameValue = 1,  // item:901 item:77 price:0.5

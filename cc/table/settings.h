@@ -1,4 +1,4 @@
-// A table's settings as plain values. tf_ps/settings validates and documents them.
+// A table's settings as plain values. tf_ps/config validates and documents them.
 #ifndef CC_TABLE_SETTINGS_H_
 #define CC_TABLE_SETTINGS_H_
 

@@ -1,7 +1,7 @@
 import click
 import pytest
 
-from tf_ps.cli.storage_option import storage_option
+from tf_ps.cli.options.storage_option import storage_option
 
 
 def parsed(*pairs):

@@ -18,8 +18,8 @@ from tests.object_store import object_store  # noqa: F401
 from tests.planted_text import planted_text, purity
 from tests.support import run_cli
 from tf_ps.cli.word2vec import word2vec
-from tf_ps.models.word2vec_checkpoint import Checkpoint
 from tf_ps.storage.replacing import replacing
+from tf_ps.word2vec.checkpoint import Checkpoint
 
 STORED = Path(__file__).parents[1] / "formats" / "word2vec_v1"
 SHORT = ["--dim=8", "--epochs=2", "--batch-size=2048", "--shuffle-buffer=9000"]

@@ -1,6 +1,8 @@
 import pytest
 
-from tf_ps.data import batches, byte_stream, parquet
+from tf_ps.data import batches
+from tf_ps.data.formats import parquet
+from tf_ps.data.io import byte_stream
 
 
 @pytest.fixture

@@ -9,7 +9,7 @@ import tensorflow as tf
 from tf_ps import data
 from tf_ps.data.examples import Lists, concatenate
 from tf_ps.data.passes import Passes
-from tf_ps.ops.feature_keys import column_salts, feature_keys
+from tf_ps.ops.stock.feature_keys import column_salts, feature_keys
 
 SHARED = Path(__file__).resolve().parents[3] / "shared" / "data"
 

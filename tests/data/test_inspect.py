@@ -10,8 +10,8 @@ import pytest
 from click.testing import CliRunner
 
 from tests.data.logs import collect, shared, write
-from tf_ps.cli.data_options import data_options
 from tf_ps.cli.inspect import inspect
+from tf_ps.cli.options.data_options import data_options
 from tf_ps.data import detect
 from tf_ps.data.summary import DistinctCounter
 

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 from tests.data.logs import as_lists, key, parse, write
 from tf_ps import data
 from tf_ps.data import Column, Layout, NumericFeatures
-from tf_ps.ops.feature_keys import column_salts, feature_keys
-from tf_ps.ops.parse import parse_cells
+from tf_ps.data.formats.native_parsers import parse_cells
+from tf_ps.ops.stock.feature_keys import column_salts, feature_keys
 
 VERSION_1 = """{"version": 1, "format": "csv", "ragged": true, "positive": "buy",
 "negative": "skip",

@@ -13,8 +13,8 @@ from hypothesis import strategies as st
 
 from tests.data.logs import key, parse, refusal, write
 from tf_ps import data
-from tf_ps.data import text_blocks
-from tf_ps.data.plain_rows import PlainRows
+from tf_ps.data.formats.plain_rows import PlainRows
+from tf_ps.data.io import text_blocks
 
 CLEAN = "click,site,city,price\n1,7,Köln,1.5\n0,,Orléans,\n0,007,Köln,1200.25\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")

@@ -9,7 +9,9 @@ import tensorflow as tf
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tf_ps.data import SkipGrams, Vocabulary, byte_stream, corpus, error_message
+from tf_ps.data import SkipGrams, Vocabulary, error_message
+from tf_ps.data.io import byte_stream
+from tf_ps.word2vec import corpus
 
 SPACES = [chr(code) for code in range(sys.maxunicode) if chr(code).isspace()]
 

@@ -5,6 +5,7 @@ import numpy as np
 import tensorflow as tf
 
 import tf_ps
+from tf_ps.ops.step import statistics, step_context
 
 BATCH, EXAMPLES = 16, 16 * 3 + 1  # the last batch leaves a replica with nothing
 
@@ -37,12 +38,12 @@ class Scale(keras.Layer):
 
     def build(self, shape):
         self.total = self.add_weight(shape=(3,), initializer="zeros", trainable=False)
-        tf_ps.ops.statistics.declare(self.total, 0.9)
+        statistics.declare(self.total, 0.9)
 
     def call(self, x, training=None):
         y = x - 0.01 * self.total
         if training:
-            tf_ps.ops.statistics.accumulate(self.total, tf.reduce_sum(x, 0), 0.9)
+            step_context.accumulate(self.total, tf.reduce_sum(x, 0), 0.9)
         return y
 
 

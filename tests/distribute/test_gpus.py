@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from tests import jobs
-from tf_ps.cluster.job import Job, make_current
+from tf_ps.client.job import Job, make_current
 from tf_ps.distribute.gpus import GROWTH, VISIBLE
 
 REPORT = ["sh", "-c", f'echo "${{{VISIBLE}-all}} ${{{GROWTH}-unset}}"']

@@ -160,7 +160,7 @@ def test_a_command_that_does_not_exist_is_named(tmp_path):
 
 def test_servers_host_one_job_after_another_and_refuse_two_workers_of_one_index(on_servers):
     import tf_ps
-    from tf_ps.cluster.attendance import Attendance
+    from tf_ps.client.membership import Attendance
 
     cluster = on_servers(2)
     for run in (b"first", b"second"):

@@ -8,9 +8,9 @@ import pytest
 import tf_ps
 from tests import jobs
 from tests.support import everything
+from tf_ps.compat import private_api
 from tf_ps.layers import SparseEmbedding
 from tf_ps.layers.table_layer import table_layers
-from tf_ps.ops import private_api
 
 IDS = np.arange(1, 25).reshape(8, 3)
 LABELS = (IDS[:, :1] % 2).astype("float32")

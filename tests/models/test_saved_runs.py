@@ -10,7 +10,7 @@ import tf_ps
 from tests.support import everything
 from tf_ps.models import click_model
 from tf_ps.models.click_model import ClickModel
-from tf_ps.models.word2vec_checkpoint import Checkpoint, Position
+from tf_ps.word2vec.checkpoint import Checkpoint, Position
 
 
 def checkpoints_in(folder):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tf_ps.models.validation_scores import ValidationScores
+from tf_ps.metrics.validation_scores import ValidationScores
 
 
 def test_batches_add_up_to_the_exact_weighted_metrics():

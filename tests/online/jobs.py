@@ -9,8 +9,8 @@ import numpy as np
 import yaml
 
 import tf_ps
-from tf_ps.online.artefact import Artefact
-from tf_ps.online.store import Store
+from tf_ps.releases.artefact import Artefact
+from tf_ps.releases.store import Store
 from tf_ps.storage.saved_rows import SavedRows
 
 FIRST_DAY = date(2024, 5, 1)

@@ -7,7 +7,7 @@ import tf_ps
 from tests.online.jobs import job_keys, write_job
 from tests.support import run_cli, run_python
 from tf_ps.online.building import check_code
-from tf_ps.online.job_file import JobFile
+from tf_ps.online.config.job_file import JobFile
 
 PSLIB = """
 server_param { downpour_server_param {

@@ -27,8 +27,8 @@ from tests.online.jobs import (
 )
 from tests.support import column
 from tf_ps.online import Hooks, Late, Pass, Phase, Publishing, Schedule, Source, Trainer
-from tf_ps.online.artefact import unpack
-from tf_ps.online.sources import Awaited, Folders
+from tf_ps.online.input.sources import Awaited, Folders
+from tf_ps.releases.artefact import unpack
 from tf_ps.storage.folder import Folder
 
 MAY_1, MAY_2, MAY_3 = 1714521600, 1714608000, 1714694400

@@ -11,13 +11,14 @@ import pytest
 import tf_ps
 from tests.online.jobs import FIRST_DAY, bits, job_keys, small_trainer, write_job
 from tests.storage.places import slow
-from tf_ps.online import Follower, Hooks, Publishing, checkpoints, lock
-from tf_ps.online.artefact import Artefact
-from tf_ps.online.donefiles import Donefiles, Entry
-from tf_ps.online.job_file import JobFile
-from tf_ps.online.publishing import delete_oldest
-from tf_ps.online.schedule import Pass
-from tf_ps.online.store import Store
+from tf_ps.online import Follower, Hooks, Publishing
+from tf_ps.online.config.job_file import JobFile
+from tf_ps.online.output import checkpoints, lock
+from tf_ps.online.output.publishing import delete_oldest
+from tf_ps.releases.artefact import Artefact
+from tf_ps.releases.donefiles import Donefiles, Entry
+from tf_ps.releases.schedule import Pass
+from tf_ps.releases.store import Store
 from tf_ps.storage.saved_rows import SavedRows
 
 FORMATS = Path(__file__).parents[1] / "formats" / "online-v1"

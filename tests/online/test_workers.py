@@ -24,8 +24,8 @@ from tests.online.jobs import (
     write_logs,
     write_pass,
 )
-from tf_ps.online import lock
-from tf_ps.online.store import Store
+from tf_ps.online.output import lock
+from tf_ps.releases.store import Store
 from tf_ps.storage.folder import Folder
 
 pytestmark = pytest.mark.slow
@@ -33,7 +33,7 @@ object_store = store_fixture.object_store
 
 HOOKS = """
 import hashlib, os, signal, tf_ps
-from tf_ps.cluster.job import current_job
+from tf_ps.client.job import current_job
 from tf_ps.layers.table_layer import dense_variables
 
 class Check(tf_ps.online.Hooks):

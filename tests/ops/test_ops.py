@@ -12,7 +12,8 @@ from benchmarks.delayed_server import delayed_server
 from tests.paddle_recordings import GOLDEN
 from tests.support import EDGE_KEYS, column, everything, run_python
 from tf_ps import ops
-from tf_ps.ops import frozen, library
+from tf_ps.ops import library
+from tf_ps.ops.stock import frozen
 from tf_ps.optimizers import SGD
 
 REPOSITORY = Path(__file__).parents[2]

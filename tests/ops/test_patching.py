@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tf_ps.ops.patching import patched
+from tf_ps.compat.patching import patched
 
 
 def test_nested_and_repeated_patches_are_undone_after_an_error():

@@ -4,8 +4,8 @@ import keras
 import pytest
 import tensorflow as tf
 
-from tf_ps.ops import private_api
-from tf_ps.ops.patching import patched
+from tf_ps.compat import private_api
+from tf_ps.compat.patching import patched
 
 
 def test_the_outermost_layer_and_the_symbolic_scope_are_visible_from_a_call():

@@ -7,8 +7,8 @@ import numpy as np
 import tf_ps
 from tf_ps import _native
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.journal.directory import Directory
-from tf_ps.server.journal.service import JournaledService
+from tf_ps.server.wal.directory import Directory
+from tf_ps.server.wal.service import JournaledService
 from tf_ps.storage.records import record_type
 
 IDENTITY = pb.Identity(cluster_id=7, count=1, complete=True)

@@ -21,8 +21,8 @@ from tests.server.raw import push_request, start
 from tests.servers import KEYS, ONES, Server, counting_table
 from tests.support import everything, run_cli
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.rpc.credentials import Tokens, find_tokens
 from tf_ps.rpc.protocol import MEETING, SERVICE
-from tf_ps.server.access import Tokens, find_tokens
 from tf_ps.server.roots import Roots
 
 WRITE, NEXT, READ = "write-5f1c09a7e3", "next-77b2d0c4a1", "read-c3a98e1b64"

@@ -18,9 +18,9 @@ from tests.server.raw import push_request, start
 from tests.servers import Server, counting_table
 from tests.support import everything, train_randomly
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server import replicas
-from tf_ps.server.access import Right
-from tf_ps.server.handlers import Handlers
+from tf_ps.rpc.credentials import Right
+from tf_ps.server.calls import replicas
+from tf_ps.server.calls.handlers import Handlers
 
 Code = grpc.StatusCode
 OK, INVALID, REFUSED, UNAVAILABLE = 0, 3, 9, 14

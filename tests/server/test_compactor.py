@@ -2,7 +2,7 @@
 
 import pytest
 
-from tf_ps.server.journal.compactor import Compactor
+from tf_ps.server.wal.compactor import Compactor
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import pytest
 
 from tests.server.history import IDENTITY
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.handlers import Handlers
+from tf_ps.server.calls.handlers import Handlers
 from tf_ps.server.service import Service
 
 

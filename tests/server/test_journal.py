@@ -13,9 +13,9 @@ import tf_ps
 from tests.server.history import IDENTITY, History, contents, perform, recovered
 from tests.servers import newest
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.journal import frames
-from tf_ps.server.journal.snapshot import Snapshot
 from tf_ps.server.service import Service
+from tf_ps.server.wal import frames
+from tf_ps.server.wal.snapshot import Snapshot
 from tf_ps.storage.records import record_type
 
 

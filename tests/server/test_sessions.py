@@ -1,7 +1,7 @@
 import asyncio
 
 from tf_ps.errors import ServerUnavailableError
-from tf_ps.server.sessions import Session
+from tf_ps.server.calls.sessions import Session
 
 
 def test_a_repeat_takes_over_from_an_original_that_ends_without_effect():

@@ -5,7 +5,7 @@ import pytest
 
 import tf_ps
 from tf_ps import optimizers
-from tf_ps.settings.table_settings import TableSettings
+from tf_ps.config.table_settings import TableSettings
 
 
 @pytest.mark.parametrize("name", ["SGD", "Adagrad", "Adam", "Ftrl"])

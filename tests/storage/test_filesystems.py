@@ -7,11 +7,11 @@ from pyarrow import fs
 
 import tf_ps
 from tests.storage.places import FAILURES
-from tf_ps.data.files import list_files
-from tf_ps.online.artefact import Artefact
-from tf_ps.online.sources import Folders
-from tf_ps.online.store import Store
-from tf_ps.server.journal.directory import Directory
+from tf_ps.data.io.files import list_files
+from tf_ps.online.input.sources import Folders
+from tf_ps.releases.artefact import Artefact
+from tf_ps.releases.store import Store
+from tf_ps.server.wal.directory import Directory
 from tf_ps.storage import files, filesystem, json_text
 from tf_ps.storage.filesystem import resolve
 from tf_ps.storage.replacing import check_writable, replacing

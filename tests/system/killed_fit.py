@@ -20,7 +20,7 @@ import tensorflow as tf
 
 import tf_ps
 from tests.support import everything
-from tf_ps.cluster.processes import ServerProcesses
+from tf_ps.client.processes import ServerProcesses
 
 SERVERS, BATCH, SLOTS, STEPS_A_KILL, STEPS_AN_EPOCH = 2, 256, 8, 10, 20
 MOMENTS = ("any moment", "a snapshot", "any moment", "a recovery", "a snapshot")

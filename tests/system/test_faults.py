@@ -10,7 +10,7 @@ import pytest
 import tf_ps
 from tests.servers import KEYS, ONES, Server, counting_table, cutting_proxy
 from tests.support import run_cli
-from tf_ps.cluster.processes import ServerProcesses
+from tf_ps.client.processes import ServerProcesses
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])

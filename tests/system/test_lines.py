@@ -18,7 +18,7 @@ from tests.server.raw import ask, push_request
 from tests.servers import KEYS, ONES, Server, counting_table, cutting_proxy
 from tests.support import everything, run_cli, train_randomly
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.lines import ANSWER, DECLINED, HEADER, PULL, PUSH
+from tf_ps.server.calls.data_connections import ANSWER, DECLINED, HEADER, PULL, PUSH
 
 
 def peer_of(table):
@@ -115,7 +115,7 @@ def test_what_a_line_declines_gets_its_error_and_the_line_goes_on(on_servers):
 
 
 def test_pushes_are_applied_once_however_often_the_line_is_cut(on_servers, monkeypatch):
-    monkeypatch.setattr("tf_ps.cluster.line._SHORT_PAUSE", 0)
+    monkeypatch.setattr("tf_ps.client.data_connection._SHORT_PAUSE", 0)
     table = on_a_line(counting_table(cluster=on_servers(1)))
     line, keys, enough = peer_of(table).line, np.arange(1, 50_001), threading.Event()
 

@@ -6,7 +6,7 @@ import pytest
 import tf_ps
 from tests.object_store import object_store  # noqa: F401
 from tests.support import everything, train_randomly
-from tf_ps.cluster.processes import ServerProcesses
+from tf_ps.client.processes import ServerProcesses
 from tf_ps.storage.folder import Folder
 
 pytestmark = pytest.mark.slow

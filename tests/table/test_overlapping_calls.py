@@ -20,7 +20,7 @@ from tests.jobs import wait_until
 from tests.server.raw import start
 from tests.servers import KEYS, ONES, Server, counting_table
 from tests.support import train_randomly
-from tf_ps.cluster import maintenance
+from tf_ps.client import maintenance
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import parts
 from tf_ps.storage.folder import Folder
@@ -270,7 +270,7 @@ def client_that_stops(addresses, call, method, path):
     """A process that stops itself, with a short lease, before it first sends `method`."""
     code = f"""
         import os, signal, sys, tf_ps
-        from tf_ps.cluster import maintenance
+        from tf_ps.client import maintenance
         maintenance.LEASE_SECONDS = 0.5
         connection = tf_ps.connect(sys.argv[1])._connection
         table, path, call = tf_ps.Table.attach("t"), sys.argv[2], connection.call

@@ -7,7 +7,7 @@ import tensorflow as tf
 import tf_ps
 from tests.support import column
 from tf_ps.layers import SparseEmbedding
-from tf_ps.ops import statistics
+from tf_ps.ops.step import statistics, step_context
 
 KEYS = np.arange(1, 60)
 
@@ -49,7 +49,7 @@ class Centre(keras.Layer):
     def call(self, x, training=None):
         centred = x - 0.01 * self.total
         if training:
-            statistics.accumulate(self.total, keras.ops.sum(keras.ops.stop_gradient(x), 0), 0.5)
+            step_context.accumulate(self.total, keras.ops.sum(keras.ops.stop_gradient(x), 0), 0.5)
         return centred
 
 

@@ -17,6 +17,7 @@ import tf_ps
 from tests import jobs
 from tests.distribute.test_strategies import run_coordinated, two_replicas
 from tf_ps import callbacks
+from tf_ps.client.job import current_job
 
 CHOICES = ("depth", "shared", "xla", "micro", "callbacks", "report")
 # docs/heterogeneous.md gives the reasons.
@@ -82,7 +83,7 @@ def train(chosen, name, strategy=None, hands_over=True):
     ids = np.arange(1, 2 * STEPS * BATCH + 1).reshape(-1, 2)
     data = tf.data.Dataset.from_tensor_slices(((ids,) * 3, np.float32(ids[:, :1] % 3 == 0)))
     history = model.fit(data.batch(BATCH), callbacks=used, shuffle=False, verbose=0).history
-    if tf_ps.cluster.job.current_job().role == "heter":
+    if current_job().role == "heter":
         return None
     assert bool(seen) == ("callbacks" in chosen and hands_over)
     assert len(report.reports) == ("report" in chosen)
@@ -97,7 +98,7 @@ def train_all(executor, strategy=None):
         train(chosen, f"case{number}", strategy, hands_over=executor != "coordinated")
         for number, chosen in enumerate(CASES[executor])
     ]
-    if tf_ps.cluster.job.current_job().is_chief:
+    if current_job().is_chief:
         Path("results.json").write_text(json.dumps(results))
 
 

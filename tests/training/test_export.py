@@ -35,7 +35,7 @@ def trained_table(**options):
 
 def test_exports_predict_the_same_in_a_process_without_tf_ps(on_servers, tmp_path, monkeypatch):
     on_servers(2)
-    monkeypatch.setattr("tf_ps.ops.frozen._VARIABLE_BYTES", 100)
+    monkeypatch.setattr("tf_ps.ops.stock.frozen._VARIABLE_BYTES", 100)
     table, cases, expected = trained_table(), [], []
 
     def add(model, x, given):

@@ -13,6 +13,7 @@ START = f"""
 import contextlib, json, os, signal, sys, time, warnings
 sys.path.insert(0, {str(Path(__file__).parents[2])!r})
 import tf_ps
+from tf_ps.client.job import Job, make_current
 job = tf_ps.distribute.join()
 import keras, numpy as np, tensorflow as tf
 from tests.training.split_models import *
@@ -24,7 +25,7 @@ def fit(model, *data, **options):
     return model.fit(*data, **{{"shuffle": False, "verbose": 0, **options}})
 def alone(make):
     "As in a process that has joined no job."
-    with tf_ps.cluster.job.make_current(tf_ps.cluster.job.Job()):
+    with make_current(Job()):
         return make()
 """
 

@@ -9,9 +9,8 @@ import tensorflow as tf
 
 import tf_ps
 from tests import jobs
-from tf_ps.metrics import ClickMetrics, over_workers, user_auc
-from tf_ps.training import summed_metrics
-from tf_ps.training import user_auc as user_auc_module
+from tf_ps.metrics import ClickMetrics, over_workers, summed_metrics, user_auc
+from tf_ps.metrics import per_user as user_auc_module
 
 RECORDED = json.loads((Path(__file__).parents[1] / "golden" / "op_auc.json").read_text())
 

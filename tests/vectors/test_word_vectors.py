@@ -7,8 +7,8 @@ from gensim.models import KeyedVectors
 
 from tests.support import run_cli, run_python
 from tf_ps import WordVectors
-from tf_ps.vectors import formats
-from tf_ps.vectors.evaluation import score_analogies, score_pairs
+from tf_ps.word2vec import formats
+from tf_ps.word2vec.evaluation import score_analogies, score_pairs
 
 WORDS = ["the", "café", "猫", "🐈", '"a,b"', "1.5", "nan", *(f"w{i}" for i in range(33))]
 

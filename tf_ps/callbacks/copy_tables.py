@@ -9,12 +9,12 @@ import tensorflow as tf
 
 from tf_ps.callbacks.step_callback import StepCallback
 from tf_ps.callbacks.step_outputs import hand_over
-from tf_ps.cluster.job import current_job
+from tf_ps.client.job import current_job
+from tf_ps.config.checks import integer
 from tf_ps.layers.table_layer import dense_variables, tables_of
-from tf_ps.settings.checks import integer
 from tf_ps.table.dense import DenseTable
 from tf_ps.table.table import Table
-from tf_ps.training.driver import settle
+from tf_ps.training.executors.driver import settle
 from tf_ps.training.hooks import Frozen
 
 

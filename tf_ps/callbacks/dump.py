@@ -13,11 +13,11 @@ from pyarrow import fs
 
 from tf_ps.callbacks.step_callback import StepCallback, names_of
 from tf_ps.callbacks.step_outputs import hand_over
-from tf_ps.cluster.job import current_job
-from tf_ps.settings.checks import integer, number
+from tf_ps.client.job import current_job
+from tf_ps.config.checks import integer, number
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve
-from tf_ps.training.driver import settle
+from tf_ps.training.executors.driver import settle
 from tf_ps.training.hooks import Watched, weights_named
 
 _ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 
 from tf_ps.callbacks.step_callback import StepCallback
+from tf_ps.compat import private_api
 from tf_ps.data.layout import listing
 from tf_ps.layers.feature import labels_of
 from tf_ps.layers.table_layer import features_of, tables_of
-from tf_ps.ops import private_api
 from tf_ps.ops.slots import check_labels
 from tf_ps.table.table import Table
 from tf_ps.training.hooks import Frozen

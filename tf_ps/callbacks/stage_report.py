@@ -12,11 +12,11 @@ from rich.table import Column, Table
 
 from tf_ps.callbacks.stage_times import summarise
 from tf_ps.callbacks.step_callback import StepCallback
-from tf_ps.cluster.job import current_job
+from tf_ps.client.job import current_job
+from tf_ps.config.checks import integer
 from tf_ps.ops import meters
 from tf_ps.ops.replicas import is_coordinated
-from tf_ps.settings.checks import integer
-from tf_ps.training.driver import Driver
+from tf_ps.training.executors.driver import Driver
 
 _WARM_UP_STEPS = 2  # each function's first run optimises its graph
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from tf_ps.callbacks.step_callback import StepCallback, names_of
 from tf_ps.callbacks.step_outputs import hand_over
-from tf_ps.settings.checks import number
+from tf_ps.config.checks import number
 from tf_ps.training.hooks import Watched
 
 

@@ -9,7 +9,7 @@ import click
 
 import tf_ps
 from tf_ps.cli.online import log_progress
-from tf_ps.cli.storage_option import storage_option
+from tf_ps.cli.options.storage_option import storage_option
 
 
 @click.command()
@@ -50,7 +50,7 @@ def follow(
 
     tf_ps.online.ServingModel predicts against it.
     """
-    from tf_ps.online.follower import Applied, Follower
+    from tf_ps.serving.follower import Applied, Follower
 
     def say(applied: Applied) -> None:
         text = f"applied {applied.release} in {applied.seconds:.2f} s: {applied.rows:,} rows"

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tf_ps.cli.data_options import DataOptions, data_options
-from tf_ps.cli.tensorflow_output import import_tensorflow
+from tf_ps.cli.options.data_options import DataOptions, data_options
+from tf_ps.cli.output.tensorflow_output import import_tensorflow
 
 if TYPE_CHECKING:
     from tf_ps.data import Layout, Progress

@@ -6,8 +6,8 @@ from typing import Any
 
 import click
 
-from tf_ps.cli.tensorflow_output import import_tensorflow
-from tf_ps.cli.workers import count_or_addresses
+from tf_ps.cli.options.workers import count_or_addresses
+from tf_ps.cli.output.tensorflow_output import import_tensorflow
 
 
 @click.command(context_settings={"show_default": True, "allow_interspersed_args": False})

@@ -21,7 +21,7 @@ from tf_ps.cli import (
     vectors,
     word2vec,
 )
-from tf_ps.cli.tensorflow_output import message_of
+from tf_ps.cli.output.tensorflow_output import message_of
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

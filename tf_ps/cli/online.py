@@ -6,8 +6,8 @@ from pathlib import Path
 
 import click
 
-from tf_ps.cli.tensorflow_output import import_tensorflow
-from tf_ps.cli.workers import job_of, servers_option, workers_option
+from tf_ps.cli.options.workers import job_of, servers_option, workers_option
+from tf_ps.cli.output.tensorflow_output import import_tensorflow
 
 _SECONDS_TO_FINISH_A_PASS = 3600
 
@@ -43,12 +43,13 @@ def online(
     if init:
         if job.exists():
             raise click.ClickException(f"{job} exists. Name another file, or delete it.")
-        job.write_bytes(resources.files("tf_ps.online").joinpath("job_template.yaml").read_bytes())
+        template = resources.files("tf_ps.online.config") / "job_template.yaml"
+        job.write_bytes(template.read_bytes())
         click.echo(
             f"Wrote {job}. Set its `schedule` and `data`, and run: tf-ps online {job}", err=True
         )
         return
-    from tf_ps.online.job_file import JobFile
+    from tf_ps.online.config.job_file import JobFile
 
     file = JobFile.read(job)
     log_progress()

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from tf_ps.cli.data_options import DataOptions, data_options
-from tf_ps.cli.tensorflow_output import import_tensorflow
+from tf_ps.cli.options.data_options import DataOptions, data_options
+from tf_ps.cli.output.tensorflow_output import import_tensorflow
 
 if TYPE_CHECKING:
     from tf_ps.models.click_model import ClickModel
@@ -33,7 +33,7 @@ def _load(folder: Path) -> "ClickModel":
 def predict(folder: Path, files: Sequence[str], data: DataOptions) -> None:
     """Print the probability of a click for each example of FILE, by the model in DIR."""
     model = _load(folder)
-    from tf_ps.cli.training_output import report_skipped
+    from tf_ps.cli.output.training_output import report_skipped
     from tf_ps.data import Progress
 
     progress = Progress()

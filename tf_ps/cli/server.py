@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from tf_ps.cli.storage_option import storage_option
+from tf_ps.cli.options.storage_option import storage_option
 
 
 def size(value: str) -> int:
@@ -126,14 +126,15 @@ def server(
     parent_pid: int | None,
 ) -> None:
     """Serve tables until SIGTERM or Ctrl-C."""
-    from tf_ps.server import access, logs
-    from tf_ps.server.handlers import Handlers
-    from tf_ps.server.journal.directory import Directory
-    from tf_ps.server.journal.service import JournaledService
+    from tf_ps.rpc import credentials
+    from tf_ps.server import logs
+    from tf_ps.server.calls.handlers import Handlers
     from tf_ps.server.limits import Limits
     from tf_ps.server.roots import Roots
     from tf_ps.server.serve import serve
     from tf_ps.server.service import Service
+    from tf_ps.server.wal.directory import Directory
+    from tf_ps.server.wal.service import JournaledService
 
     if (tls_cert is None) != (tls_key is None):
         raise click.UsageError("--tls-cert and --tls-key go together.")
@@ -147,8 +148,8 @@ def server(
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
     logger.handlers[0].setFormatter(logs.formatter(log_format))
 
-    sources = {access.TOKEN: token_file, access.READ_TOKEN: read_token_file}
-    tokens = access.Tokens(*(access.find_tokens(*source) for source in sources.items()))
+    sources = {credentials.TOKEN: token_file, credentials.READ_TOKEN: read_token_file}
+    tokens = credentials.Tokens(*(credentials.find_tokens(*source) for source in sources.items()))
     token_files = [file or os.environ.get(f"{name}_FILE") for name, file in sources.items()]
     private = filter(None, (data_dir, tls_cert, tls_key, *token_files))
     arguments = Roots(roots, private), storage_options, Limits(max_tables, max_requests)
@@ -162,7 +163,9 @@ def server(
         listen,
         insecure=insecure,
         tokens=tokens,
-        tls=None if tls_cert is None or tls_key is None else access.Certificate(tls_cert, tls_key),
+        tls=None
+        if tls_cert is None or tls_key is None
+        else credentials.Certificate(tls_cert, tls_key),
         line_port=line_port,
         metrics_address=metrics,
         memory=max_memory,

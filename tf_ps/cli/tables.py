@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 import tf_ps
-from tf_ps.cli.storage_option import storage_option
-from tf_ps.cli.tables_output import as_text
-from tf_ps.cli.tables_place import Place
+from tf_ps.cli.options.storage_option import storage_option
+from tf_ps.cli.options.tables_place import Place
+from tf_ps.cli.output.tables_output import as_text
 
 Command = Callable[..., Any]
 

@@ -13,14 +13,19 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tf_ps
-from tf_ps.cli.data_options import DataOptions, data_options
-from tf_ps.cli.tensorflow_output import import_tensorflow
-from tf_ps.cli.tower_options import check_tower_options, model_options, report_of, tower_options
-from tf_ps.cli.training_options import POSITIVE, check_log_dir, json_option
-from tf_ps.cli.workers import job_of, servers_option, workers_option
+from tf_ps.cli.options.data_options import DataOptions, data_options
+from tf_ps.cli.options.tower_options import (
+    check_tower_options,
+    model_options,
+    report_of,
+    tower_options,
+)
+from tf_ps.cli.options.training_options import POSITIVE, check_log_dir, json_option
+from tf_ps.cli.options.workers import job_of, servers_option, workers_option
+from tf_ps.cli.output.tensorflow_output import import_tensorflow
 
 if TYPE_CHECKING:
-    from tf_ps.cluster.job import Job
+    from tf_ps.client.job import Job
     from tf_ps.models.click_model import ClickModel
 
 _SHUFFLE_BUFFER = 100_000
@@ -73,7 +78,7 @@ def train(
         result = _train(job, files, options.pop("data"), options)
     if result is None:
         return
-    from tf_ps.cli.training_output import print_summary
+    from tf_ps.cli.output.training_output import print_summary
 
     click.echo(json.dumps(result)) if as_json else print_summary(result)
 
@@ -85,7 +90,7 @@ def _train(
     together = options["synchronous"] and job.workers > 1
     import_tensorflow(devices=not together)
     scope = tf_ps.distribute.synchronous_strategy().scope() if together else nullcontext()
-    from tf_ps.cli.training_output import report_skipped
+    from tf_ps.cli.output.training_output import report_skipped
     from tf_ps.data import Progress
     from tf_ps.models.click_model import ClickModel
 
@@ -148,7 +153,7 @@ def _fit(
     data: DataOptions,
     options: dict[str, Any],
 ) -> dict[str, Any]:
-    from tf_ps.cli.training_output import ProgressBar, report_skipped
+    from tf_ps.cli.output.training_output import ProgressBar, report_skipped
     from tf_ps.data import Progress
 
     reading = Progress()

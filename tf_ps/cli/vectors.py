@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import tf_ps
-from tf_ps.cli.storage_option import storage_option
+from tf_ps.cli.options.storage_option import storage_option
 
 _file = click.argument("file")
 _count = click.option(
@@ -82,7 +82,7 @@ def evaluate(
     storage_options: Any,
 ) -> None:
     """Score the vectors on test sets, without regard to case."""
-    from tf_ps.vectors.evaluation import score_analogies, score_pairs
+    from tf_ps.word2vec.evaluation import score_analogies, score_pairs
 
     if not pairs and not analogies:
         raise click.UsageError("Give --pairs, --analogies or both.")

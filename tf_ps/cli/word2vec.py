@@ -12,16 +12,16 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tf_ps
-from tf_ps.cli.storage_option import storage_option
-from tf_ps.cli.tensorflow_output import import_tensorflow
-from tf_ps.cli.training_options import POSITIVE, check_log_dir, json_option, step_range
-from tf_ps.cli.workers import job_of, servers_option, workers_option
+from tf_ps.cli.options.storage_option import storage_option
+from tf_ps.cli.options.training_options import POSITIVE, check_log_dir, json_option, step_range
+from tf_ps.cli.options.workers import job_of, servers_option, workers_option
+from tf_ps.cli.output.tensorflow_output import import_tensorflow
 
 if TYPE_CHECKING:
-    from tf_ps.cluster.job import Job
+    from tf_ps.client.job import Job
     from tf_ps.data import SkipGrams, Vocabulary
     from tf_ps.models import SkipGram
-    from tf_ps.models.word2vec_run import Word2VecRun
+    from tf_ps.word2vec.run import Word2VecRun
 
 _RATES = {"adagrad": 0.2, "adam": 0.02, "sgd": 0.025}
 # SGD steps by the sum over a batch, which overshoots for frequent rows in a larger one.
@@ -125,7 +125,7 @@ def word2vec(corpus: Sequence[str], out: str, as_json: bool, **flags: Any) -> No
 
 def _check_outputs(corpus: Sequence[str], out: str, flags: dict[str, Any]) -> None:
     """Mistakes in these should neither wait for the end of training nor cost the corpus."""
-    from tf_ps.data.files import list_files
+    from tf_ps.data.io.files import list_files
     from tf_ps.storage.filesystem import resolve
     from tf_ps.storage.replacing import check_writable
 
@@ -183,8 +183,8 @@ def _read(corpus: Sequence[str], job: "Job", flags: dict[str, Any]) -> "SkipGram
 def _begin(
     text: "SkipGrams", job: "Job", flags: dict[str, Any]
 ) -> tuple["SkipGram", "Word2VecRun"]:
-    from tf_ps.models.word2vec_checkpoint import Checkpoint
-    from tf_ps.models.word2vec_run import Word2VecRun
+    from tf_ps.word2vec.checkpoint import Checkpoint
+    from tf_ps.word2vec.run import Word2VecRun
 
     flags = {**flags, "loss": sorted(set(flags["loss"]))}
     model = tf_ps.models.SkipGram(
@@ -207,7 +207,7 @@ def _begin(
 
 
 def _train(run: "Word2VecRun", job: "Job", flags: dict[str, Any]) -> dict[str, Any]:
-    from tf_ps.cli.word2vec_output import follow, profiled
+    from tf_ps.cli.output.word2vec_output import follow, profiled
 
     rate = flags["learning_rate"] or _RATES[flags["optimizer"]]
     decays = flags["optimizer"] != "adagrad"  # which slows down by itself

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tf_ps import _native
 from tf_ps.data.examples import Examples, Lists, in_multiples, offsets_of
-from tf_ps.data.shutdown import until_exit
-from tf_ps.ops.parse import fail_with
+from tf_ps.data.formats.native_parsers import fail_with
+from tf_ps.data.io.shutdown import until_exit
 
 # Handing a piece to TensorFlow takes a millisecond or two, whatever its size.
 _PIECE_BYTES = 4 << 20

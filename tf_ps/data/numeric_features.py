@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.ops.feature_keys import column_salts
+from tf_ps.ops.stock.feature_keys import column_salts
 
 _MANTISSA_BITS = 23
 _MISSING_BUCKET = 1 << 32

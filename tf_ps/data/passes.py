@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.data.detection import detect
+from tf_ps.data.detection.detect import detect
 from tf_ps.data.examples import Examples
-from tf_ps.data.file_reader import FileReader
-from tf_ps.data.files import Paths, Source, list_files, share_files
+from tf_ps.data.formats.file_reader import FileReader
+from tf_ps.data.io.files import Paths, Source, list_files, share_files
 from tf_ps.data.layout import Layout, listing
 from tf_ps.data.progress import Progress
 

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_ps.config.checks import integer
 from tf_ps.layers.embedding_collection import EmbeddingCollection
 from tf_ps.ops.ids import as_ids, values_of
 from tf_ps.ops.library import native_ops
-from tf_ps.settings.checks import integer
 from tf_ps.table.table import Table
 
 

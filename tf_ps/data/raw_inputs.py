@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
-from tf_ps.ops.feature_keys import PADDING_KEY, column_salts, feature_keys
+from tf_ps.ops.stock.feature_keys import PADDING_KEY, column_salts, feature_keys
 
 if TYPE_CHECKING:
     from tf_ps.data.layout import Layout

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from tf_ps.data.batches import to_dataset
 from tf_ps.data.examples import Examples, shuffled
-from tf_ps.data.files import Paths
+from tf_ps.data.io.files import Paths
 from tf_ps.data.layout import Layout
 from tf_ps.data.passes import FILES_AT_ONCE, Passes
 from tf_ps.data.progress import Progress

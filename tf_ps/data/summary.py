@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tf_ps.cluster.cluster import embedded
+from tf_ps.client.cluster import embedded
 from tf_ps.data.examples import Array, Examples, Lists, offsets_of
 from tf_ps.data.layout import Layout
 from tf_ps.data.progress import Progress

@@ -3,16 +3,19 @@
 from typing import TYPE_CHECKING
 
 from tf_ps import _lazy
-from tf_ps.cluster.job import Job
+from tf_ps.client.job import Job
 from tf_ps.distribute.joining import join
-from tf_ps.distribute.launching import launch
+from tf_ps.distribute.launcher.launching import launch
 
 if TYPE_CHECKING:
-    from tf_ps.distribute.shared_optimizer import SharedOptimizer
-    from tf_ps.distribute.strategies import synchronous_strategy
+    from tf_ps.distribute.asynchronous.shared_optimizer import SharedOptimizer
+    from tf_ps.distribute.sync.strategies import synchronous_strategy
 
 __all__ = ["Job", "SharedOptimizer", "join", "launch", "synchronous_strategy"]
 
-_HOMES = {"SharedOptimizer": "shared_optimizer", "synchronous_strategy": "strategies"}
+_HOMES = {
+    "SharedOptimizer": "tf_ps.distribute.asynchronous.shared_optimizer",
+    "synchronous_strategy": "tf_ps.distribute.sync.strategies",
+}
 
 __getattr__, __dir__ = _lazy.loaders(__name__, __all__, _HOMES)

@@ -9,13 +9,13 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tf_ps.cluster.attendance import Attendance
-from tf_ps.cluster.cluster import Cluster, connect
-from tf_ps.cluster.job import DEFAULT_TIMEOUT, Job, current_job, make_current
+from tf_ps.client.cluster import Cluster, connect
+from tf_ps.client.job import DEFAULT_TIMEOUT, Job, current_job, make_current
+from tf_ps.client.membership import Attendance
+from tf_ps.config.checks import number
 from tf_ps.distribute import gpus, roles
 from tf_ps.distribute.roles import Role
 from tf_ps.errors import ServerUnavailableError, TableError
-from tf_ps.settings.checks import number
 
 SERVER_OPTIONS = "TF_PS_SERVER_OPTIONS"
 
@@ -65,7 +65,7 @@ def join(
     cluster = _await_servers(place.servers, timeout)
     try:
         if place.kind == "tensorflow":
-            from tf_ps.distribute.strategies import serve_tensorflow
+            from tf_ps.distribute.sync.strategies import serve_tensorflow
 
             serve_tensorflow(cluster, name)
             sys.exit(0)

@@ -6,8 +6,8 @@ import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tf_ps.config.checks import integer
 from tf_ps.distribute import slurm
-from tf_ps.settings.checks import integer
 from tf_ps.storage.json_text import parse_json
 
 logger = logging.getLogger("tf_ps")

@@ -7,10 +7,10 @@ from contextlib import suppress
 
 import tensorflow as tf
 
-from tf_ps.cluster.cluster import Cluster
-from tf_ps.cluster.job import Job, current_job
+from tf_ps.client.cluster import Cluster
+from tf_ps.client.job import Job, current_job
+from tf_ps.compat import private_api
 from tf_ps.errors import TableError
-from tf_ps.ops import private_api
 from tf_ps.ops.replicas import workers_of
 from tf_ps.table.table import Table
 

@@ -7,10 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.ops import replicas, step_context
+from tf_ps.config.checks import integer, number
+from tf_ps.ops import replicas
 from tf_ps.ops.library import check_backend
-from tf_ps.ops.statistics import accumulate, declare
-from tf_ps.settings.checks import integer, number
+from tf_ps.ops.step import step_context
+from tf_ps.ops.step.statistics import declare
+from tf_ps.ops.step.step_context import accumulate
 
 _NO_SHOWS = 1e-7
 _OPTIONS = ("slot_dim", "slots", "decay", "per_batch", "epsilon", "initial_size", "scale_and_shift")

@@ -7,10 +7,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.ops.feature_keys import column_salts, feature_keys
 from tf_ps.ops.ids import unless_rounded, values_of, with_values, without_placeholder_floats
 from tf_ps.ops.library import check_backend
 from tf_ps.ops.placement import on_cpu, refuse_xla
+from tf_ps.ops.stock.feature_keys import column_salts, feature_keys
 
 
 @keras.saving.register_keras_serializable("tf_ps")

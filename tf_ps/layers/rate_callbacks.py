@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from tf_ps.ops import private_api
-from tf_ps.ops.optimizers import unwrapped
+from tf_ps.compat import private_api
+from tf_ps.ops.step.optimizers import unwrapped
 from tf_ps.table.table import Table
 
 _SET_THE_RATE = keras.callbacks.LearningRateScheduler, keras.callbacks.ReduceLROnPlateau

@@ -10,13 +10,13 @@ from typing import Any
 
 import keras
 
-from tf_ps.cluster.cluster import default_cluster
-from tf_ps.cluster.job import current_job
+from tf_ps.client.cluster import default_cluster
+from tf_ps.client.job import current_job
+from tf_ps.compat import private_api
+from tf_ps.config.snapshots import Snapshots
+from tf_ps.config.table_settings import TableSettings
 from tf_ps.layers import copies
 from tf_ps.layers.table_state import TableState, version
-from tf_ps.ops import private_api
-from tf_ps.settings.snapshots import Snapshots
-from tf_ps.settings.table_settings import TableSettings
 from tf_ps.table.table import Table
 
 _RULES = ("optimizer", "wide_optimizer")

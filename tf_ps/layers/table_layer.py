@@ -9,17 +9,20 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_ps.compat import private_api
 from tf_ps.layers import rate_callbacks, table_config
 from tf_ps.layers.feature import Feature, labels_of
 from tf_ps.layers.table_state import TableState
-from tf_ps.ops import frozen, private_api, slots, step_context
+from tf_ps.ops import slots
 from tf_ps.ops.filling import fill_lines
 from tf_ps.ops.ids import Ids, as_ids
 from tf_ps.ops.library import check_backend
 from tf_ps.ops.lookup import Lines, Request, lookup
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
-from tf_ps.ops.training_pull import Learner, attach_gradient
+from tf_ps.ops.step import step_context
+from tf_ps.ops.step.training_pull import Learner, attach_gradient
+from tf_ps.ops.stock import frozen
 from tf_ps.table.table import Table
 
 Groups = list[list[Request]]  # each gives one tensor

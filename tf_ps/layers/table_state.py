@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_ps.cluster.job import current_job
+from tf_ps.client.job import current_job
+from tf_ps.compat import private_api
 from tf_ps.errors import TableError
-from tf_ps.ops import private_api
 from tf_ps.table import snapshots
 from tf_ps.table.table import Table
 

@@ -1,6 +1,18 @@
 """Ready-made models."""
 
-from tf_ps.models.skip_gram import SkipGram
+from typing import TYPE_CHECKING
+
+from tf_ps import _lazy
 from tf_ps.models.wide_deep import WideDeep
 
+if TYPE_CHECKING:
+    from tf_ps.word2vec.skip_gram import SkipGram
+
 __all__ = ["SkipGram", "WideDeep"]
+
+# word2vec builds on this package.
+_HOMES = {
+    "SkipGram": "tf_ps.word2vec.skip_gram",
+}
+
+__getattr__, __dir__ = _lazy.loaders(__name__, __all__, _HOMES)

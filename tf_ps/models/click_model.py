@@ -15,17 +15,17 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tf_ps.config.snapshots import Snapshots
 from tf_ps.data import Layout, NumericFeatures
 from tf_ps.errors import TableError
-from tf_ps.models.validation_scores import ValidationScores
+from tf_ps.metrics.validation_scores import ValidationScores
 from tf_ps.models.wide_deep import WideDeep
-from tf_ps.settings.snapshots import Snapshots
+from tf_ps.serving.exporting import export
 from tf_ps.storage.folder import Folder
 from tf_ps.storage.replacing import check_writable
 from tf_ps.table import snapshots
 from tf_ps.table.table import Table
 from tf_ps.training.asynchronous import shared_if_needed
-from tf_ps.training.exporting import export
 
 _MODEL, _LAYOUT, _TABLES = "model.keras", "layout.json", "tables"
 _STEPS_PER_CALL = 16

@@ -9,15 +9,15 @@ from tf_ps import _lazy
 
 if TYPE_CHECKING:
     from tf_ps.online.building import run
-    from tf_ps.online.follower import Follower
+    from tf_ps.online.config.publishing_settings import LiveRows, Publishing
     from tf_ps.online.hooks import Hooks
+    from tf_ps.online.input.sources import Source
     from tf_ps.online.networks import Parts
     from tf_ps.online.phase import Phase
-    from tf_ps.online.publishing_settings import LiveRows, Publishing
-    from tf_ps.online.schedule import Late, Pass, Schedule
-    from tf_ps.online.serving import ServingModel
-    from tf_ps.online.sources import Source
     from tf_ps.online.trainer import Trainer
+    from tf_ps.releases.schedule import Late, Pass, Schedule
+    from tf_ps.serving.follower import Follower
+    from tf_ps.serving.serving_model import ServingModel
 
 __all__ = [
     "Follower",
@@ -36,19 +36,19 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Follower": "follower",
-    "Hooks": "hooks",
-    "Late": "schedule",
-    "LiveRows": "publishing_settings",
-    "Parts": "networks",
-    "Pass": "schedule",
-    "Phase": "phase",
-    "Publishing": "publishing_settings",
-    "Schedule": "schedule",
-    "ServingModel": "serving",
-    "Source": "sources",
-    "Trainer": "trainer",
-    "run": "building",
+    "Follower": "tf_ps.serving.follower",
+    "Hooks": "tf_ps.online.hooks",
+    "Late": "tf_ps.releases.schedule",
+    "LiveRows": "tf_ps.online.config.publishing_settings",
+    "Parts": "tf_ps.online.networks",
+    "Pass": "tf_ps.releases.schedule",
+    "Phase": "tf_ps.online.phase",
+    "Publishing": "tf_ps.online.config.publishing_settings",
+    "Schedule": "tf_ps.releases.schedule",
+    "ServingModel": "tf_ps.serving.serving_model",
+    "Source": "tf_ps.online.input.sources",
+    "Trainer": "tf_ps.online.trainer",
+    "run": "tf_ps.online.building",
 }
 
 __getattr__, __dir__ = _lazy.loaders(__name__, __all__, _HOMES)

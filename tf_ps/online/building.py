@@ -19,31 +19,31 @@ import keras
 import tensorflow as tf
 
 from tf_ps.callbacks import CopyTables, Dump, Freeze, StopOnNaN, WeighRareItems
-from tf_ps.cluster.job import Job, current_job
-from tf_ps.data.detection import detect
+from tf_ps.client.job import Job, current_job
+from tf_ps.compat import private_api
+from tf_ps.data.detection.detect import detect
 from tf_ps.data.layout import Layout, listing
 from tf_ps.data.progress import NoExamples
-from tf_ps.distribute.strategies import synchronous_strategy
+from tf_ps.distribute.sync.strategies import synchronous_strategy
+from tf_ps.metrics.summed_metrics import ClickMetrics
 from tf_ps.models.slot_embedding import SlotEmbedding
 from tf_ps.online import networks
-from tf_ps.online.artefact import Artefact
-from tf_ps.online.donefiles import Donefiles
+from tf_ps.online.config.job_file import JobFile
+from tf_ps.online.config.job_keys import PhaseKeys
+from tf_ps.online.config.job_tables import typed
+from tf_ps.online.config.publishing_settings import LiveRows, Publishing
 from tf_ps.online.heterogeneous import from_chief
 from tf_ps.online.hooks import Hooks
-from tf_ps.online.job_file import JobFile
-from tf_ps.online.job_keys import PhaseKeys
-from tf_ps.online.job_tables import typed
-from tf_ps.online.lock import owning
+from tf_ps.online.input.sources import READ_OPTIONS, Awaited, Folders, Source
+from tf_ps.online.output.lock import owning
 from tf_ps.online.phase import Phase
-from tf_ps.online.publishing_settings import LiveRows, Publishing
-from tf_ps.online.schedule import Pass
 from tf_ps.online.slot_features import SlotFeatures
-from tf_ps.online.sources import READ_OPTIONS, Awaited, Folders, Source
-from tf_ps.online.store import Store
 from tf_ps.online.trainer import Trainer
-from tf_ps.ops import private_api
+from tf_ps.releases.artefact import Artefact
+from tf_ps.releases.donefiles import Donefiles
+from tf_ps.releases.schedule import Pass
+from tf_ps.releases.store import Store
 from tf_ps.table.table import Table
-from tf_ps.training.summed_metrics import ClickMetrics
 
 logger = logging.getLogger("tf_ps")
 

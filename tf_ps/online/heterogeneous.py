@@ -12,10 +12,10 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tf_ps.cluster.job import Job
+from tf_ps.client.job import Job
 from tf_ps.online.phase import Phase
-from tf_ps.online.schedule import Pass
 from tf_ps.online.stopping import on_sigterm
+from tf_ps.releases.schedule import Pass
 
 
 @functools.cache

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from datetime import date
 from typing import TYPE_CHECKING, Any
 
-from tf_ps.online.schedule import Pass
+from tf_ps.releases.schedule import Pass
 
 if TYPE_CHECKING:
     from tf_ps.data.in_memory import InMemoryDataset

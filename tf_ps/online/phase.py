@@ -9,14 +9,14 @@ from typing import Any
 import keras
 import numpy as np
 
+from tf_ps.compat import private_api
+from tf_ps.config.checks import integer
 from tf_ps.data.layout import Layout
 from tf_ps.layers.data_norm import DataNorm
 from tf_ps.layers.table_layer import dense_variables, tables_of
-from tf_ps.online.artefact import Draft, pack
 from tf_ps.online.slot_change import Columns
 from tf_ps.online.slot_features import SlotFeatures
-from tf_ps.ops import private_api
-from tf_ps.settings.checks import integer
+from tf_ps.releases.artefact import Draft, pack
 from tf_ps.table.table import Table
 
 logger = logging.getLogger("tf_ps")

@@ -8,15 +8,15 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ps.callbacks.freeze import Freeze
-from tf_ps.cluster.job import Job
+from tf_ps.client.job import Job
+from tf_ps.compat import private_api
 from tf_ps.data.layout import Layout
-from tf_ps.distribute.shared_optimizer import shared_optimizer_of
+from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.layers.table_layer import features_of
+from tf_ps.metrics.summed_metrics import ClickMetrics, over_workers
 from tf_ps.online import heterogeneous
 from tf_ps.online.phase import Phase
-from tf_ps.ops import private_api
 from tf_ps.ops.tracing import build_by_tracing
-from tf_ps.training.summed_metrics import ClickMetrics, over_workers
 
 SCORING_BATCH = 4096
 _THRESHOLDS = 2**16 - 1  # fine enough for rates of a tenth of a percent

@@ -10,25 +10,26 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tf_ps.cluster.job import current_job
-from tf_ps.online import checkpoints, heterogeneous, restoring
-from tf_ps.online.artefact import Artefact
-from tf_ps.online.donefiles import Donefiles, Entry
-from tf_ps.online.feed import Feed, Loaded
+from tf_ps.client.job import current_job
+from tf_ps.config.checks import integer, number
+from tf_ps.online import heterogeneous
+from tf_ps.online.config.overlap import check_apart
+from tf_ps.online.config.publishing_settings import Publishing
 from tf_ps.online.hooks import Hooks
-from tf_ps.online.lock import owning
-from tf_ps.online.overlap import check_apart
+from tf_ps.online.input.feed import Feed, Loaded
+from tf_ps.online.input.sources import Source
+from tf_ps.online.output import checkpoints, restoring
+from tf_ps.online.output.lock import owning
+from tf_ps.online.output.publishing import Publisher, delete_oldest
+from tf_ps.online.output.report import Report
+from tf_ps.online.output.tally import HEADLINE, Tally, figures
 from tf_ps.online.phase import Phase, daily_shifts
-from tf_ps.online.publishing import Publisher, delete_oldest
-from tf_ps.online.publishing_settings import Publishing
-from tf_ps.online.report import Report
 from tf_ps.online.running_phase import SCORING_BATCH, RunningPhase, check_together
-from tf_ps.online.schedule import DEFAULT_SOURCE, Late, Pass, Schedule
-from tf_ps.online.sources import Source
 from tf_ps.online.stopping import on_sigterm
-from tf_ps.online.store import Store
-from tf_ps.online.tally import HEADLINE, Tally, figures
-from tf_ps.settings.checks import integer, number
+from tf_ps.releases.artefact import Artefact
+from tf_ps.releases.donefiles import Donefiles, Entry
+from tf_ps.releases.schedule import DEFAULT_SOURCE, Late, Pass, Schedule
+from tf_ps.releases.store import Store
 from tf_ps.storage.files import StorageOptions
 from tf_ps.table.table import Table
 

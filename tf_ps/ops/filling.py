@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ps.ops import frozen
 from tf_ps.ops.ids import Ids, arrange, no_splits, pooling_splits, values_of, weights_like
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled
+from tf_ps.ops.stock import frozen
 
 COMBINERS = (None, "sum", "mean", "sqrtn", "max")
 _ATTRIBUTES = ("combiner", "weighted", "has_counts", "cvm", "has_wide", "dim", "slots")

@@ -5,7 +5,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.ops import private_api, rounded_ids
+from tf_ps.compat import private_api
+from tf_ps.ops import rounded_ids
 
 Ids = Any  # tf.Tensor, tf.RaggedTensor or tf.SparseTensor
 

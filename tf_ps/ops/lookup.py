@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ps.ops import step_context
 from tf_ps.ops.filling import check_poolable, weights_gradient
 from tf_ps.ops.ids import Ids, no_splits, pooling_splits, values_of, weights_like, with_values
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import check_reachable, on_cpu, orders_of
 from tf_ps.ops.pulling import Pulled
-from tf_ps.ops.training_pull import Learner, attach_gradient
+from tf_ps.ops.step import step_context
+from tf_ps.ops.step.training_pull import Learner, attach_gradient
 from tf_ps.table.table import Table
 
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import tensorflow as tf
 
 from tf_ps import _native
-from tf_ps.ops import private_api
+from tf_ps.compat import private_api
 from tf_ps.ops.ids import values_of
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import on_cpu

@@ -7,8 +7,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.cluster.job import current_job
-from tf_ps.ops import private_api, replicas
+from tf_ps.client.job import current_job
+from tf_ps.compat import private_api
+from tf_ps.ops import replicas
 from tf_ps.table.table import Table
 
 _orders: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.ops import private_api
+from tf_ps.compat import private_api
 
 ADVICE = (
     "Keep ids as integers from the source on: pandas makes floats of a column with missing values "

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from tf_ps.config.checks import integer
 from tf_ps.ops.ids import Ids, splits_by, values_of, with_values
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
-from tf_ps.settings.checks import integer
 from tf_ps.table.table import Table
 
 

@@ -6,10 +6,10 @@ import threading
 from dataclasses import dataclass
 
 from tf_ps import _native
+from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.maintenance import MaintenanceLock
-from tf_ps.settings.table_settings import TableSettings
 
 logger = logging.getLogger("tf_ps")
 

@@ -14,9 +14,9 @@ from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.registry import Collector
 
 from tf_ps import _native
-from tf_ps.server.access import Certificate, Tokens
-from tf_ps.server.handlers import Handlers
-from tf_ps.server.lines import Lines
+from tf_ps.rpc.credentials import Certificate, Tokens
+from tf_ps.server.calls.data_connections import Lines
+from tf_ps.server.calls.handlers import Handlers
 
 _SECONDS = [factor * 10.0**power for power in range(-4, 2) for factor in (1, 2.5, 5)]
 _STATUSES = {status.value[0]: status.name for status in grpc.StatusCode}

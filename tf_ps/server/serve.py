@@ -17,12 +17,12 @@ from grpc_reflection.v1alpha import reflection
 from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError
 from tf_ps.rpc.addresses import split_address
+from tf_ps.rpc.credentials import Certificate, Tokens, read_file
 from tf_ps.rpc.protocol import MEETING, MESSAGE_OPTIONS, SERVICE
-from tf_ps.server.access import Certificate, Tokens, read_file
-from tf_ps.server.gate import Gate
-from tf_ps.server.handlers import Handlers
+from tf_ps.server.calls.data_connections import Lines
+from tf_ps.server.calls.gate import Gate
+from tf_ps.server.calls.handlers import Handlers
 from tf_ps.server.limits import default_memory
-from tf_ps.server.lines import Lines
 
 logger = logging.getLogger("tf_ps")
 

@@ -7,16 +7,15 @@ from functools import partial
 from typing import Any
 
 from tf_ps import _native
+from tf_ps.config.table_settings import TableSettings, check_name
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.protocol import PROTOCOL, SERVICE, staging_name
-from tf_ps.server import streaming
 from tf_ps.server.hosted import Hosted, HostedTable
 from tf_ps.server.limits import Limits
 from tf_ps.server.roots import Roots
-from tf_ps.server.taking import take_rows
-from tf_ps.settings.table_settings import TableSettings, check_name
-from tf_ps.storage import parts, records
+from tf_ps.server.take_rows import take_rows
+from tf_ps.storage import parts, records, streaming
 from tf_ps.storage.files import StorageOptions
 
 logger = logging.getLogger("tf_ps")

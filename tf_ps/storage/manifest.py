@@ -7,8 +7,8 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
+from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import TableError
-from tf_ps.settings.table_settings import TableSettings
 from tf_ps.storage.json_text import parse_json
 
 # pandas and pyarrow skip names that start with "_" when they read a folder.

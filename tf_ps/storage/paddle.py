@@ -14,9 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from tf_ps.config.optimizers import SGD, Adam, Optimizer, ShowAdagrad
+from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import TableError
-from tf_ps.settings.optimizers import SGD, Adam, Optimizer, ShowAdagrad
-from tf_ps.settings.table_settings import TableSettings
 from tf_ps.storage import records
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve

@@ -6,9 +6,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import TableError
 from tf_ps.protos.tf_ps_pb2 import Part
-from tf_ps.settings.table_settings import TableSettings
 from tf_ps.storage import files, records
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve

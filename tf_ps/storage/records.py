@@ -8,7 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tf_ps import _native
-from tf_ps.settings.table_settings import TableSettings
+from tf_ps.config.table_settings import TableSettings
 
 Records = NDArray[np.void]
 Keys = NDArray[np.uint64]

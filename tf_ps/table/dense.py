@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tf_ps.cluster.cluster import Cluster
+from tf_ps.client.cluster import Cluster
+from tf_ps.config import optimizer_config
+from tf_ps.config.checks import integer
+from tf_ps.config.optimizers import LearningRate, Optimizer, ShowAdagrad
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.settings import optimizer_config
-from tf_ps.settings.checks import integer
-from tf_ps.settings.optimizers import LearningRate, Optimizer, ShowAdagrad
 from tf_ps.storage.files import StorageOptions
 from tf_ps.table.table import Path, Table
 

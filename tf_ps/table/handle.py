@@ -5,11 +5,11 @@ import json
 from typing import Any
 
 from tf_ps import _native
-from tf_ps.cluster.cluster import cluster_at
-from tf_ps.cluster.connection import PlacedTable, new_id
+from tf_ps.client.cluster import cluster_at
+from tf_ps.client.connection import PlacedTable, new_id
+from tf_ps.config.optimizers import Optimizer
+from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import TableError
-from tf_ps.settings.optimizers import Optimizer
-from tf_ps.settings.table_settings import TableSettings
 
 # For graphs that were traced in another process. Nothing else here would keep their tables alive.
 _attached_for_graphs: dict[int, "Handle"] = {}

@@ -7,8 +7,8 @@ from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 
-from tf_ps.cluster.connection import PlacedTable, in_parallel
-from tf_ps.cluster.maintenance import locked
+from tf_ps.client.connection import PlacedTable, in_parallel
+from tf_ps.client.maintenance import locked
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import files, paddle, parts, records

@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tf_ps import _native
-from tf_ps.cluster.connection import PlacedTable, in_parallel
-from tf_ps.cluster.maintenance import locked
+from tf_ps.client.connection import PlacedTable, in_parallel
+from tf_ps.client.maintenance import locked
+from tf_ps.config.checks import integer, number
+from tf_ps.config.table_settings import TableSettings, check_name
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server import streaming
-from tf_ps.settings.checks import integer, number
-from tf_ps.settings.table_settings import TableSettings, check_name
-from tf_ps.storage import files, paddle, parts, records
+from tf_ps.storage import files, paddle, parts, records, streaming
 from tf_ps.storage.folder import Folder
 from tf_ps.storage.manifest import File, Manifest
 from tf_ps.storage.records import Records

@@ -19,7 +19,7 @@ import zipfile
 from contextlib import suppress
 from pathlib import Path
 
-from tf_ps.cluster.connection import new_id
+from tf_ps.client.connection import new_id
 from tf_ps.errors import TableError
 from tf_ps.storage.folder import Folder
 from tf_ps.storage.json_text import parse_json

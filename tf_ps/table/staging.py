@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from tf_ps.cluster.connection import PlacedTable
-from tf_ps.cluster.maintenance import locked
+from tf_ps.client.connection import PlacedTable
+from tf_ps.client.maintenance import locked
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.protocol import staging_name

@@ -1,6 +1,7 @@
 """tf_ps.Table."""
 
 import json
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterable
@@ -11,25 +12,28 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from tf_ps.cluster import maintenance
-from tf_ps.cluster.cluster import Cluster, default_cluster
-from tf_ps.cluster.maintenance import locked
+from tf_ps.client import maintenance
+from tf_ps.client.cluster import Cluster, default_cluster
+from tf_ps.client.job import current_job
+from tf_ps.client.maintenance import locked
+from tf_ps.config import initializer as initializers
+from tf_ps.config import optimizer_config
+from tf_ps.config.admission import Admission
+from tf_ps.config.checks import integer, number
+from tf_ps.config.optimizers import LearningRate, Optimizer
+from tf_ps.config.retention import Retention, Score
+from tf_ps.config.snapshots import Snapshots
+from tf_ps.config.table_settings import TableSettings, check_name
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.settings import initializer as initializers
-from tf_ps.settings import optimizer_config
-from tf_ps.settings.admission import Admission
-from tf_ps.settings.checks import integer, number
-from tf_ps.settings.optimizers import LearningRate, Optimizer
-from tf_ps.settings.retention import Retention, Score
-from tf_ps.settings.snapshots import Snapshots
-from tf_ps.settings.table_settings import TableSettings, check_name
 from tf_ps.storage import paddle, records
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.folder import Folder
 from tf_ps.table import loading, saving, transfer
 from tf_ps.table.arrays import as_keys, as_rows, as_slots, per_key
 from tf_ps.table.handle import Handle
+
+logger = logging.getLogger("tf_ps")
 
 Path = str | os.PathLike[str]
 _SUMMED = ("rows", "full_rows", "row_bytes", "allocated_bytes", "evicted_for_memory")
@@ -157,6 +161,10 @@ class Table:
         self.snapshots = Snapshots()
         self.storage_options = None
         self._placed = self._cluster._connection.open(check_name(name), settings)
+        if rows := self._placed.rows_when_opened:
+            job = current_job()  # the others expect what the chief has put there
+            log = logger.warning if job.is_chief or job.rejoined else logger.info
+            log("Attached to table '%s', which has %d rows on the servers.", name, rows)
         self._handle = Handle(self._placed, replace(self._placed.settings, **policy))
         if not read_only and self._settings.to_json() != self._placed.settings.to_json():
             self._placed.set_policy(self._settings)

@@ -8,12 +8,11 @@ from typing import Any
 import numpy as np
 
 from tf_ps import _native
-from tf_ps.cluster.connection import PlacedTable, in_parallel
-from tf_ps.cluster.maintenance import locked
+from tf_ps.client.connection import PlacedTable, in_parallel
+from tf_ps.client.maintenance import locked
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server import streaming
-from tf_ps.storage import records, saved_rows
+from tf_ps.storage import records, saved_rows, streaming
 from tf_ps.storage.records import Keys, Records
 
 

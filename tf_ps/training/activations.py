@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_ps.ops import private_api, taps
+from tf_ps.compat import private_api, taps
 from tf_ps.ops.tracing import tensors_in
 
 

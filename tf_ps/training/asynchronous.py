@@ -5,10 +5,10 @@ from typing import Any
 
 import keras
 
-from tf_ps.cluster.job import current_job
-from tf_ps.distribute.shared_optimizer import SharedOptimizer, shared_optimizer_of
-from tf_ps.ops import private_api
-from tf_ps.ops.optimizers import unwrapped
+from tf_ps.client.job import current_job
+from tf_ps.compat import private_api
+from tf_ps.distribute.asynchronous.shared_optimizer import SharedOptimizer, shared_optimizer_of
+from tf_ps.ops.step.optimizers import unwrapped
 
 
 def shared_if_needed(model: Any, optimizer: Any, name: str) -> Any:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_ps.distribute.batch_shares import examples_in
+from tf_ps.distribute.sync.batch_shares import examples_in
 from tf_ps.ops.placement import on_cpu
 from tf_ps.training.activations import Activations
 

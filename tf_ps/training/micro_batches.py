@@ -6,8 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.distribute.batch_shares import part_of
-from tf_ps.ops import private_api, statistics, step_context
+from tf_ps.compat import private_api
+from tf_ps.distribute.sync.batch_shares import part_of
+from tf_ps.ops.step import statistics, step_context
 from tf_ps.training.activations import Activations
 from tf_ps.training.batch import Batch, DensePass
 from tf_ps.training.pipeline import Pipeline
@@ -85,7 +86,7 @@ def dense_pass(
     joined = _in_place_of(first, [array.concat() for array in arrays])
     loss, *summed = _in_place_of(first_sums, sums)
     for variable, _, decay in increments:
-        statistics.accumulate(variable, summed.pop(0), decay)
+        step_context.accumulate(variable, summed.pop(0), decay)
     losses = len(activations.losses)
     predictions = tf.nest.pack_sequence_as(shapes[0].predictions, joined[sliced:])
     return DensePass(predictions, loss, joined[:sliced] + summed[:losses], summed[losses:])

@@ -10,26 +10,28 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.cluster.job import current_job
-from tf_ps.distribute.batch_shares import examples_in
-from tf_ps.distribute.shared_optimizer import shared_optimizer_of
+from tf_ps.client.job import current_job
+from tf_ps.compat import private_api
+from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
+from tf_ps.distribute.chief import gets_ready_to_save, own_callbacks
+from tf_ps.distribute.sync.batch_shares import examples_in
 from tf_ps.layers import copies
 from tf_ps.layers.table_layer import table_layers, tables_of
 from tf_ps.layers.table_state import rewinding
-from tf_ps.ops import private_api, step_context
-from tf_ps.ops.guessed_clicks import GuessedClicks
 from tf_ps.ops.library import check_backend
-from tf_ps.ops.optimizers import scales_loss
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.replicas import workers_of
+from tf_ps.ops.step import step_context
+from tf_ps.ops.step.guessed_clicks import GuessedClicks
+from tf_ps.ops.step.optimizers import scales_loss
+from tf_ps.ops.step.training_pull import sums_its_loss
 from tf_ps.ops.tracing import build_by_tracing
-from tf_ps.ops.training_pull import sums_its_loss
+from tf_ps.serving import signatures
+from tf_ps.serving.exporting import export
 from tf_ps.table.table import Table
-from tf_ps.training import asynchronous, signatures, xla
-from tf_ps.training.chief import gets_ready_to_save, own_callbacks
-from tf_ps.training.driver import Driver, settle
+from tf_ps.training import asynchronous, xla
 from tf_ps.training.executors import heter_worker, replicas
-from tf_ps.training.exporting import export
+from tf_ps.training.executors.driver import Driver, settle
 from tf_ps.training.hooks import Hook, Hooks, remembered
 from tf_ps.training.pipeline import Pipeline
 from tf_ps.training.split import GraphSplit, Split, overrides, stops_at_the_split

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tf_ps.settings.checks import integer
+from tf_ps.config.checks import integer
 
 MAX_DEPTH = 64
 

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.cluster.job import current_job
+from tf_ps.client.job import current_job
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops.placement import find_device, on, on_cpu, short_name
 from tf_ps.training.model import Model

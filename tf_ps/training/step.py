@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_ps.compat import private_api, taps
 from tf_ps.layers.table_layer import table_layers
-from tf_ps.ops import meters, private_api, step_context, taps
+from tf_ps.ops import meters
 from tf_ps.ops.placement import on, on_cpu
 from tf_ps.ops.pushing import is_finite
+from tf_ps.ops.step import step_context
 from tf_ps.ops.tracing import tensors_in
 from tf_ps.training import micro_batches, xla
 from tf_ps.training.activations import Activations, copied

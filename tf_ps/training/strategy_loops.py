@@ -11,17 +11,17 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.cluster.job import current_job
-from tf_ps.distribute.feed import Feed, is_dataset_function
-from tf_ps.distribute.peers import Peers
+from tf_ps.client.job import current_job
+from tf_ps.compat import private_api
+from tf_ps.distribute.chief import own_callbacks
+from tf_ps.distribute.sync.feed import Feed, is_dataset_function
+from tf_ps.distribute.sync.peers import Peers
 from tf_ps.layers.table_state import is_stand_in
-from tf_ps.ops import private_api
+from tf_ps.metrics.summed_metrics import plain_logs
 from tf_ps.ops.replicas import is_coordinated
 from tf_ps.ops.tracing import build_by_tracing
-from tf_ps.training.chief import own_callbacks
 from tf_ps.training.executors.coordinator import CoordinatedSteps, WorkerFeed
 from tf_ps.training.executors.replicas import joined
-from tf_ps.training.summed_metrics import plain_logs
 
 
 class StrategyLoops:

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from tf_ps.cluster.job import current_job
-from tf_ps.distribute.shared_optimizer import shared_optimizer_of
+from tf_ps.client.job import current_job
+from tf_ps.compat import private_api
+from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.layers.table_layer import dense_variables
-from tf_ps.ops import private_api
 from tf_ps.ops.replicas import is_coordinated
-from tf_ps.training.driver import Driver
 from tf_ps.training.executors import replicas
 from tf_ps.training.executors.coordinator import CoordinatedSteps
+from tf_ps.training.executors.driver import Driver
 from tf_ps.training.executors.local import Executor
 from tf_ps.training.executors.remote import RemoteExecutor
 from tf_ps.training.hooked_step import HookedFunction, at_the_loss

@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.ops import private_api, statistics, step_context, taps
+from tf_ps.compat import private_api, taps
+from tf_ps.ops.step import statistics, step_context
 from tf_ps.training.activations import Activations
 from tf_ps.training.split import Split
 
@@ -66,6 +67,6 @@ def call_compiled(model: keras.Model, split: Split, activations: Any) -> Any:
         if value is not None:
             variable.assign(value)
     for (variable, _, decay), value in zip(increments, added, strict=True):
-        statistics.accumulate(variable, value, decay)
+        step_context.accumulate(variable, value, decay)
     taps.show(outputs.seen)
     return outputs.unpack(model)

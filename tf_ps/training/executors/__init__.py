@@ -1,1 +1,1 @@
-"""Who runs the dense step: this device, the replicas of a strategy, or another process."""
+"""Where and when the stages of a step run: on this device, on replicas, or in another process."""

@@ -8,9 +8,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.ops import private_api
-from tf_ps.ops.optimizers import unwrapped
-from tf_ps.ops.patching import Patch, patched
+from tf_ps.compat import private_api
+from tf_ps.compat.patching import Patch, patched
+from tf_ps.ops.step.optimizers import unwrapped
 
 _QUEUED_FOR_EACH_WORKER = 2
 

@@ -14,20 +14,19 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_ps.cluster.job import Job
-from tf_ps.distribute.shared_optimizer import shared_optimizer_of
+from tf_ps.client.job import Job
+from tf_ps.compat import private_api
+from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.errors import TableError
-from tf_ps.ops import private_api
-from tf_ps.training import stages
 from tf_ps.training.activations import Activations
 from tf_ps.training.batch import Batch
-from tf_ps.training.executors import mailbox, tower_state
+from tf_ps.training.executors import mailbox, stages, tower_state
 from tf_ps.training.executors.mailbox import Mailbox, Message
+from tf_ps.training.executors.stage_threads import Clock, StageThreads
+from tf_ps.training.executors.tracing import specs_of, trace
 from tf_ps.training.hooks import Hooks, Plan
 from tf_ps.training.pipeline import Pipeline
-from tf_ps.training.stage_threads import Clock, StageThreads
 from tf_ps.training.step import Looked, TrainingStep
-from tf_ps.training.tracing import specs_of, trace
 
 logger = logging.getLogger("tf_ps")
 

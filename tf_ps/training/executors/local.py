@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ps.distribute.batch_shares import as_tensors
-from tf_ps.distribute.feed import Shares
+from tf_ps.distribute.sync.batch_shares import as_tensors
+from tf_ps.distribute.sync.feed import Shares
 from tf_ps.ops.placement import on_cpu
-from tf_ps.training.stage_threads import Future, StageThreads
-from tf_ps.training.stages import Front, Stages, Trained
+from tf_ps.training.executors.stage_threads import Future, StageThreads
+from tf_ps.training.executors.stages import Front, Stages, Trained
 from tf_ps.training.step import TrainingStep
 
 

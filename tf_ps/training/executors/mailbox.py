@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.ops import private_api
+from tf_ps.compat import private_api
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.tracing import tensors_in
 

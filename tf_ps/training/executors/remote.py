@@ -10,21 +10,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.cluster.connection import new_id
-from tf_ps.cluster.job import Job
-from tf_ps.distribute.feed import Shares
+from tf_ps.client.connection import new_id
+from tf_ps.client.job import Job
+from tf_ps.compat import private_api
+from tf_ps.distribute.sync.feed import Shares
 from tf_ps.errors import TableError
-from tf_ps.ops import private_api, statistics
-from tf_ps.training import stages
+from tf_ps.ops.step import statistics
 from tf_ps.training.activations import Activations
-from tf_ps.training.executors import heter_worker, mailbox, tower_state
+from tf_ps.training.executors import heter_worker, mailbox, stages, tower_state
 from tf_ps.training.executors.local import Executor, InFlight
 from tf_ps.training.executors.mailbox import Mailbox, Message
+from tf_ps.training.executors.stage_threads import Future, StageThreads
+from tf_ps.training.executors.stages import Stages, Trained
+from tf_ps.training.executors.tracing import specs_of
 from tf_ps.training.split import Split
-from tf_ps.training.stage_threads import Future, StageThreads
-from tf_ps.training.stages import Stages, Trained
 from tf_ps.training.step import Feedback, Result, TrainingStep
-from tf_ps.training.tracing import specs_of
 from tf_ps.training.xla import every_layer
 
 _WATCH_SECONDS = 0.5

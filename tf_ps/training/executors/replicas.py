@@ -7,10 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.distribute import batch_shares
-from tf_ps.distribute.feed import Feed, Shares
-from tf_ps.distribute.one_batch import as_one_batch
-from tf_ps.ops import meters, private_api, replicas
+from tf_ps.compat import private_api
+from tf_ps.distribute.sync import batch_shares
+from tf_ps.distribute.sync.feed import Feed, Shares
+from tf_ps.distribute.sync.one_batch import as_one_batch
+from tf_ps.ops import meters, replicas
 from tf_ps.training.executors.local import Executor
 from tf_ps.training.step import TrainingStep
 

@@ -6,11 +6,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.cluster.job import Job
-from tf_ps.ops import private_api
-from tf_ps.training import stages
+from tf_ps.client.job import Job
+from tf_ps.compat import private_api
+from tf_ps.training.executors import stages
 from tf_ps.training.executors.mailbox import Message
-from tf_ps.training.tracing import specs_of
+from tf_ps.training.executors.tracing import specs_of
 
 
 def variables(model: keras.Model, job: Job) -> list[keras.Variable]:

@@ -1,0 +1,134 @@
+"""The flags that say how to read click logs. TensorFlow is imported only once files are read."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from tf_ps.cli.options.storage_option import STORAGE_FLAG
+
+if TYPE_CHECKING:
+    import tensorflow as tf
+
+    from tf_ps.data import Layout
+
+Command = Callable[..., Any]
+
+
+def _names(_context: click.Context, _flag: click.Parameter, given: Sequence[str]) -> Any:
+    names = [name.strip() for each in given for name in each.split(",") if name.strip()]
+    return names if given else None
+
+
+def _delimiter(_context: click.Context, _flag: click.Parameter, given: str | None) -> str | None:
+    return "\t" if given in ("tab", r"\t") else given
+
+
+_LIST: dict[str, Any] = {"metavar": "COL,...", "multiple": True, "callback": _names}
+
+_LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
+    "--format": {
+        "metavar": "NAME",
+        "help": "criteo, csv, tsv, parquet, multislot, slot:value, value:slot or libsvm. "
+        "This and the columns' roles are detected unless given.",
+    },
+    "--label": {"metavar": "COL", "help": "The column or slot that holds the label."},
+    "--positive": {"metavar": "VALUE", "help": "The label of a click, if labels are two words."},
+    "--weight": {"metavar": "COL", "help": "The column that holds each example's weight."},
+    "--id": {"metavar": "COL", "help": "The column that names each example. It is no feature."},
+    "--numeric": {**_LIST, "help": "Columns of numbers. Whole numbers are categories by default."},
+    "--categorical": {**_LIST, "help": "Columns of categories, whatever they look like."},
+    "--ignore": {**_LIST, "help": "Columns to leave out."},
+    "--multi-value": {**_LIST, "help": "Columns with several values in a cell."},
+    "--separator": {"metavar": "TEXT", "help": "What separates those values. [default: |]"},
+    "--columns": {**_LIST, "help": "The names of all columns, for a table without a header."},
+    "--slots": {**_LIST, "help": "The slots of a slot file; for MultiSlot all, in order."},
+    "--data-feed": {"metavar": "FILE", "help": "A Paddle .pbtxt that lists the slots."},
+    "--prefixes": {
+        **_LIST,
+        "help": "Text before a MultiSlot line's slots, such as ins_id,content.",
+    },
+}
+# These describe a file rather than its meaning, so prediction may override them.
+_DIALECT_FLAGS: dict[str, dict[str, Any]] = {
+    "--delimiter": {"metavar": "CHAR", "callback": _delimiter, "help": "A character, or 'tab'."},
+    "--decimal": {"type": click.Choice([".", ","]), "help": "The decimal mark."},
+    "--encoding": {"metavar": "NAME", "help": "The text's encoding, if not UTF or Windows-1252."},
+    "--no-quotes": {"is_flag": True, "help": "Quotation marks are ordinary characters."},
+}
+_READING_FLAGS: dict[str, dict[str, Any]] = {
+    "--pipe-command": {
+        "metavar": "COMMAND",
+        "help": "A shell command that converts each file, from standard input to standard output.",
+    },
+    "--skip-bad-lines": {"is_flag": True, "help": "Count and report bad lines, and go on."},
+    "--storage-option": STORAGE_FLAG,
+}
+_SAMPLING_FLAGS: dict[str, dict[str, Any]] = {
+    "--negative-rate": {
+        "type": click.FloatRange(0, 1, min_open=True),
+        "help": "Train on this share of the negatives, weighted so that predictions stay right.",
+    },
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class DataOptions:
+    """What the user gave, as arguments for `tf_ps.data`."""
+
+    layout: dict[str, Any]
+    access: dict[str, Any]
+    skip_bad_lines: bool
+    negative_rate: float
+
+    def detect(self, files: Sequence[str]) -> "Layout":
+        from tf_ps.data import detect
+
+        return detect(files, **self.layout, **self.access)
+
+    def read(
+        self, files: Sequence[str], layout: "Layout", *, training: bool = False, **options: Any
+    ) -> "tf.data.Dataset":
+        """`tf_ps.data.read`. Negatives are downsampled only for `training`."""
+        from tf_ps.data import read
+
+        dialect = {"delimiter", "decimal", "encoding", "quotes"} & self.layout.keys()
+        return read(
+            files,
+            dataclasses.replace(layout, **{name: self.layout[name] for name in dialect}),
+            negative_rate=self.negative_rate if training else 1.0,
+            skip_bad_lines=self.skip_bad_lines,
+            **self.access,
+            **options,
+        )
+
+
+def data_options(*, detects: bool = True, trains: bool = True) -> Callable[[Command], Command]:
+    """Adds the flags to a command, which gets them as one argument, `data: DataOptions`.
+
+    A command that reads under a saved layout neither `detects` nor `trains`.
+    """
+    flags = (_LAYOUT_FLAGS if detects else {}) | _DIALECT_FLAGS | _READING_FLAGS
+    flags |= _SAMPLING_FLAGS if trains else {}
+
+    def decorate(command: Command) -> Command:
+        @functools.wraps(command)
+        def with_data(*args: Any, **kwargs: Any) -> Any:
+            given = {name: kwargs.pop(name) for name in (f[2:].replace("-", "_") for f in flags)}
+            access = {
+                "pipe_command": given.pop("pipe_command"),
+                "storage_options": given.pop("storage_option"),
+            }
+            skip, rate = given.pop("skip_bad_lines"), given.pop("negative_rate", None) or 1.0
+            given["quotes"] = False if given.pop("no_quotes") else None
+            layout = {name: value for name, value in given.items() if value is not None}
+            return command(*args, data=DataOptions(layout, access, skip, rate), **kwargs)
+
+        decorated: Command = with_data
+        for flag, settings in reversed(flags.items()):
+            decorated = click.option(flag, **settings)(decorated)
+        return decorated
+
+    return decorate

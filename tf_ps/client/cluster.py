@@ -1,0 +1,181 @@
+"""Clusters, and which one new tables go to."""
+
+import atexit
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import ExitStack
+
+from tf_ps.client import maintenance
+from tf_ps.client.connection import Connection
+from tf_ps.client.credentials import Credentials, token_of_environment
+from tf_ps.client.embedded import EmbeddedConnection
+from tf_ps.client.processes import ServerProcesses
+from tf_ps.config.checks import integer, number
+from tf_ps.errors import TableError
+from tf_ps.rpc.protocol import staging_name
+
+DEFAULT_TIMEOUT = 30.0
+_FOR_EVER = 1e8  # gRPC takes a deadline much further off for one that has passed
+
+_open_clusters: list["Cluster"] = []  # the last is the default
+_side_clusters: list["Cluster"] = []  # opened for a graph that another process traced
+_embedded_connection = EmbeddedConnection()
+_default_lock = threading.Lock()
+
+
+class Cluster:
+    """Where tables live. `connect`, `local_cluster` and `embedded` return one."""
+
+    def __init__(self, connection: Connection, processes: ServerProcesses | None = None) -> None:
+        self._connection, self._processes = connection, processes
+
+    @property
+    def addresses(self) -> tuple[str, ...]:
+        """The servers, in order. Empty when tables are embedded."""
+        return self._connection.addresses
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        """The process ids of the servers that `local_cluster` started."""
+        return tuple(p.pid for p in self._processes.processes) if self._processes else ()
+
+    def tables(self) -> list[str]:
+        return sorted(table.name for table in self._connection.tables())
+
+    def clear(self) -> None:
+        """Removes every row of every table."""
+        tables = self._connection.tables()
+        staging = {staging_name(table.id) for table in tables}  # each belongs to an `apply`
+        tables = [table for table in tables if table.name not in staging]
+        with maintenance.locked("clear", *tables):
+            present = {table.id for table in self._connection.tables()}
+            for table in tables:
+                if table.id in present:
+                    maintenance.clear(table)
+
+    def drop(self, name: str) -> None:
+        """Removes a table with its schema, so that the name can be used afresh."""
+        found = [table for table in self._connection.tables() if table.name == name]
+        if not found:
+            raise TableError(f"There is no table '{name}'. The tables are {self.tables()}.")
+        for table in found:
+            maintenance.drop(table)
+
+    def close(self) -> None:
+        """Waits for queued pushes, disconnects, and stops the servers that it started."""
+        if self in _open_clusters:
+            _open_clusters.remove(self)
+        try:
+            self._connection.close()
+        finally:
+            if self._processes:
+                self._processes.stop()
+
+    def __enter__(self) -> "Cluster":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            self.close()
+        except TableError:
+            if error is None:  # otherwise the block's own error is the news
+                raise
+
+    def __repr__(self) -> str:
+        return f"<tf_ps.Cluster {','.join(self.addresses) or 'embedded'}>"
+
+
+def connect(
+    servers: str | Sequence[str],
+    *,
+    timeout: float | None = None,
+    token: str | None = None,
+    tls_ca: str | os.PathLike[str] | None = None,
+) -> Cluster:
+    """Connects to running servers, and makes them the default for new tables.
+
+    Args:
+        servers: "host:port,host:port", or a list. Every client must give the same order.
+        timeout: The seconds for which a request is retried before its server counts as down. By
+            default TF_PS_TIMEOUT, or 30.
+        token: By default TF_PS_TOKEN, or the first line of the file TF_PS_TOKEN_FILE.
+        tls_ca: A PEM file of the authorities that may sign the servers' certificates. It turns TLS
+            on. By default TF_PS_TLS_CA.
+    """
+    listed = servers.split(",") if isinstance(servers, str) else servers
+    addresses = [address.strip() for address in listed if address.strip()]
+    return _make_default(Cluster(_dial(addresses, timeout, Credentials.find(token, tls_ca))))
+
+
+def local_cluster(
+    servers: int = 2,
+    *,
+    root: str | os.PathLike[str] | None = None,
+    timeout: float | None = None,
+    data_dir: str | os.PathLike[str] | None = None,
+) -> Cluster:
+    """Starts servers on this machine, and makes them the default for new tables.
+
+    They stop when the cluster is closed or this process ends. Their rows go with them, unless they
+    have a `data_dir`; then one that dies is also started again. Under `root` they write and read
+    checkpoints themselves.
+    """
+    arguments = [] if root is None else [f"--root={os.fspath(root)}"]
+    credentials = Credentials(token_of_environment())
+    processes = ServerProcesses(integer("servers", servers, 1, 256), arguments, data_dir)
+    try:
+        return _make_default(Cluster(_dial(processes.addresses, timeout, credentials), processes))
+    except BaseException:
+        processes.stop()
+        raise
+
+
+def embedded() -> Cluster:
+    """This process, for a `Table(cluster=...)` that stays here while servers are the default."""
+    return Cluster(_embedded_connection)
+
+
+def default_cluster() -> Cluster:
+    with _default_lock:
+        if not _open_clusters and (servers := os.environ.get("TF_PS_SERVERS", "").strip()):
+            connect(servers)
+        return _open_clusters[-1] if _open_clusters else embedded()
+
+
+def cluster_at(addresses: Sequence[str], token: str | None = None) -> Cluster:
+    """An open cluster with these addresses, or a new one that does not become the default."""
+    with _default_lock:
+        for cluster in (*_open_clusters, *_side_clusters):
+            if cluster.addresses == tuple(addresses):
+                return cluster
+        _side_clusters.append(Cluster(_dial(addresses, None, Credentials.find(token))))
+        return _side_clusters[-1]
+
+
+def _dial(addresses: Sequence[str], timeout: float | None, credentials: Credentials) -> Connection:
+    # Here, so that a process with embedded tables never loads gRPC.
+    from tf_ps.client.remote import RemoteConnection
+
+    seconds = number("timeout", _default_timeout() if timeout is None else timeout, 0, open_="(")
+    return RemoteConnection(addresses, min(seconds, _FOR_EVER), credentials)
+
+
+def _default_timeout() -> float:
+    text = os.environ.get("TF_PS_TIMEOUT", "").strip()
+    try:
+        return float(text or DEFAULT_TIMEOUT)
+    except ValueError:
+        raise ValueError(f"TF_PS_TIMEOUT must be a number of seconds, but is {text!r}.") from None
+
+
+def _make_default(cluster: Cluster) -> Cluster:
+    _open_clusters.append(cluster)
+    return cluster
+
+
+@atexit.register
+def _close_all() -> None:
+    with ExitStack() as steps:  # each runs, last first, whatever the others raise
+        for cluster in (embedded(), *_open_clusters, *_side_clusters):
+            steps.callback(cluster.close)

@@ -1,0 +1,330 @@
+"""The processes that train together, as one of them sees it."""
+
+import io
+import itertools
+import logging
+import socket
+import threading
+import time
+import zlib
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tf_ps.client.cluster import Cluster, default_cluster
+from tf_ps.client.membership import Attendance
+from tf_ps.errors import TableError
+from tf_ps.protos import meeting_pb2 as pb
+
+logger = logging.getLogger("tf_ps")
+
+T = TypeVar("T")
+
+DEFAULT_TIMEOUT = 600.0
+_EXCHANGED_AT_ONCE = 8 << 20  # by each worker
+RESTART_TOGETHER = "restart together"
+_SAY_SO_AFTER, _LOSS_IS_KNOWN_AFTER = 30.0, 3.0
+_STATES = {
+    pb.Presence.ABSENT: "has not joined",
+    pb.Presence.PRESENT: "is running",
+    pb.Presence.LOST: "was lost",
+    pb.Presence.FINISHED: "has finished",
+    pb.Presence.FAILED: "has failed",
+}
+_GONE = (pb.Presence.LOST, pb.Presence.FINISHED, pb.Presence.FAILED)
+
+_current: list["Job"] = []
+
+
+class Job:
+    """What `tf_ps.distribute.join` returns. Leaving its `with` block, or exiting, leaves the job.
+
+    `barrier`, `gather`, `broadcast`, `sum` and `exchange` are for the workers, which must all make
+    the same calls in the same order. Each raises TableError, naming who is missing, when its time
+    is up or when a worker that it needs is gone. A `timeout` may be `math.inf`. Another thread can
+    make a series of such calls of its own, under other names.
+
+    Attributes:
+        role: "worker", "heter", or under Kubeflow "evaluator", which belongs to no barrier.
+        index: Among the processes of its role.
+        rejoined: This process takes the place of one that died while the job went on.
+    """
+
+    def __init__(
+        self,
+        role: str = "worker",
+        index: int = 0,
+        workers: int = 1,
+        heter_workers: int = 0,
+        *,
+        cluster: Cluster | None = None,
+        attendance: Attendance | None = None,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self.role, self.index, self.workers, self.heter_workers = (
+            role,
+            index,
+            workers,
+            heter_workers,
+        )
+        self.timeout = timeout
+        self.rejoined = attendance is not None and attendance.rejoined
+        self._cluster, self._attendance = cluster, attendance
+        self._rounds: Counter[str] = Counter()
+        self._posted: dict[str, list[str]] = {}  # by the name of the thread
+        self._announced: dict[str, bytes] = {}
+
+    @property
+    def is_chief(self) -> bool:
+        return self.role == "worker" and self.index == 0
+
+    @property
+    def _joins_others(self) -> bool:
+        """It has rejoined, and what the servers hold may be other processes' training."""
+        return self.rejoined and self.workers + self.heter_workers > 1
+
+    @property
+    def _leader(self) -> int:
+        """The place in the roster of the first process that trains a tower."""
+        return self.workers if self.heter_workers else 0
+
+    @property
+    def _leads(self) -> bool:
+        return self.index == 0 and self.role == ("heter" if self.heter_workers else "worker")
+
+    @property
+    def cluster(self) -> Cluster:
+        return self._cluster or default_cluster()
+
+    @property
+    def host(self) -> str:
+        """This machine's address on the way to the servers."""
+        if not self.cluster.addresses:
+            return "127.0.0.1"
+        server, _, port = self.cluster.addresses[0].rpartition(":")
+        family, kind, *_, address = min(
+            socket.getaddrinfo(server.strip("[]") or "127.0.0.1", port, type=socket.SOCK_DGRAM)
+        )
+        with socket.socket(family, kind) as probe:
+            probe.connect(address)  # this sends nothing
+            host = probe.getsockname()[0]
+        return f"[{host}]" if ":" in host else host
+
+    def shard(self, items: Sequence[T]) -> list[T]:
+        """This worker's share of a list that all workers have in the same order."""
+        if isinstance(items, str):
+            raise TypeError(f"`items` must be a list, but is the text {items!r}.")
+        return list(items[self.index :: self.workers] if self.role == "worker" else items)
+
+    def roster(self) -> list[str]:
+        """For each worker and then each heterogeneous one: "absent", "present", "lost",
+        "finished" or "failed"."""
+        if self._attendance is None:
+            return ["present"]
+        return [pb.Presence.State.Name(p.state).lower() for p in self._attendance.look([]).roster]
+
+    def barrier(
+        self, name: str = "barrier", *, timeout: float | None = None, survivors: bool = False
+    ) -> None:
+        """Returns when all workers are here and their pushes are applied.
+
+        With `survivors`, workers that have died or left are not waited for.
+        """
+        self.gather(name, b"", timeout=timeout, survivors=survivors)
+
+    def gather(
+        self, name: str, value: bytes, *, timeout: float | None = None, survivors: bool = False
+    ) -> list[bytes]:
+        """A barrier that returns every worker's value, in their order."""
+        if self.role != "worker":
+            raise TableError(f"Only workers meet at '{name}', and this is a {self.role} process.")
+        if _is_main_thread():
+            self.cluster._connection.flush()
+        if self._attendance is None or self.workers == 1:
+            return [value]
+        self._rounds[name] += 1
+        keys = [f"meet/{name}/{self._rounds[name]}/{index}" for index in range(self.workers)]
+        mine = {keys[self.index]: value}
+        found = self._await(
+            name, dict(zip(keys, range(self.workers), strict=True)), mine, timeout, survivors
+        )
+        # All have come this far, so none still needs what was posted before.
+        thread = threading.current_thread().name
+        if thread in self._posted:
+            self._attendance.post({}, withdrawn=self._posted[thread])
+        self._posted[thread] = list(mine)
+        return [found[key] for key in keys if key in found]
+
+    def broadcast(self, name: str, value: bytes | None, *, timeout: float | None = None) -> bytes:
+        """A barrier that returns the chief's value."""
+        return self.gather(name, (value or b"") if self.is_chief else b"", timeout=timeout)[0]
+
+    def sum(
+        self, name: str, values: Any, *, timeout: float | None = None, survivors: bool = False
+    ) -> NDArray[Any]:
+        """The sum of every worker's array, as float64 or int64, with the same bits on all."""
+        mine = np.asarray(values)
+        packed = io.BytesIO()
+        np.save(packed, mine.astype(np.int64 if mine.dtype.kind in "biu" else np.float64))
+        gathered = self.gather(
+            name, zlib.compress(packed.getvalue(), 1), timeout=timeout, survivors=survivors
+        )
+        arrays = [np.load(io.BytesIO(zlib.decompress(each))) for each in gathered]
+        if len(shapes := {array.shape for array in arrays}) > 1:
+            raise ValueError(f"The workers' arrays for '{name}' differ in shape: {sorted(shapes)}.")
+        return np.sum(arrays, axis=0)
+
+    def exchange(
+        self, name: str, values: Sequence[bytes], *, timeout: float | None = None
+    ) -> list[bytes]:
+        """Sends `values[i]`, of any size, to worker i, and returns what each worker sent here."""
+        if len(values) != self.workers:
+            raise ValueError(f"There are {self.workers} workers, but {len(values)} values.")
+        if self._attendance is None or self.workers == 1:
+            return list(values)
+        others = [index for index in range(self.workers) if index != self.index]
+        size, servers = _EXCHANGED_AT_ONCE // self.workers, len(self.cluster.addresses)
+        received: dict[int, list[bytes]] = {index: [] for index in others}
+        for start in itertools.count(0, size):
+            box = f"mail/{name}/{self._rounds[name]}"
+            for to in others:
+                piece = values[to][start : start + size]
+                self._attendance.post({f"{box}/{self.index}/{to}": piece}, server=to % servers)
+            has_more = any(len(values[to]) > start + size for to in others)
+            more = self.gather(name, b"more" * has_more, timeout=timeout)
+            keys = [f"{box}/{sender}/{self.index}" for sender in others]
+            seen = self._attendance.look(keys, server=self.index % servers)
+            if seen.missing:
+                raise TableError(
+                    f"A server restarted during '{name}', and lost what was on its way."
+                )
+            self._attendance.post({}, withdrawn=keys, server=self.index % servers)
+            for sender, key in zip(others, keys, strict=True):
+                received[sender].append(seen.values[key])
+            if not any(more):
+                break
+        return [
+            values[i] if i == self.index else b"".join(received.pop(i)) for i in range(self.workers)
+        ]
+
+    def announce(self, name: str, value: bytes = b"") -> None:
+        """Leaves a value for any process of the job to read, without waiting for them."""
+        self._announced[name] = value
+        if self._attendance is not None:
+            self._attendance.announce(f"said/{name}", value)
+
+    def wait_for(
+        self, name: str, *, sender: int | None = None, timeout: float | None = None
+    ) -> bytes:
+        """What was announced under `name`.
+
+        Args:
+            sender: Its place in `roster()`. If it is given, its end stops the wait at once.
+        """
+        if name in self._announced:
+            return self._announced[name]
+        if self._attendance is None:
+            raise TableError(f"Nothing was announced as '{name}', and this process is alone.")
+        return self._await(name, {f"said/{name}": sender}, {}, timeout, False)[f"said/{name}"]
+
+    def restart_together(self) -> None:
+        """Tells the launcher that the workers cannot go on, or start again, one without another."""
+        self.announce(RESTART_TOGETHER)
+
+    def close(self, failed: bool = False) -> None:
+        """Waits for this process's pushes, and leaves. The job's own servers then can exit."""
+        if self not in _current:
+            return
+        _current.remove(self)
+        if self._cluster is None:
+            return
+        try:
+            with self._cluster:
+                finished = False
+                try:
+                    self._cluster._connection.flush()
+                    finished = not failed
+                finally:
+                    if self._attendance is not None:
+                        self._attendance.leave(failed=not finished)
+        except TableError:
+            if not failed:  # otherwise the first error is the news
+                raise
+
+    def __enter__(self) -> "Job":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        self.close(failed=bool(error.code if isinstance(error, SystemExit) else error))
+
+    def __repr__(self) -> str:
+        count = self.heter_workers if self.role == "heter" else self.workers
+        return f"<tf_ps.distribute.Job {self.role} {self.index} of {count}>"
+
+    def _await(
+        self,
+        name: str,
+        senders: dict[str, Any],
+        mine: dict[str, bytes],
+        timeout: float | None,
+        survivors: bool,
+    ) -> dict[str, bytes]:
+        """The values of the keys in `senders`, each of which names the member that will post it."""
+        assert self._attendance
+        limit = self.timeout if timeout is None else timeout
+        start, said = time.monotonic(), False
+        while True:
+            if mine:  # each time, since a server that restarts forgets it
+                self._attendance.post(mine)
+            seconds = min(1.0, max(start + limit - time.monotonic(), 0.001))
+            seen = self._attendance.look(list(senders), seconds, survivors, rests=_is_main_thread())
+            if not (missing := [senders[key] for key in seen.missing]):
+                return dict(seen.values)
+            known = [index for index in missing if index is not None]
+            gone = [index for index in known if seen.roster[index].state in _GONE]
+            who = ", ".join(self._describe(index, seen.roster[index]) for index in known)
+            if survivors and len(gone) == len(missing):
+                logger.warning("Going on from '%s' without %s.", name, who)
+                return dict(seen.values)
+            waited = time.monotonic() - start
+            if (gone and not survivors) or waited >= limit:
+                cause = f"Missing: {who}." if who else "It was never announced."
+                raise TableError(f"Gave up waiting at '{name}' after {waited:.0f} s. {cause}")
+            if waited > _SAY_SO_AFTER and not said:
+                logger.warning("Waiting at '%s' for %s.", name, who or "its announcement")
+                said = True
+
+    def _await_losses(self) -> list[int]:
+        """The members that died or failed. A death takes the servers a few seconds to tell."""
+        deadline = time.monotonic() + 2 * _LOSS_IS_KNOWN_AFTER
+        while self._attendance and time.monotonic() < deadline:
+            if gone := [i for i, state in enumerate(self.roster()) if state in ("lost", "failed")]:
+                return gone
+            time.sleep(0.2)
+        return []
+
+    def _describe(self, member: int, presence: pb.Presence) -> str:
+        heter = member - self.workers
+        who = f"worker {member}" if heter < 0 else f"heterogeneous worker {heter}"
+        return f"{who} (which {_STATES[presence.state]})"
+
+
+def _is_main_thread() -> bool:
+    """Another thread meets while the main one trains, and must not disturb that."""
+    return threading.current_thread() is threading.main_thread()
+
+
+_alone = Job()
+
+
+def current_job() -> Job:
+    """The job that this process has joined, or one of this process alone."""
+    return _current[-1] if _current else _alone
+
+
+def make_current(job: Job) -> Job:
+    _current.append(job)
+    return job

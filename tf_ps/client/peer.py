@@ -1,0 +1,306 @@
+"""One server, as grpcio reaches it."""
+
+import random
+import secrets
+import time
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import grpc
+
+from tf_ps import _native
+from tf_ps.client.connection import abandoned
+from tf_ps.client.credentials import TLS_CA, Credentials
+from tf_ps.client.data_connection import DIAL_SECONDS, Line
+from tf_ps.client.grpc_channel import RenewableChannel
+from tf_ps.client.waiting import Wait, Waits
+from tf_ps.errors import NotPermittedError, ServerUnavailableError, TableError, UnknownCallError
+from tf_ps.protos import meeting_pb2
+from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.rpc.protocol import (
+    BUNDLES_SINCE,
+    CALL_ID,
+    LONGEST_WAIT,
+    MEETING,
+    MESSAGE_OPTIONS,
+    RECEIPT,
+    SERVICE,
+    STEP_CALLS,
+)
+from tf_ps.rpc.status import status_of
+
+_RESPONSES = {
+    method.name: getattr(module, method.output_type.name)
+    for service, module in ((SERVICE, pb), (MEETING, meeting_pb2))
+    for method in service.methods
+}
+# The others may read or write every row. Their deadline is long, and pings notice a frozen server.
+_SHORT_CALLS = {
+    *(*STEP_CALLS, "Identify", "Claim", "OpenTable", "ListTables", "CanReach"),
+    *("Lock", "Unlock", "ReadRows", "ReadDeletions", *(set(MEETING.methods_by_name) - {"Stay"})),
+}
+# Of the long ones, these need no id to be made twice, or must not get an earlier answer.
+_PLAIN_CALLS = {"DescribeTable", "Stay"}
+_LONG_SECONDS = 6 * 3600
+_TIMEOUTS_WHILE_AT_WORK = 60
+_MOST_BREAKS = 20  # of one long call, which may be what kills the server
+_IMPATIENT_SECONDS = 1.0
+_GLANCE = 0.1
+
+_Code = grpc.StatusCode
+_CODES = {code.value[0]: code for code in _Code}
+_AT_WORK = ("is being loaded", "is recovering")
+_MISSING_PART = "lacks the part of worker"
+_BAD_TLS = ("certificate_verify_failed", "wrong_version_number", "verification check failed")
+
+
+T = TypeVar("T")
+
+
+class _FailureInBundle(grpc.RpcError):
+    """Stands for the call that the request would have been on its own."""
+
+    def __init__(self, code: int, details: str) -> None:
+        self._code, self._details = _CODES.get(code, _Code.UNKNOWN), details
+
+    def code(self) -> grpc.StatusCode:
+        return self._code
+
+    def details(self) -> str:
+        return self._details
+
+
+class Peer:
+    def __init__(
+        self,
+        address: str,
+        timeout: float,
+        credentials: Credentials,
+        channel: _native.Channel,
+        server: int,
+    ) -> None:
+        self.address, self._timeout = address, timeout
+        self.line = Line(channel, server, address)
+        self.waits = Waits(address, self.line, timeout)
+        self._set_takes_bundles = partial(channel.set_takes_bundles, server)
+        # A connection that has gone silent is replaced half way through the timeout.
+        ping_ms = int(min(max(1000 * timeout / 6, 500), 2**29))
+        options = (
+            *MESSAGE_OPTIONS,
+            ("grpc.enable_http_proxy", 0),
+            ("grpc.enable_retries", 0),
+            ("grpc.use_local_subchannel_pool", 1),
+            ("grpc.initial_reconnect_backoff_ms", 100),
+            # Despite its name, how long an address that drops packets is dialled.
+            ("grpc.min_reconnect_backoff_ms", min(max(ping_ms, 2000), 20_000)),
+            ("grpc.max_reconnect_backoff_ms", 1000),
+            ("grpc.keepalive_time_ms", ping_ms),
+            ("grpc.keepalive_timeout_ms", 2 * ping_ms),
+            ("grpc.http2.ping_timeout_ms", 2 * ping_ms),
+            ("grpc.http2.max_pings_without_data", 0),
+        )
+        self._has_tls = credentials.authorities is not None
+        if self._has_tls:
+            trust = grpc.ssl_channel_credentials(credentials.authorities)
+            self._channel = RenewableChannel(lambda: grpc.secure_channel(address, trust, options))
+        else:
+            self._channel = RenewableChannel(lambda: grpc.insecure_channel(address, options))
+        self._token = {"authorization": f"Bearer {credentials.token}"} if credentials.token else {}
+        self._receipts: tuple[int, dict[str, str]] = 0, {}  # the latest one's position, and itself
+
+    def call(self, method: str, request: Any) -> Any:
+        return _RESPONSES[method].FromString(self.send(method, request.SerializeToString()))
+
+    def send(self, method: str, request: bytes, waited: float = 0) -> bytes:
+        """Sends it again and again, until it is answered or the timeout has passed."""
+        hurried = self.waits.impatient and method not in STEP_CALLS
+        timeout = min(self._timeout, _IMPATIENT_SECONDS) if hurried else self._timeout
+        expected = LONGEST_WAIT * (method in ("Await", "Tick"))
+        with self.waits.waiting(timeout, expected, waited) as wait:
+            if method in _SHORT_CALLS:
+                response = self._repeat(method, partial(self._attempt, method, request), wait)
+            else:
+                response = self._repeat_long(method, request, wait, timeout)
+        self.waits.note_answer()
+        return response
+
+    def send_bundle(self, bundle: _native.Rpc) -> None:
+        """Ends its requests as they are answered. If it raises, the others are still in it."""
+        try:
+            with self.waits.waiting(self._timeout, 0, bundle.seconds_on_line) as wait:
+                self._repeat("Bundle", partial(self._attempt_bundle, bundle), wait)
+        except UnknownCallError:
+            self._set_takes_bundles(False)
+            raise
+        self.waits.note_answer()
+
+    def open_line_if_due(self) -> None:
+        if not self._has_tls:
+            self.line.open_if_due(self._ask_for_line)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def _ask_for_line(self) -> pb.LineOffer | None:
+        try:
+            return pb.LineOffer.FromString(self._attempt("OpenLine", b"", DIAL_SECONDS, {}))
+        except grpc.RpcError as error:
+            return None if _may_pass(error) else pb.LineOffer()
+        except ValueError:  # grpcio's word for a channel that has been closed meanwhile
+            return None
+
+    def _repeat(self, method: str, attempt: Callable[[float, dict[str, str]], T], wait: Wait) -> T:
+        attempts = 0
+        while True:
+            try:
+                # The first attempt leaves time for another, in case only its answer was lost.
+                share = 0.5 if attempts == 0 and method in STEP_CALLS else 1
+                left = min(share * self._timeout, wait.deadline - time.monotonic())
+                return attempt(left, {})
+            except grpc.RpcError as error:
+                self._pause(error, wait, attempts := attempts + 1)
+
+    def _repeat_long(self, method: str, request: bytes, wait: Wait, timeout: float) -> bytes:
+        name = {} if method in _PLAIN_CALLS else {CALL_ID: secrets.token_hex(12)}
+        attempts = breaks = 0
+        while True:
+            # This waits for the server, which the call below would do for hours.
+            identity = self._repeat("Identify", partial(self._attempt, "Identify", b""), wait)
+            protocol = pb.Identity.FromString(identity).protocol
+            began, wait.expected, wait.reason = time.monotonic(), _LONG_SECONDS, ""
+            try:
+                return self._attempt(method, request, _LONG_SECONDS, name)
+            except grpc.RpcError as error:
+                wait.expected = 0
+                if not _is_answer(error):
+                    if not protocol or method == "Stay" or (breaks := breaks + 1) > _MOST_BREAKS:
+                        raise self._explain(error) from None
+                    wait.since, wait.deadline = time.monotonic(), time.monotonic() + timeout
+                else:
+                    wait.deadline += time.monotonic() - began
+                self._pause(error, wait, attempts := attempts + 1)
+
+    def _attempt(self, method: str, request: bytes, seconds: float, extra: dict[str, str]) -> bytes:
+        self._note_receipt(self.line.receipt)
+        metadata = tuple({**self._token, **self._receipts[1], **extra}.items()) or None
+        stub = self._channel.stub
+        invoke = stub.methods[method]
+        if (given_up := abandoned.get()) is not None:
+            call = invoke.future(request, seconds, metadata)
+            while not _has_ended(call):
+                if given_up.is_set():
+                    call.cancel()
+                    raise KeyboardInterrupt
+            response = call.result()
+        elif method == "Pull":
+            return invoke(request, seconds, metadata)
+        else:
+            response, call = invoke.with_call(request, seconds, metadata)
+        self._note_receipt(dict(call.trailing_metadata() or ()).get(RECEIPT, ""))
+        if method == "Identify":
+            self._set_takes_bundles(pb.Identity.FromString(response).protocol >= BUNDLES_SINCE)
+        return response
+
+    def _attempt_bundle(self, bundle: _native.Rpc, seconds: float, extra: dict[str, str]) -> None:
+        bundle.succeed(self._attempt("Bundle", bundle.request(), seconds, extra))
+        for item, code, details in bundle.items():
+            if not _may_pass(failure := _FailureInBundle(code, details)):
+                bundle.remove(item)
+                fail(item, self._explain(failure))
+        if postponed := bundle.items():
+            raise _FailureInBundle(*postponed[0][1:])
+
+    def _note_receipt(self, receipt: str) -> None:
+        if receipt and (position := int(receipt.split(".")[1])) > self._receipts[0]:
+            self._receipts = position, {RECEIPT: receipt}
+
+    def _pause(self, error: Any, wait: Wait, attempts: int) -> None:
+        """Raises unless another attempt is worth making."""
+        details, now = error.details() or "", time.monotonic()
+        if not _may_pass(error):
+            raise self._explain(error) from None
+        if not _is_answer(error):
+            self._channel.renew()
+        if details.endswith(_AT_WORK) and not self.waits.impatient:
+            longest = wait.since + _TIMEOUTS_WHILE_AT_WORK * self._timeout
+            wait.deadline = min(now + self._timeout, longest)
+        # With jitter, or all workers would come back to a restarted server at the same instant.
+        pause = min(0.01 * attempts**2, 0.5) * _jitter.uniform(0.5, 1)
+        if now + 2 * pause > wait.deadline:
+            raise self._explain(error) from None
+        said = details[:1].lower() + details[1:]
+        silent = error.code() == _Code.DEADLINE_EXCEEDED
+        wait.reason = said if _is_answer(error) else "" if silent else "it cannot be reached"
+        if (given_up := abandoned.get()) is None:
+            time.sleep(pause)
+        elif given_up.wait(pause):
+            raise KeyboardInterrupt
+
+    def _explain(self, error: Any) -> Exception:
+        code, details = error.code(), error.details() or ""
+        if code == _Code.INVALID_ARGUMENT:
+            return ValueError(details)
+        if code == _Code.UNAVAILABLE and _is_bad_tls(details):
+            return TableError(
+                f"TLS with {self.address} failed ({details}). The server needs --tls-cert, signed "
+                f"by the authority in `tls_ca` or {TLS_CA}, for the very host in this address."
+            )
+        if details.endswith("is being loaded"):
+            return ServerUnavailableError(
+                f"On {self.address}, {details} still. If the process that was loading it has died, "
+                "load it again or clear it."
+            )
+        if code == _Code.UNAVAILABLE and _MISSING_PART in details:
+            return TableError(f"{details}, for which {self.address} waited in vain.")
+        if _may_pass(error):
+            hung_up = code == _Code.UNAVAILABLE and "refused" not in details
+            maybe_tls = hung_up and not (self._has_tls or _is_answer(error))
+            return ServerUnavailableError(
+                f"The table server at {self.address} did not answer within {self._timeout:g} s "
+                f"({details}). Check that `tf-ps server` is running there, or raise `timeout`."
+                + f" If it uses TLS, give `tls_ca` or {TLS_CA}."
+                * maybe_tls
+            )
+        if code == _Code.UNIMPLEMENTED:
+            return UnknownCallError(
+                f"{self.address} is not a tf_ps server, or is too old: {details}"
+            )
+        kind = NotPermittedError if code == _Code.PERMISSION_DENIED else TableError
+        return kind(f"Server {self.address}: {details}")
+
+
+def fail(rpc: _native.Rpc, error: Exception) -> None:
+    rpc.fail(status_of(error).value[0], str(error))
+
+
+_jitter = random.Random()  # the shared one is the user's, and seeded
+
+
+def _has_ended(call: Any) -> bool:
+    try:
+        call.exception(_GLANCE)
+    except grpc.FutureTimeoutError:
+        return False
+    return True
+
+
+def _is_answer(error: Any) -> bool:
+    """Whether the server itself said "not now", so that it is alive and did nothing."""
+    details = error.details() or ""
+    return details.endswith((*_AT_WORK, "is busy")) or _MISSING_PART in details
+
+
+def _is_bad_tls(details: str) -> bool:
+    return any(sign in details.lower() for sign in _BAD_TLS)
+
+
+def _may_pass(error: Any) -> bool:
+    code, details = error.code(), error.details() or ""
+    if code in (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED):
+        return not _is_bad_tls(details)
+    # How gRPC reports a connection that ended in the middle of a call depends on the moment.
+    if code == _Code.CANCELLED:
+        return "Channel closed" not in details
+    broke = "Stream removed" in details or "RST_STREAM" in details
+    return broke and code in (_Code.UNKNOWN, _Code.INTERNAL)

@@ -1,0 +1,100 @@
+"""Carries the native client's pulls, pushes and bundles, on lines and over grpcio."""
+
+import threading
+from collections.abc import Sequence
+
+from tf_ps import _native
+from tf_ps.client.credentials import Credentials
+from tf_ps.client.peer import Peer, fail
+from tf_ps.client.waiting import Watch
+from tf_ps.errors import ServerUnavailableError, UnknownCallError
+
+_THREADS_PER_SERVER = 24
+
+
+class Carrier:
+    """One thread for the lines, and others that each take a request and block on its gRPC call.
+
+    One more of those starts whenever none is idle. Blocking calls cost grpcio less than futures do,
+    for which it starts a thread each time.
+    """
+
+    def __init__(self, addresses: Sequence[str], timeout: float, credentials: Credentials) -> None:
+        self.channel = channel = _native.Channel(len(addresses))
+        self.peers = peers = [
+            Peer(address, timeout, credentials, channel, server)
+            for server, address in enumerate(addresses)
+        ]
+        self._lock = threading.Lock()
+        self._threads: list[threading.Thread] = []
+        self._idle = 0
+        self._closed = False
+        self._watch = Watch([peer.waits for peer in peers], self.channel.interrupt)
+        self._on_lines = threading.Thread(target=channel.run_lines, name="tf_ps_lines", daemon=True)
+        self._on_lines.start()
+        with self._lock:
+            self._start_thread()
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+        self._watch.close()
+        self.channel.close()
+        for peer in self.peers:
+            peer.close()
+        for thread in (self._on_lines, *self._threads):
+            thread.join()
+
+    def _start_thread(self) -> None:
+        thread = threading.Thread(target=self._work, name="tf_ps_carrier", daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # the interpreter is exiting; the threads that exist finish the queue
+            return
+        self._threads.append(thread)
+        self._idle += 1
+
+    def _work(self) -> None:
+        while (rpc := self.channel.take()) is not None:
+            with self._lock:
+                self._idle -= 1
+                room = len(self._threads) < _THREADS_PER_SERVER * len(self.peers)
+                if self._idle == 0 and room and not self._closed:
+                    self._start_thread()
+            _carry(self.peers[rpc.server], rpc)
+            del rpc  # or its megabytes stay while this thread waits
+            with self._lock:
+                self._idle += 1
+
+
+def _carry(peer: Peer, rpc: _native.Rpc) -> None:
+    try:
+        if rpc.method == "Bundle":
+            _send_bundle(peer, rpc)
+        else:
+            _send(peer, rpc)
+    except Exception as error:
+        fail(rpc, error)
+    else:
+        peer.open_line_if_due()
+
+
+def _send(peer: Peer, rpc: _native.Rpc) -> None:
+    rpc.succeed(peer.send(rpc.method, rpc.request(), rpc.seconds_on_line))
+
+
+def _send_bundle(peer: Peer, bundle: _native.Rpc) -> None:
+    try:
+        return peer.send_bundle(bundle)
+    except UnknownCallError:
+        pass
+    # An older server has taken its place. In the queue these could be left without a thread, by
+    # later requests that wait for them.
+    for item, _, _ in bundle.items():
+        try:
+            _send(peer, item)
+        except ServerUnavailableError:  # the others need not time out too
+            raise
+        except Exception as error:
+            fail(item, error)
+        bundle.remove(item)

@@ -1,0 +1,133 @@
+"""Watches the calls under way: says whom they wait for, and lets Ctrl-C end the wait."""
+
+import logging
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from tf_ps import _native
+from tf_ps.client.data_connection import Line
+
+logger = logging.getLogger("tf_ps")
+
+_GLANCE = 0.2
+_STALLED_AFTER = 0.5
+# Silence gets longer than a refusal does: a busy server is silent too.
+_SAY_AFTER_REFUSAL, _SAY_AFTER_SILENCE, _SAY_EVERY = 1.0, 5.0, 30.0
+_IMPATIENT_FOR = 10.0
+_MOST_PATIENCE_WITH_LINE = 4.0  # below _SAY_AFTER_SILENCE: only gRPC's waits are reported
+
+
+@dataclass(eq=False)
+class Wait:
+    deadline: float
+    since: float
+    reason: str = ""  # why the last attempt failed
+    expected: float = 0  # the seconds for which silence is no news
+
+    def stalled_for(self, now: float) -> float:
+        return now - self.since - (0 if self.reason else self.expected)
+
+
+class Waits:
+    """The calls to one server."""
+
+    def __init__(self, address: str, line: Line, timeout: float) -> None:
+        self.address, self._line = address, line
+        self._patience_with_line = min(timeout / 4, _MOST_PATIENCE_WITH_LINE)
+        self._waits: set[Wait] = set()
+        self._said_at = self._impatient_until = 0.0
+
+    @property
+    def impatient(self) -> bool:
+        """Ctrl-C ended a wait for this server, so the way out of the program waits no more."""
+        return time.monotonic() < self._impatient_until
+
+    @contextmanager
+    def waiting(self, seconds: float, expected: float, waited: float) -> Iterator[Wait]:
+        since = time.monotonic() - min(waited, seconds / 2)
+        wait = Wait(since + seconds, since, expected=expected)
+        self._waits.add(wait)
+        try:
+            yield wait
+        except KeyboardInterrupt:
+            self.note_interrupt()
+            raise
+        finally:
+            self._waits.discard(wait)
+
+    def note_answer(self) -> None:
+        if (self._said_at or self._impatient_until) and not self.stalled():
+            if self._said_at:
+                logger.warning("The table server at %s answers again.", self.address)
+            self._said_at = self._impatient_until = 0.0
+
+    def note_interrupt(self) -> None:
+        if self.stalled() or self._line.longest_wait > _STALLED_AFTER:
+            self._impatient_until = time.monotonic() + _IMPATIENT_FOR
+
+    def cut_silent_line(self) -> None:
+        """Whether the server or only the line has gone, gRPC will find out."""
+        if self._line.longest_wait > (0 if self.impatient else self._patience_with_line):
+            self._line.cut()
+
+    def stalled(self) -> list[Wait]:
+        now = time.monotonic()
+        return [wait for wait in self._waits.copy() if wait.stalled_for(now) > _STALLED_AFTER]
+
+    def report(self) -> None:
+        now = time.monotonic()
+        for wait in self.stalled():
+            due = _SAY_AFTER_REFUSAL if wait.reason else _SAY_AFTER_SILENCE
+            if wait.stalled_for(now) > due and (
+                not self._said_at or now - self._said_at > _SAY_EVERY
+            ):
+                self._said_at = now
+                logger.warning(
+                    "Waiting for the table server at %s, for up to %.0f s more: %s.",
+                    self.address,
+                    max(wait.deadline - now, 0),
+                    wait.reason or "it does not answer",
+                )
+
+
+class Watch:
+    """A thread, because those who wait are inside gRPC or a TensorFlow kernel."""
+
+    def __init__(self, servers: Sequence[Waits], interrupt: Callable[[], None]) -> None:
+        self._servers, self._interrupt = servers, interrupt
+        self._interrupts = _native.watch_interrupts()[0] if _ctrl_c_raises() else None
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="tf_ps_watch", daemon=True)
+        self._thread.start()
+
+    def close(self) -> None:
+        self._closed.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        while not self._closed.wait(_GLANCE):
+            pressed = self._ctrl_c_was_pressed()
+            for server in self._servers:
+                server.report()
+                if pressed:
+                    server.note_interrupt()
+                server.cut_silent_line()
+                if server.impatient and server.stalled():
+                    self._interrupt()
+
+    def _ctrl_c_was_pressed(self) -> bool:
+        if not _ctrl_c_raises():
+            self._interrupts = None
+            return False
+        before = self._interrupts
+        self._interrupts, overlooked = _native.watch_interrupts()
+        return overlooked or before not in (None, self._interrupts)
+
+
+def _ctrl_c_raises() -> bool:
+    """A program with a handler of its own may mean to finish its step."""
+    return signal.getsignal(signal.SIGINT) is signal.default_int_handler

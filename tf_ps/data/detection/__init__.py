@@ -1,0 +1,1 @@
+"""Works out a layout from the beginning of the files."""

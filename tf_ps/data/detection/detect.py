@@ -1,0 +1,214 @@
+"""Works out a layout from the beginning of the files."""
+
+import itertools
+import posixpath
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pyarrow as pa
+from pyarrow import fs
+
+from tf_ps.data.detection import slot_detection
+from tf_ps.data.detection.data_feed import Declared, read_data_feed
+from tf_ps.data.detection.roles import Found, assign_roles
+from tf_ps.data.detection.table_detection import SAMPLE_ROWS, TableDetector
+from tf_ps.data.formats.labels import find_negative
+from tf_ps.data.formats.parquet import sample_parquet
+from tf_ps.data.formats.spellings import warn_if_grouped
+from tf_ps.data.io.byte_stream import is_parquet, open_chunks
+from tf_ps.data.io.files import Path, Paths, Source, list_files
+from tf_ps.data.io.text_blocks import first_with_text, text_blocks
+from tf_ps.data.layout import SLOT_FORMATS, Layout, check_format, check_marks, listing
+from tf_ps.data.progress import BadLines, NoExamples, Progress
+
+Names = str | Sequence[str] | None
+
+# Rare slots are missing from most lines, so the formats of pairs take a larger sample.
+_FILES_FOR_SLOT_NAMES = 4
+
+
+def detect(
+    files: Paths,
+    *,
+    format: str | None = None,
+    label: str | None = None,
+    positive: str | None = None,
+    weight: str | None = None,
+    id: str | None = None,
+    numeric: Names = None,
+    categorical: Names = None,
+    ignore: Names = None,
+    multi_value: Names = None,
+    separator: str = "|",
+    columns: Names = None,
+    slots: Names = None,
+    data_feed: Path | None = None,
+    prefixes: Names = None,
+    ragged: bool | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
+    quotes: bool = True,
+    pipe_command: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Layout:
+    """The layout of `files`. Each argument overrides what would be detected.
+
+    Args:
+        format: criteo, csv, tsv, parquet, multislot, slot:value, value:slot or libsvm.
+        positive: The label of a click, where labels are two words.
+        numeric, categorical, ignore: Columns or slots of numbers, of categories, and to leave out.
+        multi_value: Columns whose cells hold several values, with `separator` between them.
+        columns: The names of all columns, for a table without a header.
+        slots: The slots of a slot file; for MultiSlot all of them, in order.
+        data_feed: A Paddle `.pbtxt` that lists the slots.
+        prefixes: Text that comes before a MultiSlot line's slots, such as ["ins_id", "content"].
+        ragged: By default True for slot files and for tables with multi-value columns.
+    """
+    if format is not None:
+        check_format(format)
+    check_marks(delimiter, decimal, separator)
+    declared = _declared_slots(_names(slots), data_feed, storage_options)
+    sources = list_files(files, storage_options)
+    samples = _lone_lines_last(_samples(sources, encoding, pipe_command))
+    first = next(samples, None)
+    if first is None:
+        raise NoExamples(f"{listing([s.name for s in sources], 4)} is empty: it has no examples.")
+    file = first.source.name
+    if format == "parquet" and first.batch is None:
+        raise ValueError(f"{file} is not a Parquet file. Check --format.")
+
+    lines = first.lines()
+    if format is None and first.batch is None and columns is None and delimiter is None:
+        format = slot_detection.find_slot_format(lines, file) or ("multislot" if declared else None)
+    header, leading = True, None
+    tables = TableDetector(file, None if multi_value is None else _names(multi_value), separator)
+    if format not in SLOT_FORMATS and (declared or prefixes):
+        raise ValueError(f"{file} is a table, but --slots, --data-feed or --prefixes was given.")
+    if format not in SLOT_FORMATS and first.batch is not None:
+        format, found = "parquet", tables.from_parquet(first.batch)
+    elif format not in SLOT_FORMATS:
+        format, header, found = tables.from_text(
+            first.text, format, _names(columns) or None, _names(label), delimiter, quotes
+        )
+    elif first.batch is not None:
+        raise ValueError(f"{file} is a Parquet file, not {format}. Check --format.")
+    elif format == "multislot":
+        declared = declared or _data_feed_beside(first.source, slot_detection.count_groups(lines))
+        found = slot_detection.multislot_columns(lines, declared, _names(prefixes), file)
+    else:
+        for sample in itertools.islice(samples, _FILES_FOR_SLOT_NAMES - 1):
+            lines += sample.lines()
+        found, leading = slot_detection.pair_columns(lines, format, declared, _names(label))
+
+    named = {"label": label, "weight": weight, "id": id}
+    groups = {"numeric": numeric, "slot": categorical, "ignored": ignore}
+    found = assign_roles(found, {role: _names(x) for role, x in (named | groups).items()}, file)
+    for column in found if numeric is None and format in ("csv", "tsv") else ():
+        if column.role == "numeric":
+            warn_if_grouped(column.name, [value for row in column.rows for value in row], file)
+    if ragged is None:
+        ragged = format in SLOT_FORMATS or any(c.multi_value and c.role == "slot" for c in found)
+    positive = None if positive is None else str(positive)
+    return Layout(
+        format,
+        tuple(column.as_column() for column in found),
+        ragged=ragged,
+        positive=positive,
+        negative=_negative(found, positive, file),
+        header=header,
+        leading=leading,
+        ignore_other_slots=declared is not None,
+        separator=separator,
+        delimiter=delimiter,
+        decimal=decimal,
+        encoding=encoding,
+        quotes=quotes,
+    )
+
+
+@dataclass(frozen=True)
+class _Sample:
+    source: Source
+    text: str = ""
+    batch: pa.RecordBatch | None = None
+
+    def lines(self) -> list[str]:
+        return [line for line in self.text.split("\n") if line.strip()]
+
+
+class _BadSampleLines(BadLines):
+    """Leaves bad lines for the reader to report, unless the file begins with one."""
+
+    def report(self, number: int, problem: str) -> None:
+        super().report(number, problem)
+        if number == 1:
+            raise ValueError(self.progress.problems[0])
+
+
+def _samples(
+    sources: Sequence[Source], encoding: str | None, pipe_command: str | None
+) -> Iterator[_Sample]:
+    """The beginning of each file that is not empty."""
+    for source in sources:
+        if source.name.endswith(".pbtxt"):
+            raise ValueError(
+                f"{source.name} lists slots, and holds no data. Use --data-feed for it."
+            )
+        if pipe_command is None and is_parquet(source):
+            if batch := sample_parquet(source, SAMPLE_ROWS):
+                yield _Sample(source, batch=batch)
+            continue
+        bad = _BadSampleLines(source.name, Progress(), skip=True)
+        with open_chunks(source, pipe_command, bad.progress) as chunks:
+            block = first_with_text(text_blocks(chunks, encoding, bad))
+        if block and block.text:
+            yield _Sample(source, block.text.decode())
+
+
+def _lone_lines_last(samples: Iterator[_Sample]) -> Iterator[_Sample]:
+    """A lone line may be just a header, which Spark writes for a part without rows."""
+    lone = []
+    for sample in samples:
+        if sample.batch is None and "\n" not in sample.text.strip():
+            lone.append(sample)
+        else:
+            yield sample
+    yield from lone
+
+
+def _names(names: Names) -> list[str]:
+    return [names] if isinstance(names, str) else [str(name) for name in names or ()]
+
+
+def _declared_slots(
+    slots: Sequence[str], data_feed: Path | None, options: Mapping[str, Any] | None
+) -> list[Declared] | None:
+    if data_feed is None:
+        return [Declared(name) for name in slots] or None
+    if slots:
+        raise ValueError("Give the slots either with --slots or with --data-feed, not both.")
+    return read_data_feed(list_files(data_feed, options)[0])
+
+
+def _data_feed_beside(source: Source, groups: int) -> list[Declared] | None:
+    """The slots of the only description in the file's folder, if their number fits."""
+    folder = source.filesystem.get_file_info(fs.FileSelector(posixpath.dirname(source.path)))
+    feeds = [info for info in folder if info.is_file and info.extension == "pbtxt"]
+    if len(feeds) != 1:
+        return None
+    try:
+        slots = read_data_feed(
+            Source(feeds[0].path, source.filesystem, feeds[0].path, feeds[0].size)
+        )
+    except ValueError:
+        return None
+    return slots if 0 <= groups - len(slots) <= len(slot_detection.PREFIXES) else None
+
+
+def _negative(found: Sequence[Found], positive: str | None, file: str) -> str | None:
+    if positive is None:
+        return None
+    labels = [value for c in found if c.role == "label" for row in c.rows for value in row]
+    return find_negative(labels, positive, file)

@@ -1,0 +1,188 @@
+"""What the first rows of a table show about its columns."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import pyarrow as pa
+
+from tf_ps.data.detection.roles import LABEL_NAMES, Found
+from tf_ps.data.formats.cells import Cells, is_list
+from tf_ps.data.formats.dialect import Sample, take_sample
+from tf_ps.data.formats.labels import is_usual_label
+from tf_ps.data.formats.names import Header, plain
+from tf_ps.data.formats.numbers import is_missing, readings
+from tf_ps.data.formats.parquet import is_readable
+from tf_ps.data.formats.spellings import common_form
+from tf_ps.data.layout import Column, listing
+from tf_ps.data.progress import NoExamples, quote
+
+SAMPLE_ROWS = 2000
+
+_CRITEO_COUNTS = tuple(f"I{i}" for i in range(1, 14))
+_CRITEO = ("label", *_CRITEO_COUNTS, *(f"C{i}" for i in range(1, 27)))
+_ID_NAMES = ("id", "row_id", "ins_id", "instance_id", "example_id", "impression_id", "index")
+# Spreadsheets and data frames save their row numbers under these.
+_NO_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+
+
+@dataclass(frozen=True)
+class TableDetector:
+    file: str
+    multi_value: Sequence[str] | None
+    separator: str
+
+    def from_text(
+        self,
+        text: str,
+        format: str | None,
+        columns: Sequence[str] | None,
+        label: Sequence[str],
+        delimiter: str | None,
+        quotes: bool,
+    ) -> tuple[str, bool, list[Found]]:
+        """The format, whether files need a header, and the columns."""
+
+        def recognises(sample: Sample) -> bool:
+            header = Header(sample.rows[sample.header()].cells, self.file)
+            return any(name in header for name in label or LABEL_NAMES)
+
+        sample = take_sample(text, delimiter, quotes, recognises, SAMPLE_ROWS)
+        if not sample.rows:
+            raise NoExamples(f"{self.file} is empty: it has only blank rows.")
+        if columns is None and (format == "criteo" or _is_criteo(sample)):
+            format, columns = "criteo", _CRITEO[1:] if _criteo_width(sample) == 39 else _CRITEO
+        format = format or ("tsv" if sample.delimiter == "\t" else "csv")
+
+        if columns is None:
+            header = sample.header()
+            names = [name.strip() for name in sample.rows[header].cells]
+            rows = [row.cells for row in sample.rows[header + 1 :]]
+            has_labels = any(
+                plain(name) in LABEL_NAMES and is_usual_label(cell)
+                for row in rows[:10]
+                for name, cell in zip(names, row, strict=False)
+            )
+            if not (recognises(sample) if label else has_labels):
+                self._require_header(names)
+            if not rows:
+                raise NoExamples(f"{self.file} has a header, but no examples.")
+        else:
+            names = list(columns)
+            rows = [row.cells for row in sample.rows[sample.titles(format == "criteo") :]]
+            if format != "criteo" and sample.width != len(names):
+                raise ValueError(
+                    f"{self.file} has {sample.width} fields, but --columns names {len(names)}."
+                )
+        headers = {tuple(map(plain, names))}
+        rows = [row for row in rows if len(row) >= len(names) - (not names[-1])]
+        rows = [row for row in rows if plain(row[0]) != plain(names[0]) or _key(row) not in headers]
+        found = [
+            self._column(name, [row[i] if i < len(row) else "" for row in rows])
+            for i, name in enumerate(names)
+        ]
+        return format, columns is None, self._finish(found)
+
+    def from_parquet(self, batch: pa.RecordBatch) -> list[Found]:
+        found = []
+        for name, array in zip(batch.schema.names, batch.columns, strict=True):
+            name, cells = name.strip(), Cells({"": array}, list)
+            if not is_readable(array.type):
+                found.append(Found(name, "ignored", []))
+            elif is_list(array.type):
+                values = cells.several(Column(""), self.separator)
+                texts = iter(_strings(values.text()))
+                assert values.counts is not None
+                rows = [[next(texts) for _ in range(count)] for count in values.counts]
+                found.append(Found(name, _likely_role(name, rows), rows, multi_value=True))
+            else:
+                found.append(self._column(name, _strings(cells.single("").text())))
+        return self._finish(found)
+
+    def _column(self, name: str, cells: Sequence[str]) -> Found:
+        cells = [cell.strip() for cell in cells]
+        if self.multi_value is None:
+            # A stray separator in free text does not make a list.
+            split = 20 * sum(self.separator in cell for cell in cells) > sum(map(bool, cells))
+        else:
+            split = plain(name) in map(plain, self.multi_value)
+        rows = [(cell.split(self.separator) if split else [cell]) if cell else [] for cell in cells]
+        return Found(name, _likely_role(name, rows), rows, split, form=common_form(cells))
+
+    def _finish(self, found: list[Found]) -> list[Found]:
+        header = Header([column.name for column in found], self.file)
+        header.positions(self.multi_value or ())
+        if all(name in header for name in _CRITEO[1:]):
+            roles = {name: "numeric" if name in _CRITEO_COUNTS else "slot" for name in _CRITEO[1:]}
+            for name, position in header.positions(list(roles)).items():
+                found[position] = replace(found[position], role=roles[name])
+        for i, column in enumerate(found):
+            if _NO_NAME.fullmatch(column.name):
+                found[i] = replace(column, name=column.name or f"column {i + 1}", role="ignored")
+        for i in [i for i, column in enumerate(found) if column.role == "id"][1:]:
+            found[i] = replace(found[i], role="ignored")
+        names = [column.name for column in found]
+        Header(names, self.file).positions(names)
+        return found
+
+    def _require_header(self, names: Sequence[str]) -> None:
+        if len(names) == 1:
+            raise ValueError(
+                f"{self.file} is in no known format: it begins with {quote(names[0])}, and has "
+                "neither columns nor slots. Name --format or --delimiter, or use --pipe-command."
+            )
+        if any(is_usual_label(name) for name in (names[0], names[-1])) or readings(names[0]):
+            raise ValueError(
+                f"{self.file} seems to have no header: its first row is {listing(names, 8)}. Add "
+                "one, or name the columns with --columns. If that is the header, name --label."
+            )
+
+
+def _key(row: Sequence[str]) -> tuple[str, ...]:
+    return tuple(map(plain, row))
+
+
+def _strings(array: pa.Array) -> list[str]:
+    return [value.decode(errors="replace") for value in array.to_pylist()]
+
+
+def _criteo_width(sample: Sample) -> int:
+    return sample.width - (sample.width == 41 and sample.ends_with_delimiter())
+
+
+def _is_criteo(sample: Sample) -> bool:
+    width = _criteo_width(sample)
+    if width not in (39, 40):
+        return False
+
+    def fits(cells: list[str]) -> bool:
+        counts, categories = cells[width - 39 : width - 26], cells[width - 26 :]
+        return (
+            len(cells) == sample.width
+            and (width == 39 or is_usual_label(cells[0]))
+            and all(is_missing(cell) or readings(cell) for cell in counts)
+            and all(re.fullmatch(r"\w*", cell.strip()) for cell in categories)
+        )
+
+    rows = [row.cells for row in sample.rows[sample.titles(True) :][:50]]
+    full = [cells for cells in rows if len(cells) == sample.width]
+    return bool(full) and fits(full[0]) and 2 * sum(map(fits, rows)) >= len(rows)
+
+
+def _likely_role(name: str, rows: Sequence[Sequence[str]]) -> str:
+    """Whole numbers may be ids, so only fractions make a column numeric."""
+    values = [value for row in rows for value in row]
+    distinct = {value for value in values if not is_missing(value)}
+    if plain(name) in _ID_NAMES and len(distinct) > 0.99 * len(rows):
+        return "id"
+    if not any("." in value or "," in value or "e-" in value.lower() for value in distinct):
+        return "slot"
+    # Reading will refuse "$1.50" and "(1.5)", which is better than taking them for categories.
+    bare = {value: value.strip("$€£¥%()- \xa0") for value in distinct}
+    numbers = {value: found.values() for value in distinct if (found := readings(bare[value]))}
+    # A typo among the numbers must be reported, and not turn them all into categories.
+    present = [value for value in values if value in distinct]
+    others = sum(value not in numbers for value in present)
+    mostly_numbers = others <= max(0.1 * len(present), 1) and 2 * others < len(present)
+    fractions = any(number % 1 for found in numbers.values() for number in found)
+    return "numeric" if mostly_numbers and fractions else "slot"

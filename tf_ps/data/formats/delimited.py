@@ -1,0 +1,122 @@
+"""Reads a CSV or TSV file under a layout, whatever its delimiter and its order of columns."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from tf_ps.data.formats.cells import Cells
+from tf_ps.data.formats.dialect import Sample, filled, take_sample
+from tf_ps.data.formats.empty_rows import EmptyRows
+from tf_ps.data.formats.names import Header, plain
+from tf_ps.data.formats.numbers import NumberStyle, find_decimal_mark
+from tf_ps.data.formats.plain_rows import PlainRows
+from tf_ps.data.formats.records import Records
+from tf_ps.data.formats.spellings import warn_if_respelled, warn_of_total_row
+from tf_ps.data.io.text_blocks import Block
+from tf_ps.data.layout import Layout, listing
+from tf_ps.data.progress import BadLines
+
+_ROWS_ABOVE_HEADER = 50
+_ROWS_FOR_DECIMAL_MARK = 500
+
+
+def read_delimited(
+    blocks: Iterator[Block], layout: Layout, wanted: Sequence[str], bad: BadLines
+) -> Iterator[Cells]:
+    unlabelled = layout.label not in wanted
+    for first in blocks:
+        sample = _sample(first, layout, wanted, keep_blank=False)
+        if not sample.rows and unlabelled and not layout.header:
+            sample = _sample(first, layout, wanted, keep_blank=True)
+        if sample.rows:
+            break
+    else:
+        return
+
+    header = _find_header(sample, layout, wanted)
+    if header is None and layout.header:
+        header = sample.header()
+    if header is None:
+        names = _names_by_position(layout, wanted, sample.width, bad.file)
+        above, width = sample.titles(layout.format == "criteo"), len(names)
+        width += sample.width == width + 1 and sample.ends_with_delimiter()
+    else:
+        names = sample.rows[header].cells
+        above, width = header + 1, sample.width_below(header)
+    positions = Header(names, bad.file).positions(wanted)
+
+    rows = [row.cells for row in sample.rows[above:] if len(row.cells) == width]
+    empty = EmptyRows(bad, unlabelled, _all_have_labels(rows, names, layout))
+    for column in layout.columns:
+        if column.form is not None and column.role == "slot":
+            cells = [row[positions[column.name]] for row in rows]
+            warn_if_respelled(column.name, column.form, cells, bad.file)
+
+    numeric = [c for c in layout.columns if c.role in ("dense", "floats", "weight")]
+    numbers = (
+        value
+        for column in numeric
+        if column.name in positions
+        for row in rows
+        for value in row[positions[column.name]].split(layout.separator)
+    )
+    # Criteo's numbers are whole, so 1.234 may be a thousand there too.
+    doubt_points = sample.delimiter == ";" or layout.format == "criteo"
+    style = NumberStyle(layout.decimal or find_decimal_mark(numbers), doubt_points)
+    skipped = sample.rows[above - 1].last_line if above else 0
+    *lines_above, rest = first.text.split(b"\n", skipped)
+    header_line = None if header is None else lines_above[-1] + b"\n"
+    records = Records(
+        sample.delimiter,
+        layout.quotes,
+        width,
+        # A lone column's name may well be one of its values.
+        None if header is None or (width == 1 and unlabelled) else names,
+        positions,
+        frozenset(c.name for c in numeric if c.role != "floats" and c.width == 1),
+        style,
+        bad,
+        empty,
+        PlainRows(layout, positions, sample.delimiter, width, style, header_line),
+    )
+    data = itertools.chain([Block(rest, first.first_line + skipped)], blocks)
+    yield from records.read(warn_of_total_row(data, bad.file))
+
+
+def _sample(block: Block, layout: Layout, wanted: Sequence[str], keep_blank: bool) -> Sample:
+    return take_sample(
+        block.text.decode(),
+        layout.delimiter,
+        layout.quotes,
+        lambda sample: _find_header(sample, layout, wanted) is not None,
+        _ROWS_FOR_DECIMAL_MARK,
+        keep_blank,
+    )
+
+
+def _all_have_labels(rows: Sequence[Sequence[str]], names: Sequence[str], layout: Layout) -> bool:
+    found = [i for i, name in enumerate(names) if plain(name) == plain(layout.label or "")]
+    if layout.label is None or not found or not rows:
+        return False
+    return all(filled(row[found[0] : found[0] + 1]) for row in rows)
+
+
+def _find_header(sample: Sample, layout: Layout, wanted: Sequence[str]) -> int | None:
+    names = set(map(plain, wanted))
+    # Nothing tells a title from a value of a lone column.
+    may_have_titles = layout.header or sample.width > 1
+    for index, row in enumerate(sample.rows[: _ROWS_ABOVE_HEADER if may_have_titles else 1]):
+        if len(row.cells) >= len(names) and names <= set(map(plain, row.cells)):
+            return index
+    return None
+
+
+def _names_by_position(layout: Layout, wanted: Sequence[str], width: int, file: str) -> list[str]:
+    names = [column.name for column in layout.columns]
+    if layout.label is not None and width == len(names) - 1:
+        if layout.label in wanted:
+            raise ValueError(
+                f"{file} has {width} fields, one fewer than expected ({listing(names)}), so it "
+                "seems to have no labels. Training and validation need them."
+            )
+        names.remove(layout.label)
+    return names

@@ -1,0 +1,96 @@
+"""Turns the cells of a table into features."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import tensorflow as tf
+
+from tf_ps.data.examples import Array, Lists, offsets_of
+from tf_ps.data.formats.cells import ROUNDED, Cells, Values
+from tf_ps.data.formats.native_parsers import as_array, parse_cells
+from tf_ps.data.layout import Column, Layout
+from tf_ps.data.progress import quote
+from tf_ps.ops.stock.feature_keys import PADDING_KEY, column_salts
+
+
+class TabularFeatures:
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        with tf.device("CPU"):
+            self._salts = column_salts(layout.slots)
+
+    def __call__(self, cells: Cells) -> dict[str, Any]:
+        features = {"ids": self._ids(cells)}
+        if self._layout.dense:
+            dense = [self._dense(cells, column) for column in self._columns("dense")]
+            features["dense"] = np.ascontiguousarray(np.concatenate(dense).T)
+        if self._layout.floats:
+            floats = [cells.several(c, self._layout.separator) for c in self._columns("floats")]
+            values = np.concatenate([each.numbers(cells.style) for each in floats])
+            features["floats"] = _by_example(values, floats, len(cells), slice(None))
+        return features
+
+    def _columns(self, role: str) -> list[Column]:
+        return [column for column in self._layout.columns if column.role == role]
+
+    def _ids(self, cells: Cells) -> Array | Lists:
+        slots = [
+            cells.several(c, self._layout.separator) if c.multi_value else cells.single(c.name)
+            for c in self._columns("slot")
+        ]
+        keys = self._keys(slots)
+        if self._layout.ragged:
+            return _by_example(keys, slots, len(cells), keys != PADDING_KEY)
+        return np.ascontiguousarray(keys.reshape(len(slots), -1).T)
+
+    def _keys(self, slots: Sequence[Values]) -> Array:
+        texts = [slot.text() for slot in slots]
+        sizes = np.array([len(text) for text in texts], np.int32)
+        joined = pa.concat_arrays(texts)
+        _, offsets, data = joined.buffers()
+        with tf.device("CPU"):
+            keys, rounded = parse_cells(
+                np.frombuffer(data, np.uint8),
+                np.frombuffer(offsets, np.int32, len(joined) + 1),
+                sizes,
+                self._salts,
+            )
+        if rounded.shape[0]:
+            rounded = rounded.numpy()
+            for slot, text, start in zip(slots, texts, offsets_of(sizes), strict=False):
+                indices = rounded[(start <= rounded) & (rounded < start + len(text))] - start
+                _refuse_rounded(slot, text, indices)
+        return as_array(keys)
+
+    def _dense(self, cells: Cells, column: Column) -> Array:
+        """[width, rows]."""
+        if column.width == 1 and not column.multi_value:
+            return cells.single(column.name).numbers(cells.style)[None]
+        values = cells.several(column, self._layout.separator)
+        counts, numbers = _counts(values, len(cells)), values.numbers(cells.style)
+        whole = counts == column.width
+        cells.single(column.name).refuse(
+            np.flatnonzero(~whole & (counts > 0)),
+            lambda row: f"has {counts[row]} values, but must have {column.width}",
+        )
+        dense = np.full((len(cells), column.width), np.nan, np.float32)
+        dense[whole] = numbers[np.repeat(whole, counts)].reshape(-1, column.width)
+        return dense.T
+
+
+def _refuse_rounded(slot: Values, text: pa.Array, indices: Array) -> None:
+    slot.refuse(indices, lambda i: f"has {quote(text[i].as_py().decode())}, {ROUNDED}")
+
+
+def _counts(values: Values, rows: int) -> Array:
+    return np.ones(rows, np.int32) if values.counts is None else values.counts
+
+
+def _by_example(values: Array, columns: Sequence[Values], rows: int, keep: Array | slice) -> Lists:
+    """Reorders `values`, which come one column after the other."""
+    cells = np.arange(rows * len(columns)).reshape(rows, -1)
+    owners = np.repeat(cells.T, np.concatenate([_counts(each, rows) for each in columns]))[keep]
+    counts = np.bincount(owners, minlength=cells.size).astype(np.int32).reshape(cells.shape)
+    return Lists(values[keep][np.argsort(owners, kind="stable")], counts)

@@ -1,0 +1,1 @@
+"""Asynchronous training, in which the servers also keep the dense weights."""

@@ -1,0 +1,252 @@
+"""tf_ps.distribute.SharedOptimizer."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from tf_ps.client.cluster import Cluster, default_cluster
+from tf_ps.client.job import current_job
+from tf_ps.compat import private_api
+from tf_ps.config import optimizer_config
+from tf_ps.config.checks import integer
+from tf_ps.config.optimizers import DecayedSum, Optimizer
+from tf_ps.config.table_settings import check_name
+from tf_ps.distribute.asynchronous.bounded_staleness import Pace
+from tf_ps.distribute.asynchronous.shared_variables import SharedVariables
+from tf_ps.layers import copies
+from tf_ps.layers.table_state import load_rows
+from tf_ps.ops.library import check_backend
+from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.step import statistics
+from tf_ps.ops.step.optimizers import unwrapped
+from tf_ps.ops.tracing import tensors_in
+from tf_ps.table import snapshots
+from tf_ps.table.dense import DenseTable
+
+# Keras does these before the gradient leaves the process, exactly as for any other optimiser.
+_LOCAL_OPTIONS = (
+    "clipnorm",
+    "global_clipnorm",
+    "clipvalue",
+    "loss_scale_factor",
+    "gradient_accumulation_steps",
+)
+
+
+@dataclasses.dataclass
+class _Shares:
+    """Apart from the optimiser, whose attributes Keras tracks and saves."""
+
+    weights: SharedVariables | None = None
+    statistics: list[SharedVariables] = dataclasses.field(default_factory=list)
+    pace: Pace | None = None
+    variables_of_model: Any = tuple
+    starts_from_own_values: bool = False
+    has_begun_a_fit: bool = False
+
+    def all(self) -> list[SharedVariables]:
+        return [self.weights, *self.statistics] if self.weights else []
+
+
+@keras.saving.register_keras_serializable("tf_ps")
+class SharedOptimizer(keras.optimizers.Optimizer):
+    """Keeps a model's dense weights on the table servers, for asynchronous workers.
+
+    Each step pushes its gradients, and pulls the weights as all workers have left them. The chief's
+    weights are the first values, unless the servers have some already. In a job of several workers,
+    `tf_ps.Model.compile` wraps its optimiser in one of these by itself.
+
+    Args:
+        optimizer: SGD, Adagrad, Adam, AdamW or Ftrl from Keras, or one from tf_ps.optimizers. Its
+            learning rate becomes this optimiser's; a schedule goes by this worker's own steps.
+        name: Of the dense table.
+        max_staleness: A worker waits rather than get more steps than this ahead of the slowest one
+            that is training. By default none ever waits.
+    """
+
+    def __init__(
+        self,
+        optimizer: Any = "adam",
+        *,
+        name: str = "tower",
+        max_staleness: int | None = None,
+        cluster: Cluster | None = None,
+    ) -> None:
+        check_backend()
+        if tf.distribute.has_strategy():
+            raise ValueError("SharedOptimizer is for workers without a tf.distribute strategy.")
+        rule, rate, local = _take_apart(optimizer)
+        super().__init__(rate, name=check_name(name), **local)
+        if max_staleness is not None:
+            max_staleness = integer("max_staleness", max_staleness, 1, 2**31)
+        self.max_staleness = max_staleness
+        self._rule, self._cluster, self._shares = rule, cluster, _Shares()
+
+    @property
+    def tables(self) -> list[DenseTable]:
+        """The weights' and then the statistics'. There are none until the optimiser is built."""
+        return [share.table for share in self._shares.all()]
+
+    def build(self, variables: Sequence[Any]) -> None:
+        if self.built:
+            return
+        if bound := [variable.path for variable in variables if variable.constraint]:
+            raise ValueError(
+                f"The servers cannot apply the constraints of {bound}. Leave them out."
+            )
+        super().build(variables)
+        shares, job = self._shares, current_job()
+        with tf.init_scope():
+            if late := [v.path for v in variables if not v.value.is_initialized()]:
+                raise ValueError(
+                    f"{late} have no values yet to share. Call the model on a batch before `fit`."
+                )
+            # As a schedule, so that each push carries the rate that callbacks have set.
+            rule = dataclasses.replace(self._rule, learning_rate=lambda _: self._rate())
+            shares.weights = SharedVariables(self.name, variables, rule, self._cluster)
+            shares.statistics = self._share_statistics(shares.variables_of_model())
+            if self.max_staleness and job._attendance:
+                shares.pace = Pace(job, self.name, self.max_staleness)
+            self._set_first_values()
+            self.resume()
+
+    def _share_statistics(self, variables: Sequence[Any]) -> list[SharedVariables]:
+        """A table for each decay. Those of a layer that another model has shared stay there."""
+        declared = [(v, found) for v in variables if (found := statistics.declaration_of(v))]
+        for number, decay in enumerate(dict.fromkeys(found.decay for _, found in declared)):
+            new = [
+                (v, found) for v, found in declared if found.decay == decay and not found.shared_in
+            ]
+            if new:
+                name, alike = f"{self.name}.statistics{number}", [v for v, _ in new]
+                share = SharedVariables(name, alike, DecayedSum(decay), self._cluster)
+                for _, found in new:
+                    found.shared_in = share
+        return list(dict.fromkeys(found.shared_in for _, found in declared))
+
+    def _has_weights_to_fetch(self) -> bool:
+        """Before it is built: others have trained the tower, and this model has not been loaded."""
+        cluster = self._cluster or default_cluster()
+        return not self._shares.starts_from_own_values and self.name in cluster.tables()
+
+    def _rate(self) -> Any:
+        return tf.convert_to_tensor(self.learning_rate)
+
+    def _set_first_values(self) -> None:
+        shares, job, signal = self._shares, current_job(), f"first values of {self.name}"
+        empty = [share for share in shares.all() if not share.table.has_values]
+        if job._leads:
+            overwrites = shares.starts_from_own_values and not job._joins_others
+            for share in shares.all() if overwrites else empty:
+                share.overwrite()
+            job.announce(signal)
+        elif empty:
+            job.wait_for(signal, sender=job._leader)
+
+    def pull(self) -> None:
+        """Sets the model's variables to the servers' values."""
+        for share in self._built_shares():
+            share.pull()
+
+    def overwrite(self) -> None:
+        """Sets the servers' values to the model's variables. The optimiser's state stays."""
+        for share in self._built_shares():
+            share.overwrite()
+            share.pull()
+
+    def resume(self) -> None:
+        """Takes this worker's place among those that train, with fresh weights."""
+        if self._shares.pace:
+            self._shares.pace.start()
+        self.pull()
+
+    def pause(self) -> None:
+        """Under `max_staleness`, lets the others run on. Fetches fresh weights."""
+        if self._shares.pace:
+            self._shares.pace.stop()
+        self.pull()
+
+    def _built_shares(self) -> list[SharedVariables]:
+        if not self._shares.weights:
+            raise ValueError("The optimiser has no weights yet. Call its build(variables) first.")
+        return self._shares.all()
+
+    def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
+        weights, pace = self._shares.weights, self._shares.pace
+        assert weights
+        if pace is None:
+            weights.push(variables, grads)
+        else:
+            with on_cpu(), tf.control_dependencies(tensors_in(list(grads))):
+                is_fresh = tf.numpy_function(pace.step, [], tf.bool)
+            tf.cond(tf.reshape(is_fresh, []), lambda: weights.push(variables, grads), lambda: None)
+        weights.pull()
+
+    def finalize_variable_values(self, var_list: Any) -> None:
+        if self.built:
+            self.pause()
+
+    def save_own_variables(self, store: Any) -> None:
+        super().save_own_variables(store)
+        for number, table in enumerate(self.tables):
+            packed = snapshots.pack(table._blocks, private_api.file_being_saved())
+            store[f"table{number}"] = np.frombuffer(packed, np.uint8)
+
+    def load_own_variables(self, store: Any) -> None:
+        saved = {key: store[key] for key in store.keys()}  # noqa: SIM118 (a store is not a dict)
+        blobs = [saved.pop(key) for key in sorted(saved) if key.startswith("table")]
+        super().load_own_variables(saved)
+        for share, blob in zip(self._shares.all(), blobs, strict=False):
+            # `load_model` has just given first values to a table that nobody trains.
+            blocks = share.table._blocks
+            load_rows(blocks, np.asarray(blob).tobytes(), is_live=blocks.stats()["steps"] > 0)
+            share.note_epoch()
+
+    def get_config(self) -> dict[str, Any]:
+        own = super().get_config()
+        return {
+            "name": self.name,
+            "max_staleness": self.max_staleness,
+            "rule": optimizer_config.to_json(self._rule),
+            **{option: own[option] for option in ("learning_rate", *_LOCAL_OPTIONS)},
+        }
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SharedOptimizer":
+        config, cluster = dict(config), default_cluster()
+        if private_api.model_being_cloned() is not None and cluster.addresses:
+            config["name"] = copies.name_for_copy(config["name"], cluster, always=True)
+        rule, rate = optimizer_config.from_json(config.pop("rule")), config.pop("learning_rate")
+        local = {option: config.pop(option) for option in _LOCAL_OPTIONS}
+        rate = keras.saving.deserialize_keras_object(rate, custom_objects)
+        return cls(_Parts(rule, rate, local), **config)
+
+
+class _Parts(NamedTuple):
+    rule: Optimizer  # for the servers
+    learning_rate: Any
+    local_options: dict[str, Any]
+
+
+def _take_apart(optimizer: Any) -> _Parts:
+    if isinstance(optimizer, _Parts):
+        return optimizer
+    if not isinstance(optimizer, keras.optimizers.Optimizer):
+        rule = optimizer_config.get(optimizer)
+        return _Parts(rule, rule.learning_rate, {})
+    if private_api.excludes_from_weight_decay(optimizer):
+        raise ValueError("The servers cannot honour exclude_from_weight_decay(). Leave it out.")
+    config = optimizer.get_config()
+    local = {option: config.pop(option, None) for option in _LOCAL_OPTIONS}
+    rate = private_api.learning_rate_of(optimizer)
+    rule = optimizer_config.get(type(optimizer).from_config({**config, "learning_rate": 0.0}))
+    return _Parts(rule, rate, local)
+
+
+def shared_optimizer_of(model: keras.Model) -> SharedOptimizer | None:
+    optimizer = unwrapped(getattr(model, "optimizer", None))
+    return optimizer if isinstance(optimizer, SharedOptimizer) else None

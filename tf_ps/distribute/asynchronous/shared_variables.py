@@ -1,0 +1,43 @@
+"""Keras variables as the local copy of a dense table."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ps.client.cluster import Cluster
+from tf_ps.config.optimizers import Optimizer
+from tf_ps.ops.dense import pull_dense, push_dense
+from tf_ps.ops.placement import on_cpu
+from tf_ps.table.dense import DenseTable
+
+
+class SharedVariables:
+    def __init__(
+        self, name: str, variables: Sequence[Any], rule: Optimizer, cluster: Cluster | None
+    ) -> None:
+        self._variables = list(variables)
+        self._places = {id(variable): place for place, variable in enumerate(variables)}
+        shapes = [variable.shape for variable in variables]
+        self.table = DenseTable(name, shapes, optimizer=rule, cluster=cluster)
+        with on_cpu():
+            self._epoch = tf.Variable(0, dtype=tf.int64, trainable=False)
+
+    def note_epoch(self) -> None:
+        self._epoch.assign(self.table._blocks._placed.transport.epoch)
+
+    def overwrite(self) -> None:
+        values = [variable.numpy() for variable in self._variables]
+        self.table.assign(values, keep_state=True)
+
+    def pull(self) -> None:
+        if tf.executing_eagerly():
+            self.table._require_values()
+        arrays, epoch = pull_dense(self.table)
+        self._epoch.assign(epoch)
+        for variable, array in zip(self._variables, arrays, strict=True):
+            variable.assign(tf.cast(array, variable.dtype))
+
+    def push(self, variables: Sequence[Any], gradients: Sequence[Any]) -> None:
+        places = [self._places[id(variable)] for variable in variables]
+        push_dense(self.table, dict(zip(places, gradients, strict=True)), self._epoch.read_value())

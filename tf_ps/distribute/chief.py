@@ -1,0 +1,40 @@
+"""What only one of a model's workers does."""
+
+import logging
+from typing import Any
+
+import keras
+
+from tf_ps.client.job import current_job
+from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
+from tf_ps.ops.replicas import workers_of
+
+logger = logging.getLogger("tf_ps")
+
+_WRITE_FILES = (
+    keras.callbacks.BackupAndRestore,
+    keras.callbacks.CSVLogger,
+    keras.callbacks.ModelCheckpoint,
+    keras.callbacks.TensorBoard,
+)
+
+
+def is_chief(model: Any) -> bool:
+    workers = workers_of(model.distribute_strategy)
+    job = current_job()
+    return workers.rank == 0 if workers.size > 1 else job.is_chief or job.role == "evaluator"
+
+
+def gets_ready_to_save(model: Any, path: Any) -> bool:
+    """False if that is another process's job."""
+    if not is_chief(model):
+        logger.info("Leaving it to the chief to save %s.", path)
+        return False
+    if (optimizer := shared_optimizer_of(model)) is not None and optimizer.built:
+        optimizer.pull()
+    return True
+
+
+def own_callbacks(model: Any, callbacks: Any) -> list[Any]:
+    given = [callback for callback in keras.tree.flatten(callbacks or []) if callback is not None]
+    return [each for each in given if is_chief(model) or not isinstance(each, _WRITE_FILES)]

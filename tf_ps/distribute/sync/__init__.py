@@ -1,0 +1,1 @@
+"""Synchronous training under a tf.distribute strategy."""

@@ -1,0 +1,53 @@
+"""Mends the places where Keras takes a replica's share for the whole batch."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from tf_ps.compat import private_api
+from tf_ps.compat.patching import patched
+from tf_ps.ops import replicas
+from tf_ps.ops.step.optimizers import unwrapped
+
+
+def as_one_batch(model: Any) -> AbstractContextManager[None]:
+    """Around `strategy.run`."""
+    return patched(
+        (on, name, partial(wrapper, getattr(on, name))) for on, name, wrapper in _wrappers(model)
+    )
+
+
+def _wrappers(model: Any) -> Iterator[tuple[Any, str, Any]]:
+    outer = getattr(model, "optimizer", None)
+    optimizer = unwrapped(outer)
+    if isinstance(outer, keras.optimizers.LossScaleOptimizer):
+        yield outer, "check_finite", _finite_on_all
+    if optimizer and (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
+        yield optimizer, private_api.CLIP, _clipping_the_sum
+        yield optimizer, private_api.SUM_OVER_REPLICAS, lambda _, summed: summed
+    for layer in private_api.all_layers(model):
+        if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
+            yield layer, private_api.MOMENTS, partial(_moments_unless_empty, layer)
+
+
+def _finite_on_all(is_finite: Any, gradients: Any) -> tf.Tensor:
+    """Keras' loss scaling looks at one replica's gradients, and would apply another's overflow."""
+    return tf.equal(replicas.summed(1 - tf.cast(is_finite(gradients), tf.float32)), 0)
+
+
+def _clipping_the_sum(clip: Any, gradients: Any) -> Any:
+    """Keras clips each replica's part, and adds them up afterwards."""
+    return clip(replicas.summed(list(gradients)))
+
+
+def _moments_unless_empty(layer: Any, moments: Any, inputs: Any, *args: Any) -> Any:
+    """Those of no examples are NaN, which would reach the averages and every replica's weights."""
+    averages = layer.moving_mean, layer.moving_variance
+    return tuple(
+        tf.where(tf.size(inputs) > 0, found, tf.cast(average, found.dtype))
+        for found, average in zip(moments(inputs, *args), averages, strict=True)
+    )

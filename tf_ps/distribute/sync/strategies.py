@@ -1,0 +1,84 @@
+"""TensorFlow's own cluster runtime, set up from a job."""
+
+import os
+import socket
+import time
+from typing import Any
+
+import tensorflow as tf
+
+import tf_ps.ops  # noqa: F401 (the graphs that a task is sent use these ops)
+from tf_ps.client.cluster import Cluster
+from tf_ps.client.job import Job, current_job
+from tf_ps.client.membership import look_in
+from tf_ps.errors import ServerUnavailableError
+from tf_ps.protos.meeting_pb2 import Presence
+
+
+def synchronous_strategy(job: Job | None = None) -> tf.distribute.Strategy:
+    """MultiWorkerMirroredStrategy over the job's workers, or MirroredStrategy for a lone one.
+
+    Call it before TensorFlow runs anything, and build and compile the model in its scope.
+    """
+    job = job or current_job()
+    if job.heter_workers or job.role != "worker":
+        raise ValueError("A synchronous strategy is for a job of workers alone.")
+    if job.workers == 1:
+        return tf.distribute.MirroredStrategy()
+    job.restart_together()
+    listed = _tf_config_workers()
+    if len(listed) != job.workers or "TF_PS_ROLE" in os.environ:
+        with socket.create_server((job.host.strip("[]"), 0), family=_family(job.host)) as held:
+            own = f"{job.host}:{held.getsockname()[1]}"
+            listed = [address.decode() for address in job.gather("addresses", own.encode())]
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec({"worker": listed}),
+        task_type="worker",
+        task_id=job.index,
+        num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
+        rpc_layer="grpc",
+    )
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy(resolver)
+    except RuntimeError as error:
+        if "program startup" not in str(error):
+            raise
+        raise RuntimeError(
+            "Call synchronous_strategy() before TensorFlow runs anything or lists its devices."
+        ) from None
+
+
+def _family(host: str) -> Any:
+    return socket.AF_INET6 if host.startswith("[") else socket.AF_INET
+
+
+def _tf_config_workers() -> list[str]:
+    tasks = tf.distribute.cluster_resolver.TFConfigClusterResolver().cluster_spec().as_dict()
+    return [address for kind in ("chief", "master", "worker") for address in tasks.get(kind, [])]
+
+
+def serve_tensorflow(cluster: Cluster, job: str) -> None:
+    """Runs the `worker` or `ps` task that TF_CONFIG names, for a ParameterServerStrategy.
+
+    Returns when the chief of the job on `cluster` has finished.
+    """
+    resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
+    _server = tf.distribute.Server(
+        resolver.cluster_spec(),
+        job_name=resolver.task_type,
+        task_index=resolver.task_id,
+        protocol=resolver.rpc_layer or "grpc",
+    )
+    seen_running = False  # an earlier run's chief may be on record as finished
+    while True:
+        try:
+            roster = look_in(cluster._connection, job).roster
+        except ServerUnavailableError:
+            if seen_running:  # servers that were the job's own have gone with it
+                return
+            raise
+        state = roster[0].state if roster else Presence.ABSENT
+        if seen_running and state == Presence.FINISHED:
+            return
+        seen_running |= state == Presence.PRESENT
+        time.sleep(0.5)

@@ -1,0 +1,1 @@
+"""The job file: its keys, and what is wrong with it. This needs no TensorFlow."""

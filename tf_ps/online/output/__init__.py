@@ -1,0 +1,1 @@
+"""What an online job saves, publishes and reports, and restores from."""

@@ -1,0 +1,1 @@
+"""What ties the lookups of one training step to its update."""

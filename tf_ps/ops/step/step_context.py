@@ -1,0 +1,136 @@
+"""What the layers of one training step share: its shows, clicks and loss scale, and one push."""
+
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import tensorflow as tf
+
+from tf_ps.compat import private_api
+from tf_ps.ops import replicas
+from tf_ps.ops.library import native_ops
+from tf_ps.ops.placement import on_cpu, order_of
+from tf_ps.ops.pushing import Contribution, push_all
+from tf_ps.ops.step import statistics
+from tf_ps.ops.step.statistics import Increment
+from tf_ps.table.table import Table
+
+# Each replica of a strategy traces in a thread of its own.
+_state = threading.local()
+
+
+@dataclass
+class Step:
+    show: Any
+    click: Any
+    loss_scale: Any
+    examples: Any
+    click_is_guess: bool = False  # the label stands in, so it need not fit every layer's ids
+    is_finite: Any = True
+    was_seen: bool = False  # by a layer that trains
+    graph: Any = field(default_factory=private_api.trace)
+    is_ahead: bool = False  # its lookups run before the step's turn, in a pipeline
+    recorded: dict[object, tuple[Table, Contribution]] = field(default_factory=dict)  # by pull
+    statistics: dict[int, Increment] = field(default_factory=dict)  # by variable
+
+    def record(self, table: Table, pull: object, part: Contribution) -> None:
+        if pull in self.recorded:  # a second loss of one forward pass: its ids were shown only once
+            part = part._replace(gradients=part.gradients + self.recorded[pull][1].gradients)
+        self.recorded[pull] = table, part
+
+    def push(self) -> None:
+        statistics.apply(list(self.statistics.values()))
+        if not self.recorded:
+            return
+        pushed = replicas.once_for_process(_push_together, self)
+        if replicas.replica_number():
+            # This replica's later pulls in the same graph must wait for the push too.
+            with on_cpu(), tf.control_dependencies([pushed]):
+                for table in dict.fromkeys(table for table, _ in self.recorded.values()):
+                    native_ops.tf_ps_steps(order_of(table), **table._handle.op_attributes())
+
+
+def push(steps: Sequence[Step]) -> None:
+    """Ends the steps that one graph has for several replicas, or the one that it has."""
+    if len(steps) == 1:
+        steps[0].push()
+    elif any(each.recorded for each in steps):
+        _push_together(steps)
+
+
+def _push_together(steps: Sequence[Step]) -> tf.Tensor:
+    """One update of each table, from the steps of this process's replicas."""
+    parts = [part for each in steps for part in each.recorded.values()]
+    workers = replicas.workers_of(tf.distribute.get_strategy())
+    with on_cpu():
+        checks = [each.is_finite for each in steps]
+        finite = checks[0] if len(checks) == 1 else tf.reduce_all(checks)
+        return push_all(parts, steps[0].loss_scale, finite, workers)
+
+
+def current() -> Step | None:
+    return getattr(_state, "step", None)
+
+
+@contextmanager
+def within(context: Step) -> Iterator[None]:
+    outer, _state.step = current(), context
+    try:
+        yield
+    finally:
+        _state.step = outer
+
+
+def accumulate(variable: Any, increment: Any, decay: float) -> None:
+    """`variable = variable * decay + increment`, once a step, summed over calls and replicas.
+
+    Outside a step context, as under a plain keras.Model, each call is a step.
+    """
+    added = Increment(variable, tf.cast(increment, variable.dtype), decay)
+    step = current()
+    if step is None or step.graph is not private_api.trace():
+        return statistics.apply([added])
+    if earlier := step.statistics.get(id(variable)):
+        added = added._replace(value=added.value + earlier.value)
+    step.statistics[id(variable)] = added
+
+
+@contextmanager
+def collecting_statistics() -> Iterator[list[Increment]]:
+    """For a loop's body or a nested function, which must hand them out to the step's graph."""
+    collected: list[Increment] = []
+    with within(inner := Step(None, None, None, None)):
+        yield collected
+    collected += inner.statistics.values()
+
+
+@contextmanager
+def entered(context: Step) -> Iterator[None]:
+    with within(context):
+        yield
+    context.push()
+
+
+@contextmanager
+def step(
+    *, show: Any = None, click: Any = None, loss_scale: Any = None, examples: Any = None
+) -> Iterator[None]:
+    """Around the forward and backward pass of a hand-written step: one update for each table.
+
+    Args:
+        show: One value, or one for each example. By default 1.
+        click: Likewise. `cvm=True` and score policies need it.
+        loss_scale: What the loss is multiplied by. A step that overflows is then skipped.
+        examples: How many examples the loss is the mean of. By default each layer's batch size.
+    """
+    with entered(context := Step(show, click, loss_scale, examples)):
+        yield
+    if not context.was_seen:
+        warnings.warn(
+            "No layer trained a table within this tf_ps.step. It does not reach into a tf.function "
+            "that was traced already: put it inside.",
+            stacklevel=3,
+        )

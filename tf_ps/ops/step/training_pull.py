@@ -1,0 +1,239 @@
+"""A pull whose gradient updates the table."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import keras
+import tensorflow as tf
+
+from tf_ps.client.job import current_job
+from tf_ps.compat import private_api
+from tf_ps.ops import slots
+from tf_ps.ops.placement import on_cpu
+from tf_ps.ops.pulling import Pulled
+from tf_ps.ops.pushing import Contribution, count_keys, examples_in, is_finite, push_all
+from tf_ps.ops.step import step_context
+from tf_ps.ops.step.optimizers import scales_loss, unwrapped
+from tf_ps.ops.step.step_context import Step
+from tf_ps.table.table import Table
+
+
+class Learner(NamedTuple):
+    """What a layer adds to a pull that is to train its table."""
+
+    anchor: keras.Variable  # a trainable scalar: a gradient towards it trains the rows
+    needs_clicks: bool
+    loss_is_mean: bool
+    may_be_scaled: bool
+    add_loss: Callable[[tf.Tensor], None]
+    slots: Sequence[int] | None
+    key_observers: Sequence[Callable[[Table, tf.Tensor], None]]  # told of the keys that train
+
+
+Groups = list[list[tf.Tensor]]
+
+
+def attach_gradient(
+    sources: Sequence[tuple[Pulled, Learner, int]],
+    values: Groups,
+    to_rows: Callable[[Groups], Sequence[tf.Tensor]],
+    passes_on: bool = False,
+) -> Groups:
+    """The same `values`, whose gradient now trains the pulled rows that they were made from.
+
+    Within a step context the gradient is recorded, and otherwise it is pushed at once. With no
+    context to state a loss scale, a zero is added to the loss, and its gradient is the scale.
+
+    Args:
+        sources: Each with the number of its group of values. A group without a gradient trains
+            nothing.
+        to_rows: From the gradients of the values to those of each source's rows.
+        passes_on: The values have other inputs too, which need their gradient.
+    """
+    step, model = _usable(step_context.current()), private_api.outermost_layer()
+    optimizer = getattr(model, "optimizer", None)
+    learners = [learner for _, learner, _ in sources]
+    probes = step is None and (scales_loss(optimizer) or any(one.may_be_scaled for one in learners))
+    if step is None and optimizer is not None:
+        _warn_of_own_tower(model, unwrapped(optimizer))
+    given = step or Step(None, None, None, None)
+    # A gradient inside tf.cond or a nested tf.function cannot hand its tensors to the outer graph.
+    records = step is not None and step.graph is private_api.trace()
+    replicas = tf.distribute.get_strategy().num_replicas_in_sync
+    with on_cpu():
+        parts = _without_gradients(sources, given, replicas, sums_its_loss(model))
+        stated_scale = None if given.loss_scale is None else tf.identity(given.loss_scale)
+    anchors = {id(one.anchor): one.anchor for one in learners}
+    is_asked_for = {
+        id(learner.anchor): _asking_for(learner.anchor, model, pulled.table.name)
+        for pulled, learner, _ in sources
+    }
+    reached: set[int] = set()
+
+    def train(gradients: Groups, d_probe: tf.Tensor) -> dict[int, tf.Tensor]:
+        """Gives the gradients of the anchors that were asked for."""
+        asked = {key for key, is_asked in is_asked_for.items() if is_asked()}
+        places = [
+            i
+            for i, (_, learner, group) in enumerate(sources)
+            if id(learner.anchor) in asked and (len(values) == 1 or group in reached)
+        ]
+        reached.clear()
+        if not places:
+            return {}
+        d_rows, trained = to_rows(gradients), []
+        for i in places:
+            pulled, learner, _ = sources[i]
+            _check_has_clicks(pulled.table, learner, given)
+            trained.append((pulled.table, parts[i]._replace(gradients=d_rows[i])))
+            for observe in learner.key_observers:
+                observe(pulled.table, pulled.keys)
+        loss_scale = d_probe * replicas if probes else stated_scale
+        if records and step_context.current() is given:
+            for i, (table, part) in zip(places, trained, strict=True):
+                given.record(table, (train, i), part)
+            zero = tf.zeros([])
+        else:
+            zero = push_all(trained, loss_scale)
+        if loss_scale is not None and isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            # The optimiser then skips the step too, and lowers the scale.
+            finite = tf.reduce_all([is_finite(part.gradients) for _, part in trained])
+            zero += tf.where(finite, 0.0, float("nan"))
+        return dict.fromkeys(asked, zero)
+
+    @tf.custom_gradient
+    def forward(*inputs: tf.Tensor) -> Any:
+        def backward(d_probe: tf.Tensor, *d_values: Any) -> list[Any]:
+            with on_cpu():
+                dense = [tf.convert_to_tensor(one) for one in d_values]
+                found = train(tf.nest.pack_sequence_as(values, dense), d_probe)
+                return [
+                    *(found.get(key, tf.zeros([])) for key in anchors),
+                    *(one if passes_on else None for one in dense),
+                ]
+
+        return [tf.zeros([]), *map(tf.identity, inputs[len(anchors) :])], backward
+
+    with on_cpu():
+        inputs = [
+            *map(tf.convert_to_tensor, anchors.values()),
+            *tf.nest.flatten(values),
+        ]
+        probe, *flat = forward(*inputs)
+        groups = tf.nest.pack_sequence_as(values, flat)
+        if len(groups) > 1:
+            groups = [_noting(group, partial(reached.add, i)) for i, group in enumerate(groups)]
+    if probes:
+        learners[0].add_loss(probe)
+    return groups
+
+
+def _without_gradients(
+    sources: Sequence[tuple[Pulled, Learner, int]], step: Step, replicas: int, loss_is_sum: bool
+) -> list[Contribution]:
+    strict = [learner.needs_clicks or not step.click_is_guess for _, learner, _ in sources]
+    counts = count_keys([pulled for pulled, *_ in sources], step.show, step.click, strict)
+    of_step = None if step.examples is None else tf.cast(step.examples * replicas, tf.float32)
+    parts = []
+    for (pulled, learner, _), own_counts in zip(sources, counts, strict=True):
+        if loss_is_sum or not learner.loss_is_mean:
+            examples = tf.ones([])
+        elif (examples := of_step) is None:
+            examples = tf.cast(examples_in(pulled) * replicas, tf.float32)
+        labels = None if learner.slots is None else slots.of_keys(pulled, learner.slots)
+        parts.append(Contribution(pulled.keys, None, own_counts, examples, pulled.epoch, labels))
+    return parts
+
+
+def _noting(values: list[tf.Tensor], note: Callable[[], None]) -> list[tf.Tensor]:
+    """Calls `note` if a gradient comes this way. A tape gives zeros to outputs that have none."""
+
+    @tf.custom_gradient
+    def forward(*inputs: tf.Tensor) -> Any:
+        def backward(*gradients: tf.Tensor) -> Any:
+            note()
+            return gradients
+
+        return [tf.identity(one) for one in inputs], backward
+
+    return tf.nest.flatten(forward(*values))
+
+
+def _check_has_clicks(table: Table, learner: Learner, step: Step) -> None:
+    if learner.needs_clicks and step.click is None:
+        raise ValueError(
+            f"Table '{table.name}' needs clicks, for its CVM columns or its score policy, and "
+            "this step has none. Use tf_ps.Model with one label for each example or with "
+            "`click=...`, or put your own step inside `with tf_ps.step(click=...)`."
+        )
+
+
+def _asking_for(anchor: keras.Variable, model: Any, table_name: str) -> Callable[[], bool]:
+    """Tells in a backward pass whether it is towards `anchor`. A tape runs all, whatever it is."""
+    graph, forms = private_api.trace(through_control_flow=True), _forms_of(anchor)
+
+    def is_among(sources: list[Any]) -> bool:
+        asked = set(map(id, sources))
+        if asked.intersection(map(id, forms)):
+            return True
+        # A layer that its model does not track, as in a Lambda, trains when the whole model does.
+        weights = model.trainable_weights if model else []
+        is_hidden = bool(weights) and not any(weight is anchor for weight in weights)
+        return is_hidden and all(asked.intersection(map(id, _forms_of(w))) for w in weights)
+
+    def is_asked_for() -> bool:
+        tapes, now = private_api.gradient_sources(), private_api.trace(through_control_flow=True)
+        if graph is None or graph is now:
+            return all(map(is_among, tapes))
+        # This backward pass is traced once, ahead of whatever is asked. `fit` asks for all weights.
+        is_eager = not tapes and private_api.is_called_eagerly(now)
+        if is_eager or not getattr(model, "compiled", False):
+            warnings.warn(
+                f"The layer of table '{table_name}' is traced apart from its tape, so a gradient "
+                "towards other weights may train it, and one that is not used may not. Call it in "
+                "the tape's own tf.function, and under a persistent tape outside branches and "
+                "loops.",
+                stacklevel=2,
+            )
+        return True
+
+    return is_asked_for
+
+
+def _forms_of(variable: keras.Variable) -> list[Any]:
+    """What a tape may be given for it, also in a stateless call or under a strategy."""
+    value = variable.value
+    return [variable, value, *getattr(value, "values", ())]
+
+
+def _warn_of_own_tower(model: Any, optimizer: Any) -> None:
+    job = current_job()
+    if job.workers == 1 or job.heter_workers or tf.distribute.has_strategy():
+        return
+    is_shared = hasattr(optimizer, "max_staleness")
+    if not is_shared and any(len(weight.shape) for weight in model.trainable_weights):
+        warnings.warn(
+            f"Each worker trains a tower of its own for '{model.name}', on the same tables. Make "
+            "it a tf_ps.Model, or compile it with a tf_ps.distribute.SharedOptimizer.",
+            stacklevel=2,
+        )
+
+
+def _usable(step: Step | None) -> Step | None:
+    if step is None:
+        return None
+    step.was_seen = True
+    if step.graph is not None or private_api.trace() is None:
+        return step
+    # A tf.function that is called from an eager step would keep that first step's values for ever.
+    stated = step.show, None if step.click_is_guess else step.click, step.loss_scale
+    if any(value is not None for value in stated) and not private_api.in_symbolic_scope():
+        raise ValueError("Put `with tf_ps.step(...)` inside the tf.function, not around its call.")
+    return None
+
+
+def sums_its_loss(model: Any) -> bool:
+    losses = keras.tree.flatten(getattr(model, "loss", None))
+    return all(getattr(loss, "reduction", "") in ("sum", "none", None) for loss in losses)

@@ -1,0 +1,1 @@
+"""Graphs of stock ops alone, which an export can hold."""

@@ -1,0 +1,1 @@
+"""What an online job writes and a follower reads."""

@@ -1,0 +1,1 @@
+"""A request's way from the network to the tables."""

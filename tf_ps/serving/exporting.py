@@ -1,0 +1,144 @@
+"""tf_ps.export."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+from pyarrow import fs
+
+from tf_ps.distribute.chief import gets_ready_to_save
+from tf_ps.layers.table_layer import features_of, tables_of
+from tf_ps.ops.stock import frozen
+from tf_ps.ops.tracing import op_types_in
+from tf_ps.serving import signatures
+from tf_ps.storage.files import StorageOptions
+from tf_ps.storage.filesystem import resolve
+from tf_ps.storage.replacing import check_writable
+
+
+def export(
+    model: keras.Model,
+    path: str | os.PathLike[str],
+    *,
+    input_signature: Any = None,
+    preprocess: Callable[[Any], Any] | None = None,
+    tower_only: bool = False,
+    storage_options: StorageOptions = None,
+) -> None:
+    """Writes a SavedModel of stock ops, with a copy of the rows, that loads without tf_ps.
+
+    Its `serve` function takes the inputs as the model does, and its `serving_default` signature
+    takes them by name. There a ragged input `x` is `x_values` and `x_row_splits`.
+
+    Args:
+        input_signature: Specs in the structure of the inputs. Needed only for a subclassed
+            keras.Model, or with `preprocess`.
+        preprocess: Stock ops from those inputs to the model's.
+        tower_only: For a SplitModel whose tables are too large to copy: exports the tower, with the
+            outputs of `embed` as its inputs.
+    """
+    if isinstance(model, keras.Model) and not gets_ready_to_save(model, path):
+        return
+    inputs = _inputs_of(model) if input_signature is None else input_signature
+    if isinstance(inputs, list) and len(inputs) == 1:  # as Keras writes a signature
+        (inputs,) = inputs
+    specs = keras.tree.map_structure(signatures.spec_of, inputs)
+    prepare = preprocess or (lambda inputs: inputs)
+    if tower_only:
+        if not hasattr(model, "embed") or not hasattr(model, "tower"):
+            raise ValueError("`tower_only` needs a model with a cut: a SplitModel or a WideDeep.")
+        embed = tf.function(lambda x: model.embed(prepare(x), training=False), autograph=False)
+        activations = embed.get_concrete_function(specs).structured_outputs
+        specs = tf.nest.map_structure(signatures.spec_of, activations)
+        return export(model.tower, path, input_signature=specs, storage_options=storage_options)
+
+    check_writable(f"{os.fspath(path)}/saved_model.pb", storage_options)
+    counted = {feature.table for feature in features_of(model) if feature.cvm}
+    copies = {table: frozen.FrozenTable(table, table in counted) for table in tables_of(model)}
+
+    def predict(inputs: Any) -> Any:
+        with frozen.using(copies):
+            return model(prepare(inputs), training=False)
+
+    # A bare module: the model itself would bring along its optimiser and its live tables.
+    module = tf.Module()
+    module.serve = tf.function(predict, input_signature=[specs], autograph=False)
+    graph = module.serve.get_concrete_function()
+    _check_stock(graph.graph)
+    module.held = [*graph.variables, *_lookup_tables(model)]
+    module.tables = list(copies.values())
+    _save(module, _by_name(predict, specs, _names(inputs)), path, storage_options)
+
+
+def _inputs_of(model: keras.Model) -> Any:
+    if record := getattr(model, "_inputs_seen", None):
+        return record.specs
+    if not getattr(model, "inputs", None):
+        raise ValueError(
+            f"The inputs of '{model.name}' are not known. Pass `input_signature`, such as "
+            'tf.TensorSpec([None, 26], tf.int64, "ids"), in the structure that the model takes.'
+        )
+    return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+
+
+def _lookup_tables(model: keras.Model) -> list[Any]:
+    """Such as a StringLookup's."""
+    parts = tf.train.TrackableView(model).descendants()
+    return [
+        part for part in parts if isinstance(part, tf.saved_model.experimental.TrackableResource)
+    ]
+
+
+def _check_stock(graph: tf.Graph) -> None:
+    if ours := sorted(op for op in op_types_in(graph) if op.startswith("TfPs")):
+        raise ValueError(
+            f"The model runs {', '.join(ours)} outside its tf_ps layers, or inside a tf.function "
+            "that was already traced, so it cannot be exported with stock ops alone."
+        )
+
+
+def _names(inputs: Any) -> list[str]:
+    flat = tf.nest.flatten(inputs)
+    if isinstance(inputs, Mapping) and len(inputs) == len(flat):
+        names = sorted(inputs)
+    else:
+        unnamed = ["inputs"] if len(flat) == 1 else [f"inputs_{i}" for i in range(len(flat))]
+        names = [
+            getattr(one, "name", None) or name for one, name in zip(flat, unnamed, strict=True)
+        ]
+    # TensorFlow takes only identifiers here, and columns are called all sorts of things.
+    names = [re.sub(r"\W", "_", name, flags=re.ASCII) for name in names]
+    names = [name if name[:1].isalpha() else f"x{name}" for name in names]
+    return names if len(set(names)) == len(names) else [f"{n}_{i}" for i, n in enumerate(names)]
+
+
+def _by_name(predict: Callable[[Any], Any], specs: Any, names: list[str]) -> Any:
+    pairs = list(zip(names, tf.nest.flatten(specs), strict=True))
+
+    def serving_default(**tensors: tf.Tensor) -> Any:
+        inputs = [signatures.from_plain(name, spec, tensors) for name, spec in pairs]
+        outputs = predict(tf.nest.pack_sequence_as(specs, inputs))
+        if isinstance(outputs, Mapping):
+            return outputs
+        return {f"output_{i}": output for i, output in enumerate(tf.nest.flatten(outputs))}
+
+    plain = {
+        key: tf.TensorSpec(part.shape, part.dtype, key)
+        for pair in pairs
+        for key, part in signatures.plain_specs(*pair).items()
+    }
+    return tf.function(serving_default, autograph=False).get_concrete_function(**plain)
+
+
+def _save(module: tf.Module, signature: Any, path: Any, options: StorageOptions) -> None:
+    filesystem, inside = resolve(path, options)
+    if isinstance(filesystem, fs.LocalFileSystem):
+        tf.saved_model.save(module, inside, signatures=signature)
+        return
+    with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
+        tf.saved_model.save(module, scratch, signatures=signature)
+        fs.copy_files(scratch, inside, destination_filesystem=filesystem)

@@ -1,0 +1,1 @@
+"""word2vec: its corpus, its model and its trained vectors. The vectors need no TensorFlow."""

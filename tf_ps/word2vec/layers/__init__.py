@@ -1,0 +1,1 @@
+"""Output layers whose weights are a table's rows."""

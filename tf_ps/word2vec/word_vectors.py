@@ -1,0 +1,120 @@
+"""tf_ps.WordVectors."""
+
+import difflib
+import functools
+import os
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tf_ps.config.checks import integer
+from tf_ps.storage.files import StorageOptions
+from tf_ps.storage.filesystem import resolve
+from tf_ps.storage.replacing import replacing
+from tf_ps.word2vec import formats
+from tf_ps.word2vec.formats import Matrix
+
+Path = str | os.PathLike[str]
+
+
+class WordVectors:
+    """Words and their vectors, compared by cosine.
+
+    >>> vectors = WordVectors(["cat", "lion", "car"], [[1, 0], [4, 3], [0, 1]])
+    >>> [(word, round(cosine, 2)) for word, cosine in vectors.nearest("cat")]
+    [('lion', 0.8), ('car', 0.0)]
+    """
+
+    def __init__(self, words: Iterable[str], vectors: Any) -> None:
+        self.words = tuple(words)
+        self.vectors: Matrix = np.asarray(vectors, np.float32)
+        if self.vectors.ndim != 2 or len(self.vectors) != len(self) or not self.vectors.size:
+            raise ValueError(
+                f"`vectors` must have a row for each of one or more words, but has shape "
+                f"{self.vectors.shape} for {len(self):,} words."
+            )
+        if len(bad := np.flatnonzero(~np.isfinite(self.vectors).all(1))):
+            raise ValueError(f"The vector of {self.words[bad[0]]!r} is not finite.")
+        # Published files do repeat words. The first is the more frequent.
+        self._numbers = dict(zip(self.words[::-1], range(len(self))[::-1], strict=True))
+
+    @classmethod
+    def load(cls, path: Path, *, storage_options: StorageOptions = None) -> "WordVectors":
+        """Reads word2vec's text or binary format, which may be compressed."""
+        data = read_whole(path, storage_options)
+        try:
+            return cls(*formats.parse(data, os.fspath(path)))
+        except ValueError as error:
+            problem = str(error).rstrip(".")
+            raise ValueError(f"{os.fspath(path)} is not in word2vec's format: {problem}.") from None
+
+    def save(
+        self, path: Path, *, binary: bool | None = None, storage_options: StorageOptions = None
+    ) -> None:
+        """Writes word2vec's format, by default the binary one for a name in .bin or .bin.gz."""
+        if bad := [word for word in self.words if not formats.WORD.fullmatch(word.encode())]:
+            raise ValueError(f"word2vec's formats cannot hold the word {bad[0]!r}.")
+        if binary is None:
+            binary = os.fspath(path).endswith((".bin", ".bin.gz"))
+        with replacing(path, storage_options) as file:
+            formats.write(file, self.words, self.vectors, binary)
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def __contains__(self, word: str) -> bool:
+        return word in self._numbers
+
+    def similarity(self, first: str, second: str) -> float:
+        return float(self._units[self._number(first)] @ self._units[self._number(second)])
+
+    def nearest(self, word: str, count: int = 10) -> list[tuple[str, float]]:
+        """The other words with the highest cosines, highest first."""
+        return self._ranked([word], [1], count)
+
+    def analogy(self, a: str, b: str, c: str, count: int = 10) -> list[tuple[str, float]]:
+        """`a` is to `b` as `c` is to these: the other words that are nearest to b - a + c."""
+        return self._ranked([a, b, c], [-1, 1, 1], count)
+
+    @functools.cached_property
+    def _units(self) -> Matrix:
+        return _unit_length(self.vectors)
+
+    def _ranked(
+        self, words: Sequence[str], signs: Sequence[int], count: int
+    ) -> list[tuple[str, float]]:
+        given = [self._number(word) for word in words]
+        cosines = self._units @ _unit_length(np.array(signs, np.float32) @ self._units[given])
+        order = np.argsort(-cosines, kind="stable")
+        best = order[~np.isin(order, given)][: integer("count", count, 1, 2**63 - 1)]
+        return [(self.words[number], float(cosines[number])) for number in best]
+
+    def _number(self, word: str) -> int:
+        # A keyboard and a corpus may write an accent in different ways.
+        for spelling in (word, *(unicodedata.normalize(form, word) for form in ("NFC", "NFD"))):
+            if spelling in self:
+                return self._numbers[spelling]
+        close = [word.lower()] if word.lower() in self else self._spelled_like(word)
+        hint = f" Did you mean {close[0]!r}?" if close else ""
+        raise ValueError(f"{word!r} is not among the {len(self):,} words.{hint}")
+
+    def _spelled_like(self, word: str) -> list[str]:
+        return difflib.get_close_matches(word, self.words[:100_000], 1, 0.8)
+
+
+def _unit_length(vectors: Matrix) -> Matrix:
+    lengths = np.linalg.norm(vectors, axis=-1, keepdims=True)
+    return np.divide(vectors, lengths, out=np.zeros_like(vectors), where=lengths > 0)
+
+
+def read_whole(path: Path, options: StorageOptions) -> bytes:
+    """Decompressed, if its name says that it is compressed."""
+    filesystem, inside = resolve(path, options)
+    try:
+        with filesystem.open_input_stream(inside) as stream:
+            return stream.read()
+    except OSError as error:
+        reason = os.strerror(error.errno) if error.errno else error
+        raise OSError(f"Cannot read {os.fspath(path)}: {reason}") from None
