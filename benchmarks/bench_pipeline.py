@@ -45,7 +45,7 @@ def ids_for(slowed):
 
 
 def colliding_keys():
-    """Some 4,000 that all start their search in the first few slots of cc/client/key_set.cc."""
+    """Some 4,000 that all start their search in the first few slots of cc/embedding/key_set.cc."""
     mixed = np.arange(2**20, dtype=np.uint64)
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
         mixed = (mixed ^ (mixed >> np.uint64(shift))) * np.uint64(factor)

@@ -11,12 +11,15 @@ package(default_visibility = ["//visibility:public"])
         alwayslink = True,
     )
     for name, deps in {
-        "table": [],
-        "client": [":table"],
-        "slots": [":table"],
-        "words": [
-            ":client",
-            ":slots",
+        "base": [],
+        "table": [":base"],
+        "embedding": [":table"],
+        "net": [":embedding"],
+        "client": [":net"],
+        "parsers": [":base"],
+        "word2vec": [
+            ":embedding",
+            ":parsers",
         ],
     }.items()
 ]
@@ -25,9 +28,8 @@ cc_library(
     name = "core",
     deps = [
         ":client",
-        ":slots",
-        ":table",
-        ":words",
+        ":parsers",
+        ":word2vec",
     ],
 )
 

@@ -4,8 +4,8 @@
 #include <deque>
 #include <thread>
 
-#include "cc/client/meters.h"
-#include "cc/table/parallel.h"
+#include "cc/base/meters.h"
+#include "cc/base/parallel.h"
 
 namespace tf_ps {
 namespace {

@@ -1,7 +1,7 @@
 #ifndef CC_CLIENT_EMBEDDED_TRANSPORT_H_
 #define CC_CLIENT_EMBEDDED_TRANSPORT_H_
 
-#include "cc/client/transport.h"
+#include "cc/net/transport.h"
 
 namespace tf_ps {
 

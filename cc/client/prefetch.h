@@ -3,8 +3,8 @@
 
 #include <deque>
 
-#include "cc/client/key_set.h"
-#include "cc/client/transport.h"
+#include "cc/embedding/key_set.h"
+#include "cc/net/transport.h"
 
 namespace tf_ps {
 

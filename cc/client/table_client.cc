@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cc/client/bundle.h"
-#include "cc/client/meters.h"
-#include "cc/table/parallel.h"
+#include "cc/base/meters.h"
+#include "cc/base/parallel.h"
+#include "cc/net/bundle.h"
 
 namespace tf_ps {
 namespace {

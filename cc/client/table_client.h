@@ -3,8 +3,8 @@
 
 #include <string>
 
-#include "cc/client/merge.h"
 #include "cc/client/prefetch.h"
+#include "cc/embedding/merge.h"
 
 namespace tf_ps {
 

@@ -1,10 +1,10 @@
 // The ops of the output layers: adapters over words/.
 
+#include "cc/base/hash.h"
 #include "cc/ops/kernel.h"
-#include "cc/table/hash.h"
-#include "cc/words/class_sampler.h"
-#include "cc/words/class_tree.h"
-#include "cc/words/logistic_loss.h"
+#include "cc/word2vec/class_sampler.h"
+#include "cc/word2vec/class_tree.h"
+#include "cc/word2vec/logistic_loss.h"
 
 namespace tf_ps::ops {
 namespace {

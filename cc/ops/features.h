@@ -2,7 +2,7 @@
 #ifndef CC_OPS_FEATURES_H_
 #define CC_OPS_FEATURES_H_
 
-#include "cc/client/fill.h"
+#include "cc/embedding/fill.h"
 #include "cc/ops/kernel.h"
 
 namespace tf_ps::ops {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cc/client/meters.h"
+#include "cc/base/meters.h"
 #include "cc/ops/features.h"
 
 namespace tf_ps::ops {

@@ -11,8 +11,8 @@
 #include <string>
 #include <vector>
 
+#include "cc/base/error.h"
 #include "cc/ops/c_api.h"
-#include "cc/table/error.h"
 
 namespace tf_ps::ops {
 

@@ -9,11 +9,11 @@
 #include <algorithm>
 #include <sstream>
 
-#include "cc/client/meters.h"
+#include "cc/base/meters.h"
+#include "cc/base/parallel.h"
 #include "cc/client/pulling.h"
 #include "cc/client/registry.h"
 #include "cc/ops/features.h"
-#include "cc/table/parallel.h"
 
 namespace tf_ps::ops {
 namespace {

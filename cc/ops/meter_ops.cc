@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "cc/client/meters.h"
+#include "cc/base/meters.h"
 #include "cc/ops/kernel.h"
 
 namespace tf_ps::ops {

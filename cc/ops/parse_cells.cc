@@ -1,5 +1,5 @@
 #include "cc/ops/parse_outputs.h"
-#include "cc/slots/cell_text.h"
+#include "cc/parsers/cell_text.h"
 
 namespace tf_ps::ops {
 namespace {

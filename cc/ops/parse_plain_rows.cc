@@ -1,5 +1,5 @@
 #include "cc/ops/parse_outputs.h"
-#include "cc/slots/plain_rows.h"
+#include "cc/parsers/plain_rows.h"
 
 namespace tf_ps::ops {
 namespace {

@@ -1,5 +1,5 @@
 #include "cc/ops/parse_outputs.h"
-#include "cc/slots/slot_parser.h"
+#include "cc/parsers/slot_parser.h"
 
 namespace tf_ps::ops {
 namespace {

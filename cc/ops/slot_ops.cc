@@ -1,6 +1,6 @@
 // The slot that each of a pull's keys came from.
 
-#include "cc/client/fill.h"
+#include "cc/embedding/fill.h"
 #include "cc/ops/kernel.h"
 
 namespace tf_ps::ops {

@@ -10,7 +10,7 @@
 #include <memory>
 #include <string_view>
 
-#include "cc/table/error.h"
+#include "cc/base/error.h"
 #include "cc/table/settings.h"
 
 namespace tf_ps::python {

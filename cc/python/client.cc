@@ -1,11 +1,11 @@
 // What a client needs: transports, the channel that grpcio drains, and the table's handle.
 
-#include "cc/client/bundle.h"
-#include "cc/client/bundle_rpc.h"
+#include "cc/base/meters.h"
 #include "cc/client/embedded_transport.h"
-#include "cc/client/meters.h"
 #include "cc/client/registry.h"
-#include "cc/client/remote_transport.h"
+#include "cc/net/bundle.h"
+#include "cc/net/bundle_rpc.h"
+#include "cc/net/remote_transport.h"
 #include "cc/python/bindings.h"
 
 namespace tf_ps::python {

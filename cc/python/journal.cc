@@ -3,8 +3,8 @@
 #include <fcntl.h>
 
 #include "cc/python/bindings.h"
-#include "cc/table/image.h"
 #include "cc/table/retention.h"
+#include "cc/table/shard_snapshot.h"
 
 namespace tf_ps::python {
 namespace {

@@ -1,10 +1,10 @@
-#include "cc/client/meters.h"
+#include "cc/base/cgroup.h"
+#include "cc/base/hash.h"
+#include "cc/base/meters.h"
+#include "cc/base/parallel.h"
+#include "cc/base/simd.h"
 #include "cc/python/bindings.h"
-#include "cc/table/cgroup.h"
-#include "cc/table/hash.h"
 #include "cc/table/memory_limit.h"
-#include "cc/table/parallel.h"
-#include "cc/table/simd.h"
 
 #ifdef __GLIBC__
 #include <malloc.h>

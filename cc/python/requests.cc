@@ -1,7 +1,7 @@
 // The pulls, pushes and bundles that a server receives.
 
-#include "cc/client/bundle_messages.h"
-#include "cc/client/frames.h"
+#include "cc/net/bundle_messages.h"
+#include "cc/net/frames.h"
 #include "cc/python/bindings.h"
 
 namespace tf_ps::python {

@@ -1,8 +1,8 @@
 #include "cc/python/bindings.h"
-#include "cc/words/class_sampler.h"
-#include "cc/words/class_tree.h"
-#include "cc/words/contexts.h"
-#include "cc/words/word_index.h"
+#include "cc/word2vec/class_sampler.h"
+#include "cc/word2vec/class_tree.h"
+#include "cc/word2vec/contexts.h"
+#include "cc/word2vec/word_index.h"
 
 namespace tf_ps::python {
 

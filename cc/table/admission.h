@@ -5,7 +5,7 @@
 #include <cmath>
 #include <optional>
 
-#include "cc/table/hash.h"
+#include "cc/base/hash.h"
 #include "cc/table/row.h"
 
 namespace tf_ps {

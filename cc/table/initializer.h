@@ -3,9 +3,9 @@
 
 #include <cmath>
 
-#include "cc/table/hash.h"
+#include "cc/base/hash.h"
+#include "cc/base/simd.h"
 #include "cc/table/settings.h"
-#include "cc/table/simd.h"
 
 namespace tf_ps {
 

@@ -6,10 +6,10 @@
 #include <utility>
 #include <vector>
 
-#include "cc/table/error.h"
-#include "cc/table/hash.h"
-#include "cc/table/page_pool.h"
-#include "cc/table/simd.h"
+#include "cc/base/error.h"
+#include "cc/base/hash.h"
+#include "cc/base/page_pool.h"
+#include "cc/base/simd.h"
 
 #ifdef __SSE2__
 #include <emmintrin.h>

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "cc/table/simd.h"
+#include "cc/base/simd.h"
 
 namespace tf_ps {
 namespace {

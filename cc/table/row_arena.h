@@ -5,10 +5,10 @@
 #include <cstring>
 #include <vector>
 
-#include "cc/table/error.h"
-#include "cc/table/page_pool.h"
+#include "cc/base/error.h"
+#include "cc/base/page_pool.h"
+#include "cc/base/simd.h"
 #include "cc/table/row.h"
-#include "cc/table/simd.h"
 
 namespace tf_ps {
 

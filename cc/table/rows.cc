@@ -3,7 +3,7 @@
 #include <array>
 #include <memory>
 
-#include "cc/table/parallel.h"
+#include "cc/base/parallel.h"
 
 namespace tf_ps {
 namespace {

@@ -5,9 +5,9 @@
 #include <string_view>
 #include <vector>
 
+#include "cc/base/simd.h"
 #include "cc/table/key_index.h"
 #include "cc/table/row_arena.h"
-#include "cc/table/simd.h"
 
 namespace tf_ps {
 

@@ -1,4 +1,4 @@
-#include "cc/table/cgroup.h"
+#include "cc/base/cgroup.h"
 
 #include <doctest/doctest.h>
 #include <stdlib.h>

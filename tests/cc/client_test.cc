@@ -6,12 +6,12 @@
 #include <random>
 #include <thread>
 
-#include "cc/client/bundle.h"
-#include "cc/client/bundle_rpc.h"
 #include "cc/client/embedded_transport.h"
 #include "cc/client/pulling.h"
-#include "cc/client/remote_transport.h"
 #include "cc/client/table_client.h"
+#include "cc/net/bundle.h"
+#include "cc/net/bundle_rpc.h"
+#include "cc/net/remote_transport.h"
 
 namespace tf_ps {
 namespace {

@@ -5,11 +5,11 @@
 #include <random>
 #include <thread>
 
-#include "cc/client/messages.h"
-#include "cc/table/image.h"
+#include "cc/net/messages.h"
 #include "cc/table/memory_limit.h"
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
+#include "cc/table/shard_snapshot.h"
 
 namespace tf_ps {
 namespace {

@@ -8,10 +8,10 @@
 #include <random>
 #include <string>
 
-#include "cc/slots/cell_text.h"
-#include "cc/slots/numbers.h"
-#include "cc/slots/plain_rows.h"
-#include "cc/slots/slot_parser.h"
+#include "cc/parsers/cell_text.h"
+#include "cc/parsers/numbers.h"
+#include "cc/parsers/plain_rows.h"
+#include "cc/parsers/slot_parser.h"
 
 namespace tf_ps::slots {
 namespace {

@@ -5,11 +5,11 @@
 #include <random>
 #include <vector>
 
-#include "cc/words/class_sampler.h"
-#include "cc/words/class_tree.h"
-#include "cc/words/contexts.h"
-#include "cc/words/logistic_loss.h"
-#include "cc/words/word_index.h"
+#include "cc/word2vec/class_sampler.h"
+#include "cc/word2vec/class_tree.h"
+#include "cc/word2vec/contexts.h"
+#include "cc/word2vec/logistic_loss.h"
+#include "cc/word2vec/word_index.h"
 
 namespace tf_ps::words {
 namespace {

@@ -12,7 +12,7 @@ from tf_ps.ops.stock.feature_keys import PADDING_KEY, column_salts, feature_keys
 if TYPE_CHECKING:
     from tf_ps.data.layout import Layout
 
-# The twin of CleanCell in cc/slots/cell_text.h.
+# The twin of CleanCell in cc/parsers/cell_text.h.
 _CLEANING = (
     (r"^[ \t\n\r\x{A0}]+|[ \t\n\r\x{A0}]+$", ""),
     (r"^(-?[0-9]+)[.,](00?|0000+)$", r"\1"),

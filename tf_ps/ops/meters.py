@@ -1,4 +1,4 @@
-"""The native sums that the stage report reads. cc/client/meters.h lists them."""
+"""The native sums that the stage report reads. cc/base/meters.h lists them."""
 
 import time
 from collections import Counter

@@ -33,7 +33,7 @@ class Field(NamedTuple):
 
 
 class SlotParser:
-    """Parses slot text, given as a uint8 vector. cc/slots/slot_parser.h describes the outputs."""
+    """Parses slot text, given as a uint8 vector. cc/parsers/slot_parser.h describes the outputs."""
 
     def __init__(self, syntax: Syntax, fields: Sequence[Field], leading: int = -1) -> None:
         self._attributes = {"syntax": int(syntax), "leading": leading}
@@ -66,7 +66,7 @@ def parse_plain_rows(
     width: int,
     decimal_points: bool,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """See cc/slots/plain_rows.h. `columns` holds the positions of the slots, numbers and texts."""
+    """See cc/parsers/plain_rows.h. `columns` holds the positions of the slots, numbers and texts."""
     return native_ops.tf_ps_parse_plain_rows(
         text, *columns, salts, delimiter=ord(delimiter), width=width, decimal_points=decimal_points
     )

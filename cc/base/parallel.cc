@@ -1,0 +1,185 @@
+#include "cc/base/parallel.h"
+
+#include <pthread.h>
+#include <sched.h>
+
+#include <algorithm>
+#include <atomic>
+#include <condition_variable>
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <system_error>
+#include <thread>
+#include <utility>
+
+#include "cc/base/cgroup.h"
+#include "cc/base/simd.h"
+
+namespace tf_ps {
+namespace {
+
+class Helpers {
+ public:
+  // Never destroyed: its threads may outlive main().
+  static Helpers*& Get() {
+    static Helpers* helpers = [] {
+      // A child must not inherit a shard that a helper had locked.
+      pthread_atfork([] { Get()->LockWhenIdle(); }, [] { Get()->mutex_.unlock(); },
+                     [] { Get() = new Helpers; });
+      return new Helpers;
+    }();
+    return helpers;
+  }
+
+  // False if no helper will ever take it.
+  bool Offer(std::function<void()> task, bool is_loop) {
+    {
+      std::lock_guard lock(mutex_);
+      if (running_ + tasks_.size() >= started_ && started_ + 1 < ThreadCount()) TryToStart();
+      if (started_ == 0) return false;
+      tasks_.push_back({std::move(task), is_loop});
+    }
+    offered_.notify_one();
+    if (is_loop) loop_or_release_.notify_one();
+    return true;
+  }
+
+  void Acquire(bool& held) {
+    std::unique_lock lock(mutex_);
+    while (held) {
+      const auto task =
+          std::find_if(tasks_.begin(), tasks_.end(), [](auto& t) { return t.is_loop; });
+      task == tasks_.end() ? loop_or_release_.wait(lock) : Run(task, lock);
+    }
+    held = true;
+  }
+
+  void Release(bool& held) {
+    {
+      std::lock_guard lock(mutex_);
+      held = false;
+    }
+    loop_or_release_.notify_all();
+  }
+
+ private:
+  struct Task {
+    std::function<void()> run;
+    bool is_loop;
+  };
+
+  void TryToStart() {
+    try {
+      std::thread(&Helpers::Work, this).detach();
+      ++started_;
+    } catch (const std::system_error&) {
+      // The process is at its limit of threads or memory, and goes on with the helpers that it has.
+    }
+  }
+
+  void Run(std::deque<Task>::iterator task, std::unique_lock<std::mutex>& lock) {
+    std::function<void()> run = std::move(task->run);
+    tasks_.erase(task);
+    ++running_;
+    lock.unlock();
+    std::exchange(run, nullptr)();
+    lock.lock();
+    if (--running_ == 0) idle_.notify_all();
+  }
+
+  void Work() {
+    pthread_setname_np(pthread_self(), "tf_ps_helper");
+    std::unique_lock lock(mutex_);
+    for (;;) {
+      offered_.wait(lock, [&] { return !tasks_.empty(); });
+      Run(tasks_.begin(), lock);
+    }
+  }
+
+  void LockWhenIdle() {
+    std::unique_lock lock(mutex_);
+    idle_.wait(lock, [&] { return running_ == 0 && tasks_.empty(); });
+    lock.release();
+  }
+
+  std::mutex mutex_;
+  std::condition_variable offered_, loop_or_release_, idle_;
+  std::deque<Task> tasks_;
+  size_t started_ = 0, running_ = 0;
+};
+
+// Shared, because a helper may arrive after the loop has ended.
+struct Loop {
+  Loop(size_t count, const std::function<void(size_t)>& body) : count(count), body(body) {}
+
+  void Work() {
+    FlushSubnormals flush;
+    for (size_t i; (i = next.fetch_add(1)) < count;) {
+      try {
+        body(i);
+      } catch (...) {
+        std::lock_guard lock(mutex);
+        if (!error) error = std::current_exception();
+      }
+      if (done.fetch_add(1) + 1 == count) {
+        std::lock_guard lock(mutex);
+        finished.notify_one();
+      }
+    }
+  }
+
+  void Wait() {
+    // The last piece is usually microseconds from its end, and a sleep costs more than that.
+    for (int tries = 0; tries < 200 && done < count; ++tries) std::this_thread::yield();
+    std::unique_lock lock(mutex);
+    finished.wait(lock, [&] { return done == count; });
+    if (error) std::rethrow_exception(std::exchange(error, nullptr));
+  }
+
+  const size_t count;
+  const std::function<void(size_t)>& body;
+  std::atomic<size_t> next{0}, done{0};
+  std::mutex mutex;
+  std::condition_variable finished;
+  std::exception_ptr error;
+};
+
+}  // namespace
+
+size_t ThreadCount() {
+  static const size_t count = []() -> size_t {
+    if (const char* chosen = std::getenv("TF_PS_THREADS")) return std::max(1, std::atoi(chosen));
+    cpu_set_t allowed;
+    const bool known = sched_getaffinity(0, sizeof allowed, &allowed) == 0;
+    const size_t cores = known ? CPU_COUNT(&allowed) : std::thread::hardware_concurrency();
+    return std::clamp<size_t>(std::min<size_t>(cores, CgroupCores().value_or(cores)), 1, 16);
+  }();
+  return count;
+}
+
+void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& body) {
+  const size_t threads = share ? std::min(count, ThreadCount()) : 1;
+  if (threads <= 1) {
+    FlushSubnormals flush;
+    for (size_t i = 0; i < count; ++i) body(i);
+    return;
+  }
+  auto loop = std::make_shared<Loop>(count, body);
+  try {
+    for (size_t i = 1; i < threads; ++i) Helpers::Get()->Offer([loop] { loop->Work(); }, true);
+  } catch (const std::bad_alloc&) {
+    // A helper may have begun, and `body` must outlive its work.
+  }
+  loop->Work();
+  loop->Wait();
+}
+
+void HelpingMutex::lock() { Helpers::Get()->Acquire(held_); }
+void HelpingMutex::unlock() { Helpers::Get()->Release(held_); }
+
+bool RunOnHelper(std::function<void()> task) {
+  return ThreadCount() > 1 && Helpers::Get()->Offer(std::move(task), false);
+}
+
+}  // namespace tf_ps

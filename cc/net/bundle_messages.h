@@ -1,0 +1,69 @@
+// The BundleRequest and BundleResponse of protos/tf_ps.proto. What they hold is in messages.h.
+#ifndef CC_NET_BUNDLE_MESSAGES_H_
+#define CC_NET_BUNDLE_MESSAGES_H_
+
+#include "cc/net/messages.h"
+#include "cc/net/protobuf.h"
+
+namespace tf_ps {
+
+constexpr size_t kMostInBundle = 1024;
+
+struct Status {
+  int code = 0;  // gRPC's
+  std::string message;
+};
+
+struct Outcome {
+  Status status;
+  std::string_view response;
+};
+
+// Aligned room for a request of `size` bytes, or null when `writer` only measures.
+char* AddToBundle(protobuf::Writer& writer, bool is_push, size_t size);
+
+// Throws unless there are `count`. They point into `message`.
+std::vector<Outcome> ReadBundleResponse(std::string_view message, size_t count);
+std::string_view ReadBundleReceipt(std::string_view message);
+
+// The requests in a bundle. They point into the message.
+struct ReceivedBundle {
+  explicit ReceivedBundle(std::string_view message);
+  std::vector<std::string_view> pushes, pulls;
+};
+
+// A server's response. Rows go from the tables straight to their places in it.
+class BundleResponse {
+ public:
+  BundleResponse(uint32_t servers, std::string receipt)
+      : servers_(servers), receipt_(std::move(receipt)) {}
+
+  // One call for each request, in order: a push or a failed pull, or a pull that is to be read.
+  void Add(Status status) { items_.push_back({std::move(status)}); }
+  void Add(const ReceivedPull& pull, const Table& table);
+
+  size_t size() const;
+  // `out` is 8-byte aligned. False if a pull failed: then the size has changed, so write it again.
+  bool Write(char* out);
+  int code(size_t index) const { return items_.at(index).status.code; }
+
+ private:
+  struct Item {
+    Status status;
+    const ReceivedPull* pull = nullptr;
+    const Table* table = nullptr;
+    size_t size = 0;
+  };
+
+  template <class Fill>
+  size_t LayOut(char* out, Fill fill) const;
+
+  const uint32_t servers_;
+  const std::string receipt_;
+  std::vector<Item> items_;
+  size_t pulled_bytes_ = 0;
+};
+
+}  // namespace tf_ps
+
+#endif  // CC_NET_BUNDLE_MESSAGES_H_

@@ -1,0 +1,83 @@
+#include "cc/table/shard_snapshot.h"
+
+namespace tf_ps {
+namespace {
+
+struct Counts {
+  uint64_t short_rows, full_rows, deletions, deletions_in_export, evicted_for_memory;
+};
+
+size_t SizeOf(const Shard& shard) {
+  return sizeof(Counts) + 8 * shard.deletions.size() + shard.bytes();
+}
+
+Shard& ShardAt(const Table::View& table, size_t number) {
+  Require(number < kShards, "there is no shard ", number);
+  return table.rows->shards[number];
+}
+
+std::string_view Take(std::string_view& image, uint64_t count, size_t stride) {
+  Require(count <= image.size() / stride, "a shard's image is cut short");
+  const std::string_view taken = image.substr(0, count * stride);
+  image.remove_prefix(taken.size());
+  return taken;
+}
+
+void CheckRows(std::string_view rows, size_t stride, bool full, size_t shard) {
+  for (size_t at = 0; at < rows.size(); at += stride) {
+    Row row;
+    std::memcpy(&row, &rows[at], sizeof row);
+    const bool fits = full ? row.stage == Stage::kFull : row.stage < Stage::kFull;
+    Require(fits && ShardOf(Mix(row.key)) == shard, "a shard's image has a misplaced row");
+  }
+}
+
+}  // namespace
+
+size_t ImageBytes(const Table::View& table, size_t number) {
+  const Shard& shard = ShardAt(table, number);
+  std::lock_guard lock(shard.mutex);
+  return SizeOf(shard);
+}
+
+void WriteImage(const Table::View& table, size_t number, char* out, size_t size) {
+  const RowLayout& layout = table.rules->layout;
+  const Shard& shard = ShardAt(table, number);
+  std::lock_guard lock(shard.mutex);
+  const Counts counts{shard.size() - shard.full_rows(), shard.full_rows(), shard.deletions.size(),
+                      shard.deletions_in_export, shard.evicted_for_memory};
+  Require(size == SizeOf(shard), "a shard changed while its image was being taken");
+  auto put = [&](const void* from, size_t bytes) {
+    out = std::copy_n(static_cast<const char*>(from), bytes, out);
+  };
+  put(&counts, sizeof counts);
+  put(shard.deletions.data(), 8 * counts.deletions);
+  shard.ForEach([&](const Row& row) {
+    put(&row, row.stage == Stage::kFull ? layout.full_bytes : layout.short_bytes);
+  });
+}
+
+void ReadImage(const Table::View& table, size_t number, std::string_view image, uint64_t position) {
+  const RowLayout& layout = table.rules->layout;
+  Counts counts;
+  std::memcpy(&counts, Take(image, 1, sizeof counts).data(), sizeof counts);
+  const std::string_view deletions = Take(image, counts.deletions, 8);
+  const std::string_view short_rows = Take(image, counts.short_rows, layout.short_bytes);
+  const std::string_view full_rows = Take(image, counts.full_rows, layout.full_bytes);
+  Require(image.empty() && counts.deletions_in_export <= counts.deletions,
+          "a shard's image does not fit its table");
+  CheckRows(short_rows, layout.short_bytes, false, number);
+  CheckRows(full_rows, layout.full_bytes, true, number);
+
+  table.rows->Visiting(ShardAt(table, number), [&](Shard& shard) {
+    Require(shard.size() == 0, "a shard has two images");
+    shard.deletions.resize(counts.deletions);
+    deletions.copy(reinterpret_cast<char*>(shard.deletions.data()), deletions.size());
+    shard.deletions_in_export = counts.deletions_in_export;
+    shard.evicted_for_memory = counts.evicted_for_memory;
+    shard.image_position = position;
+    shard.Fill(short_rows, full_rows);
+  });
+}
+
+}  // namespace tf_ps

@@ -1,0 +1,46 @@
+#include "cc/table/take_rows.h"
+
+#include "cc/table/publishing.h"
+#include "cc/table/records.h"
+
+namespace tf_ps {
+namespace {
+
+constexpr size_t kBlockBytes = 4 << 20;
+
+Table::View Matching(const Table& table, const Table& source, uint64_t epoch) {
+  const Table::View from = source.ViewOf(epoch, false);
+  const RowLayout layout = table.view(true).rules->layout;
+  Require(&table != &source && std::memcmp(&layout, &from.rules->layout, sizeof layout) == 0,
+          "table '", table.name(), "' can take rows only from another table of its schema");
+  return from;
+}
+
+}  // namespace
+
+void TakeInto(Table& table, Table& source, uint64_t epoch) {
+  const Table::View from = Matching(table, source, epoch), to = table.view();
+  const std::vector<uint64_t> deletions = PendingDeletions(source);
+  source.Reset(epoch + 1, false);
+
+  const auto held = table.HoldPulls();
+  EraseKeys(table, deletions.data(), deletions.size());
+  const size_t limit = kBlockBytes / RecordBytes(*from.rules, false) + 1;
+  std::string block;
+  for (uint64_t cursor = 0; cursor < kEndOfScan; block.clear()) {
+    cursor = Scan(*from.rows, cursor, kEndOfScan, limit,
+                  [&](Row& row) { AppendRecord(*from.rules, row, false, block); });
+    WriteRecords(to, block.data(), block.size(), false, Write::kMerge);
+  }
+}
+
+void TakeInstead(Table& table, Table& source, uint64_t epoch) {
+  const Table::View from = Matching(table, source, epoch);
+  if (epoch <= table.view(true).rows->epoch) {
+    Fail(Code::kAborted, "table '", table.name(), "' was cleared or loaded in the meantime");
+  }
+  source.Reset(epoch + 1, false);
+  table.Adopt(from.rows);
+}
+
+}  // namespace tf_ps

@@ -1,0 +1,18 @@
+// Moving the rows of one table into another, so that no pull sees some of them without the rest.
+// Both tables have the same schema. `source` must be in `epoch`, and is left empty in the next.
+#ifndef CC_TABLE_TAKE_ROWS_H_
+#define CC_TABLE_TAKE_ROWS_H_
+
+#include "cc/table/table.h"
+
+namespace tf_ps {
+
+// Erases the source's pending deletions from `table`, and merges its rows. Pulls wait meanwhile.
+void TakeInto(Table& table, Table& source, uint64_t epoch);
+
+// The source's rows become the table's only ones, without a copy.
+void TakeInstead(Table& table, Table& source, uint64_t epoch);
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_TAKE_ROWS_H_
