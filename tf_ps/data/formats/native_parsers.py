@@ -66,7 +66,7 @@ def parse_plain_rows(
     width: int,
     decimal_points: bool,
 ) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-    """See cc/parsers/plain_rows.h. `columns` holds the positions of the slots, numbers and texts."""
+    """See cc/parsers/plain_rows.h. `columns` has the positions of the slots, numbers and texts."""
     return native_ops.tf_ps_parse_plain_rows(
         text, *columns, salts, delimiter=ord(delimiter), width=width, decimal_points=decimal_points
     )
