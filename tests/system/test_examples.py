@@ -28,17 +28,26 @@ def test_the_softmax_example_learns_with_each_initialiser():
     [
         "table.table",
         "layers.sparse_embedding",
+        "layers.embedding_collection",
+        "layers.feature",
         "layers.feature_keys",
         "layers.data_norm",
-        "layers.negative_sampling",
-        "layers.hierarchical_sigmoid",
-        "data.vocabulary",
-        "vectors.word_vectors",
+        "word2vec.layers.negative_sampling",
+        "word2vec.layers.hierarchical_sigmoid",
+        "word2vec.vocabulary",
+        "word2vec.word_vectors",
     ],
 )
 def test_docstring_examples_hold(module):
     result = doctest.testmod(importlib.import_module(f"tf_ps.{module}"))
     assert (result.failed, result.attempted > 0) == (0, True)
+
+
+def test_the_files_that_the_manual_names_exist():
+    text = "".join(page.read_text() for page in REPOSITORY.glob("docs/*.md"))
+    named = re.findall(r"`((?:benchmarks|cc|examples|tests|tf_ps)/[\w/.]+)", text)
+    assert len(named) > 30
+    assert [name for name in named if not (REPOSITORY / name).exists()] == []
 
 
 def pages_with_snippets():

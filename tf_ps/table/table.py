@@ -54,7 +54,8 @@ class Table:
         wide: Adds one scalar weight to each row. In arrays of rows it is the first column.
         optimizer: From tf_ps.optimizers, or the matching Keras optimiser or its name.
         wide_optimizer: For the wide weight. By default, `optimizer`.
-        initializer: Keras' zeros, constant, uniform or normal. By default uniform within 0.01.
+        initializer: Keras' zeros, constant, uniform, normal or truncated normal. By default
+            uniform within 0.01.
         wide_initializer: By default zeros.
         seed: With the key, it decides a row's first values and every random draw.
         padding_id: The id that reads as zeros and never has a row. None makes every id a key.

@@ -13,6 +13,7 @@ import keras
 import tensorflow as tf
 
 from tf_ps.compat import private_api, taps
+from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.ops import meters
 from tf_ps.ops.placement import on, on_cpu
@@ -203,9 +204,11 @@ class TrainingStep:
         optimizer, weights = self.model.optimizer, self.model.trainable_weights
         anchors, gradients = self._anchors(), list(gradients)
         chosen = [i for i, is_anchor in enumerate(anchors) if not is_anchor]
-        if not any(gradients[i] is not None for i in chosen):  # the optimiser still counts the step
+        # An optimiser needs some gradient to count the step, and a shared one counts by weight.
+        if shared_optimizer_of(self.model) or all(gradients[i] is None for i in chosen):
             chosen = list(range(len(weights)))
-            gradients = [tf.zeros([]) if is_anchor else None for is_anchor in anchors]
+            pairs = zip(anchors, gradients, strict=True)
+            gradients = [tf.zeros([]) if is_anchor else own for is_anchor, own in pairs]
         if alarms and isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             first = next(i for i in chosen if gradients[i] is not None)
             with tf.device(alarms[0].device):
