@@ -4,7 +4,7 @@
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
-#include "cc/table/take_rows.h"
+#include "cc/table/swap_rows.h"
 
 namespace tf_ps::python {
 namespace {

@@ -14,7 +14,7 @@ from tf_ps.rpc.protocol import PROTOCOL, SERVICE, staging_name
 from tf_ps.server.hosted import Hosted, HostedTable
 from tf_ps.server.limits import Limits
 from tf_ps.server.roots import Roots
-from tf_ps.server.take_rows import take_rows
+from tf_ps.server.swap_rows import swap_rows
 from tf_ps.storage import parts, records, streaming
 from tf_ps.storage.files import StorageOptions
 
@@ -240,7 +240,7 @@ class Service:
         return pb.Count(count=native.erase(records.unpack_keys(request.keys)))
 
     def TakeRows(self, request: pb.TakeRowsRequest) -> pb.Empty:
-        take_rows(self.hosted, request)
+        swap_rows(self.hosted, request)
         return pb.Empty()
 
     def BeginExport(self, request: pb.ExportRequest) -> pb.Empty:

@@ -1,4 +1,4 @@
-#include "cc/table/take_rows.h"
+#include "cc/table/swap_rows.h"
 
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"

@@ -4,7 +4,7 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.hosted import Hosted
 
 
-def take_rows(hosted: Hosted, request: pb.TakeRowsRequest) -> None:
+def swap_rows(hosted: Hosted, request: pb.TakeRowsRequest) -> None:
     table, source = hosted[request.table], hosted[request.source]
     table.check_schema(source.settings)
     with hosted.lock:

@@ -1,7 +1,7 @@
 // Moving the rows of one table into another, so that no pull sees some of them without the rest.
 // Both tables have the same schema. `source` must be in `epoch`, and is left empty in the next.
-#ifndef CC_TABLE_TAKE_ROWS_H_
-#define CC_TABLE_TAKE_ROWS_H_
+#ifndef CC_TABLE_SWAP_ROWS_H_
+#define CC_TABLE_SWAP_ROWS_H_
 
 #include "cc/table/table.h"
 
@@ -15,4 +15,4 @@ void TakeInstead(Table& table, Table& source, uint64_t epoch);
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_TAKE_ROWS_H_
+#endif  // CC_TABLE_SWAP_ROWS_H_
