@@ -86,7 +86,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=1)
     parser.add_argument("--size", type=int, default=100, help="keys in each request")
-    parser.add_argument("--grpc-only", action="store_true", help="no line, as with TLS")
+    parser.add_argument("--grpc-only", action="store_true", help="no data connection, as with TLS")
     args = parser.parse_args()
     os.environ["TF_PS_THREADS"] = "1"  # no core is spare here
     with one_server(args.grpc_only) as server:

@@ -1,4 +1,4 @@
-"""A table server on this machine, with or without its line."""
+"""A table server on this machine, with or without its data connection."""
 
 from contextlib import contextmanager
 

@@ -81,7 +81,7 @@ def free_addresses(count):
 def wait_until(condition, seconds=120):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
 

@@ -1,4 +1,4 @@
-"""The update rules of tables."""
+"""The optimisers of tables."""
 
 from tf_ps.config.optimizers import SGD, Adagrad, Adam, AdamD2Sum, DecayedSum, Ftrl, ShowAdagrad
 

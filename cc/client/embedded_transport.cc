@@ -13,10 +13,11 @@ namespace {
 constexpr size_t kKeysWorthQueueing = 1024, kQueueLength = 4;
 
 struct FinishedPull : PendingPull {
-  FinishedPull(uint64_t epoch, int64_t draining) : epoch(epoch), draining(draining) {}
-  uint64_t Wait() override { return epoch; }
+  FinishedPull(uint64_t generation, int64_t draining)
+      : generation(generation), draining(draining) {}
+  uint64_t Wait() override { return generation; }
   int64_t held() const override { return draining; }
-  uint64_t epoch;
+  uint64_t generation;
   int64_t draining;
 };
 

@@ -20,7 +20,7 @@ struct Progress {
 };
 
 bool IsCurrent(TableClient& table, const std::shared_ptr<PrefetchedBatch>& batch) {
-  return batch && table.Await(*batch->pull) == table.transport().epoch();
+  return batch && table.Await(*batch->pull) == table.transport().generation();
 }
 
 void TakeExactBatch(PullTask& task, Progress& progress) {
@@ -97,7 +97,7 @@ void PullAll(std::vector<PullTask>& tasks) {
   int64_t held = 0;
   for (size_t i = 0; i < tasks.size(); ++i) {
     PendingPull& pull = *(progress[i].pull ? progress[i].pull : progress[i].prefetched->pull);
-    tasks[i].epoch = tasks[i].table->Await(pull);
+    tasks[i].generation = tasks[i].table->Await(pull);
     held = std::max(held, pull.held());
   }
 

@@ -22,7 +22,7 @@ struct PullTask {
   int32_t* index;  // gets the row of each id, or kPadding
   // Is called with the number of distinct keys, on the calling thread.
   std::function<Outputs(size_t)> allocate;
-  uint64_t epoch = 0;  // gets that of the rows
+  uint64_t generation = 0;  // gets that of the rows
 };
 
 // Rows that were prefetched and are still fresh enough are not asked for again.

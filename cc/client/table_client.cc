@@ -48,16 +48,16 @@ KeySet TableClient::Distinct(const uint64_t* ids, size_t count, int32_t* index) 
 }
 
 uint64_t TableClient::Await(PendingPull& pull) {
-  uint64_t epoch;
+  uint64_t generation;
   try {
-    epoch = pull.Wait();
+    generation = pull.Wait();
   } catch (const Error&) {
     transport_->RaiseFailedPush();  // a lost update is the graver news
     throw;
   }
-  transport_->NoteEpoch(epoch);
+  transport_->NoteGeneration(generation);
   transport_->RaiseFailedPush();
-  return epoch;
+  return generation;
 }
 
 void TableClient::Lookup(const uint64_t* ids, size_t count, PullOptions options, float* rows) {
@@ -110,7 +110,7 @@ bool TableClient::Prepare(const PushTask& task, OwnedUpdate& update) const {
   update.header.learning_rate = Choose(rate_, options.scheduled);
   update.header.wide_learning_rate = Choose(wide_rate_, options.wide_scheduled);
   lock.unlock();
-  update.header.epoch = options.epoch.value_or(transport_->epoch());
+  update.header.generation = options.generation.value_or(transport_->generation());
 
   Require(options.replica.size == 1 || (settings.optimizer.clipnorm == kInfinity &&
                                         settings.wide_optimizer.clipnorm == kInfinity),

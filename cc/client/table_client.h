@@ -15,7 +15,7 @@ struct Rate {
 };
 
 struct PushOptions {
-  std::optional<uint64_t> epoch;  // of the rows that the gradients were taken at
+  std::optional<uint64_t> generation;  // of the rows that the gradients were taken at
   Rate scheduled, wide_scheduled;
   std::optional<float> loss_scale;  // with one, a gradient that is not finite is skipped
   bool step_is_finite = true;       // as far as the step's other gradients go
@@ -35,7 +35,7 @@ class TableClient {
 
   // The distinct keys of `ids`. index[i] is the place of ids[i] among them, or kPadding.
   KeySet Distinct(const uint64_t* ids, size_t count, int32_t* index);
-  // Returns the epoch of the rows.
+  // Returns the generation of the rows.
   uint64_t Await(PendingPull& pull);
 
   // One row for each id, repeats and padding included.

@@ -47,7 +47,7 @@ std::vector<Outcome> ReadBundleResponse(std::string_view message, size_t count) 
   return outcomes;
 }
 
-std::string_view ReadBundleReceipt(std::string_view message) {
+std::string_view ReadBundleLsn(std::string_view message) {
   for (protobuf::Reader reader(message); reader.Next();) {
     if (reader.field() == response::kReceipt) return reader.Bytes();
   }
@@ -79,7 +79,7 @@ void BundleResponse::Add(const ReceivedPull& pull, const Table& table) {
 template <class Fill>
 size_t BundleResponse::LayOut(char* out, Fill fill) const {
   protobuf::Writer writer(out);
-  writer.String(response::kReceipt, receipt_);
+  writer.String(response::kReceipt, lsn_);
   for (size_t index = 0; index < items_.size(); ++index) {
     const Item& item = items_[index];
     auto write = [&](char* room) {

@@ -24,7 +24,7 @@ char* AddToBundle(protobuf::Writer& writer, bool is_push, size_t size);
 
 // Throws unless there are `count`. They point into `message`.
 std::vector<Outcome> ReadBundleResponse(std::string_view message, size_t count);
-std::string_view ReadBundleReceipt(std::string_view message);
+std::string_view ReadBundleLsn(std::string_view message);
 
 // The requests in a bundle. They point into the message.
 struct ReceivedBundle {
@@ -35,8 +35,7 @@ struct ReceivedBundle {
 // A server's response. Rows go from the tables straight to their places in it.
 class BundleResponse {
  public:
-  BundleResponse(uint32_t servers, std::string receipt)
-      : servers_(servers), receipt_(std::move(receipt)) {}
+  BundleResponse(uint32_t servers, std::string lsn) : servers_(servers), lsn_(std::move(lsn)) {}
 
   // One call for each request, in order: a push or a failed pull, or a pull that is to be read.
   void Add(Status status) { items_.push_back({std::move(status)}); }
@@ -59,7 +58,7 @@ class BundleResponse {
   size_t LayOut(char* out, Fill fill) const;
 
   const uint32_t servers_;
-  const std::string receipt_;
+  const std::string lsn_;
   std::vector<Item> items_;
   size_t pulled_bytes_ = 0;
 };

@@ -18,8 +18,8 @@ size_t BundleRpc::Write(char* out) const {
   return writer.size();
 }
 
-std::string_view BundleRpc::ReceiptIn(std::string_view response) const {
-  return ReadBundleReceipt(response);
+std::string_view BundleRpc::LsnIn(std::string_view response) const {
+  return ReadBundleLsn(response);
 }
 
 void BundleRpc::Succeed(std::string_view response) {

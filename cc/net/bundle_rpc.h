@@ -19,7 +19,7 @@ class BundleRpc : public Rpc {
 
   FrameHeader::Kind kind() const override { return FrameHeader::kBundle; }
   size_t Write(char* out) const override;
-  std::string_view ReceiptIn(std::string_view response) const override;
+  std::string_view LsnIn(std::string_view response) const override;
   // Ends the items that succeeded, and keeps the others.
   void Succeed(std::string_view response) override;
   void Fail(const Error& error) override;

@@ -31,8 +31,8 @@ std::shared_ptr<Channel> Channel::Make(size_t servers) {
 Channel::Channel(size_t servers)
     : process_(getpid()),
       session_(RandomId()),
-      lanes_(servers),
-      lines_(servers, [this](std::shared_ptr<Rpc> rpc) { Enqueue(std::move(rpc)); }) {}
+      windows_(servers),
+      connections_(servers, [this](std::shared_ptr<Rpc> rpc) { Enqueue(std::move(rpc)); }) {}
 
 void Channel::CheckProcess() const {
   if (process_ == getpid()) return;
@@ -62,18 +62,18 @@ void Channel::Enqueue(std::shared_ptr<Rpc> rpc) {
   queued_.notify_one();
 }
 
-void Channel::Number(Lane& lane, Rpc& rpc, uint64_t request) {
+void Channel::Number(Window& window, Rpc& rpc, uint64_t request) {
   Envelope& envelope = rpc.envelope;
   if (rpc.is_push()) {
-    envelope.sequence = ++lane.sent;
-    lane.in_flight[lane.sent] = {envelope.table_id, request};
+    envelope.sequence = ++window.sent;
+    window.in_flight[window.sent] = {envelope.table_id, request};
   } else {
     auto is_of_table = [&](const auto& push) { return push.second.table_id == envelope.table_id; };
-    const auto last = std::find_if(lane.in_flight.rbegin(), lane.in_flight.rend(), is_of_table);
-    if (last != lane.in_flight.rend()) envelope.sequence = last->first;
+    const auto last = std::find_if(window.in_flight.rbegin(), window.in_flight.rend(), is_of_table);
+    if (last != window.in_flight.rend()) envelope.sequence = last->first;
   }
   envelope.session = session_;
-  envelope.settled = lane.in_flight.empty() ? lane.sent : lane.in_flight.begin()->first - 1;
+  envelope.settled = window.in_flight.empty() ? window.sent : window.in_flight.begin()->first - 1;
 }
 
 void Channel::Send(std::vector<std::shared_ptr<Rpc>> rpcs, uint64_t seen) {
@@ -84,15 +84,15 @@ void Channel::Send(std::vector<std::shared_ptr<Rpc>> rpcs, uint64_t seen) {
   std::shared_ptr<Rpc> request = rpcs.size() > 1 ? std::make_shared<BundleRpc>(rpcs) : rpcs.front();
 
   std::unique_lock lock(mutex_);
-  Lane& lane = lanes_[request->envelope.server];
+  Window& window = windows_[request->envelope.server];
   settled_.wait(lock, [&] {
-    return !pushes || closed_ || lane.requests < kWindow || interruptions_ != seen;
+    return !pushes || closed_ || window.requests < kWindow || interruptions_ != seen;
   });
   CheckOpen();
-  lane.requests += pushes;
-  const uint64_t first = lane.sent + 1;
-  for (const auto& rpc : rpcs) Number(lane, *rpc, first);
-  if (lines_.Send(request)) return;
+  window.requests += pushes;
+  const uint64_t first = window.sent + 1;
+  for (const auto& rpc : rpcs) Number(window, *rpc, first);
+  if (connections_.Send(request)) return;
   lock.unlock();
   Enqueue(std::move(request));
 }
@@ -100,11 +100,11 @@ void Channel::Send(std::vector<std::shared_ptr<Rpc>> rpcs, uint64_t seen) {
 void Channel::Settle(const Envelope& envelope) {
   {
     std::lock_guard lock(mutex_);
-    Lane& lane = lanes_[envelope.server];
-    const uint64_t request = lane.in_flight.at(envelope.sequence).request;
-    lane.in_flight.erase(envelope.sequence);
-    const auto other = lane.in_flight.lower_bound(request);
-    if (other == lane.in_flight.end() || other->second.request != request) --lane.requests;
+    Window& window = windows_[envelope.server];
+    const uint64_t request = window.in_flight.at(envelope.sequence).request;
+    window.in_flight.erase(envelope.sequence);
+    const auto other = window.in_flight.lower_bound(request);
+    if (other == window.in_flight.end() || other->second.request != request) --window.requests;
   }
   settled_.notify_all();
 }
@@ -113,9 +113,9 @@ void Channel::Drain(uint64_t table_id) {
   CheckProcess();
   std::unique_lock lock(mutex_);
   const uint64_t seen = interruptions_;
-  for (const Lane& lane : lanes_) {
-    settled_.wait(lock, [&, last = lane.sent] {
-      for (const auto& [number, push] : lane.in_flight) {
+  for (const Window& window : windows_) {
+    settled_.wait(lock, [&, last = window.sent] {
+      for (const auto& [number, push] : window.in_flight) {
         if (push.table_id != table_id || number > last) continue;
         CheckInterruptions(seen);
         return false;
@@ -151,7 +151,7 @@ void Channel::Close() {
     closed_ = true;
     abandoned.swap(queue_);
   }
-  lines_.Close();
+  connections_.Close();
   for (const auto& rpc : abandoned) rpc->Fail(Error(Code::kFailedPrecondition, kClosed));
   queued_.notify_all();
   settled_.notify_all();

@@ -12,18 +12,18 @@
 namespace tf_ps {
 
 // The way from the client to a cluster's servers. It numbers each server's pushes without gaps, and
-// bounds the requests in flight that carry them. A request takes its server's line if there is one.
-// Otherwise it waits in a queue for grpcio, whose Python threads Take it.
+// bounds the requests in flight that carry them. A request takes its server's data connection if
+// there is one. Otherwise it waits in a queue for grpcio, whose Python threads Take it.
 class Channel {
  public:
   static std::shared_ptr<Channel> Make(size_t servers);
 
-  size_t servers() const { return lanes_.size(); }
-  Lines& lines() { return lines_; }
+  size_t servers() const { return windows_.size(); }
+  DataConnections& connections() { return connections_; }
 
   // Servers before protocol 2 do not know the Bundle call.
-  bool TakesBundles(size_t server) const { return lanes_[server].takes_bundles; }
-  void SetTakesBundles(size_t server, bool takes) { lanes_.at(server).takes_bundles = takes; }
+  bool TakesBundles(size_t server) const { return windows_[server].takes_bundles; }
+  void SetTakesBundles(size_t server, bool takes) { windows_.at(server).takes_bundles = takes; }
 
   // Sends pulls and pushes for one server as one request. If there is a push, it blocks while the
   // server's window is full and `interruptions()` is `seen`. A push calls Settle when it ends.
@@ -44,7 +44,7 @@ class Channel {
   // Fails what is still queued, and all that comes later.
   void Close();
 
-  // Throws in a forked child, where the carrier's threads do not exist.
+  // Throws in a forked child, where the RPC threads do not exist.
   void CheckProcess() const;
   // Throws there too, and once the channel is closed.
   void CheckUsable();
@@ -54,7 +54,7 @@ class Channel {
     uint64_t table_id;
     uint64_t request;  // the number of the first push that it was sent with
   };
-  struct Lane {
+  struct Window {
     uint64_t sent = 0;
     std::map<uint64_t, Push> in_flight;  // by number
     size_t requests = 0;                 // that have a push in flight
@@ -62,7 +62,7 @@ class Channel {
   };
 
   explicit Channel(size_t servers);
-  void Number(Lane& lane, Rpc& rpc, uint64_t request);
+  void Number(Window& window, Rpc& rpc, uint64_t request);
   void Enqueue(std::shared_ptr<Rpc> rpc);
   void CheckOpen() const;
 
@@ -70,11 +70,11 @@ class Channel {
   const uint64_t session_;
   std::mutex mutex_;
   std::condition_variable queued_, settled_;
-  std::vector<Lane> lanes_;
+  std::vector<Window> windows_;
   std::deque<std::shared_ptr<Rpc>> queue_;
   bool closed_ = false;
   std::atomic<uint64_t> interruptions_{0};
-  Lines lines_;
+  DataConnections connections_;
 };
 
 }  // namespace tf_ps

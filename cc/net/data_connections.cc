@@ -11,145 +11,147 @@
 
 namespace tf_ps {
 
-Lines::Lines(size_t servers, GiveBack give_back)
+DataConnections::DataConnections(size_t servers, GiveBack give_back)
     : give_back_(std::move(give_back)),
       wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
-      lines_(servers) {
+      connections_(servers) {
   if (wake_ < 0) Fail(Code::kFailedPrecondition, "cannot connect: ", std::strerror(errno));
 }
 
-Lines::~Lines() { close(wake_); }
+DataConnections::~DataConnections() { close(wake_); }
 
-bool Lines::Send(const std::shared_ptr<Rpc>& rpc) {
+bool DataConnections::Send(const std::shared_ptr<Rpc>& rpc) {
   {
     std::lock_guard lock(mutex_);
-    Line& line = lines_[rpc->envelope.server];
-    if (line.socket < 0) return false;
-    rpc->on_line_since = Nanoseconds();
-    line.under_way[++line.queued] = rpc;
+    Connection& connection = connections_[rpc->envelope.server];
+    if (connection.socket < 0) return false;
+    rpc->on_connection_since = Nanoseconds();
+    connection.under_way[++connection.queued] = rpc;
     if (std::exchange(woken_, true)) return true;
   }
   Wake();
   return true;
 }
 
-void Lines::Open(size_t server, int socket) {
+void DataConnections::Open(size_t server, int socket) {
   std::lock_guard lock(mutex_);
-  if (closed_ || lines_.at(server).socket >= 0) return void(close(socket));
-  lines_[server].socket = socket;
+  if (closed_ || connections_.at(server).socket >= 0) return void(close(socket));
+  connections_[server].socket = socket;
   Wake();
 }
 
-void Lines::Cut(size_t server) {
+void DataConnections::Drop(size_t server) {
   std::lock_guard lock(mutex_);
-  if (lines_.at(server).socket >= 0) shutdown(lines_[server].socket, SHUT_RDWR);
+  if (connections_.at(server).socket >= 0) shutdown(connections_[server].socket, SHUT_RDWR);
 }
 
-bool Lines::IsOpen(size_t server) {
+bool DataConnections::IsOpen(size_t server) {
   std::lock_guard lock(mutex_);
-  return lines_.at(server).socket >= 0;
+  return connections_.at(server).socket >= 0;
 }
 
-int64_t Lines::LongestWait(size_t server) {
+int64_t DataConnections::LongestWait(size_t server) {
   std::lock_guard lock(mutex_);
-  const auto& under_way = lines_.at(server).under_way;
-  return under_way.empty() ? 0 : Nanoseconds() - under_way.begin()->second->on_line_since;
+  const auto& under_way = connections_.at(server).under_way;
+  return under_way.empty() ? 0 : Nanoseconds() - under_way.begin()->second->on_connection_since;
 }
 
-std::string Lines::Receipt(size_t server) {
+std::string DataConnections::Lsn(size_t server) {
   std::lock_guard lock(mutex_);
-  return lines_.at(server).receipt;
+  return connections_.at(server).lsn;
 }
 
-void Lines::Close() {
+void DataConnections::Close() {
   std::lock_guard lock(mutex_);
   closed_ = true;
   Wake();
 }
 
-void Lines::Wake() { eventfd_write(wake_, 1); }
+void DataConnections::Wake() { eventfd_write(wake_, 1); }
 
-void Lines::Run() {
-  std::vector<pollfd> sockets(lines_.size() + 1, {wake_, POLLIN, 0});
+void DataConnections::Run() {
+  std::vector<pollfd> sockets(connections_.size() + 1, {wake_, POLLIN, 0});
   for (;;) {
     {
       std::lock_guard lock(mutex_);
       if (closed_) break;
       woken_ = false;
-      for (size_t i = 0; i < lines_.size(); ++i) {
-        const Line& line = lines_[i];
-        const bool writes = line.written < line.queued || !line.traffic.outgoing.empty();
-        sockets[i] = {line.socket, short(writes ? POLLIN | POLLOUT : POLLIN), 0};
+      for (size_t i = 0; i < connections_.size(); ++i) {
+        const Connection& connection = connections_[i];
+        const bool writes =
+            connection.written < connection.queued || !connection.traffic.outgoing.empty();
+        sockets[i] = {connection.socket, short(writes ? POLLIN | POLLOUT : POLLIN), 0};
       }
     }
     if (poll(sockets.data(), sockets.size(), -1) < 0) continue;
     if (eventfd_t count; sockets.back().revents) eventfd_read(wake_, &count);
-    for (size_t i = 0; i < lines_.size(); ++i) {
+    for (size_t i = 0; i < connections_.size(); ++i) {
       try {
-        if (sockets[i].revents & ~POLLOUT) Read(lines_[i], sockets[i].fd);
-        if (sockets[i].revents & POLLOUT) Write(lines_[i], sockets[i].fd);
+        if (sockets[i].revents & ~POLLOUT) Read(connections_[i], sockets[i].fd);
+        if (sockets[i].revents & POLLOUT) Write(connections_[i], sockets[i].fd);
       } catch (const std::exception&) {
-        End(lines_[i]);
+        End(connections_[i]);
       }
     }
   }
-  for (Line& line : lines_) End(line);
+  for (Connection& connection : connections_) End(connection);
 }
 
 // One frame a turn, so that the servers get their first pieces together.
-void Lines::Write(Line& line, int socket) {
-  Buffer<char>& frame = line.traffic.outgoing;
+void DataConnections::Write(Connection& connection, int socket) {
+  Buffer<char>& frame = connection.traffic.outgoing;
   if (frame.empty()) {
     std::unique_lock lock(mutex_);
-    const uint64_t id = ++line.written;
-    const std::shared_ptr<Rpc> rpc = line.under_way.at(id);
+    const uint64_t id = ++connection.written;
+    const std::shared_ptr<Rpc> rpc = connection.under_way.at(id);
     lock.unlock();
     const FrameHeader header{id, rpc->kind(), static_cast<uint32_t>(rpc->Write(nullptr))};
     frame.resize(sizeof header + header.size);
     std::memcpy(frame.data(), &header, sizeof header);
     rpc->Write(frame.data() + sizeof header);
-    line.traffic.sent = 0;
+    connection.traffic.sent = 0;
   }
-  if (SendRest(socket, frame.data(), frame.size(), line.traffic.sent)) frame = Buffer<char>();
+  if (SendRest(socket, frame.data(), frame.size(), connection.traffic.sent)) frame = Buffer<char>();
 }
 
-void Lines::Read(Line& line, int socket) {
-  FrameReader& reader = line.traffic.reader;
+void DataConnections::Read(Connection& connection, int socket) {
+  FrameReader& reader = connection.traffic.reader;
   if (!reader.ReadHeader(socket)) return;
   const FrameHeader header = reader.header();
-  line.traffic.incoming.resize(header.size);
-  if (!reader.ReadBody(socket, line.traffic.incoming.data())) return;
-  const Buffer<char> body = std::exchange(line.traffic.incoming, {});
+  connection.traffic.incoming.resize(header.size);
+  if (!reader.ReadBody(socket, connection.traffic.incoming.data())) return;
+  const Buffer<char> body = std::exchange(connection.traffic.incoming, {});
   const bool answered = header.kind == FrameHeader::kAnswer;
 
   std::unique_lock lock(mutex_);
-  const std::shared_ptr<Rpc> rpc = line.under_way.at(header.id);
+  const std::shared_ptr<Rpc> rpc = connection.under_way.at(header.id);
   const std::string_view response(body.data(), body.size());
   if (answered) {
-    const std::string_view receipt = rpc->ReceiptIn(response);
-    if (!receipt.empty()) line.receipt = receipt;
+    const std::string_view lsn = rpc->LsnIn(response);
+    if (!lsn.empty()) connection.lsn = lsn;
   }
-  line.under_way.erase(header.id);
+  connection.under_way.erase(header.id);
   lock.unlock();
   if (answered) rpc->Succeed(response);
   if (!answered || rpc->has_failed_items()) give_back_(rpc);
 }
 
-void Lines::End(Line& line) {
+void DataConnections::End(Connection& connection) {
   std::unique_lock lock(mutex_);
-  if (line.socket < 0) return;
-  // The line stays open meanwhile, or a later request could pass those that it has to wait for.
-  while (!line.under_way.empty()) {
-    auto unanswered = std::exchange(line.under_way, {});
+  if (connection.socket < 0) return;
+  // The data connection stays open meanwhile, or a later request could pass those that it has to
+  // wait for.
+  while (!connection.under_way.empty()) {
+    auto unanswered = std::exchange(connection.under_way, {});
     lock.unlock();
     for (auto& [id, rpc] : unanswered) give_back_(std::move(rpc));
     lock.lock();
   }
   // A forked child may hold a copy of the socket, which closing alone would leave connected.
-  shutdown(line.socket, SHUT_RDWR);
-  close(std::exchange(line.socket, -1));
-  line.written = line.queued;
-  line.traffic = {};
+  shutdown(connection.socket, SHUT_RDWR);
+  close(std::exchange(connection.socket, -1));
+  connection.written = connection.queued;
+  connection.traffic = {};
 }
 
 }  // namespace tf_ps

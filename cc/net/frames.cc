@@ -15,7 +15,7 @@ bool MoveRest(size_t size, size_t& done, Move move) {
     const ssize_t moved = move(done, size - done);
     if (moved < 0 && errno == EINTR) continue;
     if (moved < 0 && errno == EAGAIN) return false;
-    if (moved <= 0) Fail(Code::kUnavailable, "the line has ended");
+    if (moved <= 0) Fail(Code::kUnavailable, "the data connection has ended");
     done += moved;
   }
   return true;

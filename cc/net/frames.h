@@ -1,4 +1,5 @@
-// The frames of a line, as protos/tf_ps.proto describes them, on a socket that never blocks.
+// The frames of a data connection, as protos/tf_ps.proto describes them, on a socket that never
+// blocks.
 #ifndef CC_NET_FRAMES_H_
 #define CC_NET_FRAMES_H_
 

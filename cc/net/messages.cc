@@ -123,7 +123,7 @@ size_t WritePushRequest(const Envelope& envelope, const Update& update, size_t w
   protobuf::Writer writer(out);
   WriteEnvelope(writer, envelope);
   if (replica.size > 1) WriteReplica(writer, replica);
-  writer.Varint(request::kEpoch, update.header.epoch);
+  writer.Varint(request::kEpoch, update.header.generation);
   writer.Varint(request::kStep, update.header.step);
   writer.Float(request::kRate, update.header.learning_rate);
   writer.Float(request::kWideRate, update.header.wide_learning_rate);
@@ -140,7 +140,7 @@ PullResult ReadPullResponse(std::string_view message, size_t width, const Piece&
   PullResult result;
   for (protobuf::Reader reader(message); reader.Next();) {
     if (reader.field() == response::kRows) payload = reader.Bytes();
-    if (reader.field() == response::kEpoch) result.epoch = reader.Fixed64();
+    if (reader.field() == response::kEpoch) result.generation = reader.Fixed64();
     if (reader.field() == response::kHeld) result.held = reader.Fixed64();
   }
   const size_t bytes = width * sizeof(float);
@@ -202,7 +202,7 @@ ReceivedPush::ReceivedPush(std::string_view message) {
     if (reader.field() == request::kGradients) gradients_ = reader.Bytes();
     if (reader.field() == request::kCounts) counts_ = reader.Bytes();
     if (reader.field() == request::kSlots) slots_ = reader.Bytes();
-    if (reader.field() == request::kEpoch) header_.epoch = reader.Varint();
+    if (reader.field() == request::kEpoch) header_.generation = reader.Varint();
     if (reader.field() == request::kStep) header_.step = reader.Varint();
     if (reader.field() == request::kRate) header_.learning_rate = reader.Float();
     if (reader.field() == request::kWideRate) header_.wide_learning_rate = reader.Float();
@@ -255,9 +255,10 @@ OwnedUpdate ReceivedPush::Sum(const std::vector<const ReceivedPush*>& parts, con
     if (update.count == 0) continue;
     const float* gradients = update.gradients;
     if (!gradients) gradients = zeros.emplace_back(update.count * plain.dim, 0.0f).data();
-    // The oldest epoch: if any rows are from before a load, the table refuses the step.
-    const uint64_t epoch = update.header.epoch;
-    sum.header.epoch = contributions.empty() ? epoch : std::min(sum.header.epoch, epoch);
+    // The oldest generation: if any rows are from before a load, the table refuses the step.
+    const uint64_t generation = update.header.generation;
+    sum.header.generation =
+        contributions.empty() ? generation : std::min(sum.header.generation, generation);
     contributions.push_back(
         {update.count, update.keys, gradients, plain.dim, update.counts, update.slots});
   }

@@ -35,7 +35,7 @@ size_t WritePushRequest(const Envelope& envelope, const Update& update, size_t w
                         const Piece& piece, char* out, const ReplicaPart& replica = {});
 
 struct PullResult {
-  uint64_t epoch = 0;
+  uint64_t generation = 0;
   int64_t held = 0;  // nanoseconds
 };
 

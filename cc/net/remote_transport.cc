@@ -52,7 +52,8 @@ struct Gathering {
   std::condition_variable changed;
   float* rows;  // null once the caller has gone
   size_t outstanding = 0, writing = 0;
-  uint64_t epoch = ~uint64_t{0};  // the oldest: rows from before a load must not be pushed after it
+  uint64_t generation =
+      ~uint64_t{0};  // the oldest: rows from before a load must not be pushed after it
   int64_t held = 0;
   std::exception_ptr failure;
 };
@@ -80,7 +81,7 @@ class PullRpc : public Rpc {
       Fail(error);
     }
     lock.lock();
-    all_->epoch = std::min(all_->epoch, result.epoch);
+    all_->generation = std::min(all_->generation, result.generation);
     all_->held = std::max(all_->held, result.held);
     --all_->writing;
     --all_->outstanding;
@@ -122,7 +123,7 @@ struct RemotePull : PendingPull {
       channel->CheckInterruptions(seen);
     }
     if (all->failure) std::rethrow_exception(all->failure);
-    return all->epoch;
+    return all->generation;
   }
 
   std::shared_ptr<Channel> channel;
@@ -145,7 +146,7 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     all.options = options;
     all.width = width_ + 2 * options.with_counts;
     all.rows = rows;
-    if (count == 0) all.epoch = epoch();
+    if (count == 0) all.generation = generation();
     Split(keys, count, channel_->servers(), width_, [&](uint32_t server, Piece piece) {
       {
         std::lock_guard lock(all.mutex);
@@ -228,7 +229,7 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     size_t Write(char* out) const override {
       return WritePushRequest(envelope, update_->view(), sender_->width_, piece_, out, replica_);
     }
-    std::string_view ReceiptIn(std::string_view response) const override { return response; }
+    std::string_view LsnIn(std::string_view response) const override { return response; }
     void Succeed(std::string_view) override { End(nullptr); }
     void Fail(const Error& error) override { End(&error); }
 

@@ -19,15 +19,15 @@ class Rpc {
   bool is_push() const { return kind() == FrameHeader::kPush; }
   // Returns the request's size, and writes it if `out` is not null.
   virtual size_t Write(char* out) const = 0;
-  // The receipt in a response that came on a line, if there is one.
-  virtual std::string_view ReceiptIn(std::string_view) const { return {}; }
+  // The log sequence number in a response that came on a data connection, if there is one.
+  virtual std::string_view LsnIn(std::string_view) const { return {}; }
   virtual void Succeed(std::string_view response) = 0;
   virtual void Fail(const Error& error) = 0;
   // After Succeed: whether it is a bundle that has yet to be ended for some of its requests.
   virtual bool has_failed_items() const { return false; }
 
   Envelope envelope;
-  int64_t on_line_since = 0;  // by Nanoseconds(); 0 if it has not been on a line
+  int64_t on_connection_since = 0;  // by Nanoseconds(); 0 if it has not been on a data connection
 };
 
 }  // namespace tf_ps

@@ -17,7 +17,7 @@ namespace tf_ps {
 class PendingPull {
  public:
   virtual ~PendingPull() = default;
-  // Returns the epoch of the rows, or throws.
+  // Returns the generation of the rows, or throws.
   virtual uint64_t Wait() = 0;
   // After Wait: for how many nanoseconds it was held back for the pushes that it must see.
   virtual int64_t held() const = 0;
@@ -47,19 +47,20 @@ class Transport {
     if (!failure_) failure_ = failure;
   }
 
-  // The newest epoch that this process has heard of.
-  uint64_t epoch() const { return epoch_; }
-  void NoteEpoch(uint64_t epoch) {
-    for (uint64_t known = epoch_; known < epoch && !epoch_.compare_exchange_weak(known, epoch);) {
+  // The newest generation that this process has heard of.
+  uint64_t generation() const { return generation_; }
+  void NoteGeneration(uint64_t generation) {
+    for (uint64_t known = generation_;
+         known < generation && !generation_.compare_exchange_weak(known, generation);) {
     }
   }
 
   // Takes in what the servers say. After a clear or a load, the count of updates is theirs.
-  void Follow(uint64_t epoch, uint64_t step) {
-    NoteEpoch(epoch);
+  void Follow(uint64_t generation, uint64_t step) {
+    NoteGeneration(generation);
     std::lock_guard lock(groups_mutex_);
-    if (epoch <= epoch_of_steps_) return;
-    epoch_of_steps_ = epoch;
+    if (generation <= generation_of_steps_) return;
+    generation_of_steps_ = generation;
     steps = step;
   }
 
@@ -73,12 +74,12 @@ class Transport {
   std::atomic<uint64_t> steps{0};
 
  private:
-  std::atomic<uint64_t> epoch_{0};
+  std::atomic<uint64_t> generation_{0};
   std::mutex failure_mutex_;
   std::exception_ptr failure_;
   std::mutex groups_mutex_;
   std::map<uint64_t, uint64_t> steps_by_group_;
-  uint64_t epoch_of_steps_ = 0;
+  uint64_t generation_of_steps_ = 0;
 };
 
 }  // namespace tf_ps

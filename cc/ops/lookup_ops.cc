@@ -129,7 +129,7 @@ class Lookup : public FeatureKernel {
       deep.push_back(call.Output<float>(At(kDeep, i), batch.deep[i]).data);
     }
     for (size_t i = 0; i < count; ++i) {
-      call.Output<uint64_t>(At(kEpochs, i), {})[0] = tasks[i].epoch;
+      call.Output<uint64_t>(At(kGenerations, i), {})[0] = tasks[i].generation;
       wide.push_back(call.Output<float>(At(kWide, i), batch.inputs[i].wide).data);
       tasks[i].table->prefetch_hits += is_ahead_;
     }
@@ -142,7 +142,7 @@ class Lookup : public FeatureKernel {
 
  private:
   enum { kIds, kSplits };
-  enum { kKeys, kIndex, kRows, kEpochs, kWide, kDeep };
+  enum { kKeys, kIndex, kRows, kGenerations, kWide, kDeep };
   const bool is_ahead_;  // of its step, in a pipeline
 };
 

@@ -73,7 +73,7 @@ class Pull : TableKernel {
     int32_t* index = call.Output<int32_t>(1, ids.shape).data;
     std::vector<PullTask> tasks{{table, ids.data, ids.size, options_, index, allocate}};
     PullAll(tasks);
-    call.Output<uint64_t>(3, {})[0] = tasks[0].epoch;
+    call.Output<uint64_t>(3, {})[0] = tasks[0].generation;
   }
 
  private:
@@ -175,7 +175,8 @@ class Push {
     task.parts.push_back(
         {keys.size, keys.data, gradients.data, static_cast<size_t>(gradients.shape[1]), counts.data,
          slots.size ? slots.data : nullptr, true, call.Input<float>(input(3)).scalar()});
-    task.options.epoch = std::min(*task.options.epoch, call.Input<uint64_t>(input(4)).scalar());
+    task.options.generation =
+        std::min(*task.options.generation, call.Input<uint64_t>(input(4)).scalar());
   }
 
   std::vector<ListedTable> tables_;

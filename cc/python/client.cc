@@ -93,9 +93,11 @@ void BindChannel(nb::module_& module) {
                    })
       .def("items", ItemsOf)
       .def("remove", [](Self& self, Self& item) { AsBundle(self).Remove(*item); })
-      .def_prop_ro("seconds_on_line",
+      .def_prop_ro("seconds_on_connection",
                    [](Self& self) {
-                     return self->on_line_since ? 1e-9 * (Nanoseconds() - self->on_line_since) : 0;
+                     return self->on_connection_since
+                                ? 1e-9 * (Nanoseconds() - self->on_connection_since)
+                                : 0;
                    })
       .def("request",
            [](Self& self) {
@@ -125,18 +127,19 @@ void BindChannel(nb::module_& module) {
           },
           WithoutGil())
       .def(
-          "run_lines", [](Shared<Channel>& self) { self->lines().Run(); }, WithoutGil())
-      .def("open_line", [](Shared<Channel>& self, size_t server,
-                           int socket) { self->lines().Open(server, socket); })
-      .def("cut_line", [](Shared<Channel>& self, size_t server) { self->lines().Cut(server); })
-      .def("has_line",
-           [](Shared<Channel>& self, size_t server) { return self->lines().IsOpen(server); })
-      .def("longest_wait_on_line",
+          "run_connections", [](Shared<Channel>& self) { self->connections().Run(); }, WithoutGil())
+      .def("open_connection", [](Shared<Channel>& self, size_t server,
+                                 int socket) { self->connections().Open(server, socket); })
+      .def("drop_connection",
+           [](Shared<Channel>& self, size_t server) { self->connections().Drop(server); })
+      .def("has_connection",
+           [](Shared<Channel>& self, size_t server) { return self->connections().IsOpen(server); })
+      .def("longest_wait_on_connection",
            [](Shared<Channel>& self, size_t server) {
-             return 1e-9 * self->lines().LongestWait(server);
+             return 1e-9 * self->connections().LongestWait(server);
            })
-      .def("receipt_from_line",
-           [](Shared<Channel>& self, size_t server) { return self->lines().Receipt(server); })
+      .def("lsn_from_connection",
+           [](Shared<Channel>& self, size_t server) { return self->connections().Lsn(server); })
       .def("set_takes_bundles", [](Shared<Channel>& self, size_t server,
                                    bool takes) { self->SetTakesBundles(server, takes); })
       .def("check_process", [](Shared<Channel>& self) { self->CheckProcess(); })
@@ -156,8 +159,9 @@ void BindTransport(nb::module_& module) {
                   })
       .def(
           "flush", [](Self& self) { self->Drain(), self->RaiseFailedPush(); }, WithoutGil())
-      .def("follow", [](Self& self, uint64_t epoch, uint64_t step) { self->Follow(epoch, step); })
-      .def_prop_ro("epoch", [](Self& self) { return self->epoch(); })
+      .def("follow",
+           [](Self& self, uint64_t generation, uint64_t step) { self->Follow(generation, step); })
+      .def_prop_ro("generation", [](Self& self) { return self->generation(); })
       .def_prop_rw(
           "steps", [](Self& self) { return self->steps.load(); },
           [](Self& self, uint64_t steps) { self->steps = steps; });

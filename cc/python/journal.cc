@@ -1,4 +1,4 @@
-// What a server's journal needs: shard images, replay, and room on the disk.
+// What a server's journal needs: shard snapshots, replay, and room on the disk.
 
 #include <fcntl.h>
 
@@ -15,12 +15,12 @@ struct Replayable {
 };
 
 // Only the journal's holder changes the table, so the size stays between the two passes.
-nb::bytes Image(const Replayable& self, size_t shard) {
+nb::bytes SnapshotShard(const Replayable& self, size_t shard) {
   const size_t size = [&] {
     nb::gil_scoped_release released;
-    return ImageBytes(self.view(), shard);
+    return ShardSnapshotBytes(self.view(), shard);
   }();
-  return MakeBytes(size, [&](char* out) { WriteImage(self.view(), shard, out, size); });
+  return MakeBytes(size, [&](char* out) { WriteShardSnapshot(self.view(), shard, out, size); });
 }
 
 nb::list Evictions(const Replayable& self) {
@@ -49,14 +49,14 @@ void BindJournal(nb::module_& module) {
            [](Replayable* self, Shared<Table>& table) { new (self) Replayable{table.pointer}; })
       .def_prop_ro("state", [](const Replayable& self) { return int(self.table->state()); })
       .def_prop_ro("salt", [](const Replayable& self) { return self.view().rows->salt; })
-      .def("start", [](Replayable& self, uint64_t epoch,
-                       uint64_t salt) { self.table->Reset(epoch, true, salt); })
-      .def("image", Image)
-      .def("read_image",
-           [](Replayable& self, size_t shard, const nb::bytes& image, uint64_t position) {
-             const std::string_view bytes = ViewOf(image);
+      .def("start", [](Replayable& self, uint64_t generation,
+                       uint64_t salt) { self.table->Reset(generation, true, salt); })
+      .def("snapshot_shard", SnapshotShard)
+      .def("restore_shard",
+           [](Replayable& self, size_t shard, const nb::bytes& snapshot, uint64_t position) {
+             const std::string_view bytes = ViewOf(snapshot);
              nb::gil_scoped_release released;
-             ReadImage(self.view(), shard, bytes, position);
+             ReadShardSnapshot(self.view(), shard, bytes, position);
            })
       .def("replay_at",
            [](Replayable& self, uint64_t position) { self.view().rows->replaying = position; })

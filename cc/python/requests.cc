@@ -35,8 +35,8 @@ nb::tuple ReadBundle(const nb::bytes& message) {
 }
 
 // Each item is a status code and its message, or a pull and its table.
-nb::tuple RespondToBundle(const nb::list& items, uint32_t servers, const std::string& receipt) {
-  BundleResponse response(servers, receipt);
+nb::tuple RespondToBundle(const nb::list& items, uint32_t servers, const std::string& lsn) {
+  BundleResponse response(servers, lsn);
   for (const nb::handle item : items) {
     const nb::object first = item[0], second = item[1];
     if (nb::isinstance<Pull>(first)) {

@@ -32,7 +32,7 @@ nb::dict Describe(Self& table, bool with_totals) {
   out["row_bytes"] = stats.row_bytes;
   out["allocated_bytes"] = stats.allocated_bytes;
   out["evicted_for_memory"] = stats.evicted_for_memory;
-  out["epoch"] = stats.epoch;
+  out["epoch"] = stats.generation;
   out["step"] = stats.step;
   out["show"] = stats.show;
   out["click"] = stats.click;
@@ -42,11 +42,11 @@ nb::dict Describe(Self& table, bool with_totals) {
   return out;
 }
 
-nb::tuple ScanRecords(Self& table, uint64_t epoch, uint64_t cursor, uint64_t end, size_t bytes,
+nb::tuple ScanRecords(Self& table, uint64_t generation, uint64_t cursor, uint64_t end, size_t bytes,
                       bool with_state, const Selection& selection) {
   std::vector<uint64_t> withdrawn;
   const nb::bytes records = Pack([&] {
-    const Table::View now = table->ViewOf(epoch, false);
+    const Table::View now = table->ViewOf(generation, false);
     std::string out;
     out.reserve(bytes * 5 / 4);
     const size_t limit = bytes / RecordBytes(*now.rules, with_state) + 1;
@@ -90,9 +90,11 @@ void BindTable(nb::module_& module) {
       .def_prop_ro("is_loading", [](Self& self) { return self->state() == Table::State::kLoading; })
       .def("check_not_loading",
            [](Self& self) { self->view(self->state() != Table::State::kLoading); })
-      .def("check_epoch", [](Self& self, uint64_t epoch) { self->ViewOf(epoch, true); })
+      .def("check_generation",
+           [](Self& self, uint64_t generation) { self->ViewOf(generation, true); })
       .def(
-          "reset", [](Self& self, uint64_t epoch, bool loading) { self->Reset(epoch, loading); },
+          "reset",
+          [](Self& self, uint64_t generation, bool loading) { self->Reset(generation, loading); },
           WithoutGil())
       .def(
           "end_load",
@@ -107,21 +109,22 @@ void BindTable(nb::module_& module) {
            [](Self& self, Keys keys, bool with_state) {
              return Pack([&] { return ReadRecords(*self, keys.data(), keys.size(), with_state); });
            })
-      .def("write",
-           [](Self& self, uint64_t epoch, const nb::bytes& records, bool with_state, int mode) {
-             Require(mode >= 0 && mode <= int(Write::kAssign), "unknown mode of writing");
-             const std::string_view bytes = ViewOf(records);
-             nb::gil_scoped_release released;
-             const Table::View now = self->ViewOf(epoch, Write(mode) == Write::kRestore);
-             AcceptRecords(now, bytes.data(), bytes.size(), with_state, Write(mode));
-           })
+      .def(
+          "write",
+          [](Self& self, uint64_t generation, const nb::bytes& records, bool with_state, int mode) {
+            Require(mode >= 0 && mode <= int(Write::kAssign), "unknown mode of writing");
+            const std::string_view bytes = ViewOf(records);
+            nb::gil_scoped_release released;
+            const Table::View now = self->ViewOf(generation, Write(mode) == Write::kRestore);
+            AcceptRecords(now, bytes.data(), bytes.size(), with_state, Write(mode));
+          })
       .def(
           "erase", [](Self& self, Keys keys) { return EraseKeys(*self, keys.data(), keys.size()); },
           WithoutGil())
       .def(
-          "take",
-          [](Self& self, Self& source, uint64_t epoch, bool replace) {
-            (replace ? TakeInstead : TakeInto)(*self, *source, epoch);
+          "swap_in",
+          [](Self& self, Self& source, uint64_t generation, bool replace) {
+            (replace ? SwapRows : MergeRows)(*self, *source, generation);
           },
           WithoutGil())
       .def("begin_export", [](Self& self) { return Pack([&] { return BeginExport(*self); }); })

@@ -19,7 +19,7 @@ float Clamp(float value, float low, float high) {
   return value < high ? value : high;
 }
 
-// What all rules share. A copy on the stack, so that the compiler knows no row aliases it.
+// What all optimisers share. A copy on the stack, so that the compiler knows no row aliases it.
 struct Step {
   OptimizerSettings s;
   float rate;
@@ -28,14 +28,14 @@ struct Step {
     return Clamp(row.gradient[i], -s.clipvalue, s.clipvalue);
   }
 
-  // weight = rule(i, weight, gradient), after clipping and decay and within the bounds.
-  template <class Rule>
-  void ForEachWeight(const RowUpdate& row, size_t width, Rule rule) const {
+  // weight = formula(i, weight, gradient), after clipping and decay and within the bounds.
+  template <class Formula>
+  void ForEachWeight(const RowUpdate& row, size_t width, Formula formula) const {
     float* const weights = row.weights;
     TF_PS_INDEPENDENT
     for (size_t i = 0; i < width; ++i) {
       const float decayed = weights[i] - weights[i] * s.weight_decay * rate;
-      weights[i] = Clamp(rule(i, decayed, Gradient(row, i)), s.lower_bound, s.upper_bound);
+      weights[i] = Clamp(formula(i, decayed, Gradient(row, i)), s.lower_bound, s.upper_bound);
     }
   }
 
@@ -159,12 +159,12 @@ void Optimizer::InitializeState(float* state) const {
 }
 
 void Optimizer::Apply(float learning_rate, const RowUpdate* rows, size_t count) const {
-  // Ftrl divides by the rate; at zero the weights stand still, as under the other rules.
+  // Ftrl divides by the rate; at zero the weights stand still, as under the other optimisers.
   if (count == 0 || (settings_.kind == Kind::kFtrl && learning_rate == 0)) return;
   Vectorised(width_, [&](size_t width) {
     const Step step{settings_, learning_rate};
-    auto for_each_row = [&](auto rule) {
-      for (size_t i = 0; i < count; ++i) rule(RowUpdate(rows[i]));
+    auto for_each_row = [&](auto update) {
+      for (size_t i = 0; i < count; ++i) update(RowUpdate(rows[i]));
     };
     switch (step.s.kind) {
       case Kind::kSgd:

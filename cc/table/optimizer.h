@@ -16,7 +16,7 @@ struct RowUpdate {
   uint32_t updates;  // of these weights, this one included
 };
 
-// An update rule for rows of `width` weights.
+// An optimiser for rows of `width` weights.
 class Optimizer {
  public:
   Optimizer(const OptimizerSettings& settings, size_t width);

@@ -5,7 +5,7 @@
 namespace tf_ps {
 namespace {
 
-// Rows go in this order: by score, then the longest unseen, then by lot.
+// Rows go in this order: by score, then the longest unseen, then at random.
 uint64_t Worth(const Settings& settings, const Row& row, uint64_t round) {
   const uint32_t bits = BitCast<uint32_t>(settings.score.Of(row.show, row.click));
   const uint64_t score = bits >> 31 ? ~bits : bits | 1u << 31;
@@ -24,9 +24,9 @@ uint64_t Cutoff(const Table::View& table, double share, uint64_t round) {
   double sampled_bytes = 0;
   table.rows->ForEachShard([&](const Shard& shard) {
     const size_t every = shard.size() / kSampledPerShard + 1;
-    const uint64_t highest = ~uint64_t{0} / every, lot = Mix(~round);
+    const uint64_t highest = ~uint64_t{0} / every, draw = Mix(~round);
     shard.ForEach([&](const Row& row) {
-      if (Mix(row.key ^ lot) > highest) return;
+      if (Mix(row.key ^ draw) > highest) return;
       const size_t bytes = row.stage == Stage::kFull ? layout.full_bytes : layout.short_bytes;
       sample.emplace_back(Worth(table.rules->settings, row, round), bytes * every);
       sampled_bytes += bytes * every;
@@ -58,7 +58,7 @@ Stats Measure(const Table& table, bool with_totals) {
     });
   });
   stats.allocated_bytes = rows->pool.held();
-  stats.epoch = rows->epoch;
+  stats.generation = rows->generation;
   stats.step = rows->step;
   return stats;
 }

@@ -13,8 +13,8 @@ constexpr size_t kKeysWorthSharing = 4096;
 
 }  // namespace
 
-Rows::Rows(const RowLayout& layout, uint64_t epoch, uint64_t salt)
-    : epoch(epoch), salt(salt), pool(layout.full_bytes) {
+Rows::Rows(const RowLayout& layout, uint64_t generation, uint64_t salt)
+    : generation(generation), salt(salt), pool(layout.full_bytes) {
   for (size_t i = 0; i < kShards; ++i) shards.emplace_back(pool, layout, i, salt);
 }
 

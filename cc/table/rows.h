@@ -59,20 +59,20 @@ struct Eviction {
   uint64_t round, cutoff;
 };
 
-// The rows of one epoch. `clear` and `load` start a new one, and a request that is under way
+// The rows of one generation. `clear` and `load` start a new one, and a request that is under way
 // finishes on the old, so no request needs a lock on the whole table.
 class Rows {
  public:
   using Visit = std::function<void(Shard&, const Probe* probes, size_t count)>;
 
   // The order of a scan follows from `salt`.
-  Rows(const RowLayout& layout, uint64_t epoch, uint64_t salt);
+  Rows(const RowLayout& layout, uint64_t generation, uint64_t salt);
 
   // Calls `visit` with the shard locked, unless it already holds the change that is being replayed.
   template <class VisitShard>
   void Visiting(Shard& shard, VisitShard&& visit) {
     std::lock_guard lock(shard.mutex);
-    if (replaying && replaying <= shard.image_position) return;
+    if (replaying && replaying <= shard.snapshot_position) return;
     visit(shard);
   }
 
@@ -88,11 +88,11 @@ class Rows {
 
   size_t bytes();
 
-  const uint64_t epoch, salt;
+  const uint64_t generation, salt;
   PagePool pool;
   std::deque<Shard> shards;
   std::atomic<uint64_t> step{0};       // the highest that a push has carried
-  std::atomic<uint64_t> replaying{0};  // the position of a journal's change; see image.h
+  std::atomic<uint64_t> replaying{0};  // the position of a journal's change; see shard_snapshot.h
   std::mutex eviction;
   std::vector<Eviction> last_evictions;  // under `eviction`
 };

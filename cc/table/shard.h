@@ -138,7 +138,7 @@ class alignas(64) Shard {
   std::pmr::vector<uint64_t> deletions;  // of keys that serving still has
   size_t deletions_in_export = 0;        // how many of them, from the front
   uint64_t evicted_for_memory = 0;
-  uint64_t image_position = 0;  // of the last change that its image held, if it came from one
+  uint64_t snapshot_position = 0;  // of the last change that its snapshot held, if it came from one
 
  private:
   static constexpr uint32_t kFullBit = 1u << 31;

@@ -16,10 +16,10 @@ Shard& ShardAt(const Table::View& table, size_t number) {
   return table.rows->shards[number];
 }
 
-std::string_view Take(std::string_view& image, uint64_t count, size_t stride) {
-  Require(count <= image.size() / stride, "a shard's image is cut short");
-  const std::string_view taken = image.substr(0, count * stride);
-  image.remove_prefix(taken.size());
+std::string_view Take(std::string_view& snapshot, uint64_t count, size_t stride) {
+  Require(count <= snapshot.size() / stride, "a shard's snapshot is cut short");
+  const std::string_view taken = snapshot.substr(0, count * stride);
+  snapshot.remove_prefix(taken.size());
   return taken;
 }
 
@@ -28,25 +28,25 @@ void CheckRows(std::string_view rows, size_t stride, bool full, size_t shard) {
     Row row;
     std::memcpy(&row, &rows[at], sizeof row);
     const bool fits = full ? row.stage == Stage::kFull : row.stage < Stage::kFull;
-    Require(fits && ShardOf(Mix(row.key)) == shard, "a shard's image has a misplaced row");
+    Require(fits && ShardOf(Mix(row.key)) == shard, "a shard's snapshot has a misplaced row");
   }
 }
 
 }  // namespace
 
-size_t ImageBytes(const Table::View& table, size_t number) {
+size_t ShardSnapshotBytes(const Table::View& table, size_t number) {
   const Shard& shard = ShardAt(table, number);
   std::lock_guard lock(shard.mutex);
   return SizeOf(shard);
 }
 
-void WriteImage(const Table::View& table, size_t number, char* out, size_t size) {
+void WriteShardSnapshot(const Table::View& table, size_t number, char* out, size_t size) {
   const RowLayout& layout = table.rules->layout;
   const Shard& shard = ShardAt(table, number);
   std::lock_guard lock(shard.mutex);
   const Counts counts{shard.size() - shard.full_rows(), shard.full_rows(), shard.deletions.size(),
                       shard.deletions_in_export, shard.evicted_for_memory};
-  Require(size == SizeOf(shard), "a shard changed while its image was being taken");
+  Require(size == SizeOf(shard), "a shard changed while its snapshot was being taken");
   auto put = [&](const void* from, size_t bytes) {
     out = std::copy_n(static_cast<const char*>(from), bytes, out);
   };
@@ -57,25 +57,26 @@ void WriteImage(const Table::View& table, size_t number, char* out, size_t size)
   });
 }
 
-void ReadImage(const Table::View& table, size_t number, std::string_view image, uint64_t position) {
+void ReadShardSnapshot(const Table::View& table, size_t number, std::string_view snapshot,
+                       uint64_t position) {
   const RowLayout& layout = table.rules->layout;
   Counts counts;
-  std::memcpy(&counts, Take(image, 1, sizeof counts).data(), sizeof counts);
-  const std::string_view deletions = Take(image, counts.deletions, 8);
-  const std::string_view short_rows = Take(image, counts.short_rows, layout.short_bytes);
-  const std::string_view full_rows = Take(image, counts.full_rows, layout.full_bytes);
-  Require(image.empty() && counts.deletions_in_export <= counts.deletions,
-          "a shard's image does not fit its table");
+  std::memcpy(&counts, Take(snapshot, 1, sizeof counts).data(), sizeof counts);
+  const std::string_view deletions = Take(snapshot, counts.deletions, 8);
+  const std::string_view short_rows = Take(snapshot, counts.short_rows, layout.short_bytes);
+  const std::string_view full_rows = Take(snapshot, counts.full_rows, layout.full_bytes);
+  Require(snapshot.empty() && counts.deletions_in_export <= counts.deletions,
+          "a shard's snapshot does not fit its table");
   CheckRows(short_rows, layout.short_bytes, false, number);
   CheckRows(full_rows, layout.full_bytes, true, number);
 
   table.rows->Visiting(ShardAt(table, number), [&](Shard& shard) {
-    Require(shard.size() == 0, "a shard has two images");
+    Require(shard.size() == 0, "a shard has two snapshots");
     shard.deletions.resize(counts.deletions);
     deletions.copy(reinterpret_cast<char*>(shard.deletions.data()), deletions.size());
     shard.deletions_in_export = counts.deletions_in_export;
     shard.evicted_for_memory = counts.evicted_for_memory;
-    shard.image_position = position;
+    shard.snapshot_position = position;
     shard.Fill(short_rows, full_rows);
   });
 }

@@ -1,7 +1,7 @@
 // A shard as bytes, for a server's snapshots, and the replay of a journal over them.
 //
-// A snapshot takes one shard at a time while changes go on, so each image has its own position in
-// the journal. On replay a shard ignores the changes that its image already holds. That is exact
+// A snapshot takes one shard at a time while changes go on, so each shard has its own position in
+// the journal. On replay a shard ignores the changes that its snapshot already holds. That is exact
 // because what a change does to a shard depends on no other shard. Eviction for memory does, so the
 // journal records its decisions.
 //
@@ -16,13 +16,14 @@
 
 namespace tf_ps {
 
-size_t ImageBytes(const Table::View& table, size_t shard);
+size_t ShardSnapshotBytes(const Table::View& table, size_t shard);
 
-// Throws if the image no longer has that `size`.
-void WriteImage(const Table::View& table, size_t shard, char* out, size_t size);
+// Throws if the snapshot no longer has that `size`.
+void WriteShardSnapshot(const Table::View& table, size_t shard, char* out, size_t size);
 
-// Fills an empty shard. Throws, and changes nothing, if the image is malformed.
-void ReadImage(const Table::View& table, size_t shard, std::string_view image, uint64_t position);
+// Fills an empty shard. Throws, and changes nothing, if the snapshot is malformed.
+void ReadShardSnapshot(const Table::View& table, size_t shard, std::string_view snapshot,
+                       uint64_t position);
 
 }  // namespace tf_ps
 

@@ -8,8 +8,8 @@ namespace {
 
 constexpr size_t kBlockBytes = 4 << 20;
 
-Table::View Matching(const Table& table, const Table& source, uint64_t epoch) {
-  const Table::View from = source.ViewOf(epoch, false);
+Table::View Matching(const Table& table, const Table& source, uint64_t generation) {
+  const Table::View from = source.ViewOf(generation, false);
   const RowLayout layout = table.view(true).rules->layout;
   Require(&table != &source && std::memcmp(&layout, &from.rules->layout, sizeof layout) == 0,
           "table '", table.name(), "' can take rows only from another table of its schema");
@@ -18,10 +18,10 @@ Table::View Matching(const Table& table, const Table& source, uint64_t epoch) {
 
 }  // namespace
 
-void TakeInto(Table& table, Table& source, uint64_t epoch) {
-  const Table::View from = Matching(table, source, epoch), to = table.view();
+void MergeRows(Table& table, Table& source, uint64_t generation) {
+  const Table::View from = Matching(table, source, generation), to = table.view();
   const std::vector<uint64_t> deletions = PendingDeletions(source);
-  source.Reset(epoch + 1, false);
+  source.Reset(generation + 1, false);
 
   const auto held = table.HoldPulls();
   EraseKeys(table, deletions.data(), deletions.size());
@@ -34,12 +34,12 @@ void TakeInto(Table& table, Table& source, uint64_t epoch) {
   }
 }
 
-void TakeInstead(Table& table, Table& source, uint64_t epoch) {
-  const Table::View from = Matching(table, source, epoch);
-  if (epoch <= table.view(true).rows->epoch) {
+void SwapRows(Table& table, Table& source, uint64_t generation) {
+  const Table::View from = Matching(table, source, generation);
+  if (generation <= table.view(true).rows->generation) {
     Fail(Code::kAborted, "table '", table.name(), "' was cleared or loaded in the meantime");
   }
-  source.Reset(epoch + 1, false);
+  source.Reset(generation + 1, false);
   table.Adopt(from.rows);
 }
 

@@ -1,5 +1,6 @@
 // Moving the rows of one table into another, so that no pull sees some of them without the rest.
-// Both tables have the same schema. `source` must be in `epoch`, and is left empty in the next.
+// Both tables have the same schema. `source` must be in `generation`, and is left empty in the
+// next.
 #ifndef CC_TABLE_SWAP_ROWS_H_
 #define CC_TABLE_SWAP_ROWS_H_
 
@@ -8,10 +9,10 @@
 namespace tf_ps {
 
 // Erases the source's pending deletions from `table`, and merges its rows. Pulls wait meanwhile.
-void TakeInto(Table& table, Table& source, uint64_t epoch);
+void MergeRows(Table& table, Table& source, uint64_t generation);
 
 // The source's rows become the table's only ones, without a copy.
-void TakeInstead(Table& table, Table& source, uint64_t epoch);
+void SwapRows(Table& table, Table& source, uint64_t generation);
 
 }  // namespace tf_ps
 

@@ -92,9 +92,9 @@ Table::View Table::view(bool any_state) const {
        "' failed half way. Load it again, or clear it.");
 }
 
-Table::View Table::ViewOf(uint64_t epoch, bool any_state) const {
-  View now = view(any_state || epoch != view(true).rows->epoch);
-  if (now.rows->epoch == epoch) return now;
+Table::View Table::ViewOf(uint64_t generation, bool any_state) const {
+  View now = view(any_state || generation != view(true).rows->generation);
+  if (now.rows->generation == generation) return now;
   Fail(Code::kAborted, "table '", name_,
        "' was cleared or loaded after this request was prepared, so it was not applied");
 }
@@ -109,19 +109,19 @@ void Table::SetPolicy(const Settings& settings) {
 }
 
 uint64_t Table::Pull(const uint64_t* keys, size_t count, PullOptions options, float* out) const {
-  std::unique_lock turn(turnstile_);
+  std::unique_lock passing(turnstile_);
   const std::shared_lock open(gate_);
-  turn.unlock();
+  passing.unlock();
   const View now = view();
   now.rows->ForShardsOf(keys, count, sizeof *keys,
                         [&](Shard& shard, const Probe* probes, size_t n) {
                           PullShard(*now.rules, shard, probes, n, options, out);
                         });
-  return now.rows->epoch;
+  return now.rows->generation;
 }
 
 void Table::Push(const Update& update) {
-  const View now = ViewOf(update.header.epoch, false);
+  const View now = ViewOf(update.header.generation, false);
   auto stage_after = [&](const Probe& probe, const Row* row) {
     const float* counts = update.counts + 2 * probe.position;
     return StageAfterPush(now.rules->settings, probe.key, row, counts[0], counts[1],
@@ -141,9 +141,9 @@ void Table::Push(const Update& update) {
   EnforceBudget(now);
 }
 
-void Table::Reset(uint64_t epoch, bool loading, std::optional<uint64_t> salt) {
-  auto rows =
-      std::make_shared<Rows>(view(true).rules->layout, epoch, salt.value_or(Mix(salt_ + epoch)));
+void Table::Reset(uint64_t generation, bool loading, std::optional<uint64_t> salt) {
+  auto rows = std::make_shared<Rows>(view(true).rules->layout, generation,
+                                     salt.value_or(Mix(salt_ + generation)));
   std::lock_guard lock(mutex_);
   view_.rows.swap(rows);  // the old rows are freed after the lock is
   state_ = loading ? State::kLoading : State::kReady;
@@ -156,7 +156,7 @@ void Table::Adopt(std::shared_ptr<Rows> rows) {
 }
 
 std::unique_lock<std::shared_mutex> Table::HoldPulls() {
-  std::lock_guard turn(turnstile_);
+  std::lock_guard passing(turnstile_);
   return std::unique_lock(gate_);
 }
 

@@ -18,7 +18,7 @@ struct PullOptions {
 };
 
 struct UpdateHeader {
-  uint64_t epoch = 0;
+  uint64_t generation = 0;
   uint64_t step = 0;  // feeds the random draws
   float learning_rate = 0, wide_learning_rate = 0;
 };
@@ -64,15 +64,15 @@ class Table {
   // The schema must stay the same.
   void SetPolicy(const Settings& settings);
 
-  // Writes [count, 2 * with_counts + width] floats, changes nothing, and returns the epoch.
+  // Writes [count, 2 * with_counts + width] floats, changes nothing, and returns the generation.
   uint64_t Pull(const uint64_t* keys, size_t count, PullOptions options, float* out) const;
 
-  // Throws, and changes nothing, if the update is from another epoch.
+  // Throws, and changes nothing, if the update is from another generation.
   void Push(const Update& update);
 
   // Drops every row. With `loading`, pulls throw kUnavailable until EndLoad. A snapshot gives the
   // `salt` that its rows had.
-  void Reset(uint64_t epoch, bool loading, std::optional<uint64_t> salt = {});
+  void Reset(uint64_t generation, bool loading, std::optional<uint64_t> salt = {});
   // After a load that was not `complete`, the table refuses requests until the next Reset.
   void EndLoad(bool complete, uint64_t step);
 
@@ -83,8 +83,8 @@ class Table {
 
   // The table as it is now. Throws while it is loading or half loaded, unless `any_state`.
   View view(bool any_state = false) const;
-  // The same, for work that spans several calls. Throws if the table has left `epoch`.
-  View ViewOf(uint64_t epoch, bool any_state) const;
+  // The same, for work that spans several calls. Throws if the table has left `generation`.
+  View ViewOf(uint64_t generation, bool any_state) const;
 
  private:
   const std::string name_;

@@ -81,7 +81,7 @@ TEST_CASE("through a channel, pushes are numbered without gaps and rows find the
   const auto channel = Channel::Make(2);
   Table tables[] = {{"t", OneWeight()}, {"t", OneWeight()}};
   uint64_t applied[2] = {}, gaps = 0;
-  std::thread carrier([&] {
+  std::thread rpc_thread([&] {
     while (const auto rpc = channel->Take()) {
       const std::string message = Encode(*rpc);
       const uint32_t server = rpc->envelope.server;
@@ -100,7 +100,7 @@ TEST_CASE("through a channel, pushes are numbered without gaps and rows find the
   });
   CheckThatWritesAreRead(MakeRemoteTransport(channel, 1, "t", 1));
   channel->Close();
-  carrier.join();
+  rpc_thread.join();
   CHECK(gaps == 0);
   CHECK(applied[1] == 24);
 }
@@ -240,14 +240,14 @@ TEST_CASE_FIXTURE(TwoTables,
   CHECK(refused < 20000);
 }
 
-TEST_CASE("what a line declines, or holds when it ends, comes back to the queue") {
+TEST_CASE("what a data connection declines, or holds when it ends, comes back to the queue") {
   const auto channel = Channel::Make(1);
   Table table("t", OneWeight());
-  std::mutex turn;
+  std::mutex mutex;
   std::condition_variable applied_one;
   uint64_t applied = 0;
   auto serve = [&](bool is_push, const std::string& message) {
-    std::unique_lock lock(turn);
+    std::unique_lock lock(mutex);
     if (is_push) {
       const ReceivedPush push(message);
       applied_one.wait(lock, [&] { return applied + 1 >= push.envelope.sequence; });
@@ -264,10 +264,10 @@ TEST_CASE("what a line declines, or holds when it ends, comes back to the queue"
 
   int ends[2];
   REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-  channel->lines().Open(0, ends[0]);
+  channel->connections().Open(0, ends[0]);
   std::atomic<int> queued = 0;
   std::vector<std::thread> threads;
-  threads.emplace_back([&] { channel->lines().Run(); });
+  threads.emplace_back([&] { channel->connections().Run(); });
   threads.emplace_back([&] {
     FrameReader reader;
     for (int frames = 0; frames < 40; ++frames) {

@@ -43,10 +43,10 @@ OwnedUpdate RandomUpdate(uint64_t seed, size_t count = 500) {
   return update;
 }
 
-std::string ImageOf(const Table& table, size_t shard) {
-  std::string image(ImageBytes(table.view(), shard), 0);
-  WriteImage(table.view(), shard, image.data(), image.size());
-  return image;
+std::string SnapshotOf(const Table& table, size_t shard) {
+  std::string snapshot(ShardSnapshotBytes(table.view(), shard), 0);
+  WriteShardSnapshot(table.view(), shard, snapshot.data(), snapshot.size());
+  return snapshot;
 }
 
 std::string Contents(const Table& table) {
@@ -55,7 +55,9 @@ std::string Contents(const Table& table) {
   return ReadRecords(table, keys.data(), keys.size(), true);
 }
 
-TEST_CASE("images taken amid pushes, shrinks, evictions, pulls and saves replay to the same rows") {
+TEST_CASE(
+    "shard snapshots taken amid pushes, shrinks, evictions, pulls and saves replay to the same "
+    "rows") {
   Settings settings = Staged();
   settings.retention.max_bytes = 100'000;
   const auto first = NewTable(settings), second = NewTable(settings);
@@ -64,11 +66,11 @@ TEST_CASE("images taken amid pushes, shrinks, evictions, pulls and saves replay 
     position % 10 ? changed.Push(RandomUpdate(position).view()) : void(DecayAndEvict(changed));
   };
 
-  std::mutex turn;
+  std::mutex write_lock;
   std::vector<std::vector<Eviction>> journal;
   std::atomic<bool> done = false;
   auto change_once = [&] {
-    std::lock_guard lock(turn);
+    std::lock_guard lock(write_lock);
     change(table, journal.size() + 1);
     journal.push_back(TakeEvictions(table.view()));
   };
@@ -93,8 +95,8 @@ TEST_CASE("images taken amid pushes, shrinks, evictions, pulls and saves replay 
   };
   for (size_t shard = 0; shard < kShards; ++shard) {
     change_once();
-    std::lock_guard lock(turn);
-    ReadImage(copy.view(), shard, ImageOf(table, shard), journal.size());
+    std::lock_guard lock(write_lock);
+    ReadShardSnapshot(copy.view(), shard, SnapshotOf(table, shard), journal.size());
   }
   done = true;
   for (std::thread& thread : threads) thread.join();
@@ -110,21 +112,22 @@ TEST_CASE("images taken amid pushes, shrinks, evictions, pulls and saves replay 
   CHECK(Contents(copy) == Contents(table));
 }
 
-TEST_CASE("an image that is cut short or has a wrong count is refused and changes nothing") {
+TEST_CASE(
+    "a shard snapshot that is cut short or has a wrong count is refused and changes nothing") {
   const auto first = NewTable(), second = NewTable();
   Table &table = *first, &copy = *second;
   for (uint64_t seed = 0; seed < 4; ++seed) table.Push(RandomUpdate(seed).view());
-  const std::string image = ImageOf(table, 0);
-  for (size_t size = 0; size < image.size(); ++size) {
-    REQUIRE_THROWS_AS(ReadImage(copy.view(), 0, image.substr(0, size), 1), Error);
+  const std::string snapshot = SnapshotOf(table, 0);
+  for (size_t size = 0; size < snapshot.size(); ++size) {
+    REQUIRE_THROWS_AS(ReadShardSnapshot(copy.view(), 0, snapshot.substr(0, size), 1), Error);
   }
   for (size_t at = 0; at < 32; ++at) {
-    std::string wrong = image;
+    std::string wrong = snapshot;
     wrong[at] ^= 0x40;
-    REQUIRE_THROWS_AS(ReadImage(copy.view(), 0, wrong, 1), Error);
+    REQUIRE_THROWS_AS(ReadShardSnapshot(copy.view(), 0, wrong, 1), Error);
   }
-  CHECK_THROWS_AS(ReadImage(copy.view(), 1, image, 1), Error);
-  CHECK_THROWS_AS(ReadImage(copy.view(), kShards, image, 1), Error);
+  CHECK_THROWS_AS(ReadShardSnapshot(copy.view(), 1, snapshot, 1), Error);
+  CHECK_THROWS_AS(ReadShardSnapshot(copy.view(), kShards, snapshot, 1), Error);
   CHECK(Measure(copy, false).rows == 0);
 }
 

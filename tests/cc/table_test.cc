@@ -33,11 +33,11 @@ Keys Range(uint64_t first, size_t count) {
 }
 
 // Adds one to every weight and to the show.
-void AddOne(Table& table, const Keys& keys, uint64_t epoch = 0) {
+void AddOne(Table& table, const Keys& keys, uint64_t generation = 0) {
   const std::vector<float> gradients(keys.size() * table.settings().width(), -1);
   std::vector<float> counts(2 * keys.size());
   for (size_t i = 0; i < keys.size(); ++i) counts[2 * i] = 1;
-  table.Push({{epoch, 1, 1, 1}, keys.size(), keys.data(), gradients.data(), counts.data()});
+  table.Push({{generation, 1, 1, 1}, keys.size(), keys.data(), gradients.data(), counts.data()});
 }
 
 std::vector<float> Read(const Table& table, const Keys& keys) {
@@ -151,7 +151,7 @@ TEST_CASE("pulls, pushes, shrinks and exports at once lose nothing and tear no r
   CHECK(Read(table, keys) == std::vector<float>(17 * keys.size(), 20));
 }
 
-TEST_CASE("a push from an earlier epoch is refused") {
+TEST_CASE("a push from an earlier generation is refused") {
   Table table("t", Counting(1));
   table.Reset(1, false);
   CHECK_THROWS_AS(AddOne(table, {1}, 0), Error);

@@ -160,16 +160,16 @@ def test_a_command_that_does_not_exist_is_named(tmp_path):
 
 def test_servers_host_one_job_after_another_and_refuse_two_workers_of_one_index(on_servers):
     import tf_ps
-    from tf_ps.client.membership import Attendance
+    from tf_ps.client.membership import Membership
 
     cluster = on_servers(2)
     for run in (b"first", b"second"):
         place = {"workers": 2, "servers": cluster.addresses, "name": "again"}
         with tf_ps.distribute.join("chief", **place) as job:
             assert not job.rejoined and job.roster() == ["present", "absent"]
-            assert job._attendance.look(["said/run"]).missing
+            assert job._membership.look(["said/run"]).missing
             job.announce("run", run)
             with pytest.raises(tf_ps.TableError, match="worker 0 of this job already"):
-                Attendance(cluster._connection, "again", 0, 2, unique=False)
+                Membership(cluster._connection, "again", 0, 2, unique=False)
             with pytest.raises(tf_ps.TableError, match="has 2 workers, not 3"):
-                Attendance(cluster._connection, "again", 1, 3, unique=False)
+                Membership(cluster._connection, "again", 1, 3, unique=False)

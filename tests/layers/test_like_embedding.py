@@ -246,7 +246,7 @@ def test_summary_counts_a_tables_weights():
 
 @pytest.mark.parametrize("restore", ["file", "arrays"])
 def test_weights_load_into_a_table_with_another_optimiser(tmp_path, restore):
-    old, new = (tf_ps.Table("t", 2, optimizer=rule) for rule in ("sgd", "adam"))
+    old, new = (tf_ps.Table("t", 2, optimizer=optimizer) for optimizer in ("sgd", "adam"))
     old.assign([7], [[1, 2]])
     saved, model = small_model(old), small_model(new)
     saved.save_weights(path := tmp_path / "m.weights.h5")

@@ -187,7 +187,9 @@ def test_a_pslib_fleet_desc_is_imported_with_a_list_of_what_is_not_used(tmp_path
     keys, notes = imported(tmp_path, PSLIB, retention={"max_bytes": 1e9})
     settings = keys.settings(0)
     assert (settings.dim, settings.wide, settings.initializer.b) == (9, True, 1e-3)
-    assert settings.wide_rule == tf_ps.optimizers.ShowAdagrad(0.04, 2, bounds=(-10, 10))
+    assert settings.effective_wide_optimizer == tf_ps.optimizers.ShowAdagrad(
+        0.04, 2, bounds=(-10, 10)
+    )
     assert (settings.admission.score, settings.score) == (5, tf_ps.Score(nonclick=0.2))
     assert settings.retention == tf_ps.Retention(
         decay=0.9, min_score=0.7, max_unseen_days=29, max_bytes=1e9
@@ -204,10 +206,12 @@ def test_a_pslib_fleet_desc_is_imported_with_a_list_of_what_is_not_used(tmp_path
     ]
 
 
-def test_a_one_ps_table_is_chosen_by_its_id_and_has_a_rule_for_each_part(tmp_path):
+def test_a_one_ps_table_is_chosen_by_its_id_and_has_an_optimiser_for_each_part(tmp_path):
     settings = imported(tmp_path, ONE_PS, table_id=4)[0].settings(0)
     assert settings.optimizer == tf_ps.optimizers.Adam(beta_1=0.8, epsilon=1e-8, bounds=(-1, 1))
-    assert settings.wide_rule == tf_ps.optimizers.ShowAdagrad(per_weight=True, per_show=False)
+    assert settings.effective_wide_optimizer == tf_ps.optimizers.ShowAdagrad(
+        per_weight=True, per_show=False
+    )
     assert (settings.wide_initializer.b, settings.retention.decay) == (0.5, 0.98)
 
 

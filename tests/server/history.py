@@ -63,8 +63,10 @@ def contents(service):
     """All that a client can see."""
     seen = [service.hosted.identity]
     for table in service.hosted.tables.values():
-        ref, epoch = pb.TableRef(id=table.id), table.info().epoch
-        scan = pb.ReadRowsRequest(table=ref, epoch=epoch, with_state=True, end=_native.END_OF_SCAN)
+        ref, generation = pb.TableRef(id=table.id), table.info().epoch
+        scan = pb.ReadRowsRequest(
+            table=ref, epoch=generation, with_state=True, end=_native.END_OF_SCAN
+        )
         seen += [
             perform(service, "DescribeTable", pb.DescribeTableRequest(table=ref)),
             perform(service, "ReadRows", scan),
@@ -91,11 +93,11 @@ class History:
             fields = {"name": f"t{number}", "id": number, "settings": self._settings(number)}
             return "OpenTable", pb.OpenTableRequest(identity=IDENTITY, create=True, **fields)
         table, ref = hosted.tables[number], pb.TableRef(id=number)
-        epoch, export = table.info().epoch, table.export_under_way
+        generation, export = table.info().epoch, table.export_under_way
         keys = np.unique(random.integers(1, self._keys, self._keys // 5, np.uint64))
         if _native.Replayable(table.native).state and random.random() < 0.4:
             ending = {"complete": random.random() < 0.8, "step": 5, "last_export": "saved"}
-            return "EndLoad", pb.EndLoadRequest(table=ref, epoch=epoch, **ending)
+            return "EndLoad", pb.EndLoadRequest(table=ref, epoch=generation, **ending)
 
         odds = {"Push": 40, "WriteRows": 8, "EraseRows": 4, "Shrink": 4, "SetPolicy": 3}
         odds |= {"BeginExport": 1 if export else 9, "ReadRows": 12 * bool(export)}
@@ -109,14 +111,14 @@ class History:
                 keys=keys.tobytes(),
                 gradients=self._floats(len(keys), table.settings.width).tobytes(),
                 counts=random.integers(0, 3, (len(keys), 2)).astype(np.float32).tobytes(),
-                epoch=epoch + (random.random() < 0.03),
+                epoch=generation + (random.random() < 0.03),
                 step=self._step,
                 learning_rate=0.1,
                 wide_learning_rate=0.2,
             ),
             "WriteRows": lambda: pb.WriteRowsRequest(
                 table=ref,
-                epoch=epoch,
+                epoch=generation,
                 mode=int(random.integers(3)),
                 records=self._records(table, keys[::3]),
                 pending_deletions=keys[:2].tobytes(),
@@ -128,7 +130,7 @@ class History:
             "BeginExport": lambda: pb.ExportRequest(table=ref, id=f"export {self._step}"),
             "ReadRows": lambda: pb.ReadRowsRequest(
                 table=ref,
-                epoch=epoch,
+                epoch=generation,
                 cursor=first,
                 end=first + _native.END_OF_SCAN // 2,
                 selection=pb.Selection(
@@ -137,7 +139,7 @@ class History:
             ),
             "CommitExport": lambda: pb.ExportRequest(table=ref, id=export),
             "Reset": lambda: pb.ResetRequest(
-                table=ref, epoch=epoch + 1, loading=random.random() < 0.5
+                table=ref, epoch=generation + 1, loading=random.random() < 0.5
             ),
             "DropTable": lambda: ref,
             "TakeRows": lambda: pb.TakeRowsRequest(

@@ -30,7 +30,7 @@ _SETTINGS = (
 
 
 class Malformer:
-    """For a table of 3 + 1 weights in epoch 0, on a lone server with `root` as its root."""
+    """For a table of 3 + 1 weights in generation 0, on a lone server with `root` as its root."""
 
     def __init__(self, table, root, seed):
         self._random, self._root = random.Random(seed), root

@@ -22,7 +22,7 @@ from tests.servers import KEYS, ONES, Server, counting_table
 from tests.support import everything, run_cli
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.credentials import Tokens, find_tokens
-from tf_ps.rpc.protocol import MEETING, SERVICE
+from tf_ps.rpc.protocol import COORDINATOR, SERVICE
 from tf_ps.server.roots import Roots
 
 WRITE, NEXT, READ = "write-5f1c09a7e3", "next-77b2d0c4a1", "read-c3a98e1b64"
@@ -108,7 +108,7 @@ def every_call(table, home):
         fields = {"table": ref} if "table" in method.input_type.fields_by_name else {}
         plain = getattr(pb, method.input_type.name)(**fields)
         yield "TableService", method.name, special.get(method.name, plain)
-    for method in MEETING.methods:
+    for method in COORDINATOR.methods:
         yield "Meeting", method.name, b""
 
 
@@ -205,7 +205,7 @@ def test_no_token_is_in_a_graph_a_saved_file_or_the_data_directory(table, home, 
     assert not any(WRITE.encode() in text for text in (*texts, *map(Path.read_bytes, files)))
 
 
-def test_a_server_with_tls_offers_no_line(channel):
+def test_a_server_with_tls_offers_no_data_connection(channel):
     call = start(channel, "OpenLine", b"", {"authorization": f"Bearer {WRITE}"})
     assert pb.LineOffer.FromString(call.result()) == pb.LineOffer()
 

@@ -168,7 +168,7 @@ def journaled(tmp_path, monkeypatch):
         if started:
             started.pop().service.journal.close()
         started.append(server := Journaled(tmp_path, monkeypatch))
-        server.handlers.sessions.restore(server.service.journal.ledger.sessions.values())
+        server.handlers.sessions.restore(server.service.journal.session_state.sessions.values())
         return server
 
     yield start

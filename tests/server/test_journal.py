@@ -39,14 +39,14 @@ class Pair:
 
 def meanwhile(monkeypatch, work):
     """Runs `work` between any two shards of a snapshot."""
-    images = Snapshot._images
+    shards = Snapshot._shards
 
     def interleaved(*arguments):
-        for image in images(*arguments):
-            yield image
+        for shard in shards(*arguments):
+            yield shard
             work()
 
-    monkeypatch.setattr(Snapshot, "_images", interleaved)
+    monkeypatch.setattr(Snapshot, "_shards", interleaved)
 
 
 @pytest.mark.parametrize(
@@ -227,9 +227,9 @@ def test_a_directory_of_version_1_opens(tmp_path):
     sample = Path(__file__).parents[1] / "formats" / "journal_v1"
     expected = json.loads((sample / "expected.json").read_text())
     service = recovered(shutil.copytree(sample / "data", tmp_path / "data"))
-    ledger = service.journal.ledger
-    assert {str(key): s.done for key, s in ledger.sessions.items()} == expected["sessions"]
-    assert {call: answer.hex() for call, answer in ledger.answers.items()} == expected["answers"]
+    state = service.journal.session_state
+    assert {str(key): s.done for key, s in state.sessions.items()} == expected["sessions"]
+    assert {call: answer.hex() for call, answer in state.answers.items()} == expected["answers"]
     assert [table.name for table in service.hosted.tables.values()] == list(expected["tables"])
     for table in service.hosted.tables.values():
         wanted, info = expected["tables"][table.name], table.info()

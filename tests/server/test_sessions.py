@@ -8,11 +8,11 @@ def test_a_repeat_takes_over_from_an_original_that_ends_without_effect():
     async def both():
         session, give_up, applied = Session(), asyncio.Event(), []
 
-        async def held_in_vain():
+        async def timed_out():
             await give_up.wait()
             raise ServerUnavailableError("lacks the part of worker 1")
 
-        original = asyncio.create_task(session.push(1, held_in_vain))
+        original = asyncio.create_task(session.push(1, timed_out))
         repeat = asyncio.create_task(session.push(1, lambda: applied.append("repeat")))
         await asyncio.sleep(0)
         original.cancel()  # its connection has ended

@@ -118,7 +118,7 @@ def test_what_cannot_be_exported_is_refused(tmp_path):
     signature = tf.TensorSpec([None], tf.int64)
     with pytest.raises(ValueError, match="TfPsPull"):
         tf_ps.export(Raw(), tmp_path, input_signature=signature)
-    with pytest.raises(ValueError, match="a cut"):
+    with pytest.raises(ValueError, match="a split model"):
         tf_ps.export(Raw(), tmp_path, input_signature=signature, tower_only=True)
 
 

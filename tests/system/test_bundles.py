@@ -51,8 +51,10 @@ def peers_of(table):
     return table._placed.connection._peers
 
 
-def open_lines(table):
-    wait_until(lambda: (table.lookup(KEYS), all(p.line.is_open for p in peers_of(table)))[1])
+def open_data_connections(table):
+    wait_until(
+        lambda: (table.lookup(KEYS), all(p.data_connection.is_open for p in peers_of(table)))[1]
+    )
 
 
 def counted(server, metric="requests"):
@@ -62,10 +64,10 @@ def counted(server, metric="requests"):
         return Counter({m: float(n) for m, n in re.findall(line, answer.read().decode())})
 
 
-@pytest.fixture(scope="module", params=["0", "off"], ids=["line", "grpc"])
+@pytest.fixture(scope="module", params=["0", "off"], ids=["data_connection", "grpc"])
 def server(request):
     with Server("--metrics=127.0.0.1:0", f"--line-port={request.param}") as server:
-        server.has_lines = request.param != "off"
+        server.has_data_connections = request.param != "off"
         yield server
 
 
@@ -73,8 +75,8 @@ def server(request):
 def tables(server):
     with tf_ps.connect(server.address) as cluster:
         tables = counting_tables(26)
-        if server.has_lines:
-            open_lines(tables[0])
+        if server.has_data_connections:
+            open_data_connections(tables[0])
         yield tables
         for name in cluster.tables():
             cluster.drop(name)
@@ -238,10 +240,10 @@ def test_each_push_is_applied_once_through_kills(tmp_path, kills):
             work.result()
 
 
-def test_a_server_that_lost_a_bundle_that_it_acknowledged_on_a_line_is_refused(tmp_path):
+def test_a_server_that_lost_a_bundle_that_it_acknowledged_on_a_data_connection_is_refused(tmp_path):
     with Server("--data-dir", tmp_path) as server, tf_ps.connect(server.address):
         tables = counting_tables(2)
-        open_lines(tables[0])
+        open_data_connections(tables[0])
         older = {path: path.read_bytes() for path in tmp_path.glob("journal-*")}
         add_one(tables)
         tables[1].flush()
@@ -261,20 +263,20 @@ def test_a_read_only_token_can_pull_in_a_bundle_and_cannot_push():
         written[1].flush()
         stack.enter_context(tf_ps.connect(server.address, token="read"))
         tables = [tf_ps.Table.attach(table.name) for table in written]
-        for _ in ("through gRPC", "on a line"):
+        for _ in ("through gRPC", "on a data connection"):
             waits = _native.in_one_bundle(lambda: (add_one(tables), start_pulls(tables))[1])
             assert all((wait() == 1).all() for wait in waits)
             for table in tables:
                 with pytest.raises(tf_ps.TableError, match="read-only"):
                     table.flush()
-            open_lines(tables[0])
+            open_data_connections(tables[0])
 
 
 def test_a_server_without_bundles_gets_the_requests_singly(server, tables, monkeypatch):
     """To the server, a method of another name is what `Bundle` is to an older one."""
     (peer,) = peers_of(tables[0])
-    monkeypatch.setattr(peer, "open_line_if_due", lambda: None)
-    wait_until(lambda: (peer.line.cut(), not peer.line.is_open)[1])
+    monkeypatch.setattr(peer, "open_data_connection_if_due", lambda: None)
+    wait_until(lambda: (peer.data_connection.drop(), not peer.data_connection.is_open)[1])
     stub = peer._channel.stub
     monkeypatch.setitem(
         stub.methods, "Bundle", stub.channel.unary_unary("/tf_ps.v1.TableService/X")

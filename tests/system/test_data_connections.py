@@ -25,8 +25,8 @@ def peer_of(table):
     return table._placed.connection._peers[0]
 
 
-def on_a_line(table):
-    wait_until(lambda: (table.lookup([1]), peer_of(table).line.is_open)[1])
+def on_a_data_connection(table):
+    wait_until(lambda: (table.lookup([1]), peer_of(table).data_connection.is_open)[1])
     return table
 
 
@@ -37,14 +37,14 @@ def grpc_calls(monkeypatch):
     def watch(table):
         peer, methods = peer_of(table), []
         attempt = peer._attempt
-        monkeypatch.setattr(peer.waits, "_patience_with_line", 600)  # on a slow machine too
+        monkeypatch.setattr(peer.waits, "_patience_with_connection", 600)  # on a slow machine too
         monkeypatch.setattr(peer, "_attempt", lambda m, *a: (methods.append(m), attempt(m, *a))[1])
         return methods
 
     return watch
 
 
-class RawLine:
+class RawConnection:
     """Written from protos/tf_ps.proto alone."""
 
     def __init__(self, address, token=None, key=None):
@@ -81,7 +81,7 @@ def pull_request(table, keys=(1,), **fields):
     return pb.PullRequest(table_id=table._placed.id, keys=np.uint64(keys).tobytes(), **fields)
 
 
-def test_a_line_carries_every_request_and_gives_the_bits_of_grpc(on_servers, grpc_calls):
+def test_a_data_connection_carries_every_request_and_gives_the_bits_of_grpc(on_servers, grpc_calls):
     def train(table):
         train_randomly(table, steps=3)
         train_randomly(
@@ -89,19 +89,19 @@ def test_a_line_carries_every_request_and_gives_the_bits_of_grpc(on_servers, grp
         )  # in pieces, each larger than a socket's buffer
         return table.lookup(np.arange(200_000)).tobytes()
 
-    table = on_a_line(tf_ps.Table("t", 16, cluster=on_servers(1)))
+    table = on_a_data_connection(tf_ps.Table("t", 16, cluster=on_servers(1)))
     calls = grpc_calls(table)
     rows = train(table)
     assert calls == []
     with Server("--line-port=off") as server, tf_ps.connect(server.address):
         twin = tf_ps.Table("t", 16)
         assert (train(twin), everything(twin)) == (rows, everything(table))
-        assert not peer_of(twin).line.is_open
+        assert not peer_of(twin).data_connection.is_open
 
 
-def test_what_a_line_declines_gets_its_error_and_the_line_goes_on(on_servers):
+def test_what_a_data_connection_declines_gets_its_error_and_the_data_connection_goes_on(on_servers):
     cluster = on_servers(1)
-    table, other = on_a_line(counting_table()), counting_table("other")
+    table, other = on_a_data_connection(counting_table()), counting_table("other")
     ask(cluster.addresses[0], "Reset", pb.ResetRequest(table=table._placed.ref(0), epoch=5))
     table.push(KEYS, ONES)
     with pytest.raises(tf_ps.TableError, match="a queued update of table 't' failed"):
@@ -111,13 +111,19 @@ def test_what_a_line_declines_gets_its_error_and_the_line_goes_on(on_servers):
         other.lookup(KEYS)
     table.push(KEYS, -ONES)
     assert (table.lookup(KEYS) == 1).all()
-    assert peer_of(table).line.is_open
+    assert peer_of(table).data_connection.is_open
 
 
-def test_pushes_are_applied_once_however_often_the_line_is_cut(on_servers, monkeypatch):
+def test_pushes_are_applied_once_however_often_the_data_connection_is_dropped(
+    on_servers, monkeypatch
+):
     monkeypatch.setattr("tf_ps.client.data_connection._SHORT_PAUSE", 0)
-    table = on_a_line(counting_table(cluster=on_servers(1)))
-    line, keys, enough = peer_of(table).line, np.arange(1, 50_001), threading.Event()
+    table = on_a_data_connection(counting_table(cluster=on_servers(1)))
+    connection, keys, enough = (
+        peer_of(table).data_connection,
+        np.arange(1, 50_001),
+        threading.Event(),
+    )
 
     def push():
         pushes = 0
@@ -131,29 +137,31 @@ def test_pushes_are_applied_once_however_often_the_line_is_cut(on_servers, monke
         work = pool.submit(push)
         try:
             for _ in range(30):
-                wait_until(lambda: line.longest_wait or work.done())
-                line.cut()
+                wait_until(lambda: connection.longest_wait or work.done())
+                connection.drop()
         finally:
             enough.set()
         work.result()
 
 
-def test_a_frozen_server_times_out_and_a_thawed_one_gets_its_line_back():
+def test_a_frozen_server_times_out_and_a_thawed_one_gets_its_data_connection_back():
     with Server() as server, tf_ps.connect(server.address, timeout=4):
-        table = on_a_line(counting_table())
+        table = on_a_data_connection(counting_table())
         server.process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, server.process.pid, os.WSTOPPED | os.WNOWAIT)
         with pytest.raises(tf_ps.ServerUnavailableError, match="did not answer within 4 s"):
             table.lookup(KEYS)
-        assert not peer_of(table).line.is_open
+        assert not peer_of(table).data_connection.is_open
         server.process.send_signal(signal.SIGCONT)
-        on_a_line(table)
+        on_a_data_connection(table)
 
 
-def test_a_server_that_lost_what_it_acknowledged_on_a_line_is_refused(tmp_path, grpc_calls):
+def test_a_server_that_lost_what_it_acknowledged_on_a_data_connection_is_refused(
+    tmp_path, grpc_calls
+):
     data = tmp_path / "data"
     with Server("--data-dir", data) as server, tf_ps.connect(server.address):
-        table = on_a_line(counting_table())
+        table = on_a_data_connection(counting_table())
         older, calls = shutil.copytree(data, tmp_path / "older"), grpc_calls(table)
         table.push(KEYS, ONES)
         table.flush()
@@ -166,47 +174,49 @@ def test_a_server_that_lost_what_it_acknowledged_on_a_line_is_refused(tmp_path, 
             table.lookup(KEYS)
 
 
-def test_a_line_has_the_rights_of_the_token_that_asked_for_it():
+def test_a_data_connection_has_the_rights_of_the_token_that_asked_for_it():
     tokens = {"TF_PS_TOKEN": "write", "TF_PS_READ_TOKEN": "read"}
     with Server(environment=tokens) as server, tf_ps.connect(server.address, token="write"):
         table = counting_table()
-        with RawLine(server.address, "read", key=bytes(16)) as line:
-            line.send(1, PUSH, push_request(table, 1))
-            assert line.is_closed()
+        with RawConnection(server.address, "read", key=bytes(16)) as connection:
+            connection.send(1, PUSH, push_request(table, 1))
+            assert connection.is_closed()
         for token, kind, rows in (("read", DECLINED, 0), ("write", ANSWER, 1)):
-            with RawLine(server.address, token) as line:
-                line.send(7, PUSH, push_request(table, 1))
-                assert (line.receive(), len(table)) == ((7, kind, b""), rows)
-                line.send(8, PULL, pull_request(table))
-                answer = pb.PullResponse.FromString(line.receive()[2])
+            with RawConnection(server.address, token) as connection:
+                connection.send(7, PUSH, push_request(table, 1))
+                assert (connection.receive(), len(table)) == ((7, kind, b""), rows)
+                connection.send(8, PULL, pull_request(table))
+                answer = pb.PullResponse.FromString(connection.receive()[2])
                 assert np.frombuffer(answer.rows, np.float32).tolist() == [rows]
 
 
 def test_a_held_request_lets_later_ones_pass(on_servers):
     table = counting_table(cluster=(cluster := on_servers(1)))
-    with RawLine(cluster.addresses[0]) as line:
-        line.send(1, PULL, pull_request(table, session=41, after_push=2))
-        line.send(2, PUSH, push_request(table, 2, session=41))
-        line.send(3, PUSH, push_request(table, 1, session=41))
-        answers = {number: body for number, _, body in (line.receive() for _ in range(3))}
+    with RawConnection(cluster.addresses[0]) as connection:
+        connection.send(1, PULL, pull_request(table, session=41, after_push=2))
+        connection.send(2, PUSH, push_request(table, 2, session=41))
+        connection.send(3, PUSH, push_request(table, 1, session=41))
+        answers = {number: body for number, _, body in (connection.receive() for _ in range(3))}
     assert pb.PullResponse.FromString(answers[1]).rows == np.float32(2).tobytes()
 
 
-def test_nonsense_on_a_line_harms_no_one(on_servers):
-    table = on_a_line(counting_table(cluster=(cluster := on_servers(1))))
+def test_nonsense_on_a_data_connection_harms_no_one(on_servers):
+    table = on_a_data_connection(counting_table(cluster=(cluster := on_servers(1))))
     random, held = np.random.default_rng(0), pull_request(table, session=42, after_push=9)
-    with RawLine(cluster.addresses[0]) as line:
+    with RawConnection(cluster.addresses[0]) as connection:
         for number in range(100):
-            line.send(number, PULL + number % 2, random.bytes(number))
-            assert line.receive() == (number, DECLINED, b"")
-        line.send(1, PULL, held)
-        line.send(1, PULL, held)
-        assert line.is_closed()
+            connection.send(number, PULL + number % 2, random.bytes(number))
+            assert connection.receive() == (number, DECLINED, b"")
+        connection.send(1, PULL, held)
+        connection.send(1, PULL, held)
+        assert connection.is_closed()
     for header in (HEADER.pack(1, 9, 0), HEADER.pack(1, PUSH, 2**32 - 1)):
-        with RawLine(cluster.addresses[0]) as line:
-            line.socket.sendall(header)
-            assert line.is_closed()
-    with RawLine(cluster.addresses[0]) as slow:  # it leaves 32 MB of answers unread for a while
+        with RawConnection(cluster.addresses[0]) as connection:
+            connection.socket.sendall(header)
+            assert connection.is_closed()
+    with RawConnection(
+        cluster.addresses[0]
+    ) as slow:  # it leaves 32 MB of answers unread for a while
         wide = tf_ps.Table("wide", 8000)
         for number in range(4):
             slow.send(number, PULL, pull_request(wide, np.arange(250)))
@@ -230,9 +240,9 @@ def test_a_client_behind_a_proxy_keeps_to_it(on_servers, grpc_calls):
     with cutting_proxy(on_servers(1).addresses[0], None) as address, tf_ps.connect(address):
         calls = grpc_calls(table := counting_table())
         table.lookup(KEYS)
-        wait_until(lambda: peer_of(table).line._next_dial)
+        wait_until(lambda: peer_of(table).data_connection._next_dial)
         table.lookup(KEYS)
-        assert (calls.count("Pull"), peer_of(table).line.is_open) == (2, False)
+        assert (calls.count("Pull"), peer_of(table).data_connection.is_open) == (2, False)
 
 
 def test_another_program_at_the_port_gets_no_key_and_the_user_a_hint(
@@ -242,7 +252,7 @@ def test_another_program_at_the_port_gets_no_key_and_the_user_a_hint(
     offer = peer_of(table).call("OpenLine", pb.Empty())
     with socket.create_server(("127.0.0.1", 0)) as other:
         offer.port = other.getsockname()[1]
-        monkeypatch.setattr(peer_of(table), "_ask_for_line", lambda: offer)
+        monkeypatch.setattr(peer_of(table), "_ask_for_data_connection", lambda: offer)
         table.push(KEYS, -ONES)
         with other.accept()[0] as connection:
             connection.sendall(b"220 ready\r\n")
@@ -255,7 +265,7 @@ def test_another_program_at_the_port_gets_no_key_and_the_user_a_hint(
             assert received == b""
 
 
-def test_metrics_count_lines_and_their_requests():
+def test_metrics_count_data_connections_and_their_requests():
     with ExitStack() as stack:
         server = stack.enter_context(Server("--metrics=127.0.0.1:0"))
         wait_until(lambda: server.events("metrics"))
@@ -266,7 +276,7 @@ def test_metrics_count_lines_and_their_requests():
                 return answer.read().decode()
 
         with tf_ps.connect(server.address):
-            table = on_a_line(counting_table())
+            table = on_a_data_connection(counting_table())
             for _ in range(3):
                 table.push(KEYS, ONES)
             table.flush()
@@ -275,7 +285,7 @@ def test_metrics_count_lines_and_their_requests():
         wait_until(lambda: "tf_ps_lines 0.0" in scrape())
 
 
-def test_a_bad_line_port_is_explained():
+def test_a_bad_data_port_is_explained():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         for flags, message in (
             ([f"--line-port={taken.getsockname()[1]}"], "Address already in use"),

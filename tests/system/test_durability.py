@@ -22,7 +22,7 @@ from tests.server.history import recovered
 from tests.server.raw import ask, push_request, start
 from tests.servers import KEYS, ONES, Server, counting_table, cutting_proxy, newest
 from tests.support import everything, run_cli, run_python, train_randomly
-from tf_ps.client.membership import Attendance
+from tf_ps.client.membership import Membership
 from tf_ps.client.peer import Peer
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import streaming
@@ -73,11 +73,11 @@ def test_loads_copies_dense_tables_and_the_chain_of_deltas_outlive_their_sources
 def test_each_kind_of_call_survives_a_death_between_its_effect_and_its_answer(
     server, tmp_path, monkeypatch
 ):
-    attempt, deaths, turn = Peer._attempt, set(), threading.Lock()
+    attempt, deaths, lock = Peer._attempt, set(), threading.Lock()
 
     def dying(peer, method, request, *arguments):
         answer = attempt(peer, method, request, *arguments)
-        with turn:
+        with lock:
             if method in ("Identify", "DescribeTable") or method in deaths:
                 return answer
             deaths.add(method)
@@ -305,7 +305,7 @@ def test_health_is_not_serving_during_recovery_and_clients_wait_for_its_end(serv
 
 def test_a_value_for_a_barrier_is_posted_again_for_a_worker_that_had_not_seen_it(server):
     with tf_ps.connect(server.address) as cluster:
-        quick, slow = (Attendance(cluster._connection, "job", n, 2, True) for n in range(2))
+        quick, slow = (Membership(cluster._connection, "job", n, 2, True) for n in range(2))
         quick.post({"barrier": b"here"})
         server.restart()
         wait_until(lambda: slow.look(["barrier"], 1).values.get("barrier") == b"here")

@@ -48,7 +48,7 @@ class NameServer:
 
 @contextmanager
 def a_move(timeout):
-    """Yields the name server, a table with its line open, and the old and the new server."""
+    """Yields the name server, a table with a data connection, and the old and the new server."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "resolv.conf").write_text("nameserver 127.0.0.1\n")
         subprocess.run(["mount", "--bind", f"{folder}/resolv.conf", "/etc/resolv.conf"], check=True)
@@ -58,14 +58,14 @@ def a_move(timeout):
         with old, tf_ps.connect(f"{NAME}:{PORT}", timeout=timeout):
             table = counting_table()
             table.push(KEYS, ONES)
-            await_line(table)
+            await_data_connection(table)
             yield names, table, old, new
         new.kill()
 
 
-def await_line(table):
+def await_data_connection(table):
     (peer,) = table.cluster._connection._peers
-    jobs.wait_until(lambda: (table.lookup(KEYS) == -1).all() and peer.line.is_open, 30)
+    jobs.wait_until(lambda: (table.lookup(KEYS) == -1).all() and peer.data_connection.is_open, 30)
 
 
 def read_while(table, move):
@@ -73,7 +73,7 @@ def read_while(table, move):
     moving.start()
     assert (table.lookup(KEYS) == -1).all()
     moving.join()
-    await_line(table)
+    await_data_connection(table)
 
 
 def the_name_changes():
@@ -94,7 +94,7 @@ def the_name_is_unknown_for_longer_than_the_timeout():
         assert names.lookups < 50 and len(os.listdir("/proc/self/fd")) < descriptors + 5
         new.start()
         names.ip = NEW
-        await_line(table)
+        await_data_connection(table)
 
 
 def the_old_address_falls_silent():
@@ -105,7 +105,7 @@ def the_old_address_falls_silent():
             read_while(table, lambda: (new.start(), time.sleep(4), setattr(names, "ip", NEW)))
 
 
-def the_name_is_stale_when_the_line_is_dialled():
+def the_name_is_stale_when_the_data_connection_is_dialled():
     with a_move(timeout=20) as (names, table, old, new):
         old.kill()
         new.start()
@@ -115,7 +115,7 @@ def the_name_is_stale_when_the_line_is_dialled():
         asked = names.lookups
         jobs.wait_until(lambda: table.lookup(KEYS).size and names.lookups > asked)
         names.ip = NEW
-        await_line(table)
+        await_data_connection(table)
 
 
 @pytest.mark.parametrize(
@@ -124,10 +124,10 @@ def the_name_is_stale_when_the_line_is_dialled():
         the_name_changes,
         the_name_is_unknown_for_longer_than_the_timeout,
         the_old_address_falls_silent,
-        the_name_is_stale_when_the_line_is_dialled,
+        the_name_is_stale_when_the_data_connection_is_dialled,
     ],
 )
-def test_a_moved_server_is_found_by_grpc_and_gets_its_line_back(case):
+def test_a_moved_server_is_found_by_grpc_and_gets_its_data_connection_back(case):
     if not jobs.own_network():
         pytest.skip("the name server needs a network namespace")
     done = jobs.run(["unshare", "--mount", *jobs.command_for(case)])

@@ -215,9 +215,9 @@ def test_counts_wait_for_the_end_of_a_load(cluster, count):
     rows = np.zeros(100, record_type(table._settings, False))
     rows["key"] = KEYS
     with ThreadPoolExecutor() as pool:
-        with transfer.replacing_rows(table._placed) as epoch:
+        with transfer.replacing_rows(table._placed) as generation:
             counted = pool.submit(count, table)
             for row in np.split(rows, 50):
-                transfer.write(table._placed, row, epoch, pb.WriteRowsRequest.RESTORE, False)
+                transfer.write(table._placed, row, generation, pb.WriteRowsRequest.RESTORE, False)
             assert not wait([counted], 0.1).done
         assert counted.result() == 100

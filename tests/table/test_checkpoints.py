@@ -215,8 +215,8 @@ def test_a_kill_during_a_save_to_the_same_path_leaves_a_whole_checkpoint(tmp_pat
 
 
 def test_a_save_during_training_has_each_row_once_and_whole(cluster, folder):
-    rule = {"optimizer": SGD(1.0), "wide_optimizer": None, "initializer": "zeros"}
-    table = make(**rule, admission=tf_ps.admission.Count(2))
+    settings = {"optimizer": SGD(1.0), "wide_optimizer": None, "initializer": "zeros"}
+    table = make(**settings, admission=tf_ps.admission.Count(2))
     old = np.arange(1, 200_001)
     table.push(old, -np.ones((len(old), 6)))
     stop = threading.Event()

@@ -39,7 +39,7 @@ def adam_d2sum(w, g, state):
 
 
 @pytest.mark.parametrize(
-    ("optimizer", "rule"),
+    ("optimizer", "formula"),
     [
         (optimizers.SGD(0.1), sgd),
         (optimizers.Adam(0.1), adam),
@@ -47,13 +47,13 @@ def adam_d2sum(w, g, state):
         (optimizers.DecayedSum(0.9), lambda w, g, _: 0.9 * w + g),
     ],
 )
-def test_each_rule_follows_its_formula(cluster, optimizer, rule):
+def test_each_optimiser_follows_its_formula(cluster, optimizer, formula):
     table = DenseTable("tower", SHAPES, optimizer=optimizer)
     table.assign(arrays(0))
     expected, state = flat(arrays(0)), {}
     for step in range(1, 8):
         table.push(arrays(step))
-        expected = rule(expected, flat(arrays(step)), state)
+        expected = formula(expected, flat(arrays(step)), state)
     assert [value.shape for value in table.read()] == SHAPES
     np.testing.assert_allclose(flat(table.read()), expected, rtol=1e-5, atol=1e-5)
 

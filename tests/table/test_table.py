@@ -85,9 +85,10 @@ def test_portable_and_vector_instructions_and_any_thread_count_give_the_same_bit
         import hashlib, itertools, tf_ps
         from tests.support import everything, train_randomly
         digest = hashlib.sha256()
-        rules = ("sgd", "adagrad", "adam", "ftrl", "showadagrad")
-        for rule, dim, precision in itertools.product(rules, (16, 21), ("float32", "float16")):
-            table = tf_ps.Table("t", dim, wide=True, optimizer=rule, precision=precision)
+        optimizers = ("sgd", "adagrad", "adam", "ftrl", "showadagrad")
+        precisions = ('float32', 'float16')
+    for optimizer, dim, precision in itertools.product(optimizers, (16, 21), precisions):
+            table = tf_ps.Table("t", dim, wide=True, optimizer=optimizer, precision=precision)
             train_randomly(table, steps=3, keys=20_000)
             digest.update(everything(table))
         print(tf_ps._native.uses_avx2(), digest.hexdigest())

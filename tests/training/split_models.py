@@ -1,4 +1,4 @@
-"""Models with a cut that lean on what Keras keeps beside a layer's outputs, and their twins."""
+"""Split models that lean on what Keras keeps beside a layer's outputs, and their twins."""
 
 import keras
 import numpy as np
@@ -13,7 +13,7 @@ KEYS = np.arange(1, 60)
 
 
 class Uncut(tf_ps.Model):
-    """The same halves under Keras' own step."""
+    """The same sparse and dense parts under Keras' own step."""
 
     def __init__(self, embed, tower, **kwargs):
         super().__init__(**kwargs)
@@ -35,8 +35,8 @@ def awkward(kind=tf_ps.SplitModel, name="t", embed_weights=True, random=True):
     tower += [layers.Dense(6, "tanh", activity_regularizer="l1", kernel_regularizer="l2")]
     tower += [layers.BatchNormalization(), layers.Dropout(0.25, seed=2)] * random
     tower += [layers.Dense(1, "sigmoid", bias_initializer=keras.initializers.Constant(20))]
-    halves = keras.Sequential([keras.Input((3,), dtype="int64"), *embed]), keras.Sequential(tower)
-    return kind(*halves)
+    parts = keras.Sequential([keras.Input((3,), dtype="int64"), *embed]), keras.Sequential(tower)
+    return kind(*parts)
 
 
 class Centre(keras.Layer):

@@ -50,13 +50,13 @@ def test_the_tower_can_be_kept_on_the_cpu(found):
     ],
 )
 def test_each_output_and_its_gradient_cross_once(found, case, types):
-    def crossing(target, *marks):
+    def sent_to(target, *marks):
         copies = found[case]["copies"]
         return sorted(t for to, t, op in copies if to == target and any(m in op for m in marks))
 
-    assert crossing(found["tower"], "embed/", "activation") == types
-    assert crossing("CPU:0", "gradient") == types
-    assert "int64" not in crossing(found["tower"], "data")  # the ids
+    assert sent_to(found["tower"], "embed/", "activation") == types
+    assert sent_to("CPU:0", "gradient") == types
+    assert "int64" not in sent_to(found["tower"], "data")  # the ids
 
 
 def test_no_copy_is_made_for_a_slot(found):

@@ -49,7 +49,7 @@ def test_a_subclass_keeps_its_own_call():
 
     model, (ids, labels) = awkward(Flipped, random=False), clicks()
     model.compile("sgd", "mae")
-    assert model.train_on_batch(ids, 0 * labels) < 0.5  # the halves alone give nearly 1
+    assert model.train_on_batch(ids, 0 * labels) < 0.5  # the two parts alone give nearly 1
 
 
 def test_an_overflow_in_the_tables_gradient_alone_skips_the_whole_step():

@@ -37,6 +37,7 @@ def port_or_off(value: str) -> int | None:
 )
 @click.option(
     "--line-port",
+    "data_port",
     type=port_or_off,
     default="0",
     metavar="PORT|off",
@@ -105,7 +106,7 @@ def port_or_off(value: str) -> int | None:
 @click.option("--parent-pid", type=int, hidden=True)
 def server(
     listen: str,
-    line_port: int | None,
+    data_port: int | None,
     data_dir: str | None,
     sync: bool,
     compact_after: int,
@@ -138,8 +139,10 @@ def server(
 
     if (tls_cert is None) != (tls_key is None):
         raise click.UsageError("--tls-cert and --tls-key go together.")
-    if tls_cert and line_port:
-        raise click.UsageError("A line is not encrypted, so --line-port does not go with TLS.")
+    if tls_cert and data_port:
+        raise click.UsageError(
+            "A data connection is not encrypted, so --line-port does not go with TLS."
+        )
     if data_dir is None and sync:
         raise click.UsageError("--sync needs --data-dir.")
     if data_dir is not None and (not data_dir or "://" in data_dir):
@@ -166,7 +169,7 @@ def server(
         tls=None
         if tls_cert is None or tls_key is None
         else credentials.Certificate(tls_cert, tls_key),
-        line_port=line_port,
+        data_port=data_port,
         metrics_address=metrics,
         memory=max_memory,
         parent_pid=parent_pid,

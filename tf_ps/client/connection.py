@@ -100,7 +100,7 @@ class PlacedTable:
 
     @contextmanager
     def catching_up(self) -> Iterator[None]:
-        """After a refused push, learns the epoch, or every later push would be refused too."""
+        """After a refused push, learns the generation, or every later push would be refused too."""
         try:
             yield
         except ServerUnavailableError:
@@ -131,11 +131,11 @@ class PlacedTable:
         self.each("SetPolicy", pb.SetPolicyRequest, settings=json.dumps(settings.to_json()))
         self.settings = settings
 
-    def next_epoch(self) -> int:
+    def next_generation(self) -> int:
         return max(info.epoch for info in self.describe()) + 1
 
-    def reset(self, loading: bool, epoch: int = 0) -> None:
+    def reset(self, loading: bool, generation: int = 0) -> None:
         """Drops every row. The caller holds the table's maintenance lock."""
-        epoch = epoch or self.next_epoch()
-        self.each("Reset", pb.ResetRequest, epoch=epoch, loading=loading)
-        self.transport.follow(epoch, 0)
+        generation = generation or self.next_generation()
+        self.each("Reset", pb.ResetRequest, epoch=generation, loading=loading)
+        self.transport.follow(generation, 0)

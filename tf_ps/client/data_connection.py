@@ -1,4 +1,4 @@
-"""The client's end of the line to one server. The native `Lines` carries its traffic."""
+"""The client's end of one data connection. The native `DataConnections` carries its traffic."""
 
 import hmac
 import logging
@@ -18,7 +18,7 @@ DIAL_SECONDS = 1.0
 _SHORT_PAUSE, _LONG_PAUSE = 1.0, 60.0
 
 
-class Line:
+class DataConnection:
     def __init__(self, channel: _native.Channel, server: int, address: str) -> None:
         self._channel, self._server, self._address = channel, server, address
         self._dialling = threading.Lock()
@@ -27,19 +27,19 @@ class Line:
 
     @property
     def is_open(self) -> bool:
-        return self._channel.has_line(self._server)
+        return self._channel.has_connection(self._server)
 
     @property
     def longest_wait(self) -> float:
-        return self._channel.longest_wait_on_line(self._server)
+        return self._channel.longest_wait_on_connection(self._server)
 
     @property
-    def receipt(self) -> str:
-        return self._channel.receipt_from_line(self._server)
+    def lsn(self) -> str:
+        return self._channel.lsn_from_connection(self._server)
 
-    def cut(self) -> None:
+    def drop(self) -> None:
         """What was under way on it goes through gRPC."""
-        self._channel.cut_line(self._server)
+        self._channel.drop_connection(self._server)
 
     def open_if_due(self, ask: Callable[[], LineOffer | None]) -> None:
         """`ask` returns None if the server could not be asked just now."""
@@ -69,9 +69,9 @@ class Line:
                 if not hmac.compare_digest(greeting, offer.greeting):
                     raise OSError("another program answers there")
                 connection.sendall(offer.key)
-                self._channel.open_line(self._server, connection.detach())
+                self._channel.open_connection(self._server, connection.detach())
         except OSError as error:
-            # Where a line has worked, the server may have moved, and a cache of names not know yet.
+            # If it has worked before, the server may have moved, and a cache of names not know yet.
             if (pause := self._pause_after_failure) < _LONG_PAUSE:
                 self._pause_after_failure *= 2
                 return pause

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import grpc
 
-from tf_ps.rpc.protocol import MEETING, SERVICE
+from tf_ps.rpc.protocol import COORDINATOR, SERVICE
 
 _SECONDS_BETWEEN_LOOKUPS = 1.0
 
@@ -19,7 +19,7 @@ class Stub:
         self.channel, self.created = channel, time.monotonic()
         self.methods = {
             method.name: channel.unary_unary(f"/{service.full_name}/{method.name}")
-            for service in (SERVICE, MEETING)
+            for service in (SERVICE, COORDINATOR)
             for method in service.methods
         }
 

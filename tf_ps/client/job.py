@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tf_ps.client.cluster import Cluster, default_cluster
-from tf_ps.client.membership import Attendance
+from tf_ps.client.membership import Membership
 from tf_ps.errors import TableError
 from tf_ps.protos import meeting_pb2 as pb
 
@@ -61,7 +61,7 @@ class Job:
         heter_workers: int = 0,
         *,
         cluster: Cluster | None = None,
-        attendance: Attendance | None = None,
+        attendance: Membership | None = None,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self.role, self.index, self.workers, self.heter_workers = (
@@ -72,7 +72,7 @@ class Job:
         )
         self.timeout = timeout
         self.rejoined = attendance is not None and attendance.rejoined
-        self._cluster, self._attendance = cluster, attendance
+        self._cluster, self._membership = cluster, attendance
         self._rounds: Counter[str] = Counter()
         self._posted: dict[str, list[str]] = {}  # by the name of the thread
         self._announced: dict[str, bytes] = {}
@@ -122,9 +122,9 @@ class Job:
     def roster(self) -> list[str]:
         """For each worker and then each heterogeneous one: "absent", "present", "lost",
         "finished" or "failed"."""
-        if self._attendance is None:
+        if self._membership is None:
             return ["present"]
-        return [pb.Presence.State.Name(p.state).lower() for p in self._attendance.look([]).roster]
+        return [pb.Presence.State.Name(p.state).lower() for p in self._membership.look([]).roster]
 
     def barrier(
         self, name: str = "barrier", *, timeout: float | None = None, survivors: bool = False
@@ -143,7 +143,7 @@ class Job:
             raise TableError(f"Only workers meet at '{name}', and this is a {self.role} process.")
         if _is_main_thread():
             self.cluster._connection.flush()
-        if self._attendance is None or self.workers == 1:
+        if self._membership is None or self.workers == 1:
             return [value]
         self._rounds[name] += 1
         keys = [f"meet/{name}/{self._rounds[name]}/{index}" for index in range(self.workers)]
@@ -154,7 +154,7 @@ class Job:
         # All have come this far, so none still needs what was posted before.
         thread = threading.current_thread().name
         if thread in self._posted:
-            self._attendance.post({}, withdrawn=self._posted[thread])
+            self._membership.post({}, withdrawn=self._posted[thread])
         self._posted[thread] = list(mine)
         return [found[key] for key in keys if key in found]
 
@@ -183,7 +183,7 @@ class Job:
         """Sends `values[i]`, of any size, to worker i, and returns what each worker sent here."""
         if len(values) != self.workers:
             raise ValueError(f"There are {self.workers} workers, but {len(values)} values.")
-        if self._attendance is None or self.workers == 1:
+        if self._membership is None or self.workers == 1:
             return list(values)
         others = [index for index in range(self.workers) if index != self.index]
         size, servers = _EXCHANGED_AT_ONCE // self.workers, len(self.cluster.addresses)
@@ -192,16 +192,16 @@ class Job:
             box = f"mail/{name}/{self._rounds[name]}"
             for to in others:
                 piece = values[to][start : start + size]
-                self._attendance.post({f"{box}/{self.index}/{to}": piece}, server=to % servers)
+                self._membership.post({f"{box}/{self.index}/{to}": piece}, server=to % servers)
             has_more = any(len(values[to]) > start + size for to in others)
             more = self.gather(name, b"more" * has_more, timeout=timeout)
             keys = [f"{box}/{sender}/{self.index}" for sender in others]
-            seen = self._attendance.look(keys, server=self.index % servers)
+            seen = self._membership.look(keys, server=self.index % servers)
             if seen.missing:
                 raise TableError(
                     f"A server restarted during '{name}', and lost what was on its way."
                 )
-            self._attendance.post({}, withdrawn=keys, server=self.index % servers)
+            self._membership.post({}, withdrawn=keys, server=self.index % servers)
             for sender, key in zip(others, keys, strict=True):
                 received[sender].append(seen.values[key])
             if not any(more):
@@ -213,8 +213,8 @@ class Job:
     def announce(self, name: str, value: bytes = b"") -> None:
         """Leaves a value for any process of the job to read, without waiting for them."""
         self._announced[name] = value
-        if self._attendance is not None:
-            self._attendance.announce(f"said/{name}", value)
+        if self._membership is not None:
+            self._membership.announce(f"said/{name}", value)
 
     def wait_for(
         self, name: str, *, sender: int | None = None, timeout: float | None = None
@@ -226,7 +226,7 @@ class Job:
         """
         if name in self._announced:
             return self._announced[name]
-        if self._attendance is None:
+        if self._membership is None:
             raise TableError(f"Nothing was announced as '{name}', and this process is alone.")
         return self._await(name, {f"said/{name}": sender}, {}, timeout, False)[f"said/{name}"]
 
@@ -248,8 +248,8 @@ class Job:
                     self._cluster._connection.flush()
                     finished = not failed
                 finally:
-                    if self._attendance is not None:
-                        self._attendance.leave(failed=not finished)
+                    if self._membership is not None:
+                        self._membership.leave(failed=not finished)
         except TableError:
             if not failed:  # otherwise the first error is the news
                 raise
@@ -273,14 +273,14 @@ class Job:
         survivors: bool,
     ) -> dict[str, bytes]:
         """The values of the keys in `senders`, each of which names the member that will post it."""
-        assert self._attendance
+        assert self._membership
         limit = self.timeout if timeout is None else timeout
         start, said = time.monotonic(), False
         while True:
             if mine:  # each time, since a server that restarts forgets it
-                self._attendance.post(mine)
+                self._membership.post(mine)
             seconds = min(1.0, max(start + limit - time.monotonic(), 0.001))
-            seen = self._attendance.look(list(senders), seconds, survivors, rests=_is_main_thread())
+            seen = self._membership.look(list(senders), seconds, survivors, rests=_is_main_thread())
             if not (missing := [senders[key] for key in seen.missing]):
                 return dict(seen.values)
             known = [index for index in missing if index is not None]
@@ -300,7 +300,7 @@ class Job:
     def _await_losses(self) -> list[int]:
         """The members that died or failed. A death takes the servers a few seconds to tell."""
         deadline = time.monotonic() + 2 * _LOSS_IS_KNOWN_AFTER
-        while self._attendance and time.monotonic() < deadline:
+        while self._membership and time.monotonic() < deadline:
             if gone := [i for i, state in enumerate(self.roster()) if state in ("lost", "failed")]:
                 return gone
             time.sleep(0.2)

@@ -1,4 +1,4 @@
-"""One process's seat at the meeting service of a job's servers."""
+"""One process's membership of a job, at the coordinator on the job's servers."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ from tf_ps.errors import TableError
 from tf_ps.protos import meeting_pb2 as pb
 
 
-class Attendance:
+class Membership:
     def __init__(
         self, connection: Connection, job: str, index: int, count: int, unique: bool
     ) -> None:
@@ -52,8 +52,10 @@ class Attendance:
         )
         return self._connection.call(server, "Await", request)
 
-    def tick(self, name: str, kind: Any, clock: int = 0, lead: int = 0) -> pb.TickResponse:
-        request = pb.TickRequest(member=self._member, name=name, kind=kind, clock=clock, lead=lead)
+    def tick(self, name: str, kind: Any, clock: int = 0, max_staleness: int = 0) -> pb.TickResponse:
+        request = pb.TickRequest(
+            member=self._member, name=name, kind=kind, clock=clock, lead=max_staleness
+        )
         return self._connection.call(0, "Tick", request)
 
     def leave(self, failed: bool) -> None:

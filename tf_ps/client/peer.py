@@ -12,7 +12,7 @@ import grpc
 from tf_ps import _native
 from tf_ps.client.connection import abandoned
 from tf_ps.client.credentials import TLS_CA, Credentials
-from tf_ps.client.data_connection import DIAL_SECONDS, Line
+from tf_ps.client.data_connection import DIAL_SECONDS, DataConnection
 from tf_ps.client.grpc_channel import RenewableChannel
 from tf_ps.client.waiting import Wait, Waits
 from tf_ps.errors import NotPermittedError, ServerUnavailableError, TableError, UnknownCallError
@@ -21,10 +21,10 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.protocol import (
     BUNDLES_SINCE,
     CALL_ID,
+    COORDINATOR,
     LONGEST_WAIT,
-    MEETING,
+    LSN,
     MESSAGE_OPTIONS,
-    RECEIPT,
     SERVICE,
     STEP_CALLS,
 )
@@ -32,13 +32,14 @@ from tf_ps.rpc.status import status_of
 
 _RESPONSES = {
     method.name: getattr(module, method.output_type.name)
-    for service, module in ((SERVICE, pb), (MEETING, meeting_pb2))
+    for service, module in ((SERVICE, pb), (COORDINATOR, meeting_pb2))
     for method in service.methods
 }
 # The others may read or write every row. Their deadline is long, and pings notice a frozen server.
 _SHORT_CALLS = {
     *(*STEP_CALLS, "Identify", "Claim", "OpenTable", "ListTables", "CanReach"),
-    *("Lock", "Unlock", "ReadRows", "ReadDeletions", *(set(MEETING.methods_by_name) - {"Stay"})),
+    *("Lock", "Unlock", "ReadRows", "ReadDeletions"),
+    *(set(COORDINATOR.methods_by_name) - {"Stay"}),
 }
 # Of the long ones, these need no id to be made twice, or must not get an earlier answer.
 _PLAIN_CALLS = {"DescribeTable", "Stay"}
@@ -81,8 +82,8 @@ class Peer:
         server: int,
     ) -> None:
         self.address, self._timeout = address, timeout
-        self.line = Line(channel, server, address)
-        self.waits = Waits(address, self.line, timeout)
+        self.data_connection = DataConnection(channel, server, address)
+        self.waits = Waits(address, self.data_connection, timeout)
         self._set_takes_bundles = partial(channel.set_takes_bundles, server)
         # A connection that has gone silent is replaced half way through the timeout.
         ping_ms = int(min(max(1000 * timeout / 6, 500), 2**29))
@@ -107,7 +108,7 @@ class Peer:
         else:
             self._channel = RenewableChannel(lambda: grpc.insecure_channel(address, options))
         self._token = {"authorization": f"Bearer {credentials.token}"} if credentials.token else {}
-        self._receipts: tuple[int, dict[str, str]] = 0, {}  # the latest one's position, and itself
+        self._latest_lsn: tuple[int, dict[str, str]] = 0, {}  # its position, and its metadata
 
     def call(self, method: str, request: Any) -> Any:
         return _RESPONSES[method].FromString(self.send(method, request.SerializeToString()))
@@ -128,21 +129,21 @@ class Peer:
     def send_bundle(self, bundle: _native.Rpc) -> None:
         """Ends its requests as they are answered. If it raises, the others are still in it."""
         try:
-            with self.waits.waiting(self._timeout, 0, bundle.seconds_on_line) as wait:
+            with self.waits.waiting(self._timeout, 0, bundle.seconds_on_connection) as wait:
                 self._repeat("Bundle", partial(self._attempt_bundle, bundle), wait)
         except UnknownCallError:
             self._set_takes_bundles(False)
             raise
         self.waits.note_answer()
 
-    def open_line_if_due(self) -> None:
+    def open_data_connection_if_due(self) -> None:
         if not self._has_tls:
-            self.line.open_if_due(self._ask_for_line)
+            self.data_connection.open_if_due(self._ask_for_data_connection)
 
     def close(self) -> None:
         self._channel.close()
 
-    def _ask_for_line(self) -> pb.LineOffer | None:
+    def _ask_for_data_connection(self) -> pb.LineOffer | None:
         try:
             return pb.LineOffer.FromString(self._attempt("OpenLine", b"", DIAL_SECONDS, {}))
         except grpc.RpcError as error:
@@ -182,8 +183,8 @@ class Peer:
                 self._pause(error, wait, attempts := attempts + 1)
 
     def _attempt(self, method: str, request: bytes, seconds: float, extra: dict[str, str]) -> bytes:
-        self._note_receipt(self.line.receipt)
-        metadata = tuple({**self._token, **self._receipts[1], **extra}.items()) or None
+        self._note_lsn(self.data_connection.lsn)
+        metadata = tuple({**self._token, **self._latest_lsn[1], **extra}.items()) or None
         stub = self._channel.stub
         invoke = stub.methods[method]
         if (given_up := abandoned.get()) is not None:
@@ -197,7 +198,7 @@ class Peer:
             return invoke(request, seconds, metadata)
         else:
             response, call = invoke.with_call(request, seconds, metadata)
-        self._note_receipt(dict(call.trailing_metadata() or ()).get(RECEIPT, ""))
+        self._note_lsn(dict(call.trailing_metadata() or ()).get(LSN, ""))
         if method == "Identify":
             self._set_takes_bundles(pb.Identity.FromString(response).protocol >= BUNDLES_SINCE)
         return response
@@ -211,9 +212,9 @@ class Peer:
         if postponed := bundle.items():
             raise _FailureInBundle(*postponed[0][1:])
 
-    def _note_receipt(self, receipt: str) -> None:
-        if receipt and (position := int(receipt.split(".")[1])) > self._receipts[0]:
-            self._receipts = position, {RECEIPT: receipt}
+    def _note_lsn(self, lsn: str) -> None:
+        if lsn and (position := int(lsn.split(".")[1])) > self._latest_lsn[0]:
+            self._latest_lsn = position, {LSN: lsn}
 
     def _pause(self, error: Any, wait: Wait, attempts: int) -> None:
         """Raises unless another attempt is worth making."""
@@ -252,7 +253,7 @@ class Peer:
                 "load it again or clear it."
             )
         if code == _Code.UNAVAILABLE and _MISSING_PART in details:
-            return TableError(f"{details}, for which {self.address} waited in vain.")
+            return TableError(f"{details}, and {self.address} timed out waiting for it.")
         if _may_pass(error):
             hung_up = code == _Code.UNAVAILABLE and "refused" not in details
             maybe_tls = hung_up and not (self._has_tls or _is_answer(error))

@@ -12,7 +12,7 @@ from tf_ps import _native
 from tf_ps.client import identity
 from tf_ps.client.connection import Connection, PlacedTable, in_parallel, new_id
 from tf_ps.client.credentials import Credentials
-from tf_ps.client.rpc_thread import Carrier
+from tf_ps.client.rpc_thread import RpcThreads
 from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
@@ -28,19 +28,19 @@ class RemoteConnection(Connection):
             raise ValueError('Name at least one server, as in "host:port,host:port".')
         if len({split_address(address) for address in addresses}) < len(addresses):
             raise ValueError(f"A server is listed twice in {','.join(addresses)}.")
-        self._carrier = Carrier(addresses, timeout, credentials)
-        self._peers = self._carrier.peers
+        self._rpc_threads = RpcThreads(addresses, timeout, credentials)
+        self._peers = self._rpc_threads.peers
         self._placed: dict[int, PlacedTable] = {}
         self._lock = threading.Lock()
         self._process, self._closed = os.getpid(), False
         try:
             self.cluster_id = identity.establish(self._peers)
         except BaseException:
-            self._carrier.close()
+            self._rpc_threads.close()
             raise
 
     def call(self, server: int, method: str, request: Any) -> Any:
-        self._carrier.channel.check_process()
+        self._rpc_threads.channel.check_process()
         if self._closed:
             raise TableError("The connection to the table servers is closed.")
         return self._peers[server].call(method, request)
@@ -96,7 +96,7 @@ class RemoteConnection(Connection):
             return
         self._closed = True
         with ExitStack() as steps:  # each runs, last first, whatever the others raise
-            steps.callback(self._carrier.close)
+            steps.callback(self._rpc_threads.close)
             if silent := [peer.address for peer in self._peers if peer.waits.impatient]:
                 logger.warning(
                     "Interrupted: updates for %s may not have arrived.", ",".join(silent)
@@ -112,7 +112,7 @@ class RemoteConnection(Connection):
         with self._lock:
             if info.id not in self._placed:
                 width = TableSettings.from_json(json.loads(info.settings)).width
-                channel = self._carrier.channel
+                channel = self._rpc_threads.channel
                 transport = _native.Transport.remote(channel, info.id, info.name, width)
                 self._placed[info.id] = PlacedTable(self, info, transport)
             return self._placed[info.id]

@@ -1,4 +1,4 @@
-"""Carries the native client's pulls, pushes and bundles, on lines and over grpcio."""
+"""Carries the native client's pulls, pushes and bundles, on data connections and over grpcio."""
 
 import threading
 from collections.abc import Sequence
@@ -12,8 +12,8 @@ from tf_ps.errors import ServerUnavailableError, UnknownCallError
 _THREADS_PER_SERVER = 24
 
 
-class Carrier:
-    """One thread for the lines, and others that each take a request and block on its gRPC call.
+class RpcThreads:
+    """One thread for the data connections, and others that each block on one gRPC call.
 
     One more of those starts whenever none is idle. Blocking calls cost grpcio less than futures do,
     for which it starts a thread each time.
@@ -30,8 +30,10 @@ class Carrier:
         self._idle = 0
         self._closed = False
         self._watch = Watch([peer.waits for peer in peers], self.channel.interrupt)
-        self._on_lines = threading.Thread(target=channel.run_lines, name="tf_ps_lines", daemon=True)
-        self._on_lines.start()
+        self._on_connections = threading.Thread(
+            target=channel.run_connections, name="tf_ps_data_connections", daemon=True
+        )
+        self._on_connections.start()
         with self._lock:
             self._start_thread()
 
@@ -42,11 +44,11 @@ class Carrier:
         self.channel.close()
         for peer in self.peers:
             peer.close()
-        for thread in (self._on_lines, *self._threads):
+        for thread in (self._on_connections, *self._threads):
             thread.join()
 
     def _start_thread(self) -> None:
-        thread = threading.Thread(target=self._work, name="tf_ps_carrier", daemon=True)
+        thread = threading.Thread(target=self._work, name="tf_ps_rpc", daemon=True)
         try:
             thread.start()
         except RuntimeError:  # the interpreter is exiting; the threads that exist finish the queue
@@ -76,11 +78,11 @@ def _carry(peer: Peer, rpc: _native.Rpc) -> None:
     except Exception as error:
         fail(rpc, error)
     else:
-        peer.open_line_if_due()
+        peer.open_data_connection_if_due()
 
 
 def _send(peer: Peer, rpc: _native.Rpc) -> None:
-    rpc.succeed(peer.send(rpc.method, rpc.request(), rpc.seconds_on_line))
+    rpc.succeed(peer.send(rpc.method, rpc.request(), rpc.seconds_on_connection))
 
 
 def _send_bundle(peer: Peer, bundle: _native.Rpc) -> None:

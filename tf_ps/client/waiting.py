@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tf_ps import _native
-from tf_ps.client.data_connection import Line
+from tf_ps.client.data_connection import DataConnection
 
 logger = logging.getLogger("tf_ps")
 
@@ -18,7 +18,7 @@ _STALLED_AFTER = 0.5
 # Silence gets longer than a refusal does: a busy server is silent too.
 _SAY_AFTER_REFUSAL, _SAY_AFTER_SILENCE, _SAY_EVERY = 1.0, 5.0, 30.0
 _IMPATIENT_FOR = 10.0
-_MOST_PATIENCE_WITH_LINE = 4.0  # below _SAY_AFTER_SILENCE: only gRPC's waits are reported
+_MOST_PATIENCE_WITH_CONNECTION = 4.0  # below _SAY_AFTER_SILENCE: only gRPC's waits are reported
 
 
 @dataclass(eq=False)
@@ -35,9 +35,9 @@ class Wait:
 class Waits:
     """The calls to one server."""
 
-    def __init__(self, address: str, line: Line, timeout: float) -> None:
-        self.address, self._line = address, line
-        self._patience_with_line = min(timeout / 4, _MOST_PATIENCE_WITH_LINE)
+    def __init__(self, address: str, data_connection: DataConnection, timeout: float) -> None:
+        self.address, self._data_connection = address, data_connection
+        self._patience_with_connection = min(timeout / 4, _MOST_PATIENCE_WITH_CONNECTION)
         self._waits: set[Wait] = set()
         self._said_at = self._impatient_until = 0.0
 
@@ -66,13 +66,15 @@ class Waits:
             self._said_at = self._impatient_until = 0.0
 
     def note_interrupt(self) -> None:
-        if self.stalled() or self._line.longest_wait > _STALLED_AFTER:
+        if self.stalled() or self._data_connection.longest_wait > _STALLED_AFTER:
             self._impatient_until = time.monotonic() + _IMPATIENT_FOR
 
-    def cut_silent_line(self) -> None:
-        """Whether the server or only the line has gone, gRPC will find out."""
-        if self._line.longest_wait > (0 if self.impatient else self._patience_with_line):
-            self._line.cut()
+    def drop_silent_connection(self) -> None:
+        """Whether the server or only the data connection has gone, gRPC will find out."""
+        if self._data_connection.longest_wait > (
+            0 if self.impatient else self._patience_with_connection
+        ):
+            self._data_connection.drop()
 
     def stalled(self) -> list[Wait]:
         now = time.monotonic()
@@ -115,7 +117,7 @@ class Watch:
                 server.report()
                 if pressed:
                     server.note_interrupt()
-                server.cut_silent_line()
+                server.drop_silent_connection()
                 if server.impatient and server.stalled():
                     self._interrupt()
 

@@ -1,4 +1,4 @@
-"""The update rules that run where the rows are.
+"""The optimisers that run where the rows are.
 
 SGD, Adagrad, Adam and Ftrl have Keras' arguments, defaults and arithmetic, but touch only the rows
 of the step.
@@ -16,7 +16,7 @@ LearningRate = float | Callable[[Any], Any]
 
 @dataclass(frozen=True)
 class Optimizer:
-    """What every rule takes.
+    """What every optimiser takes.
 
     Args:
         learning_rate: A number, or a Keras schedule over the table's count of updates.
@@ -191,7 +191,7 @@ class ShowAdagrad(Optimizer):
 
 @dataclass(frozen=True)
 class AdamD2Sum(Optimizer):
-    """PaddlePaddle's `adam_d2sum`, its usual rule for a tower that many workers update.
+    """PaddlePaddle's `adam_d2sum`, its usual optimiser for a tower that many workers update.
 
         d = beta_2 * d + 1;  G = beta_2 * G + g * g;  m = beta_1 * m + (1 - beta_1) * g
         weight -= learning_rate * m * sqrt(d * (1 + epsilon) / (G + d * epsilon))

@@ -69,12 +69,14 @@ class TableSettings:
         return self.wide + self.dim
 
     @property
-    def wide_rule(self) -> Optimizer:
+    def effective_wide_optimizer(self) -> Optimizer:
         return self.wide_optimizer or self.optimizer
 
     @property
     def state_width(self) -> int:
-        return self.wide_rule._state_width(self.wide) + self.optimizer._state_width(self.dim)
+        return self.effective_wide_optimizer._state_width(self.wide) + self.optimizer._state_width(
+            self.dim
+        )
 
     @property
     def needs_clicks(self) -> bool:
@@ -100,7 +102,9 @@ class TableSettings:
             "initializer": self.initializer.to_json(),
             "wide_initializer": self.wide_initializer.to_json(),
             "optimizer": optimizer_config.schema(self.optimizer),
-            "wide_optimizer": optimizer_config.schema(self.wide_rule) if self.wide else None,
+            "wide_optimizer": optimizer_config.schema(self.effective_wide_optimizer)
+            if self.wide
+            else None,
         }
 
     def schema_difference(self, other: "TableSettings", only: tuple[str, ...] = ()) -> str:
@@ -161,7 +165,7 @@ class TableSettings:
             "initializer": self.initializer.to_native(),
             "wide_initializer": self.wide_initializer.to_native(),
             "optimizer": optimizer_config.to_native(self.optimizer),
-            "wide_optimizer": optimizer_config.to_native(self.wide_rule),
+            "wide_optimizer": optimizer_config.to_native(self.effective_wide_optimizer),
             "admission": {
                 "kind": _ADMISSIONS.index(type(self.admission)),
                 "threshold": self.admission and astuple(self.admission)[0],

@@ -11,7 +11,7 @@ from typing import NoReturn
 
 from tf_ps.client.cluster import Cluster, connect
 from tf_ps.client.job import DEFAULT_TIMEOUT, Job, current_job, make_current
-from tf_ps.client.membership import Attendance
+from tf_ps.client.membership import Membership
 from tf_ps.config.checks import number
 from tf_ps.distribute import gpus, roles
 from tf_ps.distribute.roles import Role
@@ -47,7 +47,7 @@ def join(
             follow those in TF_PS_SERVER_OPTIONS.
     """
     timeout = number("timeout", timeout, 0, open_="(")
-    if current_job()._attendance is not None:
+    if current_job()._membership is not None:
         raise TableError(f"This process has joined a job already: {current_job()}.")
     if role is not None:
         servers = servers or os.environ.get("TF_PS_SERVERS") or None
@@ -69,18 +69,18 @@ def join(
 
             serve_tensorflow(cluster, name)
             sys.exit(0)
-        attendance = None
+        membership = None
         if place.kind != "evaluator":
-            seat = place.index + (place.workers if place.kind == "heter" else 0)
-            seats = place.workers + place.heter_workers
-            attendance = Attendance(
-                cluster._connection, place.run or name, seat, seats, unique=bool(place.run)
+            member = place.index + (place.workers if place.kind == "heter" else 0)
+            members = place.workers + place.heter_workers
+            membership = Membership(
+                cluster._connection, place.run or name, member, members, unique=bool(place.run)
             )
     except BaseException:
         cluster.close()
         raise
     counts = place.index, place.workers, place.heter_workers
-    job = Job(place.kind, *counts, cluster=cluster, attendance=attendance, timeout=timeout)
+    job = Job(place.kind, *counts, cluster=cluster, attendance=membership, timeout=timeout)
     atexit.register(lambda: job.close(failed=hasattr(sys, "last_value")))
     return make_current(job)
 

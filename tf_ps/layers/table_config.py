@@ -19,7 +19,7 @@ from tf_ps.layers import copies
 from tf_ps.layers.table_state import TableState, version
 from tf_ps.table.table import Table
 
-_RULES = ("optimizer", "wide_optimizer")
+_OPTIMIZERS = ("optimizer", "wide_optimizer")
 
 
 @dataclass
@@ -48,7 +48,9 @@ def describe(user: keras.Layer, table: Table | None = None) -> dict[str, Any]:
     """Without the servers' addresses: a model opens wherever its reader is connected."""
     table = table or user.table
     copies.note(config_id := f"{table._handle.id:x}")
-    rates = {name: getattr(getattr(table._settings, name), "learning_rate", 0) for name in _RULES}
+    rates = {
+        name: getattr(getattr(table._settings, name), "learning_rate", 0) for name in _OPTIMIZERS
+    }
     return {
         "name": table.name,
         "id": config_id,

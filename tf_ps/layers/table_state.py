@@ -114,7 +114,7 @@ def is_stand_in(variable: Any) -> bool:
 def version(table: Table) -> float:
     """Changes when this process trains, clears or loads the table."""
     transport = table._placed.transport
-    return float(hash((table._placed.id, transport.epoch, transport.steps)) % 2**24)
+    return float(hash((table._placed.id, transport.generation, transport.steps)) % 2**24)
 
 
 class _WithRows(np.ndarray[Any, Any]):

@@ -13,7 +13,7 @@ from tf_ps.table.dense import BLOCK, DenseTable
 
 
 def pull_dense(table: DenseTable) -> tuple[list[tf.Tensor], tf.Tensor]:
-    """The arrays, and the epoch that a push of their gradients must carry."""
+    """The arrays, and the generation that a push of their gradients must carry."""
     pulled = pull(table._blocks, table._all_keys.astype(np.int64), training=False)
     with on_cpu():
         blocks = tf.split(pulled.rows, [len(each) for each in table._keys])
@@ -24,7 +24,7 @@ def pull_dense(table: DenseTable) -> tuple[list[tf.Tensor], tf.Tensor]:
     return arrays, pulled.epoch
 
 
-def push_dense(table: DenseTable, gradients: Mapping[int, Any], epoch: Any) -> None:
+def push_dense(table: DenseTable, gradients: Mapping[int, Any], generation: Any) -> None:
     """One update of the arrays at these places. The others stay, with their optimiser state."""
     with on_cpu():
         pieces = []
@@ -34,5 +34,5 @@ def push_dense(table: DenseTable, gradients: Mapping[int, Any], epoch: Any) -> N
         keys = np.concatenate([table._keys[place] for place in gradients]).astype(np.int64)
         counts = np.tile(np.array([1, 0], np.float32), (len(keys), 1))
         rows = tf.reshape(tf.concat(pieces, 0), [-1, BLOCK])
-        part = Contribution(tf.constant(keys), rows, tf.constant(counts), tf.ones([]), epoch)
+        part = Contribution(tf.constant(keys), rows, tf.constant(counts), tf.ones([]), generation)
     push_all([(table._blocks, part)])

@@ -20,7 +20,7 @@ class Pulled:
         rows: float32 `[n, width]`: show and click if `has_counts`, the wide weight if the table has
             one, and the vector.
         index: int32, shaped like the ids: each one's place in `keys`, or -1 for padding.
-        epoch: Tells a later push whether the table was cleared or loaded in between.
+        epoch: The table's generation, which tells a later push of a clear or a load in between.
     """
 
     table: Table
@@ -41,7 +41,7 @@ def pull(table: Table, ids: Any, *, training: bool = True, counts: bool = False)
     check_reachable(table)
     with on_cpu():
         ids = as_ids(ids)
-        keys, index, rows, epoch = native_ops.tf_ps_pull(
+        keys, index, rows, generation = native_ops.tf_ps_pull(
             order_of(table),
             values_of(ids),
             training=training,
@@ -50,4 +50,4 @@ def pull(table: Table, ids: Any, *, training: bool = True, counts: bool = False)
         )
     index.set_shape(values_of(ids).shape)
     rows.set_shape([None, 2 * counts + table._settings.width])
-    return Pulled(table, keys, rows, with_values(ids, index), counts, epoch)
+    return Pulled(table, keys, rows, with_values(ids, index), counts, generation)

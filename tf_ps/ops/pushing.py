@@ -23,7 +23,7 @@ class Contribution(NamedTuple):
     gradients: tf.Tensor
     counts: tf.Tensor
     examples: tf.Tensor
-    epoch: tf.Tensor
+    generation: tf.Tensor
     slots: Any = None  # int32: one for each key, or None to leave the rows' slots as they are
 
 
@@ -124,8 +124,10 @@ def _rates(table: Table, by_value: bool) -> list[Any]:
         return [0.0, 0.0]
     step = native_ops.tf_ps_steps(order_of(table), **handle.op_attributes(by_value))
     return [
-        tf.cast(rule.learning_rate(step), tf.float32) if callable(rule.learning_rate) else 0.0
-        for rule in handle.rules()
+        tf.cast(optimizer.learning_rate(step), tf.float32)
+        if callable(optimizer.learning_rate)
+        else 0.0
+        for optimizer in handle.optimizers()
     ]
 
 

@@ -3,11 +3,12 @@
 from tf_ps.protos import meeting_pb2, tf_ps_pb2
 
 SERVICE = tf_ps_pb2.DESCRIPTOR.services_by_name["TableService"]
-MEETING = meeting_pb2.DESCRIPTOR.services_by_name["Meeting"]
+COORDINATOR = meeting_pb2.DESCRIPTOR.services_by_name["Meeting"]
 
 BUNDLES_SINCE = PROTOCOL = 2
 STEP_CALLS = ("Pull", "Push", "Bundle")
-CALL_ID, RECEIPT = "tf-ps-call", "tf-ps-receipt"  # keys of gRPC's metadata
+# Keys of gRPC's metadata. An LSN is a log sequence number.
+CALL_ID, LSN = "tf-ps-call", "tf-ps-receipt"
 LONGEST_WAIT = 5.0  # seconds, of a call to the coordinator
 
 MAX_MESSAGE_BYTES = 65 << 20

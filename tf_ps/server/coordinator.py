@@ -1,4 +1,4 @@
-"""The calls of protos/meeting.proto. They run on the event loop, so waiting holds no thread."""
+"""The coordinator of protos/meeting.proto. It runs on the event loop: waiting holds no thread."""
 
 import asyncio
 import time
@@ -20,7 +20,7 @@ _FORGET_AFTER = 24 * 3600
 
 
 @dataclass
-class _Seat:
+class _MemberState:
     instance: int
     rejoined: bool = False
     stays: int = 0
@@ -41,14 +41,14 @@ class _Seat:
 @dataclass
 class _Job:
     count: int
-    seats: dict[int, _Seat] = field(default_factory=dict)
+    members: dict[int, _MemberState] = field(default_factory=dict)
     values: dict[str, bytes] = field(default_factory=dict)
     clocks: dict[str, dict[int, int]] = field(default_factory=dict)
     changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def roster(self) -> list[pb.Presence]:
-        seats = (self.seats.get(index) for index in range(self.count))
-        return [seat.presence() if seat else pb.Presence() for seat in seats]
+        members = (self.members.get(index) for index in range(self.count))
+        return [state.presence() if state else pb.Presence() for state in members]
 
     def notify(self) -> None:
         self.changed.set()
@@ -79,7 +79,7 @@ class _Job:
         )
 
 
-class Meeting:
+class Coordinator:
     def __init__(self) -> None:
         self._jobs: dict[str, _Job] = {}
         self._posted_bytes = 0
@@ -97,14 +97,14 @@ class Meeting:
 
     def forget_idle(self) -> None:
         for name, job in list(self._jobs.items()):
-            roster = [seat.presence() for seat in job.seats.values()]
+            roster = [state.presence() for state in job.members.values()]
             if all(p.state != pb.Presence.PRESENT and p.seconds > _FORGET_AFTER for p in roster):
                 self._forget(name)
 
     async def Join(self, request: pb.JoinRequest) -> pb.JoinResponse:
         member = request.member
         job = self._jobs.get(member.job)
-        before = job.seats.get(member.index) if job else None
+        before = job.members.get(member.index) if job else None
         if before and before.instance == member.instance:
             return pb.JoinResponse(rejoined=before.rejoined)
         if before and before.stays and before.left_as is None:
@@ -113,35 +113,35 @@ class Meeting:
                 "its own index, and each job on these servers its own name."
             )
         if job and not request.unique and (before or job.count != member.count):
-            others = (seat for index, seat in job.seats.items() if index != member.index)
-            if not any(seat.stays and seat.left_as is None for seat in others):
+            others = (state for index, state in job.members.items() if index != member.index)
+            if not any(state.stays and state.left_as is None for state in others):
                 self._forget(member.job)
                 before = None
         job = self._job_of(member)
-        job.seats[member.index] = _Seat(member.instance, rejoined=before is not None)
+        job.members[member.index] = _MemberState(member.instance, rejoined=before is not None)
         job.stop_clocks(member.index)
         return pb.JoinResponse(rejoined=before is not None)
 
     async def Stay(self, member: pb.Member) -> pb.Done:
-        job, seat = self._seat_of(member)
-        seat.stays += 1
+        job, state = self._state_of(member)
+        state.stays += 1
         try:
-            while seat.left_as is None and not self._closing:
+            while state.left_as is None and not self._closing:
                 await job.changed.wait()
         finally:
-            seat.stays -= 1
-            seat.since = time.monotonic()
+            state.stays -= 1
+            state.since = time.monotonic()
         return pb.Done()
 
     async def Leave(self, request: pb.LeaveRequest) -> pb.Done:
-        job, seat = self._seat_of(request.member)
-        seat.left_as = pb.Presence.FAILED if request.failed else pb.Presence.FINISHED
-        seat.since = time.monotonic()
+        job, state = self._state_of(request.member)
+        state.left_as = pb.Presence.FAILED if request.failed else pb.Presence.FINISHED
+        state.since = time.monotonic()
         job.notify()
         return pb.Done()
 
     async def Post(self, request: pb.PostRequest) -> pb.Done:
-        job, _ = self._seat_of(request.member)
+        job, _ = self._state_of(request.member)
         for key in request.withdrawn:
             self._set(job, key, None)
         if self._posted_bytes + request.ByteSize() > MAX_POSTED_BYTES:
@@ -153,7 +153,9 @@ class Meeting:
 
     async def Await(self, request: pb.AwaitRequest) -> pb.AwaitResponse:
         member, keys = request.member, list(request.keys)
-        job = self._seat_of(member)[0] if member.instance else self._jobs.get(member.job) or _Job(0)
+        job = (
+            self._state_of(member)[0] if member.instance else self._jobs.get(member.job) or _Job(0)
+        )
         if request.rests:
             job.stop_clocks(member.index)  # or it and a worker that it awaits would wait for ever
         seconds = min(request.seconds, LONGEST_WAIT)
@@ -164,11 +166,11 @@ class Meeting:
         return pb.AwaitResponse(values=values, missing=missing, roster=job.roster())
 
     async def Tick(self, request: pb.TickRequest) -> pb.TickResponse:
-        job, me = self._seat_of(request.member)[0], request.member.index
+        job, me = self._state_of(request.member)[0], request.member.index
         clocks = job.clocks.setdefault(request.name[:256], {})
 
         def others() -> dict[int, int]:
-            for index in [i for i in clocks if i != me and not job.seats[i].is_present]:
+            for index in [i for i in clocks if i != me and not job.members[i].is_present]:
                 del clocks[index]
             return {index: clock for index, clock in clocks.items() if index != me}
 
@@ -209,13 +211,13 @@ class Meeting:
             )
         return job
 
-    def _seat_of(self, member: pb.Member) -> tuple[_Job, _Seat]:
+    def _state_of(self, member: pb.Member) -> tuple[_Job, _MemberState]:
         """Made if it is unknown: the server may have restarted since the Join."""
         job = self._job_of(member)
-        seat = job.seats.setdefault(member.index, _Seat(member.instance))
-        if seat.instance != member.instance:
+        state = job.members.setdefault(member.index, _MemberState(member.instance))
+        if state.instance != member.instance:
             raise TableError(f"Another process has taken over as worker {member.index}.")
-        return job, seat
+        return job, state
 
     def _set(self, job: _Job, key: str, value: bytes | None) -> None:
         if key in job.values:

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from tf_ps import _native
 from tf_ps.rpc.credentials import Certificate, Tokens
-from tf_ps.server.calls.data_connections import Lines
+from tf_ps.server.calls.data_connections import DataConnections
 from tf_ps.server.calls.handlers import Handlers
 
 _SECONDS = [factor * 10.0**power for power in range(-4, 2) for factor in (1, 2.5, 5)]
@@ -29,9 +29,9 @@ _OF_TABLES = (
 
 
 class Metrics(Collector):
-    def __init__(self, handlers: Handlers, lines: Lines | None) -> None:
+    def __init__(self, handlers: Handlers, data_connections: DataConnections | None) -> None:
         self.serving = False
-        self._handlers, self._lines = handlers, lines
+        self._handlers, self._data_connections = handlers, data_connections
         self.registry = registry = prometheus.CollectorRegistry()
         self._requests = prometheus.Counter(
             "tf_ps_requests", "Requests that have ended.", ["method", "status"], registry=registry
@@ -63,7 +63,9 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         yield GaugeMetricFamily("tf_ps_serving", "0 during recovery.", self.serving)
         yield GaugeMetricFamily("tf_ps_sessions", "Clients known.", len(self._handlers.sessions))
-        yield GaugeMetricFamily("tf_ps_lines", "Clients with a line.", len(self._lines or ()))
+        yield GaugeMetricFamily(
+            "tf_ps_lines", "Clients with a data connection.", len(self._data_connections or ())
+        )
         in_use = _native.memory_in_use()
         yield GaugeMetricFamily("tf_ps_memory_bytes", "What --max-memory limits.", in_use)
         if journal := self._handlers.journal:

@@ -18,8 +18,8 @@ from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError
 from tf_ps.rpc.addresses import split_address
 from tf_ps.rpc.credentials import Certificate, Tokens, read_file
-from tf_ps.rpc.protocol import MEETING, MESSAGE_OPTIONS, SERVICE
-from tf_ps.server.calls.data_connections import Lines
+from tf_ps.rpc.protocol import COORDINATOR, MESSAGE_OPTIONS, SERVICE
+from tf_ps.server.calls.data_connections import DataConnections
 from tf_ps.server.calls.gate import Gate
 from tf_ps.server.calls.handlers import Handlers
 from tf_ps.server.limits import default_memory
@@ -64,7 +64,7 @@ def serve(
     insecure: bool = False,
     tokens: Tokens | None = None,
     tls: Certificate | None = None,
-    line_port: int | None = 0,
+    data_port: int | None = 0,
     metrics_address: str | None = None,
     memory: int | None = None,
     parent_pid: int | None = None,
@@ -73,12 +73,12 @@ def serve(
 ) -> None:
     """Returns after SIGTERM or SIGINT, or when `parent_pid` is no longer this process's parent.
 
-    With `exit_after_job`, also when the workers that joined it have finished. A `line_port` of 0
-    picks a free one, and None offers no lines.
+    With `exit_after_job`, also when the workers that joined it have finished. A `data_port` of 0
+    picks a free one, and None offers no data_connections.
     """
 
     def is_needed() -> bool:
-        job_is_over = exit_after_job and handlers.meeting.jobs_are_over
+        job_is_over = exit_after_job and handlers.coordinator.jobs_are_over
         return parent_pid in (None, os.getppid()) and not job_is_over
 
     def announce(bound: str) -> None:
@@ -94,18 +94,18 @@ def serve(
     with ExitStack() as stack:
         if handlers.journal:
             stack.callback(handlers.journal.close)
-        # A line is not encrypted.
-        lines = None if tls or line_port is None else Lines(host, line_port)
+        # A data connection is not encrypted.
+        data_connections = None if tls or data_port is None else DataConnections(host, data_port)
         if metrics_address:
             from tf_ps.server.metrics import Endpoint, Metrics
 
-            metrics = Metrics(handlers, lines)
+            metrics = Metrics(handlers, data_connections)
             endpoint = Endpoint(*_bindable(metrics_address, may_be_public), metrics, tokens, tls)
             stack.callback(endpoint.shutdown)
             fields = {"event": "metrics", "url": endpoint.url}
             logger.info("Metrics are at %s", endpoint.url, extra=fields)
         _native.keep_freed_memory()
-        gate = Gate(handlers, tokens, metrics, lines)
+        gate = Gate(handlers, tokens, metrics, data_connections)
         asyncio.run(_serve(handlers, gate, host, port, tls, is_needed, announce))
 
 
@@ -135,7 +135,12 @@ async def _serve(
     server = grpc.aio.server(handlers=[gate], options=_OPTIONS)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
-    services = (SERVICE.full_name, MEETING.full_name, health.SERVICE_NAME, reflection.SERVICE_NAME)
+    services = (
+        SERVICE.full_name,
+        COORDINATOR.full_name,
+        health.SERVICE_NAME,
+        reflection.SERVICE_NAME,
+    )
     reflection.enable_server_reflection(services, server)
     port = _bind(server, host, port, tls)
 
@@ -150,8 +155,8 @@ async def _serve(
     await server.start()
     accepting = None
     try:
-        if gate.lines is not None:  # its keys are not given out before the gate opens
-            accepting = gate.lines.listen(gate.serve_line, port)
+        if gate.data_connections is not None:  # its keys are not given out before the gate opens
+            accepting = gate.data_connections.listen(gate.serve_data_connection, port)
         recovery, stopped = (
             asyncio.create_task(handlers.recover()),
             asyncio.create_task(stop.wait()),
@@ -172,7 +177,7 @@ async def _serve(
             await asyncio.wait([stopped], timeout=1)
             await handlers.tidy()
     finally:
-        handlers.meeting.close()
+        handlers.coordinator.close()
         await checks.enter_graceful_shutdown()
         await server.stop(_GRACE_SECONDS)
         if accepting:

@@ -198,7 +198,7 @@ class Service:
     def EndLoad(self, request: pb.EndLoadRequest) -> pb.Empty:
         table = self.hosted[request.table]
         with self.hosted.lock:
-            table.native.check_epoch(request.epoch)
+            table.native.check_generation(request.epoch)
             table.last_export, table.last_applied = request.last_export, request.last_applied
             table.native.end_load(request.complete, request.step)
         return pb.Empty()

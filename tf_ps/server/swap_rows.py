@@ -8,7 +8,7 @@ def swap_rows(hosted: Hosted, request: pb.TakeRowsRequest) -> None:
     table, source = hosted[request.table], hosted[request.source]
     table.check_schema(source.settings)
     with hosted.lock:
-        table.native.take(source.native, request.epoch, request.replace)
+        table.native.swap_in(source.native, request.epoch, request.replace)
         table.last_applied = request.applied
         if request.replace:
             table.last_export = table.export_under_way = ""

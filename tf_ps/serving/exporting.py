@@ -50,7 +50,7 @@ def export(
     prepare = preprocess or (lambda inputs: inputs)
     if tower_only:
         if not hasattr(model, "embed") or not hasattr(model, "tower"):
-            raise ValueError("`tower_only` needs a model with a cut: a SplitModel or a WideDeep.")
+            raise ValueError("`tower_only` needs a split model: a SplitModel or a WideDeep.")
         embed = tf.function(lambda x: model.embed(prepare(x), training=False), autograph=False)
         activations = embed.get_concrete_function(specs).structured_outputs
         specs = tf.nest.map_structure(signatures.spec_of, activations)

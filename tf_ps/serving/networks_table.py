@@ -47,8 +47,8 @@ def replacing(table: Table, new_version: str, files: Mapping[str, bytes]) -> Ite
     values = np.frombuffer(padded, "<u2").reshape(-1, _WIDTH)
     rows = np.zeros(len(values), records.record_type(table._settings, False))
     rows["key"], rows["stage"], rows["weights"] = np.arange(len(rows)), records.STAGE_FULL, values
-    with staging(table._placed, new_version, replace=True) as (incoming, epoch):
-        transfer.write(incoming, rows, epoch, pb.WriteRowsRequest.RESTORE, with_state=False)
+    with staging(table._placed, new_version, replace=True) as (incoming, generation):
+        transfer.write(incoming, rows, generation, pb.WriteRowsRequest.RESTORE, with_state=False)
         yield
 
 

@@ -114,7 +114,7 @@ class Folder:
         save_id = save_id or tag
         if self._renames:
             self._filesystem.create_dir(self._inside)
-        with self._turn() as is_alone:
+        with self._write_lock() as is_alone:
             save = self._saves[save_id] = _Save(tag, self._replaceable(table, kind, parent))
             try:
                 if is_alone:  # the drafts of a killed save may be what fills the disk
@@ -159,7 +159,7 @@ class Folder:
         """Removes the saved table, and the folder unless other files are in it."""
         if self._filesystem.get_file_info(self._inside).type != fs.FileType.Directory:
             return
-        with self._turn() as is_alone:
+        with self._write_lock() as is_alone:
             found = self._ours()
             if not is_alone:
                 with suppress(TableError):  # a damaged manifest spares nothing
@@ -231,7 +231,7 @@ class Folder:
                 self._filesystem.delete_file(path)
 
     @contextmanager
-    def _turn(self) -> Iterator[bool]:
+    def _write_lock(self) -> Iterator[bool]:
         """Gives whether nothing else can be saving here."""
         if not self._is_local:
             yield self._is_guarded

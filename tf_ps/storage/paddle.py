@@ -87,7 +87,7 @@ class SavedTable:
                 "dim=embedx_dim, or with dim=1 if embedx_dim is 0."
             )
         self._folder, self._settings = Folder(path, options), settings
-        self._wide = _Block(1, settings.wide_rule, wide_rule or rule)
+        self._wide = _Block(1, settings.effective_wide_optimizer, wide_rule or rule)
         self._vector = _Block(settings.dim * settings.wide, settings.optimizer, rule)
         self.with_state = self._wide.keeps_state and self._vector.keeps_state
         self._names = [name for name in self._folder.names() if _PART.fullmatch(name)]

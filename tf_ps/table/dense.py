@@ -60,8 +60,8 @@ class DenseTable:
         self._sizes = [math.prod(shape) for shape in self.shapes]
         if not sum(self._sizes):
             raise ValueError(f"Dense table '{name}' has no values: its shapes are {self.shapes}.")
-        rule = optimizer_config.get(optimizer)
-        if isinstance(rule, ShowAdagrad):
+        chosen = optimizer_config.get(optimizer)
+        if isinstance(chosen, ShowAdagrad):
             raise ValueError("A dense table has no shows for ShowAdagrad. Use Adagrad or Adam.")
         ends = np.cumsum([-(-size // BLOCK) for size in self._sizes])
         # The seed is part of a table's schema and is otherwise unused here, so it makes servers,
@@ -75,7 +75,7 @@ class DenseTable:
             self._blocks = Table(
                 name,
                 BLOCK,
-                optimizer=rule,
+                optimizer=chosen,
                 initializer="zeros",
                 seed=seed,
                 padding_id=None,

@@ -29,25 +29,25 @@ class Handle:
         """Sets what each push carries. The servers are not told."""
         self.settings = settings
         rates = [
-            (0.0, number) if number else (rule.learning_rate, 0)
-            for rule, number in zip(self.rules(), self.schedule_numbers(), strict=True)
+            (0.0, number) if number else (optimizer.learning_rate, 0)
+            for optimizer, number in zip(self.optimizers(), self.schedule_numbers(), strict=True)
         ]
         self.client.set_policy(settings.to_native(), *rates)  # type: ignore[arg-type]
 
-    def rules(self) -> tuple[Optimizer, Optimizer]:
-        return self.settings.optimizer, self.settings.wide_rule
+    def optimizers(self) -> tuple[Optimizer, Optimizer]:
+        return self.settings.optimizer, self.settings.effective_wide_optimizer
 
     def schedule_numbers(self) -> list[int]:
-        """For the deep and the wide rule: 0 for a plain rate, or a number for its schedule."""
-        rates = [rule.learning_rate for rule in self.rules()]
+        """For the deep and the wide optimiser: 0 for a plain rate, or a number for its schedule."""
+        rates = [optimizer.learning_rate for optimizer in self.optimizers()]
         self._schedules += [r for r in rates if callable(r) and r not in self._schedules]
         return [self._schedules.index(rate) + 1 if callable(rate) else 0 for rate in rates]
 
     def rates_now(self) -> list[tuple[float, int]]:
         step = self.placed.transport.steps
         return [
-            (float(rate(step) if callable(rate := rule.learning_rate) else rate), number)
-            for rule, number in zip(self.rules(), self.schedule_numbers(), strict=True)
+            (float(rate(step) if callable(rate := optimizer.learning_rate) else rate), number)
+            for optimizer, number in zip(self.optimizers(), self.schedule_numbers(), strict=True)
         ]
 
     def op_attributes(self, by_value: bool = False) -> dict[str, Any]:

@@ -103,9 +103,9 @@ def _check_order(table: PlacedTable, folder: Folder, manifest: Manifest) -> None
 def load_paddle(table: PlacedTable, saved: paddle.SavedTable) -> None:
     for _ in saved.blocks():  # a first reading, so that a bad line changes nothing
         pass
-    with transfer.replacing_rows(table) as epoch:
+    with transfer.replacing_rows(table) as generation:
         for block in saved.blocks():
-            transfer.write(table, block, epoch, RESTORE, saved.with_state)
+            transfer.write(table, block, generation, RESTORE, saved.with_state)
 
 
 class _Source:
@@ -139,21 +139,21 @@ class _Source:
             packed = files.read(folder.file(file.name), folder.options)
             self._deletions = records.unpack_keys(packed)
 
-    def write(self, table: PlacedTable, epoch: int) -> None:
+    def write(self, table: PlacedTable, generation: int) -> None:
         """Into an empty table: the one that it was checked against, or that one's staging table."""
         with_state = self._with_state
 
         def write(read: tuple[File, int]) -> None:
-            request = self._request(table, *read, epoch)
+            request = self._request(table, *read, generation)
             if self._on_servers:
                 table.connection.call(read[1], "LoadPart", request)
                 return
             path, options = request.part.path, self._folder.options
             for block in parts.read(path, table.settings, with_state, options):
-                transfer.write(table, block, epoch, RESTORE, with_state)
+                transfer.write(table, block, generation, RESTORE, with_state)
 
         in_parallel(write, self._reads, self._threads)
-        transfer.note_deletions(table, self._deletions, epoch)
+        transfer.note_deletions(table, self._deletions, generation)
 
     def _verify(self, read: tuple[File, int]) -> None:
         request = self._request(self._table, *read)
@@ -163,12 +163,12 @@ class _Source:
             parts.verify(request.part, self._table.settings, self._with_state, self._folder.options)
 
     def _request(
-        self, table: PlacedTable, file: File, server: int, epoch: int = 0
+        self, table: PlacedTable, file: File, server: int, generation: int = 0
     ) -> pb.PartRequest:
         ref, path = table.ref(server), self._folder.file(file.name)
         return pb.PartRequest(
             write=pb.WriteRowsRequest(
-                table=ref, epoch=epoch, mode=RESTORE, with_state=self._with_state
+                table=ref, epoch=generation, mode=RESTORE, with_state=self._with_state
             ),
             part=pb.Part(path=path, rows=file.rows, bytes=file.bytes, sha256=file.sha256),
         )

@@ -13,21 +13,21 @@ from tf_ps.rpc.protocol import staging_name
 
 @contextmanager
 def staging(table: PlacedTable, applied: str, replace: bool) -> Iterator[tuple[PlacedTable, int]]:
-    """Gives an empty table and its epoch. If the block succeeds, `table` takes what it wrote there.
+    """Gives an empty table and its generation. If the block succeeds, `table` swaps its rows in.
 
     That is its rows, which `replace` or join the table's, and its pending deletions.
     """
     connection = table.connection
     with locked("apply", table), _staging_table(table) as incoming:
-        epoch = 1 + max(info.epoch for info in (*table.describe(), *incoming.describe()))
-        incoming.each("Reset", pb.ResetRequest, epoch=epoch)
-        yield incoming, epoch
-        fields: dict[str, Any] = {"epoch": epoch, "replace": replace, "applied": applied}
+        generation = 1 + max(info.epoch for info in (*table.describe(), *incoming.describe()))
+        incoming.each("Reset", pb.ResetRequest, epoch=generation)
+        yield incoming, generation
+        fields: dict[str, Any] = {"epoch": generation, "replace": replace, "applied": applied}
         connection.each(
             "TakeRows",
             lambda i: pb.TakeRowsRequest(table=table.ref(i), source=incoming.ref(i), **fields),
         )
-        table.describe()  # learns the epoch
+        table.describe()  # learns the generation
 
 
 @contextmanager

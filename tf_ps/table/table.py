@@ -240,7 +240,7 @@ class Table:
 
     @property
     def wide_optimizer(self) -> Optimizer | None:
-        return self._settings.wide_rule if self.wide else None
+        return self._settings.effective_wide_optimizer if self.wide else None
 
     @wide_optimizer.setter
     def wide_optimizer(self, optimizer: Any) -> None:
@@ -372,8 +372,8 @@ class Table:
         if difference := self._settings.schema_difference(other._settings, ("dim", "wide")):
             raise ValueError(f"Table '{self.name}' does not fit '{other.name}': its {difference}.")
         other._settings.warn_if_hiding(self._settings, other.name)
-        rules = ("optimizer", "wide_optimizer")
-        with_state = not self._settings.schema_difference(other._settings, rules)
+        optimizers = ("optimizer", "wide_optimizer")
+        with_state = not self._settings.schema_difference(other._settings, optimizers)
         with locked("copy", self._placed, other._placed):
             other._write(self._blocks(keys, with_state), pb.WriteRowsRequest.MERGE, with_state)
 
@@ -453,9 +453,9 @@ class Table:
         saving.save_hot(self, self._folder(path), count)
 
     def apply(self, path: Path, *, side_by_side: bool = False) -> None:
-        """Takes in a serving export. A base replaces the rows; a delta must be the next in line.
+        """Takes in a serving export. A base replaces the rows; a delta must be the next in order.
 
-        Each server shows a delta at one stroke. Reads wait while a base loads, unless it is loaded
+        Each server shows a delta atomically. Reads wait while a base loads, unless it is loaded
         `side_by_side` with the old rows, which takes memory for both.
         """
         with loading.applying(self._placed, self._folder(path), side_by_side):

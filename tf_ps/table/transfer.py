@@ -63,7 +63,7 @@ def by_server(table: PlacedTable, items: Any, item_bytes: int) -> Iterator[tuple
 def write(
     table: PlacedTable,
     rows: Records,
-    epoch: int,
+    generation: int,
     mode: Any,
     with_state: bool,
     written: list[int] | None = None,
@@ -77,7 +77,7 @@ def write(
         for chunk in chunks[server]:
             request = pb.WriteRowsRequest(
                 table=table.ref(server),
-                epoch=epoch,
+                epoch=generation,
                 mode=mode,
                 with_state=with_state,
                 records=chunk.tobytes(),
@@ -92,10 +92,10 @@ def write(
 def overwrite(table: PlacedTable, blocks: Iterable[Records], mode: Any, with_state: bool) -> None:
     """Writes into a table that is in use. Each request is made or refused on its own."""
     written: list[int] = []
-    epoch = max(info.epoch for info in table.describe())
+    generation = max(info.epoch for info in table.describe())
     try:
         for block in blocks:
-            write(table, block, epoch, mode, with_state, written)
+            write(table, block, generation, mode, with_state, written)
     except TableError as error:
         if not written:
             raise
@@ -105,11 +105,11 @@ def overwrite(table: PlacedTable, blocks: Iterable[Records], mode: Any, with_sta
         ) from None
 
 
-def note_deletions(table: PlacedTable, keys: Keys, epoch: int) -> None:
+def note_deletions(table: PlacedTable, keys: Keys, generation: int) -> None:
     """Adds to the keys that the table's next delta deletes."""
     for server, chunk in by_server(table, keys, 8):
         request = pb.WriteRowsRequest(
-            table=table.ref(server), epoch=epoch, pending_deletions=chunk.tobytes()
+            table=table.ref(server), epoch=generation, pending_deletions=chunk.tobytes()
         )
         table.connection.call(server, "WriteRows", request)
 
@@ -123,29 +123,31 @@ class Refill:
 
     def __init__(self, table: PlacedTable) -> None:
         self._table = table
-        self._epoch: int | None = None
+        self._generation: int | None = None
 
     @property
     def has_begun(self) -> bool:
-        return self._epoch is not None
+        return self._generation is not None
 
     def begin(self) -> int:
-        """Returns the new epoch. It can be called again, to start over."""
-        self._epoch = self._table.next_epoch()
-        self._table.reset(loading=True, epoch=self._epoch)
-        return self._epoch
+        """Returns the new generation. It can be called again, to start over."""
+        self._generation = self._table.next_generation()
+        self._table.reset(loading=True, generation=self._generation)
+        return self._generation
 
     def finish(self, step: int = 0, last_export: str = "", last_applied: str = "") -> None:
         notes = {"step": step, "last_export": last_export, "last_applied": last_applied}
-        self._table.each("EndLoad", pb.EndLoadRequest, epoch=self._epoch, complete=True, **notes)
-        self._table.transport.steps, self._epoch = step, None
+        self._table.each(
+            "EndLoad", pb.EndLoadRequest, epoch=self._generation, complete=True, **notes
+        )
+        self._table.transport.steps, self._generation = step, None
 
     def __enter__(self) -> "Refill":
         return self
 
     def __exit__(self, *_: object) -> None:
         def give_up(server: int) -> None:
-            request = pb.EndLoadRequest(table=self._table.ref(server), epoch=self._epoch)
+            request = pb.EndLoadRequest(table=self._table.ref(server), epoch=self._generation)
             with suppress(TableError):
                 self._table.connection.call(server, "EndLoad", request)
 
@@ -155,7 +157,7 @@ class Refill:
 
 @contextmanager
 def replacing_rows(table: PlacedTable) -> Iterator[int]:
-    """Empties the table and gives its new epoch. Requests wait until the block has refilled it."""
+    """Empties the table and gives its new generation. Requests wait until the block refills it."""
     with locked("load", table), Refill(table) as refill:
         yield refill.begin()
         refill.finish()

@@ -61,10 +61,10 @@ class SkipGram(Model):
         if not losses or set(losses) - set(LOSSES):
             raise ValueError(f"`loss` must be one or more of {LOSSES}, but is {loss!r}.")
         counts, dim = class_counts.as_counts(counts), integer("dim", dim, 1, 2**20)
-        rule = DEFAULT_OPTIMIZER if optimizer is None else optimizer
+        chosen = DEFAULT_OPTIMIZER if optimizer is None else optimizer
 
         def table(name: str, **settings: Any) -> Table:
-            shared = dict(optimizer=rule, seed=seed, padding_id=None, cluster=cluster)
+            shared = dict(optimizer=chosen, seed=seed, padding_id=None, cluster=cluster)
             return Table(name, dim, **{"initializer": "zeros", **shared, **settings})
 
         def output(kind: str) -> OutputLayer:

@@ -11,26 +11,26 @@ logger = logging.getLogger("tf_ps")
 _SAY_SO_AFTER = 30.0
 
 
-class Pace:
-    def __init__(self, job: Job, name: str, lead: int) -> None:
-        assert job._attendance
-        self._attendance, self._name, self._lead = job._attendance, name, lead
+class BoundedStaleness:
+    def __init__(self, job: Job, name: str, max_staleness: int) -> None:
+        assert job._membership
+        self._membership, self._name, self._max_staleness = job._membership, name, max_staleness
         self._clock = 0
 
     def start(self) -> None:
         """Before the pull that the next gradient is taken at."""
-        self._clock = self._attendance.tick(self._name, TickRequest.START, self._clock).clock
+        self._clock = self._membership.tick(self._name, TickRequest.START, self._clock).clock
 
     def stop(self) -> None:
         """The others no longer wait for this worker."""
-        self._attendance.tick(self._name, TickRequest.STOP)
+        self._membership.tick(self._name, TickRequest.STOP)
 
     def step(self) -> bool:
-        """Waits for its turn. False if the others have run on, so that the gradient is too old."""
+        """Waits for the slowest. False if the others have run on, so the gradient is too old."""
         say_so_at = time.monotonic() + _SAY_SO_AFTER
         while True:
-            answer = self._attendance.tick(
-                self._name, TickRequest.STEP, self._clock + 1, self._lead
+            answer = self._membership.tick(
+                self._name, TickRequest.STEP, self._clock + 1, self._max_staleness
             )
             if not answer.behind:
                 self._clock = answer.clock

@@ -15,7 +15,7 @@ from tf_ps.config import optimizer_config
 from tf_ps.config.checks import integer
 from tf_ps.config.optimizers import DecayedSum, Optimizer
 from tf_ps.config.table_settings import check_name
-from tf_ps.distribute.asynchronous.bounded_staleness import Pace
+from tf_ps.distribute.asynchronous.bounded_staleness import BoundedStaleness
 from tf_ps.distribute.asynchronous.shared_variables import SharedVariables
 from tf_ps.layers import copies
 from tf_ps.layers.table_state import load_rows
@@ -43,7 +43,7 @@ class _Shares:
 
     weights: SharedVariables | None = None
     statistics: list[SharedVariables] = dataclasses.field(default_factory=list)
-    pace: Pace | None = None
+    staleness: BoundedStaleness | None = None
     variables_of_model: Any = tuple
     starts_from_own_values: bool = False
     has_begun_a_fit: bool = False
@@ -79,12 +79,12 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         check_backend()
         if tf.distribute.has_strategy():
             raise ValueError("SharedOptimizer is for workers without a tf.distribute strategy.")
-        rule, rate, local = _take_apart(optimizer)
+        on_servers, rate, local = _take_apart(optimizer)
         super().__init__(rate, name=check_name(name), **local)
         if max_staleness is not None:
             max_staleness = integer("max_staleness", max_staleness, 1, 2**31)
         self.max_staleness = max_staleness
-        self._rule, self._cluster, self._shares = rule, cluster, _Shares()
+        self._server_optimizer, self._cluster, self._shares = on_servers, cluster, _Shares()
 
     @property
     def tables(self) -> list[DenseTable]:
@@ -106,11 +106,13 @@ class SharedOptimizer(keras.optimizers.Optimizer):
                     f"{late} have no values yet to share. Call the model on a batch before `fit`."
                 )
             # As a schedule, so that each push carries the rate that callbacks have set.
-            rule = dataclasses.replace(self._rule, learning_rate=lambda _: self._rate())
-            shares.weights = SharedVariables(self.name, variables, rule, self._cluster)
+            on_servers = dataclasses.replace(
+                self._server_optimizer, learning_rate=lambda _: self._rate()
+            )
+            shares.weights = SharedVariables(self.name, variables, on_servers, self._cluster)
             shares.statistics = self._share_statistics(shares.variables_of_model())
-            if self.max_staleness and job._attendance:
-                shares.pace = Pace(job, self.name, self.max_staleness)
+            if self.max_staleness and job._membership:
+                shares.staleness = BoundedStaleness(job, self.name, self.max_staleness)
             self._set_first_values()
             self.resume()
 
@@ -160,14 +162,14 @@ class SharedOptimizer(keras.optimizers.Optimizer):
 
     def resume(self) -> None:
         """Takes this worker's place among those that train, with fresh weights."""
-        if self._shares.pace:
-            self._shares.pace.start()
+        if self._shares.staleness:
+            self._shares.staleness.start()
         self.pull()
 
     def pause(self) -> None:
         """Under `max_staleness`, lets the others run on. Fetches fresh weights."""
-        if self._shares.pace:
-            self._shares.pace.stop()
+        if self._shares.staleness:
+            self._shares.staleness.stop()
         self.pull()
 
     def _built_shares(self) -> list[SharedVariables]:
@@ -176,13 +178,13 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         return self._shares.all()
 
     def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
-        weights, pace = self._shares.weights, self._shares.pace
+        weights, staleness = self._shares.weights, self._shares.staleness
         assert weights
-        if pace is None:
+        if staleness is None:
             weights.push(variables, grads)
         else:
             with on_cpu(), tf.control_dependencies(tensors_in(list(grads))):
-                is_fresh = tf.numpy_function(pace.step, [], tf.bool)
+                is_fresh = tf.numpy_function(staleness.step, [], tf.bool)
             tf.cond(tf.reshape(is_fresh, []), lambda: weights.push(variables, grads), lambda: None)
         weights.pull()
 
@@ -204,14 +206,14 @@ class SharedOptimizer(keras.optimizers.Optimizer):
             # `load_model` has just given first values to a table that nobody trains.
             blocks = share.table._blocks
             load_rows(blocks, np.asarray(blob).tobytes(), is_live=blocks.stats()["steps"] > 0)
-            share.note_epoch()
+            share.note_generation()
 
     def get_config(self) -> dict[str, Any]:
         own = super().get_config()
         return {
             "name": self.name,
             "max_staleness": self.max_staleness,
-            "rule": optimizer_config.to_json(self._rule),
+            "rule": optimizer_config.to_json(self._server_optimizer),
             **{option: own[option] for option in ("learning_rate", *_LOCAL_OPTIONS)},
         }
 
@@ -220,14 +222,17 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         config, cluster = dict(config), default_cluster()
         if private_api.model_being_cloned() is not None and cluster.addresses:
             config["name"] = copies.name_for_copy(config["name"], cluster, always=True)
-        rule, rate = optimizer_config.from_json(config.pop("rule")), config.pop("learning_rate")
+        on_servers, rate = (
+            optimizer_config.from_json(config.pop("rule")),
+            config.pop("learning_rate"),
+        )
         local = {option: config.pop(option) for option in _LOCAL_OPTIONS}
         rate = keras.saving.deserialize_keras_object(rate, custom_objects)
-        return cls(_Parts(rule, rate, local), **config)
+        return cls(_Parts(on_servers, rate, local), **config)
 
 
 class _Parts(NamedTuple):
-    rule: Optimizer  # for the servers
+    on_servers: Optimizer
     learning_rate: Any
     local_options: dict[str, Any]
 
@@ -236,15 +241,15 @@ def _take_apart(optimizer: Any) -> _Parts:
     if isinstance(optimizer, _Parts):
         return optimizer
     if not isinstance(optimizer, keras.optimizers.Optimizer):
-        rule = optimizer_config.get(optimizer)
-        return _Parts(rule, rule.learning_rate, {})
+        on_servers = optimizer_config.get(optimizer)
+        return _Parts(on_servers, on_servers.learning_rate, {})
     if private_api.excludes_from_weight_decay(optimizer):
         raise ValueError("The servers cannot honour exclude_from_weight_decay(). Leave it out.")
     config = optimizer.get_config()
     local = {option: config.pop(option, None) for option in _LOCAL_OPTIONS}
     rate = private_api.learning_rate_of(optimizer)
-    rule = optimizer_config.get(type(optimizer).from_config({**config, "learning_rate": 0.0}))
-    return _Parts(rule, rate, local)
+    on_servers = optimizer_config.get(type(optimizer).from_config({**config, "learning_rate": 0.0}))
+    return _Parts(on_servers, rate, local)
 
 
 def shared_optimizer_of(model: keras.Model) -> SharedOptimizer | None:

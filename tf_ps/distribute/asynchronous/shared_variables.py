@@ -14,17 +14,17 @@ from tf_ps.table.dense import DenseTable
 
 class SharedVariables:
     def __init__(
-        self, name: str, variables: Sequence[Any], rule: Optimizer, cluster: Cluster | None
+        self, name: str, variables: Sequence[Any], optimizer: Optimizer, cluster: Cluster | None
     ) -> None:
         self._variables = list(variables)
         self._places = {id(variable): place for place, variable in enumerate(variables)}
         shapes = [variable.shape for variable in variables]
-        self.table = DenseTable(name, shapes, optimizer=rule, cluster=cluster)
+        self.table = DenseTable(name, shapes, optimizer=optimizer, cluster=cluster)
         with on_cpu():
-            self._epoch = tf.Variable(0, dtype=tf.int64, trainable=False)
+            self._generation = tf.Variable(0, dtype=tf.int64, trainable=False)
 
-    def note_epoch(self) -> None:
-        self._epoch.assign(self.table._blocks._placed.transport.epoch)
+    def note_generation(self) -> None:
+        self._generation.assign(self.table._blocks._placed.transport.generation)
 
     def overwrite(self) -> None:
         values = [variable.numpy() for variable in self._variables]
@@ -33,11 +33,13 @@ class SharedVariables:
     def pull(self) -> None:
         if tf.executing_eagerly():
             self.table._require_values()
-        arrays, epoch = pull_dense(self.table)
-        self._epoch.assign(epoch)
+        arrays, generation = pull_dense(self.table)
+        self._generation.assign(generation)
         for variable, array in zip(self._variables, arrays, strict=True):
             variable.assign(tf.cast(array, variable.dtype))
 
     def push(self, variables: Sequence[Any], gradients: Sequence[Any]) -> None:
         places = [self._places[id(variable)] for variable in variables]
-        push_dense(self.table, dict(zip(places, gradients, strict=True)), self._epoch.read_value())
+        push_dense(
+            self.table, dict(zip(places, gradients, strict=True)), self._generation.read_value()
+        )

@@ -7,7 +7,7 @@ from typing import Any
 
 from google.protobuf import text_format
 
-_RULES = {
+_OPTIMIZERS = {
     "sparsenaivesgdrule": "naive",
     "sparseadagradsgdrule": "adagrad",
     "stdadagradsgdrule": "std_adagrad",
@@ -112,17 +112,17 @@ def table_keys(path: Path, table_id: int | None = None) -> tuple[dict[str, Any],
     kind = accessor.text("accessor_class", "CtrCommonAccessor")
     counts = accessor.part("downpour_accessor_param", "ctr_accessor_param")
     per_show = counts.text("show_scale", str("Unit" not in kind)).lower() in ("true", "t", "1")
-    rule, start = _rule(accessor, "embedx_sgd_param", per_show)
+    optimizer, start = _optimizer(accessor, "embedx_sgd_param", per_show)
     keys: dict[str, Any] = {
         "dim": int(accessor.number("embedx_dim", 8)),
         "wide": kind != "DownpourSparseValueAccessor",
-        "optimizer": rule,
+        "optimizer": optimizer,
         "initializer": start,
     }
     if keys["wide"]:
-        wide_rule, wide_start = _rule(accessor, "embed_sgd_param", per_show)
+        wide_optimizer, wide_start = _optimizer(accessor, "embed_sgd_param", per_show)
         starts_at_zero = counts.text("zero_init", "true").lower() in ("true", "t", "1")
-        keys |= {"wide_optimizer": wide_rule} if wide_rule != rule else {}
+        keys |= {"wide_optimizer": wide_optimizer} if wide_optimizer != optimizer else {}
         keys |= {} if starts_at_zero else {"wide_initializer": wide_start}
         keys |= _policy(accessor, counts)
     return keys, list(dict.fromkeys(root.unused()))
@@ -153,40 +153,42 @@ def _is_sparse(table: _Message) -> bool:
     return "sparse" in str(kinds[0]).lower() or kinds[0] == "0"
 
 
-def _rule(accessor: _Message, own: str, per_show: bool) -> tuple[dict[str, Any], dict[str, Any]]:
+def _optimizer(
+    accessor: _Message, own: str, per_show: bool
+) -> tuple[dict[str, Any], dict[str, Any]]:
     name, given = "adagrad", accessor.part("sparse_sgd_param")
     if own in accessor or "sparse_commonsgd_param" in accessor:
         common = accessor.part(own, "sparse_commonsgd_param")
         stated = common.text("name", name)
-        name = _RULES.get(stated.lower(), stated.lower())
-        if name not in _RULES.values():
+        name = _OPTIMIZERS.get(stated.lower(), stated.lower())
+        if name not in _OPTIMIZERS.values():
             raise ValueError(
-                f"The rule {stated!r} has no equivalent. Use one of {[*_RULES.values()]}."
+                f"The optimiser {stated!r} has no equivalent. Use one of {[*_OPTIMIZERS.values()]}."
             )
         given = common.part(name.rpartition("_")[2])
     is_adam = name.endswith("adam")
-    rule: dict[str, Any] = {
+    optimizer: dict[str, Any] = {
         "type": "SGD",
         "learning_rate": given.number("learning_rate", 0.001 if is_adam else 0.05),
     }
     if is_adam:
-        rule |= {
+        optimizer |= {
             "type": "Adam",
             "beta_1": given.number("beta1_decay_rate", 0.9),
             "beta_2": given.number("beta2_decay_rate", 0.999),
             "epsilon": given.number("ada_epsilon", 1e-8),
         }
     elif name != "naive":
-        rule |= {
+        optimizer |= {
             "type": "ShowAdagrad",
             "initial_g2sum": given.number("initial_g2sum", 3),
             "per_weight": name == "std_adagrad",
             "per_show": per_show,
         }
     if bounds := given.all("weight_bounds"):
-        rule["bounds"] = [_number("weight_bounds", str(bound)) for bound in bounds]
+        optimizer["bounds"] = [_number("weight_bounds", str(bound)) for bound in bounds]
     reach = given.number("initial_range", 1e-4)
-    return rule, {"type": "uniform", "minval": -reach, "maxval": reach} if reach else {
+    return optimizer, {"type": "uniform", "minval": -reach, "maxval": reach} if reach else {
         "type": "zeros"
     }
 

@@ -30,8 +30,8 @@ def save(
 def describe_optimizer(phase: Phase) -> dict[str, Any]:
     """As the job sets it up, before any callback has changed its rate."""
     optimizer = phase.model.optimizer
-    rule = getattr(shared_optimizer_of(phase.model), "_rule", None)
-    kinds = [optimizer, getattr(optimizer, "inner_optimizer", None), rule]
+    on_servers = getattr(shared_optimizer_of(phase.model), "_server_optimizer", None)
+    kinds = [optimizer, getattr(optimizer, "inner_optimizer", None), on_servers]
     return {
         "kind": "/".join(type(each).__name__ for each in kinds if each is not None),
         "learning_rate": [float(v.numpy()) for v in optimizer.variables if is_rate(v)],

@@ -1,4 +1,4 @@
-"""The server's end of the lines: plain connections that carry pulls and pushes cheaply.
+"""The server's end of the data connections: plain sockets that carry pulls and pushes cheaply.
 
 protos/tf_ps.proto has the format. It all runs on the event loop.
 """
@@ -30,13 +30,13 @@ _KEEPALIVE = {socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 5, socket.TCP_KEEPC
 Serve = Callable[[str, Right, bytes], Awaitable[bytes | None]]
 
 
-class Lines:
+class DataConnections:
     def __init__(self, host: str, port: int) -> None:
         self._address = host, port
         self._greeting = secrets.token_bytes(SECRET_BYTES)
         self._keys = {r: secrets.token_bytes(SECRET_BYTES) for r in (Right.READ, Right.WRITE)}
         self._handshakes: dict[asyncio.Task[None], None] = {}  # the oldest first
-        self._open: set[_Line] = set()
+        self._open: set[_DataConnection] = set()
         self._port = self._grpc_port = 0
 
     def __len__(self) -> int:
@@ -51,7 +51,7 @@ class Lines:
         )
 
     def listen(self, serve: Serve, grpc_port: int) -> "asyncio.Task[None]":
-        """Cancelling the task ends the lines."""
+        """Cancelling the task ends the data connections."""
         listener = _listener(*self._address)
         self._port, self._grpc_port = listener.getsockname()[1], grpc_port
         return asyncio.create_task(self._accept(listener, serve))
@@ -69,8 +69,8 @@ class Lines:
                 await asyncio.sleep(0)  # or a stream of connections would keep all else waiting
         finally:
             listener.close()
-            for line in list(self._open):
-                line.close()
+            for connection in list(self._open):
+                connection.close()
             for handshake in self._handshakes:
                 handshake.cancel()
 
@@ -87,7 +87,7 @@ class Lines:
             key = await asyncio.wait_for(self._ask_for_key(connection), _HANDSHAKE_SECONDS)
             for right, known in self._keys.items():
                 if hmac.compare_digest(key, known):
-                    _Line(connection.dup(), right, serve, self._open)
+                    _DataConnection(connection.dup(), right, serve, self._open)
 
     async def _ask_for_key(self, connection: socket.socket) -> bytes:
         loop, key = asyncio.get_running_loop(), b""
@@ -110,22 +110,26 @@ def _listener(host: str, port: int) -> socket.socket:
         )
     except OSError as error:
         raise OSError(
-            f"Cannot listen for lines on {host}:{port}: {os.strerror(error.errno or 0)}. Choose "
-            "another --line-port."
+            f"Cannot listen for data connections on {host}:{port}: "
+            f"{os.strerror(error.errno or 0)}. Choose another --line-port."
         ) from None
     listener.setblocking(False)
     return listener
 
 
-class _Line:
+class _DataConnection:
     def __init__(
-        self, connection: socket.socket, right: Right, serve: Serve, open_lines: set["_Line"]
+        self,
+        connection: socket.socket,
+        right: Right,
+        serve: Serve,
+        all_open: set["_DataConnection"],
     ) -> None:
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
         for option, value in _KEEPALIVE.items():
             connection.setsockopt(socket.IPPROTO_TCP, option, value)
-        self._socket, self._right, self._serve, self._all = connection, right, serve, open_lines
+        self._socket, self._right, self._serve, self._all = connection, right, serve, all_open
         self._loop, self._reader = asyncio.get_running_loop(), _native.FrameReader()
         self._requests: dict[int, asyncio.Task[None]] = {}
         self._unsent: deque[list[memoryview]] = deque()

@@ -1,4 +1,4 @@
-"""What every call passes on its way in and out: tokens, limits, receipts, statuses and metrics."""
+"""What every call passes, in and out: tokens, limits, log sequence numbers, statuses, metrics."""
 
 import logging
 import time
@@ -11,9 +11,9 @@ import grpc
 from tf_ps.errors import ServerUnavailableError
 from tf_ps.protos.tf_ps_pb2 import Empty, LineOffer
 from tf_ps.rpc.credentials import Denied, Right, Tokens
-from tf_ps.rpc.protocol import CALL_ID, MEETING, RECEIPT, SERVICE, STEP_CALLS
+from tf_ps.rpc.protocol import CALL_ID, COORDINATOR, LSN, SERVICE, STEP_CALLS
 from tf_ps.rpc.status import details_of, log_if_unexpected, status_of
-from tf_ps.server.calls.data_connections import Lines
+from tf_ps.server.calls.data_connections import DataConnections
 from tf_ps.server.calls.handlers import Handlers
 
 if TYPE_CHECKING:
@@ -27,17 +27,21 @@ _DENIALS_EVERY = 10.0  # seconds, so that a stranger cannot fill the log
 
 class Gate(grpc.GenericRpcHandler):
     def __init__(
-        self, handlers: Handlers, tokens: Tokens, metrics: "Metrics | None", lines: Lines | None
+        self,
+        handlers: Handlers,
+        tokens: Tokens,
+        metrics: "Metrics | None",
+        data_connections: DataConnections | None,
     ) -> None:
-        self.is_open, self.lines = False, lines
+        self.is_open, self.data_connections = False, data_connections
         self._handlers, self._tokens, self._metrics = handlers, tokens, metrics
         self._journal, self._most = handlers.journal, handlers.service.limits.requests
         self._under_way, self._next_denial = 0, 0.0
         self._routes = {
             f"/{service.full_name}/{method.name}": {
-                right: self._route(method.name, service is MEETING, right) for right in Right
+                right: self._route(method.name, service is COORDINATOR, right) for right in Right
             }
-            for service in (SERVICE, MEETING)
+            for service in (SERVICE, COORDINATOR)
             for method in service.methods
         }
 
@@ -49,7 +53,9 @@ class Gate(grpc.GenericRpcHandler):
         authorization = dict(call.invocation_metadata).get("authorization", "")
         return routes[self._tokens.right_of(authorization)]
 
-    async def serve_line(self, method: str, right: Right, message: bytes) -> bytes | None:
+    async def serve_data_connection(
+        self, method: str, right: Right, message: bytes
+    ) -> bytes | None:
         """Declines what fails. It comes again through gRPC, and is counted and explained then."""
         if method == "Push" and right != Right.WRITE:
             return None
@@ -61,11 +67,11 @@ class Gate(grpc.GenericRpcHandler):
             return None
         if self._metrics:
             self._metrics.observe(method, "OK", time.perf_counter() - began)
-        return self._journal.receipt.encode() if self._journal and method == "Push" else response
+        return self._journal.lsn.encode() if self._journal and method == "Push" else response
 
-    def _route(self, method: str, meeting: bool, right: Right) -> Any:
-        denied = right == Right.NONE or (right == Right.READ and (meeting or method == "Push"))
-        answer = partial(self._meet if meeting else self._serve, method, right)
+    def _route(self, method: str, coordinates: bool, right: Right) -> Any:
+        denied = right == Right.NONE or (right == Right.READ and (coordinates or method == "Push"))
+        answer = partial(self._coordinate if coordinates else self._serve, method, right)
 
         async def handle(message: bytes, context: Any) -> bytes:
             began, status = time.perf_counter(), grpc.StatusCode.CANCELLED
@@ -91,7 +97,7 @@ class Gate(grpc.GenericRpcHandler):
         )
         return kind(handle)
 
-    async def _meet(self, method: str, right: Right, message: bytes, context: Any) -> bytes:
+    async def _coordinate(self, method: str, right: Right, message: bytes, context: Any) -> bytes:
         """Not counted: a worker keeps one of these open all its life."""
         return await self._handlers.meet(method, message)
 
@@ -102,15 +108,17 @@ class Gate(grpc.GenericRpcHandler):
         metadata: Mapping[str, str] = (
             dict(context.invocation_metadata()) if journal or not is_step else {}
         )
-        if journal and RECEIPT in metadata:
-            journal.ledger.check(metadata[RECEIPT])
+        if journal and LSN in metadata:
+            journal.session_state.check(metadata[LSN])
         if method == "OpenLine":
             Empty.FromString(message)
-            offer = LineOffer() if self.lines is None else self.lines.offer(right)
+            offer = (
+                LineOffer() if self.data_connections is None else self.data_connections.offer(right)
+            )
             return offer.SerializeToString()
         response = await self._admit(method, right, message, metadata.get(CALL_ID, ""))
         if journal and method != "Pull":
-            context.set_trailing_metadata(((RECEIPT, journal.receipt),))
+            context.set_trailing_metadata(((LSN, journal.lsn),))
         return response
 
     async def _admit(self, method: str, right: Right, message: bytes, call_id: str) -> bytes:

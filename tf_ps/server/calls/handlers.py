@@ -13,12 +13,12 @@ from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import meeting_pb2
 from tf_ps.rpc.credentials import Denied, Right
-from tf_ps.rpc.protocol import MEETING
+from tf_ps.rpc.protocol import COORDINATOR
 from tf_ps.rpc.status import details_of, log_if_unexpected, status_of
 from tf_ps.server.calls.repeats import Repeats
 from tf_ps.server.calls.replicas import Parts, Replicas
 from tf_ps.server.calls.sessions import Session, Sessions
-from tf_ps.server.coordinator import Meeting
+from tf_ps.server.coordinator import Coordinator
 from tf_ps.server.service import Service, parse_request
 from tf_ps.server.wal.service import JournaledService
 
@@ -38,7 +38,7 @@ class Handlers:
         self.service = service
         self._journaled = service if isinstance(service, JournaledService) else None
         self.journal = self._journaled.journal if self._journaled else None
-        self.sessions, self._replicas, self.meeting = Sessions(), Replicas(), Meeting()
+        self.sessions, self._replicas, self.coordinator = Sessions(), Replicas(), Coordinator()
         self._repeats = Repeats()
         self._last_session = self._in_a_row = self._maintaining = 0
         self._has_freed = False
@@ -51,10 +51,10 @@ class Handlers:
         if not self.journal:
             return
         await self._on(self._maintenance, self.journal.recover)
-        ledger = self.journal.ledger
-        self.sessions.restore(ledger.sessions.values())
-        self._repeats.answers.update(ledger.answers)
-        for piece in ledger.pieces():
+        session_state = self.journal.session_state
+        self.sessions.restore(session_state.sessions.values())
+        self._repeats.answers.update(session_state.answers)
+        for piece in session_state.pieces():
             with suppress(TableError):  # it is left over from a step that was given up
                 await self._replicas.add(_native.ReceivedPush(piece), self._apply_sums)
 
@@ -83,7 +83,7 @@ class Handlers:
         if right != Right.WRITE and not pulls:
             raise Denied(right, "Push")
         errors = await self._push_all(pushes, right) if pushes else []
-        receipt = self.journal.receipt if self.journal and pushes else ""
+        lsn = self.journal.lsn if self.journal and pushes else ""
         items: list[tuple[int, str] | tuple[_native.ReceivedPull, _native.Table]]
         items = [_outcome(error) for error in errors]
         # A pull must not wait for a push that is about to be sent back.
@@ -106,7 +106,7 @@ class Handlers:
                 await session.wait_for(after_push)
             items.append((pull, table.native))
             slow |= table.has_budget
-        respond = partial(_native.respond_to_bundle, items, hosted.identity.count, receipt)
+        respond = partial(_native.respond_to_bundle, items, hosted.identity.count, lsn)
         size = sum(len(pull.message) for pull in pulls)
         if not pulls or self._is_quick(session_id, size <= _INLINE_PULL_BYTES, slow):
             response, codes = respond()
@@ -144,11 +144,13 @@ class Handlers:
             self._has_freed |= method in _FREEING
 
     async def meet(self, method: str, message: bytes) -> bytes:
-        kind = getattr(meeting_pb2, MEETING.methods_by_name[method].input_type.name)
-        return (await getattr(self.meeting, method)(kind.FromString(message))).SerializeToString()
+        kind = getattr(meeting_pb2, COORDINATOR.methods_by_name[method].input_type.name)
+        return (
+            await getattr(self.coordinator, method)(kind.FromString(message))
+        ).SerializeToString()
 
     async def tidy(self) -> None:
-        self.meeting.forget_idle()
+        self.coordinator.forget_idle()
         self.sessions.forget_idle()
         await self._on(self._steps, self.service.clean_up_after_dead_clients)
         if self._has_freed and not self._maintaining:

@@ -18,7 +18,7 @@ from tf_ps.server.wal import frames, log, snapshot
 from tf_ps.server.wal.compactor import Compactor
 from tf_ps.server.wal.directory import Directory
 from tf_ps.server.wal.replay import SHARD_BY_SHARD, end_replay, replay
-from tf_ps.server.wal.session_state import Ledger
+from tf_ps.server.wal.session_state import SessionState
 
 logger = logging.getLogger("tf_ps")
 
@@ -34,10 +34,10 @@ class Journal:
     """
 
     def __init__(self, service: Service, directory: Directory, sync: bool, floor: int) -> None:
-        self.directory, self.ledger = directory, Ledger()
+        self.directory, self.session_state = directory, SessionState()
         self.compactor = Compactor(self.compact, _native.memory_in_use, floor)
         self._service, self._sync = service, sync
-        self._turn, self._snapshot_turn = threading.Lock(), threading.Lock()
+        self._write_lock, self._snapshot_lock = threading.Lock(), threading.Lock()
         self._run = secrets.randbits(63) + 1
         self._log: log.Log | None = None
         self._safe, self._safe_lock = (0, 0), threading.Lock()  # position and run
@@ -45,7 +45,8 @@ class Journal:
         self._stopping = self._full = False
 
     @property
-    def receipt(self) -> str:
+    def lsn(self) -> str:
+        """The log sequence number of the last change that is safe: its run and its position."""
         position, run = self._safe
         return f"{run:x}.{position}"
 
@@ -55,7 +56,7 @@ class Journal:
         try:
             if start:
                 path = directory.file("snapshot", start)
-                whole_at = snapshot.read(path, hosted, self.ledger, self._go_on)
+                whole_at = snapshot.read(path, hosted, self.session_state, self._go_on)
                 self.compactor.snapshot_bytes = path.stat().st_size
             for frame in log.read(directory, start, whole_at):
                 self._go_on()
@@ -71,7 +72,7 @@ class Journal:
             ) from None
         end_replay(self._service)
         self._log = log.Log(directory, position, self._sync)
-        self._safe = self._written = position, self.ledger.run
+        self._safe = self._written = position, self.session_state.run
         if directory.positions("journal")[0] <= start:  # the last run died before it had tidied
             directory.sync()
             directory.remove_before(start)
@@ -106,7 +107,7 @@ class Journal:
         Use it inside `committing`.
         """
         local = entry.method in SHARD_BY_SHARD
-        with nullcontext() if local else self._snapshot_turn, self._turn:
+        with nullcontext() if local else self._snapshot_lock, self._write_lock:
             self._go_on()
             assert self._log
             self._reserve(frames.size_of(payloads) + entry.ByteSize() + extra + _OUTCOME_BYTES)
@@ -116,7 +117,7 @@ class Journal:
                 _halt(error)
             try:
                 self._add_evictions(entry)
-                entry.run = self._run if self.ledger.run != self._run else 0
+                entry.run = self._run if self.session_state.run != self._run else 0
                 self._log.append([entry.SerializeToString(), *payloads])
                 self._note(entry, payloads, position := self._log.position)
             except Exception as error:
@@ -126,21 +127,21 @@ class Journal:
     def compact(self) -> None:
         assert self._log
         directory, began = self.directory, time.monotonic()
-        with self._snapshot_turn:
+        with self._snapshot_lock:
             # Or the attempt would fill the disk, and changes would be refused meanwhile.
             if directory.free_bytes() < _native.memory_in_use():
                 raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(directory.path))
             if self._sync:
                 self._flush(self._log.position)
-            with self._turn:
-                taken = snapshot.Snapshot(self._service.hosted, self.ledger, self._now())
+            with self._write_lock:
+                taken = snapshot.Snapshot(self._service.hosted, self.session_state, self._now())
                 work = self.compactor.work
                 if self._sync:
                     self._flush(taken.position)
                 self._log.start_file()
             try:
-                taken.write(directory.draft, self._turn, self._now)
-                self._flush(self._log.position)  # the images are whole only with these changes
+                taken.write(directory.draft, self._write_lock, self._now)
+                self._flush(self._log.position)  # the shards are whole only with these changes
                 size = directory.draft.stat().st_size
                 directory.sync()
                 directory.draft.rename(directory.file("snapshot", taken.position))
@@ -148,7 +149,7 @@ class Journal:
                 directory.draft.unlink(missing_ok=True)
         directory.sync()
         directory.remove_before(taken.position)
-        with self._turn:
+        with self._write_lock:
             self.compactor.work -= work
             self.compactor.snapshot_bytes, self.compactor.state_bytes = size, taken.state_bytes
         seconds = round(time.monotonic() - began, 3)
@@ -162,7 +163,7 @@ class Journal:
     def close(self) -> None:
         self.stop()
         self.compactor.close()
-        with self._turn:
+        with self._write_lock:
             if self._log:
                 self._flush(self._log.position)
                 self._log.close()
@@ -206,7 +207,7 @@ class Journal:
                 entry.evictions.add(round=number, cutoff=cutoff)
 
     def _note(self, entry: jb.Entry, payloads: list[bytes], position: int) -> None:
-        self.ledger.note(entry, payloads[0], position)
+        self.session_state.note(entry, payloads[0], position)
         work = max(sum(map(len, payloads)), _LEAST_WORK)
         table = self._service.hosted.tables.get(entry.table_id)
         if table and (entry.evictions or entry.method in _PASSES):

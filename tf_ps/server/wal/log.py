@@ -18,7 +18,7 @@ _RESERVED_AT_ONCE = 4 << 20
 
 
 def read(directory: Directory, after: int, at_least: int) -> Iterator[frames.Frame]:
-    """The frames after a snapshot, whose last image is of `at_least`. Cuts a torn tail off."""
+    """The frames after a snapshot, whose last shard is of `at_least`. Cuts a torn tail off."""
     position = after
     starts = [start for start in directory.positions("journal") if start > after]
     for start in starts:
@@ -45,7 +45,7 @@ def read(directory: Directory, after: int, at_least: int) -> Iterator[frames.Fra
 
 
 class Log:
-    """Callers take turns, except at `sync`."""
+    """Callers hold the write lock, except at `sync`."""
 
     def __init__(self, directory: Directory, position: int, synchronous: bool) -> None:
         self.position = position

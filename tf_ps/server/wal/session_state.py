@@ -8,7 +8,7 @@ from tf_ps.server.limits import MAX_SESSIONS, REMEMBERED_CALLS, keep_newest
 _REMEMBERED_RUNS, _REMEMBERED_STEPS = 4096, 64
 
 
-class Ledger:
+class SessionState:
     """It changes only by the journal's entries, so a replay brings it back exactly."""
 
     def __init__(self) -> None:
@@ -44,9 +44,9 @@ class Ledger:
         ranks[rank] = [*ranks.get(rank, [])[:piece], message]
         keep_newest(self._pieces, step, ranks, _REMEMBERED_STEPS)
 
-    def check(self, receipt: str) -> None:
-        """A receipt names a run and a position: the client was told that those changes are safe."""
-        run, _, position = receipt.partition(".")
+    def check(self, lsn: str) -> None:
+        """The client was told that the changes up to this log sequence number are safe."""
+        run, _, position = lsn.partition(".")
         last = self._runs.get(int(run, 16))
         if last is None and len(self._runs) >= _REMEMBERED_RUNS:
             return

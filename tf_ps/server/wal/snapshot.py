@@ -14,20 +14,20 @@ from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.hosted import Hosted, HostedTable
 from tf_ps.server.wal import frames
-from tf_ps.server.wal.session_state import Ledger
+from tf_ps.server.wal.session_state import SessionState
 
 # Left to itself the kernel would flush gigabytes at the end, and the journal would queue behind.
 _SYNC_BYTES = 16 << 20
-_FRAME_BYTES = 128  # at most, of an empty shard's image
+_FRAME_BYTES = 128  # at most, of an empty shard's snapshot
 
 
 class Snapshot:
-    """Make it during the turn of changes. It then takes a turn for each shard."""
+    """Make it while holding the write lock. `write` takes that lock again for each shard."""
 
-    def __init__(self, hosted: Hosted, ledger: Ledger, position: int) -> None:
+    def __init__(self, hosted: Hosted, session_state: SessionState, position: int) -> None:
         self.position, self._hosted = position, hosted
         state = jb.State(identity=hosted.identity.SerializeToString())
-        ledger.save(state)
+        session_state.save(state)
         self._tables: list[tuple[int, weakref.ref[HostedTable], int]] = []
         for table in hosted.tables.values():
             rows = _native.Replayable(table.native)
@@ -39,17 +39,17 @@ class Snapshot:
                 salt=rows.salt,
             )
         deletions = [table.deletions for table in hosted.tables.values()]
-        self._state = [state.SerializeToString(), *deletions, *ledger.pieces()]
+        self._state = [state.SerializeToString(), *deletions, *session_state.pieces()]
         self.state_bytes = sum(map(len, self._state)) + _FRAME_BYTES * _native.SHARDS * len(
             state.tables
         )
 
-    def write(self, path: Path, turn: threading.Lock, now: Callable[[], int]) -> None:
+    def write(self, path: Path, write_lock: threading.Lock, now: Callable[[], int]) -> None:
         """`now` gives the journal's position, or raises to give the snapshot up."""
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
         try:
             unsynced = frames.write(descriptor, self.position, self._state)
-            for position, parts in self._images(turn, now):
+            for position, parts in self._shards(write_lock, now):
                 if (unsynced := unsynced + frames.write(descriptor, position, parts)) > _SYNC_BYTES:
                     os.fdatasync(descriptor)
                     unsynced = 0
@@ -57,41 +57,43 @@ class Snapshot:
         finally:
             os.close(descriptor)
 
-    def _images(
-        self, turn: threading.Lock, now: Callable[[], int]
+    def _shards(
+        self, write_lock: threading.Lock, now: Callable[[], int]
     ) -> Iterator[tuple[int, list[bytes]]]:
         for table_id, original, salt in self._tables:
             for shard in range(_native.SHARDS):
-                with turn:
+                with write_lock:
                     position, table = now(), self._hosted.tables.get(table_id)
                     # Dropped, or with other rows since a Reset: a replay will do the same.
                     if table is None or table is not original():
                         break
                     if (rows := _native.Replayable(table.native)).salt != salt:
                         break
-                    image = rows.image(shard)
+                    saved = rows.snapshot_shard(shard)
                 name = jb.Image(table_id=table_id, shard=shard)
-                yield position, [name.SerializeToString(), image]
+                yield position, [name.SerializeToString(), saved]
         yield now(), [b""]
 
 
-def read(path: Path, hosted: Hosted, ledger: Ledger, go_on: Callable[[], None]) -> int:
+def read(path: Path, hosted: Hosted, session_state: SessionState, go_on: Callable[[], None]) -> int:
     """Returns the position up to which the journal must be replayed to make the state whole."""
     for number, frame in enumerate(frames.read(path)):
         go_on()
         if number == 0:
-            _restore(jb.State.FromString(frame.parts[0]), frame.parts[1:], hosted, ledger)
+            _restore(jb.State.FromString(frame.parts[0]), frame.parts[1:], hosted, session_state)
         elif (name := jb.Image.FromString(frame.parts[0])).table_id:
             rows = _native.Replayable(hosted.tables[name.table_id].native)
-            rows.read_image(name.shard, frame.parts[1], frame.position)
+            rows.restore_shard(name.shard, frame.parts[1], frame.position)
         else:
             return frame.position
     raise TableError(f"{path} is cut short.")
 
 
-def _restore(state: jb.State, payloads: list[bytes], hosted: Hosted, ledger: Ledger) -> None:
+def _restore(
+    state: jb.State, payloads: list[bytes], hosted: Hosted, session_state: SessionState
+) -> None:
     hosted.identity = pb.Identity.FromString(state.identity)
-    ledger.restore(state, payloads[len(state.tables) :])
+    session_state.restore(state, payloads[len(state.tables) :])
     for saved, deletions in zip(state.tables, payloads, strict=False):
         info = pb.TableInfo.FromString(saved.info)
         table = hosted.add(info.id, info.name, TableSettings.from_json(json.loads(info.settings)))
