@@ -69,8 +69,8 @@ class DataConnections:
                 await asyncio.sleep(0)  # or a stream of connections would keep all else waiting
         finally:
             listener.close()
-            for connection in list(self._open):
-                connection.close()
+            for accepted in list(self._open):
+                accepted.close()
             for handshake in self._handshakes:
                 handshake.cancel()
 
