@@ -13,7 +13,7 @@ from tf_ps.client.job import current_job
 from tf_ps.config.checks import integer
 from tf_ps.layers.table_layer import dense_variables, tables_of
 from tf_ps.table.dense import DenseTable
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, placed_of
 from tf_ps.training.executors.driver import settle
 from tf_ps.training.hooks import Frozen
 
@@ -35,7 +35,7 @@ class CopyTables(StepCallback):
         self.pairs = [_checked(*pair) for pair in pairs if pair[0] is not pair[1]]
         self.every, self.touched_only = integer("every", every, 1, 2**62), touched_only
         sources = [source for source, _ in self.pairs if isinstance(source, Table) and touched_only]
-        self._touched: dict[int, list[Any]] = {source._placed.id: [] for source in sources}
+        self._touched: dict[int, list[Any]] = {placed_of(source).id: [] for source in sources}
         self._steps = self._steps_before = self._next = 0
 
     @property
@@ -44,7 +44,7 @@ class CopyTables(StepCallback):
 
     def _frozen(self, model: keras.Model) -> Frozen:
         """Nothing. But the model's layers are known by now."""
-        if not {table._placed.id for table in tables_of(model)}.issuperset(self._touched):
+        if not {placed_of(table).id for table in tables_of(model)}.issuperset(self._touched):
             raise ValueError(
                 "A table to copy is not in this model, so no key of it is ever touched. Pass "
                 "touched_only=False."
@@ -52,8 +52,8 @@ class CopyTables(StepCallback):
         return Frozen()
 
     def _observe_keys(self, table: Table, keys: tf.Tensor) -> None:
-        if table._placed.id in self._touched:
-            hand_over(keys, self._touched[table._placed.id].append)
+        if placed_of(table).id in self._touched:
+            hand_over(keys, self._touched[placed_of(table).id].append)
 
     def on_train_begin(self, logs: Any = None) -> None:
         super().on_train_begin()
@@ -79,7 +79,7 @@ class CopyTables(StepCallback):
         settle(self.model, weights=has_weights)
         for source, destination in self.pairs:
             if isinstance(source, Table) and self.touched_only:
-                if keys := self._touched[source._placed.id]:
+                if keys := self._touched[placed_of(source).id]:
                     source.copy_to(destination, np.concatenate(keys))
             elif not isinstance(source, Table | DenseTable):
                 _copy_weights(source, destination)

@@ -17,6 +17,7 @@ from tf_ps.config.checks import integer
 from tf_ps.ops import meters
 from tf_ps.ops.replicas import is_coordinated
 from tf_ps.training.executors.driver import Driver
+from tf_ps.training.model import has_strategy, split_of
 
 _WARM_UP_STEPS = 2  # each function's first run optimises its graph
 
@@ -58,7 +59,7 @@ class StageReport(StepCallback):
 
     def on_train_begin(self, logs: Any = None) -> None:
         strategy = self.model.distribute_strategy
-        is_plain = not getattr(self.model, "_has_strategy", False)
+        is_plain = not has_strategy(self.model)
         if is_coordinated(strategy) or (is_plain and strategy.num_replicas_in_sync > 1):
             raise ValueError(
                 "StageReport cannot time steps that run in other processes, or the replicas of a "
@@ -117,7 +118,7 @@ class StageReport(StepCallback):
             if self.verbose and not self.reports:
                 Console(stderr=True).out("Too few steps for a stage report.", highlight=False)
             return
-        split = self.model._split() if hasattr(self.model, "_split") else None
+        split = split_of(self.model)
         mode = "remote" if self._driver and self._driver.executor.is_remote else "staged"
         report = summarise(
             sums, mode if self._driver else "graph", split.device if split else "CPU"

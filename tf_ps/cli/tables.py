@@ -56,6 +56,8 @@ def _live_rows(function: Command) -> Command:
 def list_tables(place: Place, folders: Sequence[str]) -> Any:
     """List the servers' tables, or those saved in the folders."""
 
+    from tf_ps.table.table import rows_now, settings_of
+
     def line(name: str, rows: int, settings: Any) -> dict[str, Any]:
         shown = ("dim", "wide", "precision", "optimizer")
         return {"name": name, "rows": rows, **{key: settings.schema()[key] for key in shown}}
@@ -65,7 +67,7 @@ def list_tables(place: Place, folders: Sequence[str]) -> Any:
         return [{**line(m.table, m.rows, m.settings), "kind": m.kind} for m in manifests]
     with place.cluster() as cluster:
         live = [tf_ps.Table.attach(name) for name in cluster.tables()]
-        return [line(table.name, table._rows_now(), table._settings) for table in live]
+        return [line(table.name, rows_now(table), settings_of(table)) for table in live]
 
 
 @_command("stats")

@@ -148,11 +148,12 @@ def _check_outputs(corpus: Sequence[str], out: str, flags: dict[str, Any]) -> No
 def _vocabulary(corpus: Sequence[str], job: "Job", flags: dict[str, Any]) -> "Vocabulary":
     """The chief's, so that all workers mean the same word by a key."""
     from tf_ps.data import Vocabulary
+    from tf_ps.word2vec.vocabulary import vocabulary_from_text, vocabulary_text
 
     if not job.is_chief:
         parts = (job.wait_for(f"vocabulary {i}", sender=0, timeout=math.inf) for i in count())
         packed = b"".join(takewhile(bool, parts))
-        return Vocabulary._from_text(zlib.decompress(packed), "The chief's vocabulary")
+        return vocabulary_from_text(zlib.decompress(packed), "The chief's vocabulary")
     options = {"storage_options": flags["storage_options"]}
     if flags["vocabulary"]:
         found = Vocabulary.load(flags["vocabulary"], **options)
@@ -160,7 +161,7 @@ def _vocabulary(corpus: Sequence[str], job: "Job", flags: dict[str, Any]) -> "Vo
         found = Vocabulary.count(corpus, flags["min_count"], **options)
     click.echo(f"{len(found):,} different words occur {found.counts.sum():,} times.", err=True)
     if job.workers > 1:
-        packed = zlib.compress(found._text(), 1)
+        packed = zlib.compress(vocabulary_text(found), 1)
         # An empty part ends it.
         for i, start in enumerate(range(0, len(packed) + _PART_BYTES, _PART_BYTES)):
             job.announce(f"vocabulary {i}", packed[start : start + _PART_BYTES])

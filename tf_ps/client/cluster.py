@@ -179,3 +179,7 @@ def _close_all() -> None:
     with ExitStack() as steps:  # each runs, last first, whatever the others raise
         for cluster in (embedded(), *_open_clusters, *_side_clusters):
             steps.callback(cluster.close)
+
+
+def connection_of(cluster: Cluster) -> Connection:
+    return cluster._connection

@@ -82,20 +82,6 @@ class Job:
         return self.role == "worker" and self.index == 0
 
     @property
-    def _joins_others(self) -> bool:
-        """It has rejoined, and what the servers hold may be other processes' training."""
-        return self.rejoined and self.workers + self.heter_workers > 1
-
-    @property
-    def _leader(self) -> int:
-        """The place in the roster of the first process that trains a tower."""
-        return self.workers if self.heter_workers else 0
-
-    @property
-    def _leads(self) -> bool:
-        return self.index == 0 and self.role == ("heter" if self.heter_workers else "worker")
-
-    @property
     def cluster(self) -> Cluster:
         return self._cluster or default_cluster()
 
@@ -297,15 +283,6 @@ class Job:
                 logger.warning("Waiting at '%s' for %s.", name, who or "its announcement")
                 said = True
 
-    def _await_losses(self) -> list[int]:
-        """The members that died or failed. A death takes the servers a few seconds to tell."""
-        deadline = time.monotonic() + 2 * _LOSS_IS_KNOWN_AFTER
-        while self._membership and time.monotonic() < deadline:
-            if gone := [i for i, state in enumerate(self.roster()) if state in ("lost", "failed")]:
-                return gone
-            time.sleep(0.2)
-        return []
-
     def _describe(self, member: int, presence: pb.Presence) -> str:
         heter = member - self.workers
         who = f"worker {member}" if heter < 0 else f"heterogeneous worker {heter}"
@@ -328,3 +305,36 @@ def current_job() -> Job:
 def make_current(job: Job) -> Job:
     _current.append(job)
     return job
+
+
+def membership_of(job: Job) -> Membership | None:
+    """None for a process that is alone."""
+    return job._membership
+
+
+def has_own_cluster(job: Job) -> bool:
+    return job._cluster is not None
+
+
+def joins_others(job: Job) -> bool:
+    """It has rejoined, and what the servers hold may be other processes' training."""
+    return job.rejoined and job.workers + job.heter_workers > 1
+
+
+def leader_of(job: Job) -> int:
+    """The place in the roster of the first process that trains a tower."""
+    return job.workers if job.heter_workers else 0
+
+
+def is_leader(job: Job) -> bool:
+    return job.index == 0 and job.role == ("heter" if job.heter_workers else "worker")
+
+
+def await_losses(job: Job) -> list[int]:
+    """The members that died or failed. A death takes the servers a few seconds to tell."""
+    deadline = time.monotonic() + 2 * _LOSS_IS_KNOWN_AFTER
+    while job._membership and time.monotonic() < deadline:
+        if gone := [i for i, state in enumerate(job.roster()) if state in ("lost", "failed")]:
+            return gone
+        time.sleep(0.2)
+    return []

@@ -35,7 +35,7 @@ def get(optimizer: Any) -> Optimizer:
     raise TypeError(f"A table cannot run the optimiser {optimizer!r}. {_CHOICES}")
 
 
-def _type(name: str) -> type[Optimizer]:
+def type_named(name: str) -> type[Optimizer]:
     if name.lower() not in _TYPES:
         raise ValueError(f"A table cannot run the optimiser {name!r}. {_CHOICES}")
     return _TYPES[name.lower()]
@@ -43,7 +43,7 @@ def _type(name: str) -> type[Optimizer]:
 
 def _from_keras(optimizer: Any) -> Optimizer:
     name, config = type(optimizer).__name__, optimizer.get_config()
-    kind = _type("Adam" if name == "AdamW" else name)
+    kind = type_named("Adam" if name == "AdamW" else name)
     known = {field.name for field in dataclasses.fields(kind)}
     for option, value in config.items():
         if value and option not in known and option not in _WITHOUT_EFFECT:
@@ -70,7 +70,7 @@ def to_json(optimizer: Optimizer) -> dict[str, Any]:
 
 def from_json(fields: dict[str, Any]) -> Optimizer:
     arguments = dict(fields)
-    return _type(arguments.pop("type"))(**arguments)
+    return type_named(arguments.pop("type"))(**arguments)
 
 
 def to_native(optimizer: Optimizer) -> dict[str, Any]:

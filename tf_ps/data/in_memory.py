@@ -121,3 +121,8 @@ class InMemoryDataset:
             result.set_result(concatenate(pieces) if pieces else None)
         except Exception as error:
             result.set_exception(error)
+
+
+def examples_of(dataset: InMemoryDataset) -> Iterable[Examples]:
+    """In the order of its last shuffle."""
+    return dataset._in_order()

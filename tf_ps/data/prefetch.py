@@ -10,7 +10,7 @@ from tf_ps.config.checks import integer
 from tf_ps.layers.embedding_collection import EmbeddingCollection
 from tf_ps.ops.ids import as_ids, values_of
 from tf_ps.ops.library import native_ops
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, handle_of
 
 
 class _Hints(NamedTuple):
@@ -70,7 +70,7 @@ def _with_hints(hints: _Hints) -> tf.data.Dataset:
         pairs = [pair for wanted in hints.wanted for pair in wanted(x)]
         native_ops.tf_ps_prefetch(
             [values_of(as_ids(ids)) for _, ids in pairs],
-            tables="\n".join(table._handle.op_line() for table, _ in pairs),
+            tables="\n".join(handle_of(table).op_line() for table, _ in pairs),
             max_staleness=hints.depth + 1,
         )
         return batch

@@ -9,8 +9,8 @@ import time
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tf_ps.client.cluster import Cluster, connect
-from tf_ps.client.job import DEFAULT_TIMEOUT, Job, current_job, make_current
+from tf_ps.client.cluster import Cluster, connect, connection_of
+from tf_ps.client.job import DEFAULT_TIMEOUT, Job, current_job, make_current, membership_of
 from tf_ps.client.membership import Membership
 from tf_ps.config.checks import number
 from tf_ps.distribute import gpus, roles
@@ -47,7 +47,7 @@ def join(
             follow those in TF_PS_SERVER_OPTIONS.
     """
     timeout = number("timeout", timeout, 0, open_="(")
-    if current_job()._membership is not None:
+    if membership_of(current_job()) is not None:
         raise TableError(f"This process has joined a job already: {current_job()}.")
     if role is not None:
         servers = servers or os.environ.get("TF_PS_SERVERS") or None
@@ -74,7 +74,7 @@ def join(
             member = place.index + (place.workers if place.kind == "heter" else 0)
             members = place.workers + place.heter_workers
             membership = Membership(
-                cluster._connection, place.run or name, member, members, unique=bool(place.run)
+                connection_of(cluster), place.run or name, member, members, unique=bool(place.run)
             )
     except BaseException:
         cluster.close()

@@ -10,14 +10,21 @@ from typing import Any
 
 import keras
 
-from tf_ps.client.cluster import default_cluster
+from tf_ps.client.cluster import connection_of, default_cluster
 from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
 from tf_ps.config.snapshots import Snapshots
 from tf_ps.config.table_settings import TableSettings
 from tf_ps.layers import copies
 from tf_ps.layers.table_state import TableState, version
-from tf_ps.table.table import Table
+from tf_ps.table.table import (
+    Table,
+    handle_of,
+    placed_of,
+    rows_now,
+    settings_of,
+    table_from_settings,
+)
 
 _OPTIMIZERS = ("optimizer", "wide_optimizer")
 
@@ -47,15 +54,15 @@ def using(tables: Mapping[str, Table]) -> Iterator[None]:
 def describe(user: keras.Layer, table: Table | None = None) -> dict[str, Any]:
     """Without the servers' addresses: a model opens wherever its reader is connected."""
     table = table or user.table
-    copies.note(config_id := f"{table._handle.id:x}")
+    copies.note(config_id := f"{handle_of(table).id:x}")
     rates = {
-        name: getattr(getattr(table._settings, name), "learning_rate", 0) for name in _OPTIMIZERS
+        name: getattr(getattr(settings_of(table), name), "learning_rate", 0) for name in _OPTIMIZERS
     }
     return {
         "name": table.name,
         "id": config_id,
         "user": f"{id(user):x}",
-        "settings": table._settings.to_json(),
+        "settings": settings_of(table).to_json(),
         "schedules": {
             name: keras.saving.serialize_keras_object(rate)
             for name, rate in rates.items()
@@ -84,10 +91,10 @@ def revive(config: dict[str, Any]) -> Table:
     trains_on_servers = cluster.addresses and not config["read_only"]
     if trains_on_servers and copies.is_copy(config["id"]):
         name = copies.name_for_copy(name, cluster)
-    table = Table._from_settings(name, settings, cluster, config["read_only"])
+    table = table_from_settings(name, settings, cluster, config["read_only"])
     table.snapshots = Snapshots(**config["snapshots"])
     is_alone = current_job().workers == 1
-    if trains_on_servers and is_alone and not private_api.is_opening_a_file() and table._rows_now():
+    if trains_on_servers and is_alone and not private_api.is_opening_a_file() and rows_now(table):
         warnings.warn(
             f"Table '{name}' has rows on the servers, so the model from this config starts with "
             "them and trains them. For fresh rows, use keras.models.clone_model on it.",
@@ -107,7 +114,7 @@ def _revived_for_a_sibling(config: dict[str, Any], model: object) -> Table | Non
         if revival.config_id != config["id"] or revival.model is not model:
             continue
         goes_on = config["user"] not in revival.users and revival.version == version(table)
-        if (model or goes_on) and table.cluster._connection is default_cluster()._connection:
+        if (model or goes_on) and connection_of(table.cluster) is connection_of(default_cluster()):
             revival.users.add(config["user"])
             return table
         break
@@ -119,9 +126,9 @@ def check_not_the_originals(table: Table) -> None:
     notes = private_api.notes_of_model_being_made()
     if notes is None or table.read_only or table in _revivals or _given.get():
         return
-    if table._placed.id in notes.setdefault("checked", set()):
+    if placed_of(table).id in notes.setdefault("checked", set()):
         return
-    notes["checked"].add(table._placed.id)
+    notes["checked"].add(placed_of(table).id)
     if TableState.has_other_handle(table) and not private_api.is_opening_a_file():
         raise ValueError(
             f"This clone names table '{table.name}' itself, so on the servers it would train the "

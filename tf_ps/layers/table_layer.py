@@ -23,7 +23,7 @@ from tf_ps.ops.pulling import Pulled, pull
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.training_pull import Learner, attach_gradient
 from tf_ps.ops.stock import frozen
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, settings_of
 
 Groups = list[list[Request]]  # each gives one tensor
 
@@ -99,7 +99,7 @@ class TableLayer(keras.Layer):
         rate_callbacks.watch(private_api.outermost_layer(), table)
         learner = Learner(
             self.anchor,
-            needs_clicks=feature.cvm or table._settings.needs_clicks,
+            needs_clicks=feature.cvm or settings_of(table).needs_clicks,
             loss_is_mean=self.loss_reduction == "mean",
             may_be_scaled=self.compute_dtype == "float16",
             add_loss=self.add_loss,

@@ -11,11 +11,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_ps.client.job import current_job
+from tf_ps.client.job import current_job, joins_others
 from tf_ps.compat import private_api
 from tf_ps.errors import TableError
 from tf_ps.table import snapshots
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, handle_of, placed_of
 
 _states: weakref.WeakValueDictionary[int, "TableState"] = weakref.WeakValueDictionary()
 _rewinds: ContextVar[bool | None] = ContextVar("rewinds", default=None)
@@ -34,16 +34,16 @@ class TableState(keras.Layer):
 
     @classmethod
     def of(cls, table: Table) -> "TableState":
-        state = _states.get(table._handle.id)
+        state = _states.get(handle_of(table).id)
         if state is None:
-            state = _states[table._handle.id] = cls(table)
+            state = _states[handle_of(table).id] = cls(table)
         return state
 
     @staticmethod
     def has_other_handle(table: Table) -> bool:
         """Whether some layer reaches the same rows through another Table."""
         others = [state.table for state in _states.values() if state.table is not table]
-        return any(other._placed.id == table._placed.id for other in others)
+        return any(placed_of(other).id == placed_of(table).id for other in others)
 
     def save_own_variables(self, store: Any) -> None:
         store["rows"] = np.frombuffer(
@@ -74,7 +74,7 @@ def rewinding(allowed: bool) -> Iterator[None]:
 
 def _may_rewind(table: Table) -> bool:
     job, stated = current_job(), _rewinds.get()
-    by_role = job.is_chief and not job._joins_others
+    by_role = job.is_chief and not joins_others(job)
     return not table.cluster.addresses or (by_role if stated is None else stated)
 
 
@@ -113,8 +113,8 @@ def is_stand_in(variable: Any) -> bool:
 
 def version(table: Table) -> float:
     """Changes when this process trains, clears or loads the table."""
-    transport = table._placed.transport
-    return float(hash((table._placed.id, transport.generation, transport.steps)) % 2**24)
+    transport = placed_of(table).transport
+    return float(hash((placed_of(table).id, transport.generation, transport.steps)) % 2**24)
 
 
 class _WithRows(np.ndarray[Any, Any]):

@@ -25,7 +25,8 @@ from tf_ps.storage.folder import Folder
 from tf_ps.storage.replacing import check_writable
 from tf_ps.table import snapshots
 from tf_ps.table.table import Table
-from tf_ps.training.asynchronous import shared_if_needed
+from tf_ps.training.asynchronous import fetch_weights, shared_if_needed
+from tf_ps.training.model import has_strategy
 
 _MODEL, _LAYOUT, _TABLES = "model.keras", "layout.json", "tables"
 _STEPS_PER_CALL = 16
@@ -61,12 +62,12 @@ class ClickModel:
 
     def fit(self, batches: tf.data.Dataset, epochs: int, callbacks: Sequence[Any]) -> None:
         """`batches` are this worker's own."""
-        own = (lambda _: batches) if self.model._has_strategy else batches
+        own = (lambda _: batches) if has_strategy(self.model) else batches
         self.model.fit(own, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks)
 
     def take_shared_weights(self) -> None:
         """What asynchronous workers that finished later have added."""
-        self.model._fetch_shared_weights()
+        fetch_weights(self.model)
 
     def _predictor(self) -> Any:
         return tf.function(

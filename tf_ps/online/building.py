@@ -43,7 +43,7 @@ from tf_ps.releases.artefact import Artefact
 from tf_ps.releases.donefiles import Donefiles
 from tf_ps.releases.schedule import Pass
 from tf_ps.releases.store import Store
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, change_policy, table_from_settings
 
 logger = logging.getLogger("tf_ps")
 
@@ -168,9 +168,9 @@ def _optimizer(given: Any) -> Any:
 
 def _table(name: str, settings: Any) -> Table:
     """The job file's policy, also where it leaves a key out that the servers have a value for."""
-    table = Table._from_settings(name, settings, None)
+    table = table_from_settings(name, settings, None)
     policy = ("optimizer", "wide_optimizer", "admission", "retention", "score")
-    table._change(**{key: getattr(settings, key) for key in policy})
+    change_policy(table, **{key: getattr(settings, key) for key in policy})
     return table
 
 

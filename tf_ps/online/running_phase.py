@@ -17,6 +17,7 @@ from tf_ps.metrics.summed_metrics import ClickMetrics, over_workers
 from tf_ps.online import heterogeneous
 from tf_ps.online.phase import Phase
 from tf_ps.ops.tracing import build_by_tracing
+from tf_ps.training.model import has_strategy
 
 SCORING_BATCH = 4096
 _THRESHOLDS = 2**16 - 1  # fine enough for rates of a tenth of a percent
@@ -115,9 +116,7 @@ class RunningPhase:
         heterogeneous.order_fit(self._job, self.phase)
         model = self.phase.model
         # As a function, a strategy takes the batches as this worker's own.
-        batches = (
-            (lambda _: self._batches) if getattr(model, "_has_strategy", False) else self._batches
-        )
+        batches = (lambda _: self._batches) if has_strategy(model) else self._batches
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Your input ran out of data")  # it has no length
             model.fit(batches, shuffle=False, verbose=0, callbacks=self._callbacks)

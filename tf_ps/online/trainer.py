@@ -28,7 +28,14 @@ from tf_ps.online.running_phase import SCORING_BATCH, RunningPhase, check_togeth
 from tf_ps.online.stopping import on_sigterm
 from tf_ps.releases.artefact import Artefact
 from tf_ps.releases.donefiles import Donefiles, Entry
-from tf_ps.releases.schedule import DEFAULT_SOURCE, Late, Pass, Schedule
+from tf_ps.releases.schedule import (
+    DEFAULT_SOURCE,
+    Late,
+    Pass,
+    Schedule,
+    check_template,
+    numbering_of,
+)
 from tf_ps.releases.store import Store
 from tf_ps.storage.files import StorageOptions
 from tf_ps.table.table import Table
@@ -83,7 +90,7 @@ class Trainer:
         self._source_names = [_source_of(phase, given) for phase in self.phases]
         self._sources = {name: given[name] for name in self._source_names}
         for source in self._sources.values():
-            schedule._check_template(source.template)
+            check_template(schedule, source.template)
         for name, value in (
             ("checkpoint_every", checkpoint_every),
             ("keep_checkpoints", keep_checkpoints),
@@ -283,7 +290,7 @@ class Trainer:
         return {
             "passes": self._passes,
             "trained_today": self._trained_today,
-            "numbering": self.schedule._numbering(),
+            "numbering": numbering_of(self.schedule),
             "optimizers": self._optimizers,
             "sources": {
                 name: {

@@ -9,14 +9,14 @@ import tensorflow as tf
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import pull
 from tf_ps.ops.pushing import Contribution, push_all
-from tf_ps.table.dense import BLOCK, DenseTable
+from tf_ps.table.dense import BLOCK, DenseTable, all_keys, blocks_of, keys_by_array
 
 
 def pull_dense(table: DenseTable) -> tuple[list[tf.Tensor], tf.Tensor]:
     """The arrays, and the generation that a push of their gradients must carry."""
-    pulled = pull(table._blocks, table._all_keys.astype(np.int64), training=False)
+    pulled = pull(blocks_of(table), all_keys(table).astype(np.int64), training=False)
     with on_cpu():
-        blocks = tf.split(pulled.rows, [len(each) for each in table._keys])
+        blocks = tf.split(pulled.rows, [len(each) for each in keys_by_array(table)])
         arrays = [
             tf.reshape(tf.reshape(rows, [-1])[: int(np.prod(shape))], shape)
             for rows, shape in zip(blocks, table.shapes, strict=True)
@@ -31,8 +31,8 @@ def push_dense(table: DenseTable, gradients: Mapping[int, Any], generation: Any)
         for place, gradient in gradients.items():
             pieces.append(tf.reshape(tf.cast(tf.convert_to_tensor(gradient), tf.float32), [-1]))
             pieces.append(tf.zeros(-int(np.prod(table.shapes[place])) % BLOCK))
-        keys = np.concatenate([table._keys[place] for place in gradients]).astype(np.int64)
+        keys = np.concatenate([keys_by_array(table)[place] for place in gradients]).astype(np.int64)
         counts = np.tile(np.array([1, 0], np.float32), (len(keys), 1))
         rows = tf.reshape(tf.concat(pieces, 0), [-1, BLOCK])
         part = Contribution(tf.constant(keys), rows, tf.constant(counts), tf.ones([]), generation)
-    push_all([(table._blocks, part)])
+    push_all([(blocks_of(table), part)])

@@ -13,7 +13,7 @@ from tf_ps.ops.placement import check_reachable, on_cpu, orders_of
 from tf_ps.ops.pulling import Pulled
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.training_pull import Learner, attach_gradient
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, handle_of
 
 
 class Request(NamedTuple):
@@ -51,7 +51,7 @@ def lookup(groups: Sequence[Sequence[Request]]) -> list[Lines]:
     tables = list(dict.fromkeys(request.table for request in requests))
     for table in tables:
         check_reachable(table)
-    described = {table: table._handle.op_line() for table in tables}
+    described = {table: handle_of(table).op_line() for table in tables}
     features = "\n".join(
         _describe(request, output, described[request.table])
         for request, output in zip(requests, outputs, strict=True)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
 from tf_ps.ops import replicas
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, placed_of
 
 _orders: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
 
@@ -63,7 +63,7 @@ def order_of(table: Table) -> tf.Tensor:
     if graph is None:
         return _new_resource()
     refuse_xla(f"table '{table.name}'")
-    key = table._placed.id, replicas.replica_number()
+    key = placed_of(table).id, replicas.replica_number()
     # By name: a tensor would keep its graph alive.
     names = _orders.setdefault(graph, {})
     if key not in names:
@@ -74,7 +74,7 @@ def order_of(table: Table) -> tf.Tensor:
 
 def orders_of(tables: Sequence[Table]) -> list[tf.Tensor]:
     """For an op on several tables."""
-    distinct = {table._placed.id: table for table in tables}.values()
+    distinct = {placed_of(table).id: table for table in tables}.values()
     return [order_of(table) for table in distinct]
 
 

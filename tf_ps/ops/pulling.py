@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_ps.ops.ids import Ids, as_ids, values_of, with_values
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import check_reachable, on_cpu, order_of
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, handle_of, settings_of
 
 
 @dataclass(frozen=True)
@@ -46,8 +46,8 @@ def pull(table: Table, ids: Any, *, training: bool = True, counts: bool = False)
             values_of(ids),
             training=training,
             with_counts=counts,
-            **table._handle.op_attributes(),
+            **handle_of(table).op_attributes(),
         )
     index.set_shape(values_of(ids).shape)
-    rows.set_shape([None, 2 * counts + table._settings.width])
+    rows.set_shape([None, 2 * counts + settings_of(table).width])
     return Pulled(table, keys, rows, with_values(ids, index), counts, generation)

@@ -10,7 +10,7 @@ from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import on_cpu, order_of, orders_of
 from tf_ps.ops.pulling import Pulled
 from tf_ps.ops.replicas import Workers, is_coordinated
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, check_writable, handle_of, placed_of
 
 # A persistent tape asks for the gradient of every float that a branch or a nested function makes.
 tf.no_gradient("TfPsCountKeys")
@@ -88,16 +88,16 @@ def push_all(
     """
     by_id: dict[int, tuple[Table, list[Contribution]]] = {}  # handles of one table share an entry
     for table, part in parts:
-        table._check_writable()
-        by_id.setdefault(table._placed.id, (table, []))[1].append(part)
+        check_writable(table)
+        by_id.setdefault(placed_of(table).id, (table, []))[1].append(part)
     # A server takes a worker's pushes in order, and holds each until the others' parts are there.
     # Workers that sent their tables in different orders would wait for each other.
     entries = sorted(by_id.values(), key=lambda entry: entry[0].name)
     # Then any worker may run the next step, or the coordinator save, and must see this one.
     elsewhere = is_coordinated(tf.distribute.get_strategy())
     lines = [
-        " ".join(map(str, (len(own), *table._handle.schedule_numbers())))
-        + f" {table._handle.op_line(by_value=elsewhere)}"
+        " ".join(map(str, (len(own), *handle_of(table).schedule_numbers())))
+        + f" {handle_of(table).op_line(by_value=elsewhere)}"
         for table, own in entries
     ]
     with on_cpu():
@@ -119,7 +119,7 @@ def push_all(
 
 def _rates(table: Table, by_value: bool) -> list[Any]:
     """Of schedules. The op takes a plain rate from the table, so that it needs no new trace."""
-    handle = table._handle
+    handle = handle_of(table)
     if not any(handle.schedule_numbers()):
         return [0.0, 0.0]
     step = native_ops.tf_ps_steps(order_of(table), **handle.op_attributes(by_value))

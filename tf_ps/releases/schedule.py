@@ -100,24 +100,6 @@ class Schedule:
             yield from (Pass(day, n) for n in range(done + 1, self.passes_per_day + 1))
             day, done = day + timedelta(1), 0
 
-    def _check_template(self, template: str) -> None:
-        """A folder that two passes share would be trained twice."""
-        owners: dict[str, Pass] = {}
-        for day in (self.start, self.start + timedelta(1)):
-            for at in (Pass(day, n + 1) for n in range(self.passes_per_day)):
-                moment, stop = self.span(at)
-                while moment < stop:
-                    if owners.setdefault(folder := moment.strftime(template), at) != at:
-                        raise ValueError(
-                            f"{owners[folder]} and {at} would both read the folder {folder}. Make "
-                            f"the template ({template}) finer, or the passes longer."
-                        )
-                    moment += timedelta(minutes=self.split_minutes)
-
-    def _numbering(self) -> list[int]:
-        """What decides which data a pass's number stands for."""
-        return [self.split_minutes * self.splits_per_pass, *self.hours]
-
 
 @dataclass(frozen=True, kw_only=True)
 class Late:
@@ -141,3 +123,23 @@ class Late:
             raise ValueError(f"`then` must be one of {_POLICIES}, but is {self.then!r}.")
         if self.then != "fail" and self.timeout is None:
             raise ValueError(f"`then` is {self.then!r}, so give the seconds to wait as `timeout`.")
+
+
+def check_template(schedule: Schedule, template: str) -> None:
+    """A folder that two passes share would be trained twice."""
+    owners: dict[str, Pass] = {}
+    for day in (schedule.start, schedule.start + timedelta(1)):
+        for at in (Pass(day, n + 1) for n in range(schedule.passes_per_day)):
+            moment, stop = schedule.span(at)
+            while moment < stop:
+                if owners.setdefault(folder := moment.strftime(template), at) != at:
+                    raise ValueError(
+                        f"{owners[folder]} and {at} would both read the folder {folder}. Make "
+                        f"the template ({template}) finer, or the passes longer."
+                    )
+                moment += timedelta(minutes=schedule.split_minutes)
+
+
+def numbering_of(schedule: Schedule) -> list[int]:
+    """What decides which data a pass's number stands for."""
+    return [schedule.split_minutes * schedule.splits_per_pass, *schedule.hours]

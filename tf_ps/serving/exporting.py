@@ -75,7 +75,7 @@ def export(
 
 
 def _inputs_of(model: keras.Model) -> Any:
-    if record := getattr(model, "_inputs_seen", None):
+    if record := signatures.inputs_seen(model):
         return record.specs
     if not getattr(model, "inputs", None):
         raise ValueError(

@@ -24,7 +24,7 @@ from tf_ps.serving import networks_table
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.manifest import Manifest
 from tf_ps.table import loading
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, placed_of, settings_of, table_from_settings
 
 logger = logging.getLogger("tf_ps")
 
@@ -124,11 +124,11 @@ class Follower:
             files = {name: release.read(name) for name in release.files}
         files[MANIFEST] = json.dumps(release.fields).encode()
         # All is read first, and then shown in a moment: the tables, and last the networks.
-        placed = [table._placed for table in (self._networks, *tables.values())]
+        placed = [placed_of(table) for table in (self._networks, *tables.values())]
         with maintenance.locked("apply", *placed), ExitStack() as showing:
             showing.enter_context(networks_table.replacing(self._networks, version, files))
             for name, table in tables.items():
-                applied = {info.last_applied for info in table._placed.describe()}
+                applied = {info.last_applied for info in placed_of(table).describe()}
                 if manifests[name].kind == "delta" and applied == {manifests[name].id}:
                     continue  # by a follower that was killed before the networks
                 if manifests[name].kind == "delta" and manifests[name].parent not in applied:
@@ -136,12 +136,12 @@ class Follower:
                 with _reading():
                     folder = release.table_folder(name)
                     showing.enter_context(
-                        loading.applying(table._placed, folder, self._side_by_side)
+                        loading.applying(placed_of(table), folder, self._side_by_side)
                     )
         return Applied(entry.folder, sum(map(len, tables.values())), time.monotonic() - start)
 
     def _start_over(self, name: str) -> None:
-        maintenance.clear(self._networks._placed)
+        maintenance.clear(placed_of(self._networks))
         raise _Unreadable(f"Something else changed table '{name}', so it needs the base again.")
 
     def _table(self, name: str, manifest: Manifest) -> Table:
@@ -153,12 +153,12 @@ class Follower:
             admission=None,
             retention=Retention(),
         )
-        if name not in self.tables or settings.schema_difference(self.tables[name]._settings):
+        if name not in self.tables or settings.schema_difference(settings_of(self.tables[name])):
             try:
-                table = Table._from_settings(name, settings, self._cluster, read_only=True)
+                table = table_from_settings(name, settings, self._cluster, read_only=True)
             except ValueError as error:
                 raise TableError(f"{error} {_OWN_SERVERS}") from None
-            if any(info.step or info.last_export for info in table._placed.describe()):
+            if any(info.step or info.last_export for info in placed_of(table).describe()):
                 raise TableError(
                     f"Table '{name}' has been trained on these servers. {_OWN_SERVERS}"
                 )
@@ -182,7 +182,7 @@ def _reading() -> Iterator[None]:
 
 
 def _has_rows(table: Table) -> bool:
-    return all(info.last_applied for info in table._placed.describe())
+    return all(info.last_applied for info in placed_of(table).describe())
 
 
 def _version(folder: str, release: Artefact, manifests: dict[str, Manifest]) -> str:

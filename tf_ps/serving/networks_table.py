@@ -18,7 +18,7 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import records
 from tf_ps.table import transfer
 from tf_ps.table.staging import staging
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, placed_of, settings_of
 
 NAME = "online.networks"
 _WIDTH = 4096
@@ -31,7 +31,7 @@ def create(cluster: Cluster) -> Table:
 
 def version(table: Table) -> str:
     """Empty if there is none, or while the servers differ."""
-    applied = {info.last_applied for info in table._placed.describe()}
+    applied = {info.last_applied for info in placed_of(table).describe()}
     return applied.pop() if len(applied) == 1 else ""
 
 
@@ -45,9 +45,9 @@ def replacing(table: Table, new_version: str, files: Mapping[str, bytes]) -> Ite
     # An archive is read from its end, so the padding goes in front.
     padded = bytes(-packed.tell() % (2 * _WIDTH)) + packed.getvalue()
     values = np.frombuffer(padded, "<u2").reshape(-1, _WIDTH)
-    rows = np.zeros(len(values), records.record_type(table._settings, False))
+    rows = np.zeros(len(values), records.record_type(settings_of(table), False))
     rows["key"], rows["stage"], rows["weights"] = np.arange(len(rows)), records.STAGE_FULL, values
-    with staging(table._placed, new_version, replace=True) as (incoming, generation):
+    with staging(placed_of(table), new_version, replace=True) as (incoming, generation):
         transfer.write(incoming, rows, generation, pb.WriteRowsRequest.RESTORE, with_state=False)
         yield
 

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 _KINDS = {"dense": tf.TensorSpec, "ragged": tf.RaggedTensorSpec, "sparse": tf.SparseTensorSpec}
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, keras.KerasTensor, np.ndarray)
+_RECORD = "_inputs_seen"  # the attribute of a model that this module keeps
 
 
 def spec_of(value: Any) -> tf.TypeSpec:
@@ -108,3 +109,11 @@ def from_plain(name: str, spec: tf.TypeSpec, given: Mapping[str, tf.Tensor]) -> 
 def _splits(name: str, spec: tf.RaggedTensorSpec) -> dict[int, str]:
     axes = [axis for axis in range(1, spec.shape.rank) if spec.shape[axis] is None]
     return {axis: f"{name}_row_splits" + f"_{axis}" * (len(axes) > 1) for axis in axes}
+
+
+def note_inputs(model: keras.Model, inputs: Any) -> None:
+    setattr(model, _RECORD, InputRecord.of(inputs, inputs_seen(model)))
+
+
+def inputs_seen(model: keras.Model) -> InputRecord | None:
+    return getattr(model, _RECORD, None)

@@ -100,3 +100,7 @@ class SavedRows:
             return records.in_key_order(found, self._dtype)
 
         return self._answer(find)
+
+
+def saved_blocks(saved: SavedRows) -> Iterator[records.Records]:
+    return saved._blocks()

@@ -122,7 +122,7 @@ class DenseTable:
 
     def read(self) -> list[NDArray[np.float32]]:
         """The values, after this process's pushes."""
-        self._require_values()
+        require_values(self)
         ends = np.cumsum([len(keys) for keys in self._keys])
         pieces = np.split(self._blocks.lookup(self._all_keys), ends[:-1])
         return [
@@ -148,12 +148,12 @@ class DenseTable:
                 f"Dense table '{self.name}' does not fit '{other.name}': its shapes are "
                 f"{self.shapes}, not {other.shapes}."
             )
-        self._require_values()
+        require_values(self)
         self._blocks.copy_to(other._blocks)
 
     def save(self, path: Path) -> None:
         """Writes a checkpoint of the values and the optimiser's state."""
-        self._require_values()
+        require_values(self)
         self._blocks.save(path)
 
     def load(self, path: Path, *, weights_only: bool = False) -> None:
@@ -172,10 +172,6 @@ class DenseTable:
             )
         padded = [np.pad(array.reshape(-1), (0, -array.size % BLOCK)) for array in given]
         return np.concatenate(padded).reshape(-1, BLOCK)
-
-    def _require_values(self) -> None:
-        if not self.has_values:
-            raise TableError(f"Dense table '{self.name}' has no values. Assign or load them first.")
 
     def _explained(self, error: ValueError, whose: str) -> ValueError:
         if "seed is" not in str(error):
@@ -202,3 +198,21 @@ def _keys_of(count: int, seed: int) -> NDArray[np.uint64]:
         x ^= x >> np.uint64(shift) ^ x >> np.uint64(2 * shift)
         x *= np.uint64(pow(factor, -1, 2**64))
     return x
+
+
+def blocks_of(table: DenseTable) -> Table:
+    """The table whose rows hold the arrays."""
+    return table._blocks
+
+
+def keys_by_array(table: DenseTable) -> list[NDArray[np.uint64]]:
+    return table._keys
+
+
+def all_keys(table: DenseTable) -> NDArray[np.uint64]:
+    return table._all_keys
+
+
+def require_values(table: DenseTable) -> None:
+    if not table.has_values:
+        raise TableError(f"Dense table '{table.name}' has no values. Assign or load them first.")

@@ -5,11 +5,12 @@ import json
 from typing import Any
 
 from tf_ps import _native
-from tf_ps.client.cluster import cluster_at
+from tf_ps.client.cluster import cluster_at, connection_of
 from tf_ps.client.connection import PlacedTable, new_id
 from tf_ps.config.optimizers import Optimizer
 from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import TableError
+from tf_ps.protos import tf_ps_pb2 as pb
 
 # For graphs that were traced in another process. Nothing else here would keep their tables alive.
 _attached_for_graphs: dict[int, "Handle"] = {}
@@ -33,6 +34,13 @@ class Handle:
             for optimizer, number in zip(self.optimizers(), self.schedule_numbers(), strict=True)
         ]
         self.client.set_policy(settings.to_native(), *rates)  # type: ignore[arg-type]
+
+    def describe(self) -> list[pb.TableInfo]:
+        """Also takes in what other processes have made of the policy, except for the rates."""
+        infos = self.placed.describe()
+        stored = TableSettings.from_json(json.loads(infos[0].settings))
+        self.use(stored.with_rates_of(self.settings))
+        return infos
 
     def optimizers(self) -> tuple[Optimizer, Optimizer]:
         return self.settings.optimizer, self.settings.effective_wide_optimizer
@@ -79,7 +87,7 @@ def _attach_for_graph(handle_id: int, description: str) -> None:
             f"This graph uses the embedded table '{name}', which lives in another process or no "
             "longer exists. Put the table on servers, or serve it through tf_ps.export."
         )
-    placed = cluster_at(wanted["servers"])._connection.open(name, None)
+    placed = connection_of(cluster_at(wanted["servers"])).open(name, None)
     if placed.id != wanted["id"]:
         raise TableError(f"Table '{name}' was dropped and made anew since this graph was traced.")
     settings = TableSettings.from_json(wanted["settings"])

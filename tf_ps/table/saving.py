@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,9 +19,7 @@ from tf_ps.storage.folder import Folder
 from tf_ps.storage.manifest import File, Manifest
 from tf_ps.storage.records import Records
 from tf_ps.table import transfer
-
-if TYPE_CHECKING:
-    from tf_ps.table.table import Table
+from tf_ps.table.handle import Handle
 
 _PART_BYTES = 256 << 20
 _PARTS_AT_ONCE = 2  # for each process that does the work; each holds a few blocks
@@ -45,17 +43,17 @@ def live_rows(min_score: float, max_unseen_days: int | None, **fields: Any) -> p
     )
 
 
-def save_checkpoint(source: "Table", folder: Folder, chosen_id: str = "") -> None:
-    table = source._placed
+def save_checkpoint(source: Handle, folder: Folder, chosen_id: str = "") -> None:
+    table = source.placed
     with locked("save", table):
-        infos = source._describe()  # first, so that a table that has gone leaves no empty folder
+        infos = source.describe()  # first, so that a table that has gone leaves no empty folder
         with folder.saving(table.name, "checkpoint", save_id=chosen_id) as save_id:
             written, _ = _write_parts(table, folder, save_id, infos, pb.Selection())
             manifest = Manifest(
                 "checkpoint",
                 save_id,
                 table.name,
-                source._settings,
+                source.settings,
                 parts=written,
                 deletions=_write_deletions(folder, save_id, _read_deletions(table, "")),
                 step=max(table.transport.steps, *(info.step for info in infos)),
@@ -65,14 +63,14 @@ def save_checkpoint(source: "Table", folder: Folder, chosen_id: str = "") -> Non
             folder.commit(manifest)
 
 
-def publish(source: "Table", folder: Folder, selection: pb.Selection, chosen_id: str = "") -> None:
+def publish(source: Handle, folder: Folder, selection: pb.Selection, chosen_id: str = "") -> None:
     """Writes a base or a delta, and only then lets the table note what serving has."""
-    with locked("export", source._placed):
+    with locked("export", source.placed):
         _publish(source, folder, selection, chosen_id)
 
 
-def _publish(source: "Table", folder: Folder, selection: pb.Selection, chosen_id: str) -> None:
-    table, infos, settings = source._placed, source._describe(), source._settings
+def _publish(source: Handle, folder: Folder, selection: pb.Selection, chosen_id: str) -> None:
+    table, infos, settings = source.placed, source.describe(), source.settings
     kind = "delta" if selection.kind == pb.Selection.DELTA else "base"
     parent = common_id(info.last_export for info in infos) if kind == "delta" else ""
     if kind == "delta" and not parent:
@@ -90,14 +88,14 @@ def _publish(source: "Table", folder: Folder, selection: pb.Selection, chosen_id
     table.each("CommitExport", pb.ExportRequest, id=save_id)
 
 
-def save_hot(source: "Table", folder: Folder, count: int) -> None:
-    with locked("export", source._placed):
-        source._describe()  # for the policy
+def save_hot(source: Handle, folder: Folder, count: int) -> None:
+    with locked("export", source.placed):
+        source.describe()  # for the policy
         live = live_rows(0, None, kind=pb.Selection.LIVE)
-        rows = transfer.most_shown(source._placed, count, live)
+        rows = transfer.most_shown(source.placed, count, live)
         step = records.BLOCK_BYTES // rows.itemsize
         blocks = (rows[start : start + step] for start in range(0, len(rows), step))
-        save_blocks(folder, "hot", source.name, source._settings, blocks)
+        save_blocks(folder, "hot", source.placed.name, source.settings, blocks)
 
 
 def convert_paddle(

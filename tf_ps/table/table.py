@@ -1,6 +1,5 @@
 """tf_ps.Table."""
 
-import json
 import logging
 import os
 from collections import Counter
@@ -13,7 +12,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from tf_ps.client import maintenance
-from tf_ps.client.cluster import Cluster, default_cluster
+from tf_ps.client.cluster import Cluster, connection_of, default_cluster
+from tf_ps.client.connection import PlacedTable
 from tf_ps.client.job import current_job
 from tf_ps.client.maintenance import locked
 from tf_ps.config import initializer as initializers
@@ -161,7 +161,7 @@ class Table:
         self._cluster, self.read_only = cluster or default_cluster(), read_only
         self.snapshots = Snapshots()
         self.storage_options = None
-        self._placed = self._cluster._connection.open(check_name(name), settings)
+        self._placed = connection_of(self._cluster).open(check_name(name), settings)
         if rows := self._placed.rows_when_opened:
             job = current_job()  # the others expect what the chief has put there
             log = logger.warning if job.is_chief or job.rejoined else logger.info
@@ -173,29 +173,6 @@ class Table:
     @property
     def _settings(self) -> TableSettings:
         return self._handle.settings
-
-    def _describe(self) -> list[pb.TableInfo]:
-        """Also takes in what other processes have made of the policy, except for the rates."""
-        infos = self._placed.describe()
-        stored = TableSettings.from_json(json.loads(infos[0].settings))
-        self._handle.use(stored.with_rates_of(self._settings))
-        return infos
-
-    def _change(self, **policy: Any) -> None:
-        self._check_writable()
-        self._describe()
-        settings = replace(self._settings, **policy)
-        if difference := self._settings.schema_difference(settings):
-            raise ValueError(
-                f"The schema of table '{self.name}' is fixed: its {difference}. Save it, and load "
-                "it into a new table with weights_only=True."
-            )
-        self._placed.set_policy(settings)
-        self._handle.use(settings)
-
-    def _check_writable(self) -> None:
-        if self.read_only:
-            raise TableError(f"Table '{self.name}' is read-only.")
 
     @property
     def name(self) -> str:
@@ -236,7 +213,7 @@ class Table:
 
     @optimizer.setter
     def optimizer(self, optimizer: Any) -> None:
-        self._change(optimizer=optimizer_config.get(optimizer))
+        change_policy(self, optimizer=optimizer_config.get(optimizer))
 
     @property
     def wide_optimizer(self) -> Optimizer | None:
@@ -244,7 +221,7 @@ class Table:
 
     @wide_optimizer.setter
     def wide_optimizer(self, optimizer: Any) -> None:
-        self._change(wide_optimizer=optimizer and optimizer_config.get(optimizer))
+        change_policy(self, wide_optimizer=optimizer and optimizer_config.get(optimizer))
 
     @property
     def admission(self) -> Admission | None:
@@ -252,7 +229,7 @@ class Table:
 
     @admission.setter
     def admission(self, admission: Admission | None) -> None:
-        self._change(admission=admission)
+        change_policy(self, admission=admission)
 
     @property
     def retention(self) -> Retention:
@@ -260,7 +237,7 @@ class Table:
 
     @retention.setter
     def retention(self, retention: Retention | None) -> None:
-        self._change(retention=retention or Retention())
+        change_policy(self, retention=retention or Retention())
 
     @property
     def score(self) -> Score:
@@ -268,7 +245,7 @@ class Table:
 
     @score.setter
     def score(self, score: Score) -> None:
-        self._change(score=score)
+        change_policy(self, score=score)
 
     def __repr__(self) -> str:
         where = ",".join(self._cluster.addresses) or "embedded"
@@ -285,7 +262,7 @@ class Table:
         self, keys: Any, gradients: Any, show: Any = None, click: Any = None, *, slot: Any = None
     ) -> None:
         """Queues one update. Repeated keys are summed; each has 1 show and no click by default."""
-        self._check_writable()
+        check_writable(self)
         keys = as_keys(keys)
         gradients = as_rows("gradients", gradients, keys, self._settings.width)
         counts = np.empty((keys.size, 2), np.float32)
@@ -302,10 +279,6 @@ class Table:
 
     def __len__(self) -> int:
         return sum(info.rows for info in self._placed.describe(after_load=True))
-
-    def _rows_now(self) -> int:
-        """Unlike len(), this does not wait for a load, which may be one that will never end."""
-        return sum(info.rows for info in self._placed.describe())
 
     def __bool__(self) -> bool:
         return True
@@ -335,7 +308,7 @@ class Table:
 
     def assign(self, keys: Any, rows: Any) -> None:
         """Sets weights, such as pretrained ones, and resets their optimiser state. Counts stay."""
-        self._check_writable()
+        check_writable(self)
         keys = as_keys(keys)
         block = np.zeros(keys.size, records.record_type(self._settings, False))
         block["weights"] = as_rows("rows", rows, keys, self._settings.width)
@@ -351,7 +324,7 @@ class Table:
         return self._shrink(age=True, evict=True)
 
     def _shrink(self, age: bool, evict: bool) -> int:
-        self._check_writable()
+        check_writable(self)
         with locked("shrink", self._placed):
             self.flush()
             counts = self._placed.each("Shrink", pb.ShrinkRequest, age=age, evict=evict)
@@ -360,7 +333,7 @@ class Table:
 
     def clear(self) -> None:
         """Removes every row."""
-        self._check_writable()
+        check_writable(self)
         maintenance.clear(self._placed)
 
     def copy_to(self, other: "Table", keys: Any = None) -> None:
@@ -368,7 +341,7 @@ class Table:
 
         The optimiser state goes along if both tables have the same kinds of optimiser.
         """
-        other._check_writable()
+        check_writable(other)
         if difference := self._settings.schema_difference(other._settings, ("dim", "wide")):
             raise ValueError(f"Table '{self.name}' does not fit '{other.name}': its {difference}.")
         other._settings.warn_if_hiding(self._settings, other.name)
@@ -393,7 +366,7 @@ class Table:
 
     def save(self, path: Path) -> None:
         """Writes a checkpoint, exact to the bit. An earlier one stays whole until it is done."""
-        saving.save_checkpoint(self, self._folder(path))
+        saving.save_checkpoint(self._handle, self._folder(path))
 
     def load(self, path: Path, *, weights_only: bool = False) -> None:
         """Replaces the rows with a checkpoint's. The table keeps its own policy.
@@ -444,13 +417,13 @@ class Table:
         self._publish(path, rows)
 
     def _publish(self, path: Path, selection: pb.Selection) -> None:
-        self._check_writable()
-        saving.publish(self, self._folder(path), selection)
+        check_writable(self)
+        saving.publish(self._handle, self._folder(path), selection)
 
     def save_hot(self, path: Path, count: int) -> None:
         """Exports the `count` most shown rows, for a cache. The chain of deltas is not affected."""
         count = integer("count", count, 1, 2**31)
-        saving.save_hot(self, self._folder(path), count)
+        saving.save_hot(self._handle, self._folder(path), count)
 
     def apply(self, path: Path, *, side_by_side: bool = False) -> None:
         """Takes in a serving export. A base replaces the rows; a delta must be the next in order.
@@ -461,3 +434,47 @@ class Table:
         with loading.applying(self._placed, self._folder(path), side_by_side):
             pass
         self._handle.client.forget_prefetched()
+
+
+# What follows is for the rest of tf_ps. As members of Table, they would be promised to users.
+
+
+def handle_of(table: Table) -> Handle:
+    return table._handle
+
+
+def placed_of(table: Table) -> PlacedTable:
+    return table._placed
+
+
+def settings_of(table: Table) -> TableSettings:
+    return table._settings
+
+
+def table_from_settings(
+    name: str, settings: TableSettings, cluster: Cluster | None, read_only: bool = False
+) -> Table:
+    return Table._from_settings(name, settings, cluster, read_only)
+
+
+def change_policy(table: Table, **policy: Any) -> None:
+    check_writable(table)
+    table._handle.describe()
+    settings = replace(table._settings, **policy)
+    if difference := table._settings.schema_difference(settings):
+        raise ValueError(
+            f"The schema of table '{table.name}' is fixed: its {difference}. Save it, and load "
+            "it into a new table with weights_only=True."
+        )
+    table._placed.set_policy(settings)
+    table._handle.use(settings)
+
+
+def check_writable(table: Table) -> None:
+    if table.read_only:
+        raise TableError(f"Table '{table.name}' is read-only.")
+
+
+def rows_now(table: Table) -> int:
+    """Unlike len(), this does not wait for a load, which may be one that will never end."""
+    return sum(info.rows for info in table._placed.describe())

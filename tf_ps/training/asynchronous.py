@@ -5,9 +5,14 @@ from typing import Any
 
 import keras
 
-from tf_ps.client.job import current_job
+from tf_ps.client.job import current_job, is_leader, joins_others, leader_of
 from tf_ps.compat import private_api
-from tf_ps.distribute.asynchronous.shared_optimizer import SharedOptimizer, shared_optimizer_of
+from tf_ps.distribute.asynchronous.shared_optimizer import (
+    SharedOptimizer,
+    has_weights_to_fetch,
+    shared_optimizer_of,
+    shared_state_of,
+)
 from tf_ps.ops.step.optimizers import unwrapped
 
 
@@ -45,7 +50,7 @@ def fetch_weights(model: keras.Model) -> None:
 def attach_to_weights(model: keras.Model) -> None:
     """A worker that scores before it has trained would do so with a tower of random weights."""
     optimizer = shared_optimizer_of(model)
-    if optimizer is None or optimizer.built or not optimizer._has_weights_to_fetch():
+    if optimizer is None or optimizer.built or not has_weights_to_fetch(optimizer):
         return
     if not model.built:
         raise ValueError(
@@ -60,9 +65,9 @@ def share_weights(model: keras.Model) -> None:
     """Those that were just set or loaded."""
     if (optimizer := shared_optimizer_of(model)) is None:
         return
-    optimizer._shares.starts_from_own_values, job = True, current_job()
+    shared_state_of(optimizer).starts_from_own_values, job = True, current_job()
     if optimizer.built:
-        optimizer.overwrite() if job._leads and not job._joins_others else optimizer.pull()
+        optimizer.overwrite() if is_leader(job) and not joins_others(job) else optimizer.pull()
 
 
 def in_step(callbacks: list[Any]) -> list[Any]:
@@ -86,14 +91,14 @@ class _InStep(keras.callbacks.Callback):
     def on_train_begin(self, logs: Any = None) -> None:
         """Nobody pushes before the chief has restored its backup, which would refuse the push."""
         job, signal = current_job(), f"start of {self._optimizer.name}"
-        shares = self._optimizer._shares
-        if job._leads:
+        shares = shared_state_of(self._optimizer)
+        if is_leader(job):
             self._build()
             # A chief that rejoins has rewound nothing, so its epoch says nothing of the others'.
             epoch = 0 if job.rejoined else private_api.restored_epoch(self.model) or 0
             job.announce(signal, b"%d" % epoch)
         else:
-            epoch = int(job.wait_for(signal, sender=job._leader))
+            epoch = int(job.wait_for(signal, sender=leader_of(job)))
             self._build()
             if epoch and not shares.has_begun_a_fit:  # the backup has the earlier epochs of all
                 self._resumed = True

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
-from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
+from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of, shared_state_of
 from tf_ps.distribute.chief import gets_ready_to_save, own_callbacks
 from tf_ps.distribute.sync.batch_shares import examples_in
 from tf_ps.layers import copies
@@ -103,18 +103,17 @@ class Model(keras.Model):
         self._is_clone = copies.is_making_a_clone()
         # Also here: Keras looks for the flag before a model's `build` has made its layers.
         self.supports_jit = False
-        self._inputs_seen: signatures.InputRecord | None = None
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if args and not isinstance(self, private_api.Functional):
-            self._inputs_seen = signatures.InputRecord.of(args[0], self._inputs_seen)
+            signatures.note_inputs(self, args[0])
         return super().__call__(*args, **kwargs)
 
     def get_build_config(self) -> Any:
         """With dtypes and raggedness, where Keras keeps shapes alone."""
-        if self._inputs_seen is None:
+        if (record := signatures.inputs_seen(self)) is None:
             return super().get_build_config()
-        return {"inputs": self._inputs_seen.to_json()}
+        return {"inputs": record.to_json()}
 
     def build_from_config(self, config: Any) -> None:
         if not config or "inputs" not in config:
@@ -248,8 +247,8 @@ class Model(keras.Model):
         self._times_shared += shared is not optimizer
         super().compile(shared, *args, **kwargs)
         if (built_in := shared_optimizer_of(self)) is not None:
-            built_in._shares.variables_of_model = lambda: self.weights
-            built_in._shares.starts_from_own_values = self._weights_were_set
+            shared_state_of(built_in).variables_of_model = lambda: self.weights
+            shared_state_of(built_in).starts_from_own_values = self._weights_were_set
 
     def compile_from_config(self, config: dict[str, Any]) -> None:
         """Keras leaves a loaded model uncompiled if its class has any `compile` of its own."""
@@ -447,3 +446,12 @@ def _choose(what: str, source: Source, x: Any, y: Any, weight: Any) -> Any:
     if source not in entries:
         raise ValueError(f"`{what}={source!r}` is not in the batch, which has {sorted(entries)}.")
     return entries[source]
+
+
+def has_strategy(model: keras.Model) -> bool:
+    """It is a tf_ps.Model whose steps run on the replicas or the workers of a strategy."""
+    return isinstance(model, Model) and model._has_strategy
+
+
+def split_of(model: keras.Model) -> Split | None:
+    return model._split() if isinstance(model, Model) else None

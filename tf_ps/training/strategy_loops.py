@@ -20,6 +20,7 @@ from tf_ps.layers.table_state import is_stand_in
 from tf_ps.metrics.summed_metrics import plain_logs
 from tf_ps.ops.replicas import is_coordinated
 from tf_ps.ops.tracing import build_by_tracing
+from tf_ps.table.table import placed_of
 from tf_ps.training.executors.coordinator import CoordinatedSteps, WorkerFeed
 from tf_ps.training.executors.replicas import joined
 
@@ -198,7 +199,9 @@ class StrategyLoops:
         self._peers.take_from_chief([*weights, *more])
         if self._peers.rank:
             for table in self._model.tables:
-                table._placed.describe()  # learns of a load, and of the count of steps that it set
+                placed_of(
+                    table
+                ).describe()  # learns of a load, and of the count of steps that it set
 
     def _take_averages_from_chief(self) -> None:
         """Each replica keeps its own, such as BatchNormalization's, and the first's are saved."""

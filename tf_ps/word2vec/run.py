@@ -21,6 +21,7 @@ from tf_ps.word2vec.checkpoint import Checkpoint, Position
 from tf_ps.word2vec.layers.sampled_output import SampledOutput
 from tf_ps.word2vec.skip_gram import SkipGram
 from tf_ps.word2vec.skip_grams import Batch, SkipGrams
+from tf_ps.word2vec.vocabulary import vocabulary_text
 
 T = TypeVar("T")
 
@@ -59,7 +60,7 @@ class Word2VecRun:
             "batch_size": corpus.batch_size,
             "subsample": corpus.subsample,
             "corpus_bytes": corpus.stored_bytes,
-            "vocabulary": hashlib.sha256(corpus.vocabulary._text()).hexdigest()[:16],
+            "vocabulary": hashlib.sha256(vocabulary_text(corpus.vocabulary)).hexdigest()[:16],
         }
         self.position = Position()
 

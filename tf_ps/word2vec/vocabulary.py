@@ -111,11 +111,7 @@ class Vocabulary:
     def save(self, path: Path, *, storage_options: StorageOptions = None) -> None:
         """Writes lines of `word count`."""
         with replacing(path, storage_options) as file:
-            file.write(self._text())
-
-    def _text(self) -> bytes:
-        pairs = zip(self.words, self.counts.tolist(), strict=True)
-        return "".join(f"{word} {count}\n" for word, count in pairs).encode()
+            file.write(vocabulary_text(self))
 
     def encode(self, text: str | bytes) -> NDArray[np.int32]:
         """The numbers of the known words in `text`, and -1 for each line break."""
@@ -125,3 +121,12 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return len(self.words)
+
+
+def vocabulary_from_text(text: bytes, name: str) -> Vocabulary:
+    return Vocabulary._from_text(text, name)
+
+
+def vocabulary_text(vocabulary: Vocabulary) -> bytes:
+    pairs = zip(vocabulary.words, vocabulary.counts.tolist(), strict=True)
+    return "".join(f"{word} {count}\n" for word, count in pairs).encode()

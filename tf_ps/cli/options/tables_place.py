@@ -64,11 +64,13 @@ class Place:
     @contextmanager
     def receiving(self, name: str, path: str) -> Iterator["tf_ps.Table"]:
         """On the servers. If it is absent, it is made with the settings saved at `path`."""
+        from tf_ps.table.table import table_from_settings
+
         manifest = self.saved(path).manifest
         with self.cluster() as cluster:
             if name in cluster.tables() or manifest.kind == "delta":
                 table = tf_ps.Table.attach(name)
             else:
-                table = tf_ps.Table._from_settings(name, manifest.settings, cluster)
+                table = table_from_settings(name, manifest.settings, cluster)
             table.storage_options = self.storage_options
             yield table

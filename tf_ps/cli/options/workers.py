@@ -40,10 +40,10 @@ def job_of(
     If several processes are asked for and this is not yet one of them, it becomes their launcher,
     runs its own command line in each, and exits with their status.
     """
-    from tf_ps.client.job import Job, make_current
+    from tf_ps.client.job import Job, has_own_cluster, make_current
 
     with tf_ps.distribute.join() as job:
-        if job._cluster is not None:
+        if has_own_cluster(job):
             if workers not in (None, job.workers) or heter_workers not in (0, job.heter_workers):
                 raise click.UsageError(
                     f"This process belongs to a job of {job.workers} workers and "

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from tf_ps.client.job import Job
+from tf_ps.client.job import Job, membership_of
 from tf_ps.protos.meeting_pb2 import TickRequest
 
 logger = logging.getLogger("tf_ps")
@@ -13,8 +13,9 @@ _SAY_SO_AFTER = 30.0
 
 class BoundedStaleness:
     def __init__(self, job: Job, name: str, max_staleness: int) -> None:
-        assert job._membership
-        self._membership, self._name, self._max_staleness = job._membership, name, max_staleness
+        membership = membership_of(job)
+        assert membership
+        self._membership, self._name, self._max_staleness = membership, name, max_staleness
         self._clock = 0
 
     def start(self) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ps.client.cluster import Cluster, default_cluster
-from tf_ps.client.job import current_job
+from tf_ps.client.job import current_job, is_leader, joins_others, leader_of, membership_of
 from tf_ps.compat import private_api
 from tf_ps.config import optimizer_config
 from tf_ps.config.checks import integer
@@ -25,7 +25,7 @@ from tf_ps.ops.step import statistics
 from tf_ps.ops.step.optimizers import unwrapped
 from tf_ps.ops.tracing import tensors_in
 from tf_ps.table import snapshots
-from tf_ps.table.dense import DenseTable
+from tf_ps.table.dense import DenseTable, blocks_of
 
 # Keras does these before the gradient leaves the process, exactly as for any other optimiser.
 _LOCAL_OPTIONS = (
@@ -38,7 +38,7 @@ _LOCAL_OPTIONS = (
 
 
 @dataclasses.dataclass
-class _Shares:
+class SharedState:
     """Apart from the optimiser, whose attributes Keras tracks and saves."""
 
     weights: SharedVariables | None = None
@@ -84,7 +84,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         if max_staleness is not None:
             max_staleness = integer("max_staleness", max_staleness, 1, 2**31)
         self.max_staleness = max_staleness
-        self._server_optimizer, self._cluster, self._shares = on_servers, cluster, _Shares()
+        self._server_optimizer, self._cluster, self._shares = on_servers, cluster, SharedState()
 
     @property
     def tables(self) -> list[DenseTable]:
@@ -111,7 +111,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
             )
             shares.weights = SharedVariables(self.name, variables, on_servers, self._cluster)
             shares.statistics = self._share_statistics(shares.variables_of_model())
-            if self.max_staleness and job._membership:
+            if self.max_staleness and membership_of(job):
                 shares.staleness = BoundedStaleness(job, self.name, self.max_staleness)
             self._set_first_values()
             self.resume()
@@ -130,24 +130,19 @@ class SharedOptimizer(keras.optimizers.Optimizer):
                     found.shared_in = share
         return list(dict.fromkeys(found.shared_in for _, found in declared))
 
-    def _has_weights_to_fetch(self) -> bool:
-        """Before it is built: others have trained the tower, and this model has not been loaded."""
-        cluster = self._cluster or default_cluster()
-        return not self._shares.starts_from_own_values and self.name in cluster.tables()
-
     def _rate(self) -> Any:
         return tf.convert_to_tensor(self.learning_rate)
 
     def _set_first_values(self) -> None:
         shares, job, signal = self._shares, current_job(), f"first values of {self.name}"
         empty = [share for share in shares.all() if not share.table.has_values]
-        if job._leads:
-            overwrites = shares.starts_from_own_values and not job._joins_others
+        if is_leader(job):
+            overwrites = shares.starts_from_own_values and not joins_others(job)
             for share in shares.all() if overwrites else empty:
                 share.overwrite()
             job.announce(signal)
         elif empty:
-            job.wait_for(signal, sender=job._leader)
+            job.wait_for(signal, sender=leader_of(job))
 
     def pull(self) -> None:
         """Sets the model's variables to the servers' values."""
@@ -195,7 +190,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
     def save_own_variables(self, store: Any) -> None:
         super().save_own_variables(store)
         for number, table in enumerate(self.tables):
-            packed = snapshots.pack(table._blocks, private_api.file_being_saved())
+            packed = snapshots.pack(blocks_of(table), private_api.file_being_saved())
             store[f"table{number}"] = np.frombuffer(packed, np.uint8)
 
     def load_own_variables(self, store: Any) -> None:
@@ -204,7 +199,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         super().load_own_variables(saved)
         for share, blob in zip(self._shares.all(), blobs, strict=False):
             # `load_model` has just given first values to a table that nobody trains.
-            blocks = share.table._blocks
+            blocks = blocks_of(share.table)
             load_rows(blocks, np.asarray(blob).tobytes(), is_live=blocks.stats()["steps"] > 0)
             share.note_generation()
 
@@ -255,3 +250,17 @@ def _take_apart(optimizer: Any) -> _Parts:
 def shared_optimizer_of(model: keras.Model) -> SharedOptimizer | None:
     optimizer = unwrapped(getattr(model, "optimizer", None))
     return optimizer if isinstance(optimizer, SharedOptimizer) else None
+
+
+def shared_state_of(optimizer: SharedOptimizer) -> SharedState:
+    return optimizer._shares
+
+
+def server_optimizer_of(optimizer: SharedOptimizer) -> Optimizer:
+    return optimizer._server_optimizer
+
+
+def has_weights_to_fetch(optimizer: SharedOptimizer) -> bool:
+    """Before it is built: others have trained the tower, and this model has not been loaded."""
+    cluster = optimizer._cluster or default_cluster()
+    return not optimizer._shares.starts_from_own_values and optimizer.name in cluster.tables()

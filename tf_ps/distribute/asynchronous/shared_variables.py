@@ -9,7 +9,8 @@ from tf_ps.client.cluster import Cluster
 from tf_ps.config.optimizers import Optimizer
 from tf_ps.ops.dense import pull_dense, push_dense
 from tf_ps.ops.placement import on_cpu
-from tf_ps.table.dense import DenseTable
+from tf_ps.table.dense import DenseTable, blocks_of, require_values
+from tf_ps.table.table import placed_of
 
 
 class SharedVariables:
@@ -24,7 +25,7 @@ class SharedVariables:
             self._generation = tf.Variable(0, dtype=tf.int64, trainable=False)
 
     def note_generation(self) -> None:
-        self._generation.assign(self.table._blocks._placed.transport.generation)
+        self._generation.assign(placed_of(blocks_of(self.table)).transport.generation)
 
     def overwrite(self) -> None:
         values = [variable.numpy() for variable in self._variables]
@@ -32,7 +33,7 @@ class SharedVariables:
 
     def pull(self) -> None:
         if tf.executing_eagerly():
-            self.table._require_values()
+            require_values(self.table)
         arrays, generation = pull_dense(self.table)
         self._generation.assign(generation)
         for variable, array in zip(self._variables, arrays, strict=True):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
-from tf_ps.client.cluster import cluster_at
+from tf_ps.client.cluster import cluster_at, connection_of
 from tf_ps.client.connection import new_id
 from tf_ps.client.job import RESTART_TOGETHER
 from tf_ps.client.membership import look_in
@@ -270,7 +270,7 @@ class _Supervisor:
         task.process = task.place.start(command, self._shared, True)
 
     def _must_restart_together(self) -> bool:
-        connection = cluster_at(self.addresses, self._shared.get(TOKEN))._connection
+        connection = connection_of(cluster_at(self.addresses, self._shared.get(TOKEN)))
         return not look_in(connection, self._run, [f"said/{RESTART_TOGETHER}"]).missing
 
     def _end(self, tasks: Sequence[_Task]) -> None:

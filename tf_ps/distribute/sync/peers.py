@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_ps.client.job import current_job
+from tf_ps.client.job import await_losses, current_job
 from tf_ps.errors import TableError
 from tf_ps.ops.replicas import workers_of
 
@@ -75,6 +75,6 @@ def _summing_over(strategy: Any, local_replicas: int) -> Any:
 
 def _who_is_gone() -> str:
     with suppress(TableError):
-        if gone := current_job()._await_losses():
+        if gone := await_losses(current_job()):
             return f"worker {', '.join(map(str, gone))} died or failed"
     return "another worker died or failed"

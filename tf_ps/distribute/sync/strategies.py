@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 import tf_ps.ops  # noqa: F401 (the graphs that a task is sent use these ops)
-from tf_ps.client.cluster import Cluster
+from tf_ps.client.cluster import Cluster, connection_of
 from tf_ps.client.job import Job, current_job
 from tf_ps.client.membership import look_in
 from tf_ps.errors import ServerUnavailableError
@@ -72,7 +72,7 @@ def serve_tensorflow(cluster: Cluster, job: str) -> None:
     seen_running = False  # an earlier run's chief may be on record as finished
     while True:
         try:
-            roster = look_in(cluster._connection, job).roster
+            roster = look_in(connection_of(cluster), job).roster
         except ServerUnavailableError:
             if seen_running:  # servers that were the job's own have gone with it
                 return

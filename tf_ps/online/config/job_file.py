@@ -17,7 +17,7 @@ from tf_ps.config.table_settings import check_name
 from tf_ps.online.config import fleet_desc, job_yaml
 from tf_ps.online.config.job_keys import JobKeys, PhaseKeys
 from tf_ps.online.config.overlap import check_apart
-from tf_ps.releases.schedule import DEFAULT_SOURCE
+from tf_ps.releases.schedule import DEFAULT_SOURCE, check_template
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,7 +156,7 @@ def _contradictions(job: JobFile) -> Any:
         yield from attempt(f"tables.{name}", check_name, name)
     for name, data in keys.data.items():
         yield from attempt(
-            f"data.{name}.template", keys.schedule.make()._check_template, data.template
+            f"data.{name}.template", check_template, keys.schedule.make(), data.template
         )
         where = job.resolve(keys.output), job.resolve(data.root)
         yield from attempt("output", check_apart, *where, data.template, keys.schedule.make())

@@ -54,7 +54,7 @@ def _made(kind: Any, arguments: dict[str, Any]) -> Any:
 
 def _optimizer(given: Any) -> Any:
     kind, arguments = typed(given)
-    return _made(optimizer_config._type(kind), arguments)
+    return _made(optimizer_config.type_named(kind), arguments)
 
 
 def _admission(given: Any) -> Any:

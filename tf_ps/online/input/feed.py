@@ -15,7 +15,7 @@ import tensorflow as tf
 from tf_ps.client.job import Job
 from tf_ps.data.batches import to_dataset
 from tf_ps.data.examples import Examples
-from tf_ps.data.in_memory import InMemoryDataset
+from tf_ps.data.in_memory import InMemoryDataset, examples_of
 from tf_ps.data.passes import batch_spec
 from tf_ps.online.input.sources import Arrival, Awaited, Source
 from tf_ps.releases.schedule import Late, Pass, Schedule
@@ -54,7 +54,7 @@ class Feed:
 
         def one_pass() -> Iterable[Examples]:
             dataset = self._current.datasets.get(name) if self._current else None
-            return () if dataset is None else dataset._in_order()
+            return () if dataset is None else examples_of(dataset)
 
         source = self._sources[name]
         return to_dataset(one_pass, batch_spec(source.layout, **source.options), batch_size)

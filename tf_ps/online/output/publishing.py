@@ -21,9 +21,9 @@ from tf_ps.releases.donefiles import Donefiles, Entry
 from tf_ps.releases.schedule import Pass, Schedule
 from tf_ps.releases.store import Store
 from tf_ps.storage.folder import Folder
-from tf_ps.storage.saved_rows import SavedRows
+from tf_ps.storage.saved_rows import SavedRows, saved_blocks
 from tf_ps.table import saving
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, handle_of, placed_of
 
 logger = logging.getLogger("tf_ps")
 
@@ -89,7 +89,7 @@ class Publisher:
     def _export(self, table: Table, kind: str, folder: Folder, entry: Entry) -> None:
         selection = self._settings.rows.get(table.name, LiveRows())._selection(kind)
         chosen = save_id(entry, table.name)
-        saving.publish(table, folder, selection, chosen)
+        saving.publish(handle_of(table), folder, selection, chosen)
 
     def _repeat(self, entry: Entry) -> None:
         release = Artefact(self._output.within(entry.folder))
@@ -104,7 +104,7 @@ class Publisher:
             self._export(table, manifest.kind, aside, entry)
             if _digest(aside) != _digest(recorded):
                 for method in ("BeginExport", "CommitExport"):
-                    table._placed.each(method, pb.ExportRequest, id=_OUT_OF_STEP)
+                    placed_of(table).each(method, pb.ExportRequest, id=_OUT_OF_STEP)
             aside.delete()
         logger.info("%s is published already.", entry.folder)
 
@@ -123,14 +123,14 @@ def delete_oldest(output: Store, entries: Sequence[Entry]) -> None:
 
 
 def _last_export(table: Table) -> str:
-    return saving.common_id(info.last_export for info in table._placed.describe())
+    return saving.common_id(info.last_export for info in placed_of(table).describe())
 
 
 def _digest(folder: Folder) -> tuple[int, str | None] | None:
     """Of an export's rows and deletions, in whatever order and parts."""
     saved, total = SavedRows(folder), 0
     try:
-        for block in saved._blocks():
+        for block in saved_blocks(saved):
             words = block.view(np.uint32).reshape(len(block), block.itemsize // 4)
             hashes = np.zeros(len(block), np.uint64)
             for column in words.T:

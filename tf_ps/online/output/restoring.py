@@ -16,10 +16,10 @@ from tf_ps.online.running_phase import RunningPhase
 from tf_ps.online.slot_change import Columns, carried
 from tf_ps.releases.artefact import Artefact, unpack
 from tf_ps.releases.donefiles import Donefiles
-from tf_ps.releases.schedule import Pass, Schedule
+from tf_ps.releases.schedule import Pass, Schedule, numbering_of
 from tf_ps.storage.json_text import parse_json
 from tf_ps.table import loading
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, placed_of, settings_of
 
 logger = logging.getLogger("tf_ps")
 
@@ -33,7 +33,11 @@ class Tables(NamedTuple):
 def check_numbering(saved: Artefact, at: Pass, schedule: Schedule, done: Donefiles) -> None:
     """Within a day, the number of the checkpoint's pass must still stand for the same data."""
     in_a_day = at.number or any(entry.at > at for entry in done.releases())
-    if saved.fields["numbering"] != schedule._numbering() and in_a_day and at.day >= schedule.start:
+    if (
+        saved.fields["numbering"] != numbering_of(schedule)
+        and in_a_day
+        and at.day >= schedule.start
+    ):
         minutes, *hours = saved.fields["numbering"]
         raise ValueError(
             f"The job stopped within {at.day_name}, with passes of {minutes} minutes in the "
@@ -81,13 +85,13 @@ def _restore_table(saved: Artefact, table: Table, exactly: bool) -> None:
     """Unless `exactly`, a table of other optimisers, or an export, gives its weights alone."""
     folder = saved.table_folder(table.name)
     manifest = folder.manifest()
-    difference = manifest.settings.schema_difference(table._settings)
+    difference = manifest.settings.schema_difference(settings_of(table))
     if difference and exactly:
         raise ValueError(
             f"The checkpoint {saved.path} has another schema for table '{table.name}': its "
             f"{difference}. Undo that change, or `start_from` this checkpoint with a new output."
         )
-    loading.load(table._placed, folder, bool(difference) or manifest.kind != "checkpoint")
+    loading.load(placed_of(table), folder, bool(difference) or manifest.kind != "checkpoint")
 
 
 def _restore_network(saved: Artefact, phase: Phase) -> bool:
@@ -115,7 +119,7 @@ def _restore_network(saved: Artefact, phase: Phase) -> bool:
         raise refusal("its slots have changed, and it has no `slot_layers`")
     # Zeros keep a new slot out of the predictions until it is learnt, but never would be if its
     # vectors began as zeros too.
-    silent = all(table._settings.initializer != ZEROS for table in phase.tables)
+    silent = all(settings_of(table).initializer != ZEROS for table in phase.tables)
     for place, variable in enumerate(variables):
         if id(variable) in by_slot:
             fresh = variable.numpy() * (0 if by_slot[id(variable)] and silent else 1)
@@ -163,5 +167,5 @@ def _differs(saved: Artefact, table: Table) -> bool:
     if table.name not in saved.tables:
         return True
     return bool(
-        saved.table_folder(table.name).manifest().settings.schema_difference(table._settings)
+        saved.table_folder(table.name).manifest().settings.schema_difference(settings_of(table))
     )

@@ -8,7 +8,7 @@ from typing import Any
 
 from tf_ps.online.phase import Phase
 from tf_ps.releases.schedule import Pass
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, placed_of
 
 HEADLINE = ("examples", "auc", "log_loss", "copc", "rows", "examples_per_s")
 
@@ -33,7 +33,7 @@ class Tally:
     def record(self, tables: Mapping[str, Table], missing: list[str]) -> dict[str, Any]:
         """The pass's line in metrics.jsonl."""
         served, seconds = self._served, self._seconds
-        infos = {name: table._placed.describe() for name, table in tables.items()}
+        infos = {name: placed_of(table).describe() for name, table in tables.items()}
         rows = {name: sum(info.rows for info in each) for name, each in infos.items()}
         speed = served["examples"] / seconds["train"] if "train" in seconds else None
         return {

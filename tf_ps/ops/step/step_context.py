@@ -16,7 +16,7 @@ from tf_ps.ops.placement import on_cpu, order_of
 from tf_ps.ops.pushing import Contribution, push_all
 from tf_ps.ops.step import statistics
 from tf_ps.ops.step.statistics import Increment
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, handle_of
 
 # Each replica of a strategy traces in a thread of its own.
 _state = threading.local()
@@ -50,7 +50,7 @@ class Step:
             # This replica's later pulls in the same graph must wait for the push too.
             with on_cpu(), tf.control_dependencies([pushed]):
                 for table in dict.fromkeys(table for table, _ in self.recorded.values()):
-                    native_ops.tf_ps_steps(order_of(table), **table._handle.op_attributes())
+                    native_ops.tf_ps_steps(order_of(table), **handle_of(table).op_attributes())
 
 
 def push(steps: Sequence[Step]) -> None:

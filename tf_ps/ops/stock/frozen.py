@@ -13,7 +13,7 @@ from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled
 from tf_ps.ops.stock.host_array import HostArray
 from tf_ps.table import transfer
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, placed_of, settings_of
 
 # Variables are not bound by the 2 GiB limit of a graph, but smaller ones load in less memory.
 _VARIABLE_BYTES = 256 << 20
@@ -27,12 +27,12 @@ class FrozenTable(tf.Module):
     def __init__(self, table: Table, with_counts: bool) -> None:
         super().__init__()
         self._padding_id, self._with_counts = table.padding_id, with_counts
-        self._width = 2 * with_counts + table._settings.width
+        self._width = 2 * with_counts + settings_of(table).width
         per_variable = max(1, _VARIABLE_BYTES // (4 * self._width))
         self.blocks: list[HostArray] = []
         keys = [np.zeros(0, np.int64)]
         waiting = [np.zeros((1, self._width), np.float32)]  # row 0 is what an unknown key reads
-        for block in transfer.scan(table._placed, with_state=False):
+        for block in transfer.scan(placed_of(table), with_state=False):
             keys.append(block["key"].astype(np.int64))
             counts = [block["show"], block["click"]] if with_counts else []
             waiting.append(np.column_stack([*counts, block["weights"]]).astype(np.float32))

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_ps.compat import private_api
 from tf_ps.compat.patching import Patch, patched
 from tf_ps.ops.step.optimizers import unwrapped
+from tf_ps.table.table import settings_of
 
 _QUEUED_FOR_EACH_WORKER = 2
 
@@ -83,7 +84,7 @@ class CoordinatedSteps:
 
     def _function(self) -> Any:
         """Traced anew when a table's settings change: they reach the workers inside the graph."""
-        settings = [table._settings for table in self._model.tables]
+        settings = [settings_of(table) for table in self._model.tables]
         if settings != self._traced[0]:
             self._traced = settings, tf.function(self._run, autograph=False, reduce_retracing=True)
         return self._traced[1]

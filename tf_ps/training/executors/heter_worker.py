@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_ps.client.cluster import connection_of
 from tf_ps.client.job import Job
 from tf_ps.compat import private_api
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
@@ -258,7 +259,7 @@ class _Serving:
 
     def _wait_for_the_others(self) -> None:
         job, signal = self._job, f"end of heterogeneous fit {self._fit}"
-        job.cluster._connection.flush()
+        connection_of(job.cluster).flush()
         job.announce(f"{signal} at {job.index}")
         for index in range(job.heter_workers):
             job.wait_for(f"{signal} at {index}", sender=job.workers + index, timeout=math.inf)
