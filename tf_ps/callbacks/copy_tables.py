@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import NDArray
 
 from tf_ps.callbacks.step_callback import StepCallback
 from tf_ps.callbacks.step_outputs import hand_over
@@ -35,7 +36,9 @@ class CopyTables(StepCallback):
         self.pairs = [_checked(*pair) for pair in pairs if pair[0] is not pair[1]]
         self.every, self.touched_only = integer("every", every, 1, 2**62), touched_only
         sources = [source for source, _ in self.pairs if isinstance(source, Table) and touched_only]
-        self._touched: dict[int, list[Any]] = {placed_of(source).id: [] for source in sources}
+        self._touched: dict[int, list[NDArray[np.int64]]] = {
+            placed_of(source).id: [] for source in sources
+        }
         self._steps = self._steps_before = self._next = 0
 
     @property
@@ -55,23 +58,23 @@ class CopyTables(StepCallback):
         if placed_of(table).id in self._touched:
             hand_over(keys, self._touched[placed_of(table).id].append)
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         super().on_train_begin()
         self._steps = self._next = 0
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._steps_before = self._steps
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: dict[str, float] | None = None) -> None:
         if (step := self._steps_before + batch) >= self._next:
             self._next = step - step % self.every + self.every
             self._copy()
         super().on_train_batch_begin(batch)
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         self._steps = self._steps_before + batch + 1
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         self._copy()
 
     def _copy(self) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any
 
+import keras
 import numpy as np
 from pyarrow import fs
 
@@ -81,15 +82,15 @@ class Dump(StepCallback):
             names, ids = list(fields), tensors[self.ids][:1] if self.ids else []
             hand_over((ids, list(fields.values())), lambda got: self._batches.append((names, *got)))
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         super().on_train_begin()
         self._close()  # those of a `fit` that failed
         self._batches.clear()
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._steps_before = self._steps
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         while self._batches:
             self._write("part", self._lines(*self._batches.popleft()))
         step = self._steps_before + batch
@@ -98,11 +99,11 @@ class Dump(StepCallback):
             self._next_weights = step - step % self.weights_every + self.weights_every
             self._write("weights", [f"({step},{w.path}){_values(w)}\n" for w in self._weights()])
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         self.on_train_batch_end(self._steps - self._steps_before - 1)
         self._close()
 
-    def _weights(self) -> list[Any]:
+    def _weights(self) -> list[keras.Variable]:
         settle(self.model, weights=True)
         found = {name: weights_named(self.model, name) for name in self.weights}
         if unknown := [name for name, weights in found.items() if not weights]:

@@ -40,7 +40,7 @@ class WeighRareItems(StepCallback):
             lack = tf.maximum(self.threshold - shows, 0) / self.threshold
             raised = tf.where(shows < self.threshold, tf.math.log(math.e + self.ratio * lack), 0.0)
 
-            def weigh(weight: Any) -> tf.Tensor:
+            def weigh(weight: tf.Tensor | None) -> tf.Tensor:
                 weight = tf.ones_like(raised) if weight is None else tf.cast(weight, tf.float32)
                 return tf.maximum(weight, tf.reshape(raised, [-1, *[1] * (weight.shape.rank - 1)]))
 

@@ -57,7 +57,7 @@ class StageReport(StepCallback):
         self._start: dict[str, float] | None = None
         self._steps = 0  # over all fits, so that a chart goes on
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         strategy = self.model.distribute_strategy
         is_plain = not has_strategy(self.model)
         if is_coordinated(strategy) or (is_plain and strategy.num_replicas_in_sync > 1):
@@ -72,7 +72,7 @@ class StageReport(StepCallback):
         self._first_step = self._reported = self._steps
         self._sums: defaultdict[str, float] = defaultdict(float)
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: dict[str, float] | None = None) -> None:
         done, each = self._steps - self._first_step, self._each
         if self.every and self._steps - self._reported >= self.every:
             self._end_stretch()
@@ -88,14 +88,14 @@ class StageReport(StepCallback):
         if self._start is None and done >= _WARM_UP_STEPS:
             self._start = self._read()
 
-    def on_test_begin(self, logs: Any = None) -> None:
+    def on_test_begin(self, logs: dict[str, float] | None = None) -> None:
         self._end_stretch()
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._end_stretch()
         self._report()
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         self._trace(False)
 
     def _read(self) -> dict[str, float]:

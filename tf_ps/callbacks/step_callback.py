@@ -19,14 +19,14 @@ class StepCallback(keras.callbacks.Callback, Hook):
     A subclass that overrides `on_train_begin` or `on_train_batch_begin` must call these.
     """
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         if self._calls_python and is_coordinated(self.model.distribute_strategy):
             raise ValueError(
                 f"{type(self).__name__} cannot follow steps that ParameterServerStrategy runs in "
                 "other processes. Use asynchronous workers, or a mirrored strategy."
             )
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: dict[str, float] | None = None) -> None:
         if has_hook(model := self.model, self):
             return
         own: Any = vars(model)

@@ -61,10 +61,10 @@ class Fetch(StepCallback):
     def _receive(self, values: dict[str, Any]) -> None:
         self._fetched, self._due = values, time.monotonic() + self.seconds
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         values, self._fetched = self._fetched, None
         if values is not None:
             self.handler(values)
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         self.on_train_batch_end(0)  # in a pipeline, the values can come after their step

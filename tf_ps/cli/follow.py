@@ -3,13 +3,16 @@
 import json
 import signal
 import threading
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 import tf_ps
 from tf_ps.cli.online import log_progress
 from tf_ps.cli.options.storage_option import storage_option
+
+if TYPE_CHECKING:
+    from tf_ps.storage.files import StorageOptions
 
 
 @click.command()
@@ -44,7 +47,7 @@ def follow(
     poll: float,
     in_place: bool,
     as_json: bool,
-    storage_options: Any,
+    storage_options: "StorageOptions",
 ) -> None:
     """Keep a serving copy current with the bases and deltas in an online job's OUTPUT.
 

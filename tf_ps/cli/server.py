@@ -4,11 +4,14 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from tf_ps.cli.options.storage_option import storage_option
+
+if TYPE_CHECKING:
+    from tf_ps.storage.files import StorageOptions
 
 
 def size(value: str) -> int:
@@ -116,7 +119,7 @@ def server(
     tls_key: str | None,
     insecure: bool,
     roots: Sequence[str],
-    storage_options: Any,
+    storage_options: "StorageOptions",
     max_memory: int | None,
     max_tables: int,
     max_requests: int,

@@ -3,7 +3,7 @@
 import functools
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -11,6 +11,10 @@ import tf_ps
 from tf_ps.cli.options.storage_option import storage_option
 from tf_ps.cli.options.tables_place import Place
 from tf_ps.cli.output.tables_output import as_text
+
+if TYPE_CHECKING:
+    from tf_ps.config.table_settings import TableSettings
+    from tf_ps.storage.files import StorageOptions
 
 Command = Callable[..., Any]
 
@@ -32,7 +36,9 @@ def _command(name: str) -> Callable[[Command], click.Command]:
         @storage_option
         @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
         @functools.wraps(function)
-        def run(servers: str | None, storage_options: Any, as_json: bool, **given: Any) -> None:
+        def run(
+            servers: str | None, storage_options: "StorageOptions", as_json: bool, **given: Any
+        ) -> None:
             result = function(Place(servers, storage_options), **given)
             click.echo(json.dumps(result) if as_json else as_text(result))
 
@@ -58,7 +64,7 @@ def list_tables(place: Place, folders: Sequence[str]) -> Any:
 
     from tf_ps.table.table import rows_now, settings_of
 
-    def line(name: str, rows: int, settings: Any) -> dict[str, Any]:
+    def line(name: str, rows: int, settings: "TableSettings") -> dict[str, Any]:
         shown = ("dim", "wide", "precision", "optimizer")
         return {"name": name, "rows": rows, **{key: settings.schema()[key] for key in shown}}
 

@@ -26,6 +26,7 @@ from tf_ps.cli.output.tensorflow_output import import_tensorflow
 
 if TYPE_CHECKING:
     from tf_ps.client.job import Job
+    from tf_ps.data.layout import Layout
     from tf_ps.models.click_model import ClickModel
 
 _SHUFFLE_BUFFER = 100_000
@@ -129,7 +130,9 @@ def _train(
     return result if job.is_chief else None
 
 
-def _build(job: "Job", layout: Any, data: DataOptions, options: dict[str, Any]) -> "ClickModel":
+def _build(
+    job: "Job", layout: "Layout", data: DataOptions, options: dict[str, Any]
+) -> "ClickModel":
     import keras
 
     from tf_ps.models.click_model import ClickModel

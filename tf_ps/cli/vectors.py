@@ -2,12 +2,15 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 import tf_ps
 from tf_ps.cli.options.storage_option import storage_option
+
+if TYPE_CHECKING:
+    from tf_ps.storage.files import StorageOptions
 
 _file = click.argument("file")
 _count = click.option(
@@ -79,7 +82,7 @@ def evaluate(
     analogies: str | None,
     candidates: int,
     as_json: bool,
-    storage_options: Any,
+    storage_options: "StorageOptions",
 ) -> None:
     """Score the vectors on test sets, without regard to case."""
     from tf_ps.word2vec.evaluation import score_analogies, score_pairs

@@ -11,6 +11,8 @@ from contextvars import ContextVar, copy_context
 from types import MappingProxyType
 from typing import Any, TypeVar
 
+from google.protobuf.message import Message
+
 from tf_ps import _native
 from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import ServerUnavailableError, TableError
@@ -54,7 +56,7 @@ class Connection(ABC):
     servers = 1
 
     @abstractmethod
-    def call(self, server: int, method: str, request: Any) -> Any:
+    def call(self, server: int, method: str, request: Message) -> Any:
         """Makes one call of protos/tf_ps.proto, other than Pull and Push."""
 
     @abstractmethod
@@ -71,7 +73,7 @@ class Connection(ABC):
     def flush(self) -> None:
         """Waits for this process's pushes to all tables, and raises if one failed."""
 
-    def each(self, method: str, request: Callable[[int], Any]) -> list[Any]:
+    def each(self, method: str, request: Callable[[int], Message]) -> list[Any]:
         """Calls all servers at once."""
         return in_parallel(lambda i: self.call(i, method, request(i)), range(self.servers))
 
@@ -95,7 +97,7 @@ class PlacedTable:
         holder = holders.get().get(self.id, 0)
         return pb.TableRef(id=self.id, name=self.name, server=server, holder=holder)
 
-    def each(self, method: str, request_type: Any, **fields: Any) -> list[Any]:
+    def each(self, method: str, request_type: Callable[..., Message], **fields: Any) -> list[Any]:
         return self.connection.each(method, lambda i: request_type(table=self.ref(i), **fields))
 
     @contextmanager

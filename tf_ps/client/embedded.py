@@ -4,6 +4,8 @@ import time
 import weakref
 from typing import Any
 
+from google.protobuf.message import Message
+
 from tf_ps import _native
 from tf_ps.client.connection import Connection, PlacedTable, new_id
 from tf_ps.config.table_settings import TableSettings
@@ -20,7 +22,7 @@ class EmbeddedConnection(Connection):
         self._service.hosted.identity = pb.Identity(cluster_id=new_id(), count=1, complete=True)
         self._placed: weakref.WeakValueDictionary[int, PlacedTable] = weakref.WeakValueDictionary()
 
-    def call(self, server: int, method: str, request: Any) -> Any:
+    def call(self, server: int, method: str, request: Message) -> Any:
         while True:
             try:
                 return self._service.call(method, request)

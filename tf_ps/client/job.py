@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tf_ps.client.cluster import Cluster, default_cluster
 from tf_ps.client.membership import Membership
@@ -149,7 +149,7 @@ class Job:
         return self.gather(name, (value or b"") if self.is_chief else b"", timeout=timeout)[0]
 
     def sum(
-        self, name: str, values: Any, *, timeout: float | None = None, survivors: bool = False
+        self, name: str, values: ArrayLike, *, timeout: float | None = None, survivors: bool = False
     ) -> NDArray[Any]:
         """The sum of every worker's array, as float64 or int64, with the same bits on all."""
         mine = np.asarray(values)

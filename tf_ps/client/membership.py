@@ -4,7 +4,6 @@ import threading
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
 from tf_ps.client.connection import Connection, new_id
 from tf_ps.errors import TableError
@@ -52,7 +51,9 @@ class Membership:
         )
         return self._connection.call(server, "Await", request)
 
-    def tick(self, name: str, kind: Any, clock: int = 0, max_staleness: int = 0) -> pb.TickResponse:
+    def tick(
+        self, name: str, kind: pb.TickRequest.Kind, clock: int = 0, max_staleness: int = 0
+    ) -> pb.TickResponse:
         request = pb.TickRequest(
             member=self._member, name=name, kind=kind, clock=clock, lead=max_staleness
         )

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 import grpc
+from google.protobuf.message import Message
 
 from tf_ps import _native
 from tf_ps.client.connection import abandoned
@@ -110,7 +111,7 @@ class Peer:
         self._token = {"authorization": f"Bearer {credentials.token}"} if credentials.token else {}
         self._latest_lsn: tuple[int, dict[str, str]] = 0, {}  # its position, and its metadata
 
-    def call(self, method: str, request: Any) -> Any:
+    def call(self, method: str, request: Message) -> Any:
         return _RESPONSES[method].FromString(self.send(method, request.SerializeToString()))
 
     def send(self, method: str, request: bytes, waited: float = 0) -> bytes:
@@ -216,7 +217,7 @@ class Peer:
         if lsn and (position := int(lsn.split(".")[1])) > self._latest_lsn[0]:
             self._latest_lsn = position, {LSN: lsn}
 
-    def _pause(self, error: Any, wait: Wait, attempts: int) -> None:
+    def _pause(self, error: grpc.RpcError, wait: Wait, attempts: int) -> None:
         """Raises unless another attempt is worth making."""
         details, now = error.details() or "", time.monotonic()
         if not _may_pass(error):
@@ -238,7 +239,7 @@ class Peer:
         elif given_up.wait(pause):
             raise KeyboardInterrupt
 
-    def _explain(self, error: Any) -> Exception:
+    def _explain(self, error: grpc.RpcError) -> Exception:
         code, details = error.code(), error.details() or ""
         if code == _Code.INVALID_ARGUMENT:
             return ValueError(details)
@@ -278,7 +279,7 @@ def fail(rpc: _native.Rpc, error: Exception) -> None:
 _jitter = random.Random()  # the shared one is the user's, and seeded
 
 
-def _has_ended(call: Any) -> bool:
+def _has_ended(call: grpc.Future) -> bool:
     try:
         call.exception(_GLANCE)
     except grpc.FutureTimeoutError:
@@ -286,7 +287,7 @@ def _has_ended(call: Any) -> bool:
     return True
 
 
-def _is_answer(error: Any) -> bool:
+def _is_answer(error: grpc.RpcError) -> bool:
     """Whether the server itself said "not now", so that it is alive and did nothing."""
     details = error.details() or ""
     return details.endswith((*_AT_WORK, "is busy")) or _MISSING_PART in details
@@ -296,7 +297,7 @@ def _is_bad_tls(details: str) -> bool:
     return any(sign in details.lower() for sign in _BAD_TLS)
 
 
-def _may_pass(error: Any) -> bool:
+def _may_pass(error: grpc.RpcError) -> bool:
     code, details = error.code(), error.details() or ""
     if code in (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED):
         return not _is_bad_tls(details)

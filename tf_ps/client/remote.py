@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from google.protobuf.message import Message
+
 from tf_ps import _native
 from tf_ps.client import identity
 from tf_ps.client.connection import Connection, PlacedTable, in_parallel, new_id
@@ -39,7 +41,7 @@ class RemoteConnection(Connection):
             self._rpc_threads.close()
             raise
 
-    def call(self, server: int, method: str, request: Any) -> Any:
+    def call(self, server: int, method: str, request: Message) -> Any:
         self._rpc_threads.channel.check_process()
         if self._closed:
             raise TableError("The connection to the table servers is closed.")

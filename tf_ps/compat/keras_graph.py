@@ -50,7 +50,7 @@ class Graph:
             keras.tree.pack_sequence_as(self._graph._outputs_struct, flat)
         )
 
-    def _nodes_of(self, graph: Any, scope: tuple[int, ...]) -> Iterator[Node]:
+    def _nodes_of(self, graph: keras.Function, scope: tuple[int, ...]) -> Iterator[Node]:
         for depth in sorted(graph._nodes_by_depth, reverse=True):
             for node in graph._nodes_by_depth[depth]:
                 if node.operation and not node.is_input:
@@ -76,11 +76,11 @@ class Graph:
         yield Node(leaving, tensors, outputs, lambda v: ([[v[key] for key in results]], {}))
 
 
-def graph_of(model: keras.Model) -> Any:
+def graph_of(model: keras.Model) -> keras.Function:
     return model._functional if isinstance(model, keras.Sequential) else model
 
 
-def is_plain_graph(layer: Any) -> bool:
+def is_plain_graph(layer: object) -> bool:
     """Whether running its graph is all that a call of it does."""
     if not isinstance(layer, keras.Model) or not isinstance(graph_of(layer), functional.Functional):
         return False
@@ -89,9 +89,11 @@ def is_plain_graph(layer: Any) -> bool:
     return is_ours and taps.own_regularizer(layer) is None
 
 
-def _keys(scope: tuple[int, ...], tensors: Sequence[Any]) -> list[Key]:
+def _keys(scope: tuple[int, ...], tensors: Sequence[keras.KerasTensor]) -> list[Key]:
     return [(scope, id(tensor)) for tensor in tensors]
 
 
-def _tensors(scope: tuple[int, ...], tensors: Sequence[Any]) -> dict[Key, Any]:
+def _tensors(
+    scope: tuple[int, ...], tensors: Sequence[keras.KerasTensor]
+) -> dict[Key, keras.KerasTensor]:
     return dict(zip(_keys(scope, tensors), tensors, strict=True))

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-Patch = tuple[Any, str, Any]  # an object, the name of an attribute, and its value
+Patch = tuple[object, str, Any]  # an object, the name of an attribute, and its value
 
 _ABSENT = object()
 

@@ -204,7 +204,7 @@ def arrays_given() -> list[Any]:
     return [each for each in tf.nest.flatten(given) if hasattr(each, "shape")]
 
 
-def callbacks_of_fit() -> list[Any]:
+def callbacks_of_fit() -> list[keras.callbacks.Callback]:
     given = [call.get("callbacks") for call in _calls_of(keras.Model.fit)[-1:]]
     return tf.nest.flatten([getattr(each, "callbacks", each) for each in given])
 
@@ -226,14 +226,14 @@ def all_layers(model: keras.Layer) -> list[keras.Layer]:
     return model._flatten_layers()
 
 
-def take_added_losses(model: keras.Layer) -> list[Any]:
+def take_added_losses(model: keras.Layer) -> list[tf.Tensor]:
     """Removes what `add_loss` was given, here and in the layers inside. Regularisers stay."""
     losses = [loss for layer in all_layers(model) for loss in layer._get_own_losses()]
     model._clear_losses()
     return losses
 
 
-def training_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any) -> Any:
+def training_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any) -> tf.Tensor:
     """`compute_loss`, whether or not a subclass's takes `training`."""
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weight, training=True)
 
@@ -242,11 +242,11 @@ def takes_training(model: keras.Model) -> bool:
     return model._call_has_training_arg
 
 
-def track_loss(model: keras.Model, loss: Any, examples: Any) -> None:
+def track_loss(model: keras.Model, loss: tf.Tensor, examples: tf.Tensor | int) -> None:
     model._loss_tracker.update_state(loss, sample_weight=examples)
 
 
-def notes_on(tensor: Any) -> dict[str, Any]:
+def notes_on(tensor: tf.Tensor) -> dict[str, Any]:
     """The mask and the logits that Keras hangs on a tensor, and that any copy of it lacks."""
     notes = {name: getattr(tensor, name, None) for name in (MASK, "_keras_logits")}
     return {name: note for name, note in notes.items() if note is not None}
@@ -284,7 +284,7 @@ def resume_at(model: keras.Model, epoch: int | None) -> None:
     model._initial_epoch = epoch
 
 
-def validates(model: keras.Model, epoch: int, validation_freq: Any) -> bool:
+def validates(model: keras.Model, epoch: int, validation_freq: int | list[int]) -> bool:
     return model._should_eval(epoch, validation_freq)
 
 
@@ -292,23 +292,23 @@ def metrics_in_order(model: keras.Model, logs: dict[str, Any]) -> Any:
     return model._flatten_metrics_in_order(logs)
 
 
-def step_counter(optimizer: Any) -> Any:
+def step_counter(optimizer: keras.optimizers.Optimizer) -> tf.Variable:
     return optimizer._iterations
 
 
-def learning_rate_of(optimizer: Any) -> Any:
+def learning_rate_of(optimizer: keras.optimizers.Optimizer) -> Any:
     """A number, or the schedule or function that gives it."""
     rate = optimizer._learning_rate
     return float(rate.numpy()) if isinstance(rate, keras.Variable) else rate
 
 
-def rate_variable(optimizer: Any) -> keras.Variable | None:
+def rate_variable(optimizer: keras.optimizers.Optimizer) -> keras.Variable | None:
     """What callbacks assign to. A schedule has none."""
     rate = getattr(optimizer, "_learning_rate", None)
     return rate if isinstance(rate, keras.Variable) else None
 
 
-def excludes_from_weight_decay(optimizer: Any) -> bool:
+def excludes_from_weight_decay(optimizer: keras.optimizers.Optimizer) -> bool:
     names = "_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern"
     return any(getattr(optimizer, name, None) for name in names)
 
@@ -325,7 +325,7 @@ def specs_of_batches(epoch_iterator: Any, batch: Any) -> Any:
 def replica_specs(element_spec: Any) -> Any:
     """One replica's batch, of any size, from a plain or a distributed dataset's spec."""
 
-    def of_any_size(spec: Any) -> Any:
+    def of_any_size(spec: tf.TypeSpec) -> tf.TypeSpec:
         spec = getattr(spec, "_value_specs", [spec])[0]
         return spec if isinstance(spec, NoneTensorSpec) else spec._unbatch()._batch(None)
 

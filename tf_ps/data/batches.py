@@ -74,7 +74,7 @@ def _flat_spec(spec: tf.TypeSpec) -> Any:
     return tf.TensorSpec(spec.shape, spec.dtype)
 
 
-def _empty(spec: tf.TensorSpec) -> Any:
+def _empty(spec: tf.TensorSpec) -> tf.Tensor:
     return np.zeros([0, *spec.shape[1:]], spec.dtype.as_numpy_dtype)
 
 

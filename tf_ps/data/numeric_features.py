@@ -90,7 +90,9 @@ class NumericFeatures(keras.layers.Layer):
         return tf.bitwise.bitwise_xor(buckets, column_salts(self.columns))
 
 
-def _append_slots(slots: tf.Tensor | tf.RaggedTensor, extra: tf.Tensor) -> Any:
+def _append_slots(
+    slots: tf.Tensor | tf.RaggedTensor, extra: tf.Tensor
+) -> tf.Tensor | tf.RaggedTensor:
     """Adds a slot of one value for each column of `extra`."""
     if not isinstance(slots, tf.RaggedTensor):
         return tf.concat([slots, extra], axis=1)

@@ -114,7 +114,7 @@ class Passes:
 
 
 def batch_spec(
-    layout: Layout, text: Sequence[str] = (), negative_rate: float = 1.0, **_: Any
+    layout: Layout, text: Sequence[str] = (), negative_rate: float = 1.0, **_: object
 ) -> dict[str, tf.TypeSpec]:
     """What `Passes.spec` will be for these options, before there are any files."""
     return _spec(FileReader(layout, True, text, None, False), negative_rate)

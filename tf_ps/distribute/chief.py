@@ -1,7 +1,8 @@
 """What only one of a model's workers does."""
 
 import logging
-from typing import Any
+import os
+from collections.abc import Iterable
 
 import keras
 
@@ -19,13 +20,13 @@ _WRITE_FILES = (
 )
 
 
-def is_chief(model: Any) -> bool:
+def is_chief(model: keras.Model) -> bool:
     workers = workers_of(model.distribute_strategy)
     job = current_job()
     return workers.rank == 0 if workers.size > 1 else job.is_chief or job.role == "evaluator"
 
 
-def gets_ready_to_save(model: Any, path: Any) -> bool:
+def gets_ready_to_save(model: keras.Model, path: str | os.PathLike[str]) -> bool:
     """False if that is another process's job."""
     if not is_chief(model):
         logger.info("Leaving it to the chief to save %s.", path)
@@ -35,6 +36,8 @@ def gets_ready_to_save(model: Any, path: Any) -> bool:
     return True
 
 
-def own_callbacks(model: Any, callbacks: Any) -> list[Any]:
+def own_callbacks(
+    model: keras.Model, callbacks: Iterable[keras.callbacks.Callback] | None
+) -> list[keras.callbacks.Callback]:
     given = [callback for callback in keras.tree.flatten(callbacks or []) if callback is not None]
     return [each for each in given if is_chief(model) or not isinstance(each, _WRITE_FILES)]

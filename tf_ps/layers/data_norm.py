@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ps.config.checks import integer, number
+from tf_ps.layers.feature import Shape
 from tf_ps.ops import replicas
 from tf_ps.ops.library import check_backend
 from tf_ps.ops.step import step_context
@@ -66,7 +67,7 @@ class DataNorm(keras.Layer):
         self.per_batch, self.scale_and_shift = bool(per_batch), bool(scale_and_shift)
         self.input_spec = keras.layers.InputSpec(ndim=2)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         columns = input_shape[-1]
         if columns is None:
             raise ValueError(f"DataNorm needs a known number of columns, but got {input_shape}.")
@@ -78,7 +79,7 @@ class DataNorm(keras.Layer):
                 "Check `slot_dim`, and give `slots` if other columns follow the blocks."
             )
 
-        def vector(name: str, value: float, **options: Any) -> Any:
+        def vector(name: str, value: float, **options: Any) -> keras.Variable:
             start = keras.initializers.Constant(value)
             return self.add_weight(
                 name=name, shape=(columns,), initializer=start, autocast=False, **options
@@ -120,7 +121,7 @@ class DataNorm(keras.Layer):
         total[starts] += self.batch_size.numpy()[starts] * step
         self.batch_sum.assign(total)
 
-    def _statistics(self) -> tuple[Any, Any, Any]:
+    def _statistics(self) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
         return self.batch_size, self.batch_sum, self.batch_square_sum
 
     def _shown(self, x: tf.Tensor) -> tf.Tensor | None:
@@ -146,7 +147,7 @@ class DataNorm(keras.Layer):
         for variable, increment in zip(self._statistics(), increments, strict=True):
             accumulate(variable, increment, self.decay)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
     def get_config(self) -> dict[str, Any]:

@@ -142,7 +142,9 @@ class EmbeddingCollection(TableLayer):
             masks[name] = (None, None) if own is None and feature.return_wide else own
         return masks
 
-    def compute_output_spec(self, ids: Any, weights: Any = None, training: Any = None) -> Any:
+    def compute_output_spec(
+        self, ids: Any, weights: Any = None, training: bool | None = None
+    ) -> Any:
         self._check_names(ids, weights)
         for name, feature in self.features.items():
             check_declared_ids(f"feature '{name}'", ids[name])

@@ -9,11 +9,13 @@ import tensorflow as tf
 
 from tf_ps.layers.not_padding import NotPadding
 from tf_ps.ops.filling import check_combiner
-from tf_ps.ops.ids import arrange
+from tf_ps.ops.ids import Ids, arrange
 from tf_ps.ops.lookup import Lines
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.slots import check_labels
 from tf_ps.table.table import Table
+
+Shape = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
@@ -66,7 +68,7 @@ def outputs_of(feature: Feature, lines: Lines, dtype: str) -> Any:
     return _packed(feature, [tf.cast(part, dtype) for part in shaped])
 
 
-def mask_of(feature: Feature, ids: Any) -> Any:
+def mask_of(feature: Feature, ids: Ids) -> tf.Tensor | None:
     if feature.combiner or feature.table.padding_id is None:
         return None
     uneven = isinstance(ids, tf.RaggedTensor | tf.SparseTensor)
@@ -75,7 +77,7 @@ def mask_of(feature: Feature, ids: Any) -> Any:
     return _packed(feature, [NotPadding(feature.table.padding_id)(ids)] * 2)
 
 
-def shapes_of(feature: Feature, ids_shape: Any) -> Any:
+def shapes_of(feature: Feature, ids_shape: Shape) -> Any:
     return _packed(feature, _shapes(feature, ids_shape))
 
 
@@ -85,7 +87,7 @@ def specs_of(feature: Feature, ids: keras.KerasTensor, dtype: str) -> Any:
     return _packed(feature, [keras.KerasTensor(shape, dtype, ragged=ragged) for shape in shapes])
 
 
-def _shapes(feature: Feature, ids_shape: Any) -> list[tuple[int | None, ...]]:
+def _shapes(feature: Feature, ids_shape: Shape) -> list[Shape]:
     shape = ids_shape[:-1] if feature.combiner else ids_shape
     return [(*shape, width) for width in (2 * feature.cvm + feature.table.dim, 1)]
 

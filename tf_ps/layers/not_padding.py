@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.ops.ids import as_ids
+from tf_ps.ops.ids import Ids, as_ids
 
 
 @keras.saving.register_keras_serializable("tf_ps")
@@ -17,7 +17,7 @@ class NotPadding(keras.Operation):
         super().__init__(name=name)
         self.padding_id = padding_id
 
-    def call(self, ids: Any) -> tf.Tensor:
+    def call(self, ids: Ids) -> tf.Tensor:
         return tf.not_equal(as_ids(ids), np.uint64(self.padding_id).astype(np.int64))
 
     def compute_output_spec(self, ids: keras.KerasTensor) -> keras.KerasTensor:

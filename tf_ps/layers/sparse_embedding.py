@@ -7,8 +7,9 @@ import keras
 import tensorflow as tf
 
 from tf_ps.layers import table_config
-from tf_ps.layers.feature import Feature, labels_of, mask_of, outputs_of, shapes_of, specs_of
+from tf_ps.layers.feature import Feature, Shape, labels_of, mask_of, outputs_of, shapes_of, specs_of
 from tf_ps.layers.table_layer import Groups, SingleTableLayer, allow_flattening, check_declared_ids
+from tf_ps.ops.ids import Ids
 from tf_ps.table.table import Table
 
 
@@ -53,23 +54,25 @@ class SparseEmbedding(SingleTableLayer):
         own = self.table, self.combiner, self.cvm, self.return_wide
         return [Feature(*own, slots=self.slot_labels)]
 
-    def _requests(self, ids: Any, weights: Any = None, training: bool | None = None) -> Groups:
+    def _requests(self, ids: Ids, weights: Any = None, training: bool | None = None) -> Groups:
         name, (feature,) = f"Layer '{self.name}'", self._features()
         return [[self._request(name, feature, ids, training, weights=weights)]]
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, ids: Any, weights: Any = None, training: bool | None = None) -> Any:
+    def call(self, ids: Ids, weights: Any = None, training: bool | None = None) -> Any:
         (lines,) = self._look_up(ids, weights, training)
         return outputs_of(self._features()[0], lines, self.compute_dtype)
 
-    def compute_mask(self, ids: Any, mask: Any = None) -> Any:
+    def compute_mask(self, ids: Ids, mask: Any = None) -> Any:
         return mask_of(self._features()[0], ids)
 
-    def compute_output_spec(self, ids: Any, weights: Any = None, training: Any = None) -> Any:
+    def compute_output_spec(
+        self, ids: Ids, weights: Any = None, training: bool | None = None
+    ) -> Any:
         check_declared_ids(f"layer '{self.name}'", ids)
         return specs_of(self._features()[0], ids, self.compute_dtype)
 
-    def compute_output_shape(self, ids_shape: Any) -> Any:
+    def compute_output_shape(self, ids_shape: Shape) -> Any:
         return shapes_of(self._features()[0], ids_shape)
 
     def get_config(self) -> dict[str, Any]:

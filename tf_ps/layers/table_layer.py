@@ -82,7 +82,7 @@ class TableLayer(keras.Layer):
         return lines if layer is self else _look_up([(self, self._requests(*args, **kwargs))])[0]
 
     def _request(
-        self, name: str, feature: Feature, ids: Any, training: bool | None, **more: Any
+        self, name: str, feature: Feature, ids: Ids, training: bool | None, **more: Any
     ) -> Request:
         table = feature.table
         if private_api.trace() is not None and private_api.in_vectorized_map():
@@ -227,7 +227,7 @@ def tables_of(model: keras.Layer) -> list[Table]:
     return list(dict.fromkeys(feature.table for feature in features_of(model)))
 
 
-def dense_variables(model: keras.Layer, seeds: bool = True) -> list[Any]:
+def dense_variables(model: keras.Layer, seeds: bool = True) -> list[keras.Variable]:
     """Weights and random seeds in a fixed order, without those that only stand for a table."""
     layers = private_api.all_layers(model)
     stand_ins = {id(layer.anchor) for layer in layers if isinstance(layer, TableLayer)}

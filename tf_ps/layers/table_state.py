@@ -107,7 +107,7 @@ def load_rows(table: Table, blob: bytes, is_live: bool | None = None) -> None:
         snapshots.unpack(table, blob)
 
 
-def is_stand_in(variable: Any) -> bool:
+def is_stand_in(variable: keras.Variable) -> bool:
     return isinstance(variable, _RowsVariable)
 
 
@@ -123,7 +123,7 @@ class _WithRows(np.ndarray[Any, Any]):
     def __array_finalize__(self, source: Any) -> None:
         self.rows = getattr(source, "rows", None)
 
-    def __array_wrap__(self, result: Any, *_: Any, **__: Any) -> Any:
+    def __array_wrap__(self, result: Any, *_: object, **__: object) -> Any:
         return np.asarray(result)  # an average of two models' weights has neither one's rows
 
 

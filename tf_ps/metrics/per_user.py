@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tf_ps.client.job import Job, current_job
 from tf_ps.storage.records import servers_of
@@ -12,7 +12,9 @@ from tf_ps.table.arrays import as_keys
 _EXAMPLE = np.dtype([("user", "<u8"), ("prediction", "<f8"), ("clicked", "?")])
 
 
-def user_auc(users: Any, labels: Any, predictions: Any, job: Job | None = None) -> dict[str, float]:
+def user_auc(
+    users: ArrayLike, labels: ArrayLike, predictions: ArrayLike, job: Job | None = None
+) -> dict[str, float]:
     """The exact AUC within each user's examples, averaged over those who have both classes.
 
     All workers of the job call it with their own examples; a user's may be on several.

@@ -52,7 +52,7 @@ class ClickMetrics(keras.metrics.Metric):
         *,
         num_thresholds: int = 4095,
         name: str = "click_metrics",
-        dtype: Any = None,
+        dtype: str | None = None,
     ) -> None:
         check_backend()
         super().__init__(name=name, dtype=dtype)
@@ -66,7 +66,9 @@ class ClickMetrics(keras.metrics.Metric):
         )
         self.sums = self.add_variable((4,), "zeros", "float64", name="sums")
 
-    def update_state(self, y_true: Any, y_pred: Any, sample_weight: Any = None) -> None:
+    def update_state(
+        self, y_true: tf.Tensor, y_pred: tf.Tensor, sample_weight: tf.Tensor | None = None
+    ) -> None:
         label, predicted = (_last_column(each) for each in (y_true, y_pred))
         weight = tf.cast(label >= 0, tf.float64)
         if sample_weight is not None:

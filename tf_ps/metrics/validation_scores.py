@@ -1,8 +1,7 @@
 """What `tf-ps train` reports: finer than metrics.ClickMetrics, whose buckets are Paddle's."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 # Even in the logit, so that rates near zero, where most of them are, stay apart.
 _BUCKETS, _LOGIT_RANGE = 1 << 18, 17.0
@@ -13,7 +12,9 @@ class ValidationScores:
         self._histograms = np.zeros((2, _BUCKETS))  # of negatives, and of positives
         self._log_loss = self._correct = 0.0
 
-    def add(self, labels: Any, probabilities: Any, weights: Any = None) -> None:
+    def add(
+        self, labels: ArrayLike, probabilities: ArrayLike, weights: ArrayLike | None = None
+    ) -> None:
         y = np.ravel(labels).astype(np.float64)
         p = np.ravel(probabilities).astype(np.float64).clip(1e-7, 1 - 1e-7)
         w = np.ones_like(y) if weights is None else np.ravel(weights)

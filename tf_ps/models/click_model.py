@@ -60,7 +60,9 @@ class ClickModel:
     def table(self) -> Table:
         return self.model.tables[0]
 
-    def fit(self, batches: tf.data.Dataset, epochs: int, callbacks: Sequence[Any]) -> None:
+    def fit(
+        self, batches: tf.data.Dataset, epochs: int, callbacks: Sequence[keras.callbacks.Callback]
+    ) -> None:
         """`batches` are this worker's own."""
         own = (lambda _: batches) if has_strategy(self.model) else batches
         self.model.fit(own, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks)

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_ps.layers.feature import Feature
 from tf_ps.layers.table_layer import Groups, SingleTableLayer
+from tf_ps.ops.ids import Ids
 from tf_ps.ops.placement import on_cpu
 from tf_ps.table.table import Table
 
@@ -26,7 +27,7 @@ class SlotEmbedding(SingleTableLayer):
         self.combiner, self._slots = combiner, slots
         self.slot_labels: Sequence[int] | None = None
 
-    def _slots_of(self, ids: Any) -> tuple[int, bool]:
+    def _slots_of(self, ids: Ids) -> tuple[int, bool]:
         """The number of slots, and whether each is a list of ids."""
         shape = tuple(ids.shape)
         if len(shape) == 2 and self._slots == 1:
@@ -47,7 +48,11 @@ class SlotEmbedding(SingleTableLayer):
         return [Feature(self.table, self.combiner, self.cvm, slots=self.slot_labels)]
 
     def _requests(
-        self, ids: Any, weights: Any = None, dense: Any = None, training: bool | None = None
+        self,
+        ids: Ids,
+        weights: Any = None,
+        dense: tf.Tensor | None = None,
+        training: bool | None = None,
     ) -> Groups:
         with on_cpu():
             slots, pooled = self._slots_of(ids)
@@ -59,7 +64,11 @@ class SlotEmbedding(SingleTableLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(
-        self, ids: Any, weights: Any = None, dense: Any = None, training: bool | None = None
+        self,
+        ids: Ids,
+        weights: Any = None,
+        dense: tf.Tensor | None = None,
+        training: bool | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:
         (lines,) = self._look_up(ids, weights, dense, training)
         with on_cpu():

@@ -102,7 +102,9 @@ class WideDeep(SplitModel):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "WideDeep":
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, object] | None = None
+    ) -> "WideDeep":
         config = dict(config)
         for name in ("table", "wide_table"):
             config[name] = config[name] and table_config.revive(config[name])

@@ -21,6 +21,7 @@ import tensorflow as tf
 from tf_ps.callbacks import CopyTables, Dump, Freeze, StopOnNaN, WeighRareItems
 from tf_ps.client.job import Job, current_job
 from tf_ps.compat import private_api
+from tf_ps.config.table_settings import TableSettings
 from tf_ps.data.detection.detect import detect
 from tf_ps.data.layout import Layout, listing
 from tf_ps.data.progress import NoExamples
@@ -166,7 +167,7 @@ def _optimizer(given: Any) -> Any:
     return optimizer(**arguments)
 
 
-def _table(name: str, settings: Any) -> Table:
+def _table(name: str, settings: TableSettings) -> Table:
     """The job file's policy, also where it leaves a key out that the servers have a value for."""
     table = table_from_settings(name, settings, None)
     policy = ("optimizer", "wide_optimizer", "admission", "retention", "score")

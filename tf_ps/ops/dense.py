@@ -1,7 +1,6 @@
 """A dense table's pull and push, inside a graph."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -24,7 +23,9 @@ def pull_dense(table: DenseTable) -> tuple[list[tf.Tensor], tf.Tensor]:
     return arrays, pulled.epoch
 
 
-def push_dense(table: DenseTable, gradients: Mapping[int, Any], generation: Any) -> None:
+def push_dense(
+    table: DenseTable, gradients: Mapping[int, tf.Tensor], generation: tf.Tensor
+) -> None:
     """One update of the arrays at these places. The others stay, with their optimiser state."""
     with on_cpu():
         pieces = []

@@ -99,7 +99,7 @@ def weights_gradient(inputs: list[tf.Tensor], **attributes: Any) -> tf.Tensor:
 
 
 @tf.RegisterGradient("TfPsFillCvm")
-def _gradient(op: Any, d_deep: Any, d_wide: Any) -> list[Any]:
+def _gradient(op: tf.Operation, d_deep: tf.Tensor, d_wide: tf.Tensor) -> list[tf.Tensor | None]:
     attributes = {name: op.get_attr(name) for name in _ATTRIBUTES}
     # Gradients do not inherit the forward op's device.
     with on_cpu():

@@ -1,14 +1,14 @@
 """Dense, ragged and sparse ids, taken apart for the ops and put together again."""
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import tensorflow as tf
 
 from tf_ps.compat import private_api
 from tf_ps.ops import rounded_ids
 
-Ids = Any  # tf.Tensor, tf.RaggedTensor or tf.SparseTensor
+Ids: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 
 
 def as_ids(ids: Any) -> Ids:
@@ -59,7 +59,7 @@ def with_values(ids: Ids, values: tf.Tensor) -> Ids:
     return ids.with_values(values) if isinstance(ids, tf.SparseTensor) else values
 
 
-def size_of_axis(ids: Ids, axis: int) -> Any:
+def size_of_axis(ids: Ids, axis: int) -> tf.Tensor | int:
     """A Python number where it is known, and otherwise an int64 scalar."""
     if ids.shape[axis] is not None:
         return ids.shape[axis]
@@ -77,7 +77,7 @@ def no_splits() -> tf.Tensor:
 def splits_by(ids: Ids, axes: int) -> tf.Tensor:
     """Where each place along the first `axes` axes begins among the values. Empty if regular."""
     if isinstance(ids, tf.SparseTensor):
-        place: Any = 0
+        place: tf.Tensor | int = 0
         for axis in range(axes):
             place = place * ids.dense_shape[axis] + ids.indices[:, axis]
         places = math.prod(ids.dense_shape[axis] for axis in range(axes))
@@ -99,7 +99,7 @@ def pooling_splits(ids: Ids) -> tf.Tensor:
     return splits_by(ids, ids.shape.rank - 1)
 
 
-def arrange(ids: Ids, lines: tf.Tensor, pooled: bool) -> Any:
+def arrange(ids: Ids, lines: tf.Tensor, pooled: bool) -> tf.Tensor | tf.RaggedTensor:
     """Gives `lines`, one for each bag or each id, the shape of the ids.
 
     Only unpooled ragged ids give a ragged result. Elsewhere what is absent is zeros.

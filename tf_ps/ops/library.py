@@ -1,7 +1,7 @@
 """Loads the native op library into TensorFlow."""
 
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 import keras
 import tensorflow as tf
@@ -9,7 +9,7 @@ import tensorflow as tf
 SUPPORTED_TENSORFLOW = "2.18 to 2.22"
 
 
-def load(path: Path) -> Any:
+def load(path: Path) -> ModuleType:
     try:
         return tf.load_op_library(str(path))
     except tf.errors.OpError as error:

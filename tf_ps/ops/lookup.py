@@ -135,10 +135,10 @@ def _inputs(requests: Sequence[Request]) -> tuple[list[tf.Tensor], ...]:
 
 
 @tf.RegisterGradient("TfPsLookup")
-def _gradient(op: Any, *gradients: Any) -> list[Any]:
+def _gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]:
     """For the ids' weights and the extra columns. The rows' is not TensorFlow's to take."""
     count, lines = op.get_attr("N"), op.get_attr("features").decode().split("\n")
-    d_inputs: list[Any] = [None] * len(op.inputs)
+    d_inputs: list[tf.Tensor | None] = [None] * len(op.inputs)
     ends = [0] * op.get_attr("D")
     with on_cpu():  # gradients do not inherit the forward op's device
         for i, line in enumerate(lines):

@@ -3,6 +3,7 @@
 import contextlib
 import weakref
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
@@ -15,11 +16,11 @@ from tf_ps.table.table import Table, placed_of
 _orders: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()
 
 
-def on_cpu() -> Any:
+def on_cpu() -> AbstractContextManager[object]:
     return tf.device("/CPU:0")
 
 
-def on(device: str | None) -> Any:
+def on(device: str | None) -> AbstractContextManager[object]:
     """None keeps the caller's device, where tf.device(None) would forget it."""
     return contextlib.nullcontext() if device is None else tf.device(device)
 

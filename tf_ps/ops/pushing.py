@@ -24,7 +24,7 @@ class Contribution(NamedTuple):
     counts: tf.Tensor
     examples: tf.Tensor
     generation: tf.Tensor
-    slots: Any = None  # int32: one for each key, or None to leave the rows' slots as they are
+    slots: tf.Tensor | None = None  # int32, one for each key; None leaves the rows' slots alone
 
 
 def count_keys(
@@ -45,13 +45,18 @@ def count_keys(
     )
 
 
-def examples_in(pulled: Pulled) -> Any:
+def examples_in(pulled: Pulled) -> tf.Tensor | int:
     return size_of_axis(pulled.index, 0) if pulled.index.shape.rank else 1
 
 
 @tf.autograph.experimental.do_not_convert
 def push(
-    pulled: Pulled, gradients: Any, *, show: Any = None, click: Any = None, examples: Any = None
+    pulled: Pulled,
+    gradients: Any,
+    *,
+    show: Any = None,
+    click: Any = None,
+    examples: tf.Tensor | float | None = None,
 ) -> None:
     """Queues one update of the pulled keys.
 
@@ -77,8 +82,8 @@ def push(
 
 def push_all(
     parts: Sequence[tuple[Table, Contribution]],
-    loss_scale: Any = None,
-    step_is_finite: Any = True,
+    loss_scale: tf.Tensor | None = None,
+    step_is_finite: tf.Tensor | bool = True,
     workers: Workers | None = None,
 ) -> tf.Tensor:
     """One update of each table, from all its parts, in one request to each server.
@@ -117,7 +122,7 @@ def push_all(
         )
 
 
-def _rates(table: Table, by_value: bool) -> list[Any]:
+def _rates(table: Table, by_value: bool) -> list[tf.Tensor | float]:
     """Of schedules. The op takes a plain rate from the table, so that it needs no new trace."""
     handle = handle_of(table)
     if not any(handle.schedule_numbers()):

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import tensorflow as tf
 
@@ -19,7 +19,7 @@ class Workers(NamedTuple):
     size: int = 1
 
 
-def workers_of(strategy: Any) -> Workers:
+def workers_of(strategy: tf.distribute.Strategy) -> Workers:
     if not isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):
         return Workers()
     resolver = strategy.cluster_resolver
@@ -33,7 +33,7 @@ def workers_of(strategy: Any) -> Workers:
     return Workers(int.from_bytes(digest[:7], "little") + 1, rank, len(chiefs + others))
 
 
-def is_coordinated(strategy: Any) -> bool:
+def is_coordinated(strategy: tf.distribute.Strategy) -> bool:
     """Whether steps run in other processes, each on its own."""
     return isinstance(strategy, tf.distribute.ParameterServerStrategy)
 
@@ -59,7 +59,7 @@ def once_for_process(work: Callable[[Sequence[T]], R], mine: T) -> R:
     )
 
 
-def summed(value: Any) -> Any:
+def summed(value: tf.Tensor) -> tf.Tensor:
     """Over all replicas of a synchronous strategy."""
     context = tf.distribute.get_replica_context()
     if context is None or context.num_replicas_in_sync == 1:

@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
 
 from tf_ps.errors import TableError
 from tf_ps.protos import meeting_pb2 as pb
@@ -24,7 +23,7 @@ class _MemberState:
     instance: int
     rejoined: bool = False
     stays: int = 0
-    left_as: Any = None
+    left_as: "pb.Presence.State | None" = None
     since: float = field(default_factory=time.monotonic)
 
     def presence(self) -> pb.Presence:

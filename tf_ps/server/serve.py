@@ -109,7 +109,7 @@ def serve(
         asyncio.run(_serve(handlers, gate, host, port, tls, is_needed, announce))
 
 
-def _bind(server: Any, host: str, port: int, tls: Certificate | None) -> int:
+def _bind(server: grpc.aio.Server, host: str, port: int, tls: Certificate | None) -> int:
     try:
         if tls is None:
             return server.add_insecure_port(f"{host}:{port}")

@@ -134,7 +134,9 @@ def _by_name(predict: Callable[[Any], Any], specs: Any, names: list[str]) -> Any
     return tf.function(serving_default, autograph=False).get_concrete_function(**plain)
 
 
-def _save(module: tf.Module, signature: Any, path: Any, options: StorageOptions) -> None:
+def _save(
+    module: tf.Module, signature: Any, path: str | os.PathLike[str], options: StorageOptions
+) -> None:
     filesystem, inside = resolve(path, options)
     if isinstance(filesystem, fs.LocalFileSystem):
         tf.saved_model.save(module, inside, signatures=signature)

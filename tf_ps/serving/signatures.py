@@ -52,7 +52,7 @@ class InputRecord:
         return cls(_decode(fields))
 
 
-def _widen(old: Any, new: Any) -> Any:
+def _widen(old: tf.TypeSpec, new: tf.TypeSpec) -> tf.TypeSpec:
     if old.shape.rank != new.shape.rank:
         return new
     shape = [a if a == b else None for a, b in zip(old.shape, new.shape, strict=True)]
@@ -89,7 +89,9 @@ def plain_specs(name: str, spec: tf.TypeSpec) -> dict[str, tf.TensorSpec]:
     return parts | {key: tf.TensorSpec([None], tf.int64) for key in _splits(name, spec).values()}
 
 
-def from_plain(name: str, spec: tf.TypeSpec, given: Mapping[str, tf.Tensor]) -> Any:
+def from_plain(
+    name: str, spec: tf.TypeSpec, given: Mapping[str, tf.Tensor]
+) -> tf.Tensor | tf.RaggedTensor | tf.SparseTensor:
     if isinstance(spec, tf.TensorSpec):
         return given[name]
     value = given[f"{name}_values"]

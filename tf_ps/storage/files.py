@@ -19,7 +19,7 @@ class DigestingWriter:
 
     closed = False
 
-    def __init__(self, stream: Any) -> None:
+    def __init__(self, stream: NativeFile) -> None:
         self._stream = stream
         self._digest = hashlib.sha256()
         self.size = 0

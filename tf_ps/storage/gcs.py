@@ -1,14 +1,14 @@
 """Google Cloud Storage whose listings have every folder."""
 
-from typing import Any
-
 from pyarrow import fs
 
 
 class Gcs(fs.GcsFileSystem):
     """pyarrow lists a folder only if a marker object stands for it, and few programs write one."""
 
-    def get_file_info(self, wanted: str | list[str] | fs.FileSelector) -> Any:
+    def get_file_info(
+        self, wanted: str | list[str] | fs.FileSelector
+    ) -> fs.FileInfo | list[fs.FileInfo]:
         if isinstance(wanted, fs.FileSelector):
             return super().get_file_info(wanted) if wanted.recursive else self._children(wanted)
         if not isinstance(wanted, str):

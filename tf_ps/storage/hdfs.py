@@ -50,7 +50,9 @@ class Hdfs(fs.HadoopFileSystem):
     def open_input_file(self, path: str) -> NativeFile:
         return _open(super().open_input_file, path)
 
-    def get_file_info(self, wanted: str | list[str] | fs.FileSelector) -> Any:
+    def get_file_info(
+        self, wanted: str | list[str] | fs.FileSelector
+    ) -> fs.FileInfo | list[fs.FileInfo]:
         if isinstance(wanted, fs.FileSelector):
             return self._list(wanted)
         if not isinstance(wanted, str):

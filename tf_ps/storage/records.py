@@ -79,13 +79,13 @@ def unpack_keys(data: bytes) -> Keys:
     return np.frombuffer(data, np.uint64)
 
 
-def servers_of(keys: NDArray[Any], servers: int) -> NDArray[np.uint32]:
+def servers_of(keys: Keys, servers: int) -> NDArray[np.uint32]:
     routes = np.empty(len(keys), np.uint32)
     _native.route(np.ascontiguousarray(keys), servers, routes)
     return routes
 
 
-def select(records: Records, wanted: NDArray[Any]) -> Records:
+def select(records: Records, wanted: NDArray[np.bool_ | np.intp]) -> Records:
     """`records[wanted]`, copying whole records where NumPy would go field by field."""
     return records.view(f"V{records.itemsize}")[wanted].view(records.dtype)
 

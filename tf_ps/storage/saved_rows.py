@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from tf_ps.errors import TableError
 from tf_ps.protos.tf_ps_pb2 import Part, Selection
@@ -16,7 +17,9 @@ _Answer = TypeVar("_Answer")
 _ATTEMPTS = 10
 
 
-def most_shown(blocks: Iterable[Records], dtype: Any, count: int, selection: Selection) -> Records:
+def most_shown(
+    blocks: Iterable[Records], dtype: np.dtype[np.void], count: int, selection: Selection
+) -> Records:
     """By falling show, and then by key. Raises `selection.min_show` as it goes."""
 
     def first(pieces: list[Records]) -> Records:
@@ -90,11 +93,11 @@ class SavedRows:
             "click": float(totals[2]),
         }
 
-    def top(self, count: int) -> Any:
+    def top(self, count: int) -> pa.Table:
         rows = self._answer(lambda: most_shown(self._blocks(), self._dtype, count, Selection()))
         return records.to_arrow(rows, False)
 
-    def rows(self, keys: Keys) -> Any:
+    def rows(self, keys: Keys) -> pa.Table:
         def find() -> Any:
             found = (records.select(block, np.isin(block["key"], keys)) for block in self._blocks())
             return records.in_key_order(found, self._dtype)

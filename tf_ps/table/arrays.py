@@ -4,10 +4,10 @@ import numbers
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 
-def as_keys(keys: Any) -> NDArray[np.uint64]:
+def as_keys(keys: ArrayLike) -> NDArray[np.uint64]:
     """Negative keys stand for their 64 bits, as they do in an int64 tensor."""
     array = np.asarray(keys)
     if array.dtype.kind in "fO" and (array.dtype == object or not hasattr(keys, "dtype")):
@@ -31,7 +31,9 @@ def as_keys(keys: Any) -> NDArray[np.uint64]:
     return np.asarray(array, np.uint64, order="C")
 
 
-def as_rows(name: str, values: Any, keys: NDArray[Any], width: int) -> NDArray[np.float32]:
+def as_rows(
+    name: str, values: ArrayLike, keys: NDArray[np.uint64], width: int
+) -> NDArray[np.float32]:
     with np.errstate(over="ignore"):
         array = np.asarray(values, np.float32, order="C")
     if array.shape != (*keys.shape, width) and (array.size or keys.size):
@@ -42,7 +44,9 @@ def as_rows(name: str, values: Any, keys: NDArray[Any], width: int) -> NDArray[n
     return array.reshape(-1, width)
 
 
-def per_key(name: str, values: Any, keys: NDArray[Any], dtype: Any) -> NDArray[Any]:
+def per_key(
+    name: str, values: ArrayLike, keys: NDArray[np.uint64], dtype: DTypeLike
+) -> NDArray[Any]:
     """One value for each key, from as many or from a single one."""
     array = np.asarray(values)
     if array.size != 1 and array.shape not in (keys.shape, (*keys.shape, 1)):
@@ -50,7 +54,7 @@ def per_key(name: str, values: Any, keys: NDArray[Any], dtype: Any) -> NDArray[A
     return np.broadcast_to(array.reshape(-1).astype(dtype), keys.size)
 
 
-def as_slots(slots: Any, keys: NDArray[Any]) -> NDArray[np.int32]:
+def as_slots(slots: ArrayLike, keys: NDArray[np.uint64]) -> NDArray[np.int32]:
     given = per_key("slot", slots, keys, np.float64)
     if len(bad := given[~((given == np.rint(given)) & (given >= -(2**31)) & (given < 2**31))]):
         raise ValueError(f"`slot` must be whole numbers that fit an int32, but has {bad[0]:.12g}.")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tf_ps.client.cluster import Cluster
 from tf_ps.config import optimizer_config
@@ -107,7 +107,7 @@ class DenseTable:
         """False until `assign` or `load`, and after `clear`."""
         return len(self._blocks) == len(self._all_keys)
 
-    def assign(self, arrays: Sequence[Any], *, keep_state: bool = False) -> None:
+    def assign(self, arrays: Sequence[ArrayLike], *, keep_state: bool = False) -> None:
         """Sets the values, and resets the optimiser's state unless told to keep it."""
         rows = self._join("arrays", arrays)
         if not (keep_state and self.has_values and np.isfinite(rows).all()):
@@ -130,7 +130,7 @@ class DenseTable:
             for rows, shape in zip(pieces, self.shapes, strict=True)
         ]
 
-    def push(self, gradients: Sequence[Any], *, decay: bool = True) -> None:
+    def push(self, gradients: Sequence[ArrayLike], *, decay: bool = True) -> None:
         """Queues one update. Without `decay`, a DecayedSum only adds."""
         self._blocks.push(self._all_keys, self._join("gradients", gradients), show=float(decay))
 
@@ -163,7 +163,7 @@ class DenseTable:
             raise self._explained(ValueError(difference), f"The checkpoint {path}")
         self._blocks.load(path, weights_only=weights_only)
 
-    def _join(self, what: str, arrays: Sequence[Any]) -> NDArray[np.float32]:
+    def _join(self, what: str, arrays: Sequence[ArrayLike]) -> NDArray[np.float32]:
         given = [np.asarray(array, np.float32) for array in arrays]
         if (shapes := tuple(array.shape for array in given)) != self.shapes:
             raise ValueError(

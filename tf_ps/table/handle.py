@@ -7,7 +7,7 @@ from typing import Any
 from tf_ps import _native
 from tf_ps.client.cluster import cluster_at, connection_of
 from tf_ps.client.connection import PlacedTable, new_id
-from tf_ps.config.optimizers import Optimizer
+from tf_ps.config.optimizers import LearningRate, Optimizer
 from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
@@ -23,7 +23,7 @@ class Handle:
         self.client = _native.TableClient(placed.name, settings.to_native(), placed.transport)
         self.client.register(self.id)
         # Schedules stay referenced, so that no two ever share a number.
-        self._schedules: list[Any] = []
+        self._schedules: list[LearningRate] = []
         self.use(settings)
 
     def use(self, settings: TableSettings) -> None:

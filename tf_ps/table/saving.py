@@ -127,7 +127,7 @@ def save_blocks(
         folder.commit(Manifest(kind, save_id, name, settings, parts=[file]))
 
 
-def common_id(ids: Any) -> str:
+def common_id(ids: Iterable[str]) -> str:
     """Servers differ if an export's commit reached only some. The chain then starts anew."""
     distinct = set(ids)
     return distinct.pop() if len(distinct) == 1 else ""

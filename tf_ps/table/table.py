@@ -3,13 +3,13 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tf_ps.client import maintenance
 from tf_ps.client.cluster import Cluster, connection_of, default_cluster
@@ -251,7 +251,7 @@ class Table:
         where = ",".join(self._cluster.addresses) or "embedded"
         return f"<tf_ps.Table '{self.name}' dim={self.dim} wide={self.wide} {where}>"
 
-    def lookup(self, keys: Any, training: bool = False) -> NDArray[np.float32]:
+    def lookup(self, keys: ArrayLike, training: bool = False) -> NDArray[np.float32]:
         """The keys' weights. Unknown keys read as zeros, or if `training` as their first values."""
         keys = as_keys(keys)
         rows = np.empty((*keys.shape, self._settings.width), np.float32)
@@ -259,7 +259,13 @@ class Table:
         return rows
 
     def push(
-        self, keys: Any, gradients: Any, show: Any = None, click: Any = None, *, slot: Any = None
+        self,
+        keys: ArrayLike,
+        gradients: ArrayLike,
+        show: ArrayLike | None = None,
+        click: ArrayLike | None = None,
+        *,
+        slot: ArrayLike | None = None,
     ) -> None:
         """Queues one update. Repeated keys are summed; each has 1 show and no click by default."""
         check_writable(self)
@@ -296,7 +302,7 @@ class Table:
             "prefetch_hits": self._handle.client.prefetch_hits,
         }
 
-    def rows(self, keys: Any = None) -> pa.Table:
+    def rows(self, keys: ArrayLike | None = None) -> pa.Table:
         """All rows, or those that `keys` have, in the order of their keys."""
         dtype = records.record_type(self._settings, False)
         return records.in_key_order(self._blocks(keys, with_state=False), dtype)
@@ -306,7 +312,7 @@ class Table:
         rows = transfer.most_shown(self._placed, integer("count", count, 1, 2**31), pb.Selection())
         return records.to_arrow(rows, False)
 
-    def assign(self, keys: Any, rows: Any) -> None:
+    def assign(self, keys: ArrayLike, rows: ArrayLike) -> None:
         """Sets weights, such as pretrained ones, and resets their optimiser state. Counts stay."""
         check_writable(self)
         keys = as_keys(keys)
@@ -336,7 +342,7 @@ class Table:
         check_writable(self)
         maintenance.clear(self._placed)
 
-    def copy_to(self, other: "Table", keys: Any = None) -> None:
+    def copy_to(self, other: "Table", keys: ArrayLike | None = None) -> None:
         """Writes all rows, or those of `keys`, over `other`'s. Its other rows stay.
 
         The optimiser state goes along if both tables have the same kinds of optimiser.
@@ -350,12 +356,17 @@ class Table:
         with locked("copy", self._placed, other._placed):
             other._write(self._blocks(keys, with_state), pb.WriteRowsRequest.MERGE, with_state)
 
-    def _blocks(self, keys: Any, with_state: bool) -> Any:
+    def _blocks(self, keys: ArrayLike | None, with_state: bool) -> Iterator[records.Records]:
         if keys is None:
             return transfer.scan(self._placed, with_state)
         return transfer.read(self._placed, as_keys(keys), with_state)
 
-    def _write(self, blocks: Iterable[records.Records], mode: Any, with_state: bool) -> None:
+    def _write(
+        self,
+        blocks: Iterable[records.Records],
+        mode: pb.WriteRowsRequest.Mode,
+        with_state: bool,
+    ) -> None:
         try:
             transfer.overwrite(self._placed, blocks, mode, with_state)
         finally:

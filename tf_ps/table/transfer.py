@@ -16,7 +16,9 @@ from tf_ps.storage import records, saved_rows, streaming
 from tf_ps.storage.records import Keys, Records
 
 
-def scan(table: PlacedTable, with_state: bool, selection: Any = None) -> Iterator[Records]:
+def scan(
+    table: PlacedTable, with_state: bool, selection: pb.Selection | None = None
+) -> Iterator[Records]:
     """Blocks of all selected rows. The caller may raise `selection.min_show` between blocks."""
     for server, info in enumerate(table.describe()):
         request = pb.ReadRowsRequest(
@@ -64,7 +66,7 @@ def write(
     table: PlacedTable,
     rows: Records,
     generation: int,
-    mode: Any,
+    mode: pb.WriteRowsRequest.Mode,
     with_state: bool,
     written: list[int] | None = None,
 ) -> None:
@@ -89,7 +91,12 @@ def write(
     in_parallel(send, chunks)
 
 
-def overwrite(table: PlacedTable, blocks: Iterable[Records], mode: Any, with_state: bool) -> None:
+def overwrite(
+    table: PlacedTable,
+    blocks: Iterable[Records],
+    mode: pb.WriteRowsRequest.Mode,
+    with_state: bool,
+) -> None:
     """Writes into a table that is in use. Each request is made or refused on its own."""
     written: list[int] = []
     generation = max(info.epoch for info in table.describe())

@@ -1,5 +1,6 @@
 """What passes from one graph, device or process to another."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -18,7 +19,9 @@ class Activations(NamedTuple):
     seen: taps.Seen  # the outputs of layers that callbacks watch
 
     @classmethod
-    def of(cls, outputs: Any, losses: Any = (), seen: taps.Seen | None = None) -> "Activations":
+    def of(
+        cls, outputs: Any, losses: Sequence[tf.Tensor] = (), seen: taps.Seen | None = None
+    ) -> "Activations":
         notes = [private_api.notes_on(one) for one in tf.nest.flatten(outputs)]
         return cls(outputs, notes, list(losses), seen or {})
 

@@ -1,7 +1,6 @@
 """What an ordinary `fit` needs besides SharedOptimizer when several workers run it."""
 
 import math
-from typing import Any
 
 import keras
 
@@ -16,7 +15,9 @@ from tf_ps.distribute.asynchronous.shared_optimizer import (
 from tf_ps.ops.step.optimizers import unwrapped
 
 
-def shared_if_needed(model: Any, optimizer: Any, name: str) -> Any:
+def shared_if_needed(
+    model: keras.Model, optimizer: str | keras.optimizers.Optimizer, name: str
+) -> str | keras.optimizers.Optimizer:
     """Otherwise each worker would silently train a tower of its own against the shared tables."""
     job = current_job()
     trains_a_tower = job.role == ("heter" if job.heter_workers else "worker")
@@ -70,7 +71,7 @@ def share_weights(model: keras.Model) -> None:
         optimizer.overwrite() if is_leader(job) and not joins_others(job) else optimizer.pull()
 
 
-def in_step(callbacks: list[Any]) -> list[Any]:
+def in_step(callbacks: list[keras.callbacks.Callback]) -> list[keras.callbacks.Callback]:
     """The user's callbacks, between those that a worker with a SharedOptimizer needs."""
     rewinds = any(getattr(callback, "restore_best_weights", False) for callback in callbacks)
     return [*([_EndTogether()] if rewinds else []), *callbacks, _InStep()]
@@ -79,7 +80,7 @@ def in_step(callbacks: list[Any]) -> list[Any]:
 class _EndTogether(keras.callbacks.Callback):
     """The chief's return to its best weights would fail the pushes of those that still train."""
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         current_job().barrier("restore_best_weights", timeout=math.inf, survivors=True)
 
 
@@ -88,7 +89,7 @@ class _InStep(keras.callbacks.Callback):
 
     _resumed = False
 
-    def on_train_begin(self, logs: Any = None) -> None:
+    def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         """Nobody pushes before the chief has restored its backup, which would refuse the push."""
         job, signal = current_job(), f"start of {self._optimizer.name}"
         shares = shared_state_of(self._optimizer)
@@ -105,11 +106,11 @@ class _InStep(keras.callbacks.Callback):
                 private_api.resume_at(self.model, epoch)
         shares.has_begun_a_fit = True
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         if self._optimizer.built:
             self._optimizer.resume()
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         if self._resumed:
             private_api.resume_at(self.model, None)
 

@@ -17,7 +17,7 @@ class Batch(NamedTuple):
     y: Any
     weight: Any
     loss_weight: Any  # `weight`, unless a callback has changed it for the loss
-    examples: Any
+    examples: tf.Tensor
 
     @classmethod
     def of(cls, data: Any) -> "Batch":

@@ -194,6 +194,6 @@ def remembered(model: keras.Model, plain: Any, hooks: Sequence[Hook], make: Call
     return made[id(model)][2]
 
 
-def weights_named(model: keras.Model, name: str) -> list[Any]:
+def weights_named(model: keras.Model, name: str) -> list[keras.Variable]:
     """Those whose path ends in `name`, or has it as a layer."""
     return [w for w in dense_variables(model) if f"/{name}/" in f"/{w.path}/"]

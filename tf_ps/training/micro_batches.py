@@ -71,7 +71,7 @@ def dense_pass(
     pieces = tf.maximum((examples + size - 1) // size, 1)
     arrays = [_array(value, pieces).write(0, value) for value in _present(first)]
 
-    def body(index: Any, arrays: list[Any], sums: list[Any]) -> Any:
+    def body(index: tf.Tensor, arrays: list[tf.TensorArray], sums: list[Any]) -> Any:
         with tf.control_dependencies(sums):
             start = index * size
         joined, added = map(_present, piece(start))

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from types import SimpleNamespace
 from typing import Any
@@ -138,7 +138,7 @@ class Model(keras.Model):
         return self.__dict__.get("pipeline", self._pipeline)
 
     @pipeline.setter
-    def pipeline(self, value: Any) -> None:
+    def pipeline(self, value: Pipeline | None) -> None:
         is_subclass = not type(self).__module__.startswith("tf_ps.")
         if is_subclass and not isinstance(value, Pipeline | None):
             self.__dict__["pipeline"] = value  # its own attribute, such as a keras.layers.Pipeline
@@ -173,9 +173,9 @@ class Model(keras.Model):
     @functools.wraps(keras.Model.summary)
     def summary(
         self,
-        line_length: Any = None,
-        positions: Any = None,
-        print_fn: Any = None,
+        line_length: int | None = None,
+        positions: Sequence[float] | None = None,
+        print_fn: Callable[..., object] | None = None,
         *args: Any,
         **kwargs: Any,
     ) -> None:
@@ -194,15 +194,17 @@ class Model(keras.Model):
             return self._keras_step(data)
         with step_context.entered(step := self._new_step(data, self._loss_scale())):
             logs = self._keras_step(data)
-            if step.loss_scale is not None:
+            if (scale := self._loss_scale()) is not None and step.loss_scale is not None:
                 # The scale falls exactly when the optimiser has skipped the step.
-                step.is_finite = self._loss_scale() >= step.loss_scale
+                step.is_finite = scale >= step.loss_scale
         return logs
 
     def _keras_step(self, data: Any) -> Any:
         return super().train_step(data)
 
-    def _new_step(self, data: Any, loss_scale: Any, of_all: Any = None) -> step_context.Step:
+    def _new_step(
+        self, data: Any, loss_scale: tf.Tensor | None, of_all: tf.Tensor | int | None = None
+    ) -> step_context.Step:
         """`of_all` is the number of examples of all replicas, outside their own context."""
         x, y, weight = keras.utils.unpack_x_y_sample_weight(data)
         count = self.distribute_strategy.num_replicas_in_sync
@@ -221,7 +223,7 @@ class Model(keras.Model):
         loss = super()._compute_loss(*args, **kwargs)
         return loss if sums_its_loss(self) else replicas.weighted_by_share(loss)
 
-    def _loss_scale(self) -> Any:
+    def _loss_scale(self) -> tf.Tensor | None:
         return self.optimizer.scale_loss(tf.ones([])) if scales_loss(self.optimizer) else None
 
     def _click_from_label(self, y: Any) -> Any:

@@ -73,7 +73,9 @@ class SplitModel(Model):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SplitModel":
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, object] | None = None
+    ) -> "SplitModel":
         parts = {
             name: keras.saving.deserialize_keras_object(config[name], custom_objects)
             for name in ("embed", "tower")

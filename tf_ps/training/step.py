@@ -42,8 +42,8 @@ class Feedback(NamedTuple):
     """What `dense` gives `update`."""
 
     gradients: list[tf.Tensor]  # for each of the activations' floats
-    loss_scale: Any
-    is_finite: Any
+    loss_scale: tf.Tensor | None
+    is_finite: tf.Tensor | bool
 
 
 class Result(NamedTuple):

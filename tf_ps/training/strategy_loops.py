@@ -4,9 +4,9 @@ Each takes the arguments of its Keras namesake, by name.
 """
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
@@ -24,13 +24,16 @@ from tf_ps.table.table import placed_of
 from tf_ps.training.executors.coordinator import CoordinatedSteps, WorkerFeed
 from tf_ps.training.executors.replicas import joined
 
+if TYPE_CHECKING:
+    from tf_ps.training.model import Model
+
 
 class StrategyLoops:
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: "Model") -> None:
         self._model, self._strategy = model, model.distribute_strategy
         self._peers = Peers(self._strategy)
 
-    def fit(self, given: SimpleNamespace) -> Any:
+    def fit(self, given: SimpleNamespace) -> keras.callbacks.History:
         model = self._model
         self._check_spans_job()
         data, held_out = (given.x, given.y, given.sample_weight), given.validation_data
@@ -136,7 +139,9 @@ class StrategyLoops:
         options |= {"y": y, "sample_weight": weight, "batch_size": batch_size}
         return Feed(self._strategy, self._peers, x, **options)
 
-    def _train_epoch(self, feed: Any, steps: int | None, callbacks: Any) -> dict[str, Any]:
+    def _train_epoch(
+        self, feed: Any, steps: int | None, callbacks: keras.callbacks.CallbackList
+    ) -> dict[str, Any]:
         model = self._model
         hooks = callbacks.on_train_batch_begin, callbacks.on_train_batch_end
         # Looked up for each call, since a callback may replace it.
@@ -150,7 +155,9 @@ class StrategyLoops:
             table.flush()
         return logs
 
-    def _score(self, feed: Feed, steps: int | None, callbacks: Any) -> dict[str, Any]:
+    def _score(
+        self, feed: Feed, steps: int | None, callbacks: keras.callbacks.CallbackList
+    ) -> dict[str, Any]:
         model = self._model
         model.make_test_function()
         model.stop_evaluating = False
@@ -167,7 +174,7 @@ class StrategyLoops:
         """The metrics over all replicas, and whatever else the step's own logs have."""
         return plain_logs({**last_logs, **self._model.get_metrics_result()})
 
-    def _callbacks(self, given: SimpleNamespace, **parameters: Any) -> Any:
+    def _callbacks(self, given: SimpleNamespace, **parameters: Any) -> keras.callbacks.CallbackList:
         if isinstance(given.callbacks, keras.callbacks.CallbackList):
             return given.callbacks
         return keras.callbacks.CallbackList(
@@ -194,7 +201,7 @@ class StrategyLoops:
             if optimizer and not model.optimizer.built:
                 model.optimizer.build(model.trainable_variables)
 
-    def _take_from_chief(self, more: Any = ()) -> None:
+    def _take_from_chief(self, more: Sequence[keras.Variable] = ()) -> None:
         weights = [weight for weight in self._model.weights if not is_stand_in(weight)]
         self._peers.take_from_chief([*weights, *more])
         if self._peers.rank:

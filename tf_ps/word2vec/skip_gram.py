@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tf_ps.client.cluster import Cluster
 from tf_ps.config.checks import integer
@@ -44,7 +44,7 @@ class SkipGram(Model):
 
     def __init__(
         self,
-        counts: Any,
+        counts: ArrayLike,
         dim: int = 64,
         loss: str | Sequence[str] = "negative",
         *,
@@ -97,7 +97,7 @@ class SkipGram(Model):
         """There is nothing to size."""
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, words: Any, training: bool | None = None) -> tf.Tensor:
+    def call(self, words: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         words = as_classes(words)
         with within(words, self.heads[0].classes, "word"):
             return self.embedding(tf.identity(words), training=training)
@@ -142,7 +142,9 @@ class SkipGram(Model):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SkipGram":
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, object] | None = None
+    ) -> "SkipGram":
         layers = {name: config[name] for name in ("embedding", "heads")}
         model = cls.__new__(cls)
         model._assemble(**config | keras.saving.deserialize_keras_object(layers, custom_objects))

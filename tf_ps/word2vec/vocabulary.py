@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tf_ps import _native
 from tf_ps.config.checks import integer
@@ -30,7 +30,7 @@ class Vocabulary:
     A word is whatever lies between white space. Case, punctuation and accents are kept.
     """
 
-    def __init__(self, words: Iterable[str], counts: Any) -> None:
+    def __init__(self, words: Iterable[str], counts: ArrayLike) -> None:
         self.words = tuple(words)
         self.counts: NDArray[np.int64] = np.array(counts, np.int64)
         if self.counts.shape != (len(self.words),) or (self.counts < 0).any():

@@ -5,9 +5,9 @@ import functools
 import os
 import unicodedata
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from tf_ps.config.checks import integer
 from tf_ps.storage.files import StorageOptions
@@ -27,7 +27,7 @@ class WordVectors:
     [('lion', 0.8), ('car', 0.0)]
     """
 
-    def __init__(self, words: Iterable[str], vectors: Any) -> None:
+    def __init__(self, words: Iterable[str], vectors: ArrayLike) -> None:
         self.words = tuple(words)
         self.vectors: Matrix = np.asarray(vectors, np.float32)
         if self.vectors.ndim != 2 or len(self.vectors) != len(self) or not self.vectors.size:

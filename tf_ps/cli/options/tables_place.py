@@ -3,11 +3,15 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 import tf_ps
+
+if TYPE_CHECKING:
+    from tf_ps.storage.files import StorageOptions
+    from tf_ps.storage.saved_rows import SavedRows
 
 
 @dataclass(frozen=True)
@@ -15,7 +19,7 @@ class Place:
     """Where the command's tables are: on servers if there are any, and otherwise in folders."""
 
     servers: str | None
-    storage_options: Any
+    storage_options: "StorageOptions"
 
     def _is_folder(self, table: str) -> bool:
         return not self.servers or "/" in table
@@ -34,14 +38,14 @@ class Place:
             table.storage_options = self.storage_options
             yield table
 
-    def saved(self, path: str) -> Any:
+    def saved(self, path: str) -> "SavedRows":
         from tf_ps.storage.folder import Folder
         from tf_ps.storage.saved_rows import SavedRows
 
         return SavedRows(Folder(path, self.storage_options))
 
     @contextmanager
-    def reading(self, table: str) -> Iterator[Any]:
+    def reading(self, table: str) -> Iterator["tf_ps.Table | SavedRows"]:
         if self._is_folder(table):
             yield self.saved(table)
         else:

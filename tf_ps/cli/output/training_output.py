@@ -33,14 +33,14 @@ class ProgressBar(keras.callbacks.Callback):
         self.examples = 0
         self._last_line = time.monotonic()
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._title = f"Epoch {epoch + 1}/{self.params['epochs']}"
         self._task = self.bar.add_task(self._title, total=None, status="")
 
-    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_end(self, batch: int, logs: dict[str, float] | None = None) -> None:
         self._show(logs, time.monotonic() - self._last_line > _SECONDS_BETWEEN_LINES)
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self.examples += self._reading.examples
         if self._is_alone:  # a worker's share may well be of one class
             self._reading.require_both_classes()

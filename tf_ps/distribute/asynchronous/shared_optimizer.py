@@ -1,7 +1,7 @@
 """tf_ps.distribute.SharedOptimizer."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import keras
@@ -13,7 +13,7 @@ from tf_ps.client.job import current_job, is_leader, joins_others, leader_of, me
 from tf_ps.compat import private_api
 from tf_ps.config import optimizer_config
 from tf_ps.config.checks import integer
-from tf_ps.config.optimizers import DecayedSum, Optimizer
+from tf_ps.config.optimizers import DecayedSum, LearningRate, Optimizer
 from tf_ps.config.table_settings import check_name
 from tf_ps.distribute.asynchronous.bounded_staleness import BoundedStaleness
 from tf_ps.distribute.asynchronous.shared_variables import SharedVariables
@@ -44,7 +44,7 @@ class SharedState:
     weights: SharedVariables | None = None
     statistics: list[SharedVariables] = dataclasses.field(default_factory=list)
     staleness: BoundedStaleness | None = None
-    variables_of_model: Any = tuple
+    variables_of_model: Callable[[], Sequence[keras.Variable]] = tuple
     starts_from_own_values: bool = False
     has_begun_a_fit: bool = False
 
@@ -70,7 +70,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
 
     def __init__(
         self,
-        optimizer: Any = "adam",
+        optimizer: str | Optimizer | keras.optimizers.Optimizer = "adam",
         *,
         name: str = "tower",
         max_staleness: int | None = None,
@@ -91,7 +91,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         """The weights' and then the statistics'. There are none until the optimiser is built."""
         return [share.table for share in self._shares.all()]
 
-    def build(self, variables: Sequence[Any]) -> None:
+    def build(self, variables: Sequence[keras.Variable]) -> None:
         if self.built:
             return
         if bound := [variable.path for variable in variables if variable.constraint]:
@@ -116,7 +116,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
             self._set_first_values()
             self.resume()
 
-    def _share_statistics(self, variables: Sequence[Any]) -> list[SharedVariables]:
+    def _share_statistics(self, variables: Sequence[keras.Variable]) -> list[SharedVariables]:
         """A table for each decay. Those of a layer that another model has shared stay there."""
         declared = [(v, found) for v in variables if (found := statistics.declaration_of(v))]
         for number, decay in enumerate(dict.fromkeys(found.decay for _, found in declared)):
@@ -130,7 +130,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
                     found.shared_in = share
         return list(dict.fromkeys(found.shared_in for _, found in declared))
 
-    def _rate(self) -> Any:
+    def _rate(self) -> tf.Tensor:
         return tf.convert_to_tensor(self.learning_rate)
 
     def _set_first_values(self) -> None:
@@ -172,7 +172,12 @@ class SharedOptimizer(keras.optimizers.Optimizer):
             raise ValueError("The optimiser has no weights yet. Call its build(variables) first.")
         return self._shares.all()
 
-    def _backend_update_step(self, grads: Any, variables: Any, learning_rate: Any) -> None:
+    def _backend_update_step(
+        self,
+        grads: Sequence[tf.Tensor],
+        variables: Sequence[keras.Variable],
+        learning_rate: tf.Tensor,
+    ) -> None:
         weights, staleness = self._shares.weights, self._shares.staleness
         assert weights
         if staleness is None:
@@ -183,7 +188,7 @@ class SharedOptimizer(keras.optimizers.Optimizer):
             tf.cond(tf.reshape(is_fresh, []), lambda: weights.push(variables, grads), lambda: None)
         weights.pull()
 
-    def finalize_variable_values(self, var_list: Any) -> None:
+    def finalize_variable_values(self, var_list: Sequence[keras.Variable]) -> None:
         if self.built:
             self.pause()
 
@@ -213,7 +218,9 @@ class SharedOptimizer(keras.optimizers.Optimizer):
         }
 
     @classmethod
-    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> "SharedOptimizer":
+    def from_config(
+        cls, config: dict[str, Any], custom_objects: dict[str, object] | None = None
+    ) -> "SharedOptimizer":
         config, cluster = dict(config), default_cluster()
         if private_api.model_being_cloned() is not None and cluster.addresses:
             config["name"] = copies.name_for_copy(config["name"], cluster, always=True)
@@ -228,11 +235,11 @@ class SharedOptimizer(keras.optimizers.Optimizer):
 
 class _Parts(NamedTuple):
     on_servers: Optimizer
-    learning_rate: Any
+    learning_rate: LearningRate
     local_options: dict[str, Any]
 
 
-def _take_apart(optimizer: Any) -> _Parts:
+def _take_apart(optimizer: str | Optimizer | keras.optimizers.Optimizer) -> _Parts:
     if isinstance(optimizer, _Parts):
         return optimizer
     if not isinstance(optimizer, keras.optimizers.Optimizer):

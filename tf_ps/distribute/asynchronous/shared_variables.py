@@ -1,8 +1,8 @@
 """Keras variables as the local copy of a dense table."""
 
 from collections.abc import Sequence
-from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_ps.client.cluster import Cluster
@@ -15,7 +15,11 @@ from tf_ps.table.table import placed_of
 
 class SharedVariables:
     def __init__(
-        self, name: str, variables: Sequence[Any], optimizer: Optimizer, cluster: Cluster | None
+        self,
+        name: str,
+        variables: Sequence[keras.Variable],
+        optimizer: Optimizer,
+        cluster: Cluster | None,
     ) -> None:
         self._variables = list(variables)
         self._places = {id(variable): place for place, variable in enumerate(variables)}
@@ -39,7 +43,7 @@ class SharedVariables:
         for variable, array in zip(self._variables, arrays, strict=True):
             variable.assign(tf.cast(array, variable.dtype))
 
-    def push(self, variables: Sequence[Any], gradients: Sequence[Any]) -> None:
+    def push(self, variables: Sequence[keras.Variable], gradients: Sequence[tf.Tensor]) -> None:
         places = [self._places[id(variable)] for variable in variables]
         push_dense(
             self.table, dict(zip(places, gradients, strict=True)), self._generation.read_value()

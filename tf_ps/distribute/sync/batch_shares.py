@@ -60,7 +60,9 @@ def _rows(leaf: Any, start: tf.Tensor, stop: tf.Tensor) -> Any:
     return _partitioned(_rows(leaf.values, first, last), splits - splits[0], leaf.shape[1])
 
 
-def _partitioned(values: Any, splits: tf.Tensor, length: int | None) -> tf.RaggedTensor:
+def _partitioned(
+    values: tf.Tensor | tf.RaggedTensor, splits: tf.Tensor, length: int | None
+) -> tf.RaggedTensor:
     if length is None:
         return tf.RaggedTensor.from_row_splits(values, splits, validate=False)
     rows = tf.size(splits, splits.dtype) - 1
@@ -72,7 +74,7 @@ def empty_batch(specs: Any) -> Any:
     return _map(_empty, specs)
 
 
-def _empty(spec: Any) -> Any:
+def _empty(spec: tf.TypeSpec) -> tf.Tensor | tf.RaggedTensor | tf.SparseTensor:
     shape = [0, *(1 if size is None else size for size in spec.shape[1:])]
     if isinstance(spec, tf.SparseTensorSpec):
         return tf.SparseTensor(

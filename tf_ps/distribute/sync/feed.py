@@ -16,10 +16,10 @@ class Shares(NamedTuple):
     """One step's batch."""
 
     parts: list[Any]  # one for each replica of this process
-    examples: Any  # of all replicas
+    examples: tf.Tensor | int  # of all replicas
 
 
-def is_dataset_function(x: Any) -> bool:
+def is_dataset_function(x: object) -> bool:
     return callable(x) and not hasattr(x, "__getitem__") and not hasattr(x, "__iter__")
 
 
@@ -34,7 +34,13 @@ class Feed:
     """
 
     def __init__(
-        self, strategy: Any, peers: Peers, x: Any, *, alone: bool = False, **options: Any
+        self,
+        strategy: tf.distribute.Strategy,
+        peers: Peers,
+        x: Any,
+        *,
+        alone: bool = False,
+        **options: Any,
     ) -> None:
         self._strategy, self._peers, self._alone = strategy, peers, alone or peers.size == 1
         self.wants_stop: Callable[[], bool] = lambda: False
@@ -147,7 +153,7 @@ class Feed:
             parts.append(batch_shares.empty_batch(self.element_spec))
         return Shares(parts, sum(counts))
 
-    def _read_common(self, iterator: Any) -> tuple[list[Any] | None, int]:
+    def _read_common(self, iterator: tf.data.Iterator) -> tuple[list[Any] | None, int]:
         batch = next(iterator, None)
         if batch is None:
             return None, 0
@@ -162,11 +168,13 @@ class Feed:
         parts = [batch_shares.share_of(batch, first + i, count) for i in range(local)]
         return parts, 0 if self._alone else batch_shares.fingerprint(batch)
 
-    def _read_own(self, iterator: Any) -> tuple[list[Any] | None, int]:
+    def _read_own(self, iterator: tf.data.Iterator) -> tuple[list[Any] | None, int]:
         parts = [next(iterator, None) for _ in range(self._peers.local_replicas)]
         return [part for part in parts if part is not None] or None, 0
 
-    def _read_distributed(self, iterator: Any) -> tuple[list[Any] | None, int]:
+    def _read_distributed(
+        self, iterator: tf.distribute.DistributedIterator
+    ) -> tuple[list[Any] | None, int]:
         batch = next(iterator, None)
         if batch is None:
             return None, 0

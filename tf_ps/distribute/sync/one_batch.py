@@ -1,6 +1,6 @@
 """Mends the places where Keras takes a replica's share for the whole batch."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -9,19 +9,21 @@ import keras
 import tensorflow as tf
 
 from tf_ps.compat import private_api
-from tf_ps.compat.patching import patched
+from tf_ps.compat.patching import Patch, patched
 from tf_ps.ops import replicas
 from tf_ps.ops.step.optimizers import unwrapped
 
+_Gradients = list[tf.Tensor]
 
-def as_one_batch(model: Any) -> AbstractContextManager[None]:
+
+def as_one_batch(model: keras.Model) -> AbstractContextManager[None]:
     """Around `strategy.run`."""
     return patched(
         (on, name, partial(wrapper, getattr(on, name))) for on, name, wrapper in _wrappers(model)
     )
 
 
-def _wrappers(model: Any) -> Iterator[tuple[Any, str, Any]]:
+def _wrappers(model: keras.Model) -> Iterator[Patch]:
     outer = getattr(model, "optimizer", None)
     optimizer = unwrapped(outer)
     if isinstance(outer, keras.optimizers.LossScaleOptimizer):
@@ -34,12 +36,16 @@ def _wrappers(model: Any) -> Iterator[tuple[Any, str, Any]]:
             yield layer, private_api.MOMENTS, partial(_moments_unless_empty, layer)
 
 
-def _finite_on_all(is_finite: Any, gradients: Any) -> tf.Tensor:
+def _finite_on_all(
+    is_finite: Callable[[_Gradients], tf.Tensor], gradients: _Gradients
+) -> tf.Tensor:
     """Keras' loss scaling looks at one replica's gradients, and would apply another's overflow."""
     return tf.equal(replicas.summed(1 - tf.cast(is_finite(gradients), tf.float32)), 0)
 
 
-def _clipping_the_sum(clip: Any, gradients: Any) -> Any:
+def _clipping_the_sum(
+    clip: Callable[[_Gradients], _Gradients], gradients: _Gradients
+) -> _Gradients:
     """Keras clips each replica's part, and adds them up afterwards."""
     return clip(replicas.summed(list(gradients)))
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
@@ -17,7 +18,7 @@ _LOST = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.Cancelled
 
 
 class Peers:
-    def __init__(self, strategy: Any) -> None:
+    def __init__(self, strategy: tf.distribute.Strategy) -> None:
         _, self.rank, self.size = workers_of(strategy)
         self.local_replicas = strategy.num_replicas_in_sync // self.size
         self._total = _summing_over(strategy, self.local_replicas)
@@ -28,7 +29,7 @@ class Peers:
         rows[self.rank] = values
         return rows if self.size == 1 else self._total(tf.constant(rows)).numpy()
 
-    def take_from_chief(self, variables: Sequence[Any]) -> None:
+    def take_from_chief(self, variables: Sequence[keras.Variable]) -> None:
         """Gives every replica the values of the chief's first."""
         if self.local_replicas > 1:
             for variable in variables:
@@ -61,7 +62,7 @@ class Peers:
 
 
 @functools.cache  # or each `fit` and `evaluate` would trace it again
-def _summing_over(strategy: Any, local_replicas: int) -> Any:
+def _summing_over(strategy: tf.distribute.Strategy, local_replicas: int) -> Any:
     def total(values: tf.Tensor) -> tf.Tensor:
         def from_replica() -> tf.Tensor:
             context = tf.distribute.get_replica_context()

@@ -3,7 +3,6 @@
 import os
 import socket
 import time
-from typing import Any
 
 import tensorflow as tf
 
@@ -48,7 +47,7 @@ def synchronous_strategy(job: Job | None = None) -> tf.distribute.Strategy:
         ) from None
 
 
-def _family(host: str) -> Any:
+def _family(host: str) -> socket.AddressFamily:
     return socket.AF_INET6 if host.startswith("[") else socket.AF_INET
 
 

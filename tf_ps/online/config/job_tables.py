@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 from tf_ps.config import admission, initializer, optimizer_config
+from tf_ps.config.optimizers import Optimizer
 from tf_ps.config.retention import Retention, Score
 from tf_ps.config.table_settings import TableSettings
 
@@ -52,7 +53,7 @@ def _made(kind: Any, arguments: dict[str, Any]) -> Any:
     return kind(**arguments)
 
 
-def _optimizer(given: Any) -> Any:
+def _optimizer(given: Any) -> Optimizer:
     kind, arguments = typed(given)
     return _made(optimizer_config.type_named(kind), arguments)
 

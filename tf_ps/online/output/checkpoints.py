@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import keras
+
 from tf_ps.distribute.asynchronous.shared_optimizer import server_optimizer_of, shared_optimizer_of
 from tf_ps.online.phase import Phase
 from tf_ps.releases.artefact import Draft, pack, save_id
@@ -40,7 +42,7 @@ def describe_optimizer(phase: Phase) -> dict[str, Any]:
     }
 
 
-def is_rate(variable: Any) -> bool:
+def is_rate(variable: keras.Variable) -> bool:
     return variable.name == "learning_rate"
 
 

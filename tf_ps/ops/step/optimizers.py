@@ -1,15 +1,13 @@
 """What a step needs to know of a Keras optimiser."""
 
-from typing import Any
-
 import keras
 
 
-def scales_loss(optimizer: Any) -> bool:
+def scales_loss(optimizer: keras.optimizers.Optimizer) -> bool:
     factor = getattr(optimizer, "loss_scale_factor", None)
     return isinstance(optimizer, keras.optimizers.LossScaleOptimizer) or bool(factor)
 
 
-def unwrapped(optimizer: Any) -> Any:
+def unwrapped(optimizer: keras.optimizers.Optimizer) -> keras.optimizers.Optimizer:
     """The one that updates the weights, within any LossScaleOptimizer."""
     return getattr(optimizer, "inner_optimizer", optimizer)

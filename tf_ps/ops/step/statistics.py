@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import keras
 import tensorflow as tf
 
 from tf_ps.client.job import current_job
@@ -18,17 +19,17 @@ class Statistic:
 
 
 class Increment(NamedTuple):
-    variable: Any
+    variable: keras.Variable
     value: tf.Tensor
     decay: float
 
 
-def declare(variable: Any, decay: float) -> None:
+def declare(variable: keras.Variable, decay: float) -> None:
     """Call it when the variable is made, so that workers share it before their first step."""
     variable.tf_ps_statistic = Statistic(decay)
 
 
-def declaration_of(variable: Any) -> Statistic | None:
+def declaration_of(variable: keras.Variable) -> Statistic | None:
     return getattr(variable, "tf_ps_statistic", None)
 
 

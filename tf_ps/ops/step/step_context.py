@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from tf_ps.compat import private_api
@@ -26,10 +27,10 @@ _state = threading.local()
 class Step:
     show: Any
     click: Any
-    loss_scale: Any
-    examples: Any
+    loss_scale: tf.Tensor | float | None
+    examples: tf.Tensor | float | None
     click_is_guess: bool = False  # the label stands in, so it need not fit every layer's ids
-    is_finite: Any = True
+    is_finite: tf.Tensor | bool = True
     was_seen: bool = False  # by a layer that trains
     graph: Any = field(default_factory=private_api.trace)
     is_ahead: bool = False  # its lookups run before the step's turn, in a pipeline
@@ -84,7 +85,7 @@ def within(context: Step) -> Iterator[None]:
         _state.step = outer
 
 
-def accumulate(variable: Any, increment: Any, decay: float) -> None:
+def accumulate(variable: keras.Variable, increment: tf.Tensor, decay: float) -> None:
     """`variable = variable * decay + increment`, once a step, summed over calls and replicas.
 
     Outside a step context, as under a plain keras.Model, each call is a step.
@@ -116,7 +117,11 @@ def entered(context: Step) -> Iterator[None]:
 
 @contextmanager
 def step(
-    *, show: Any = None, click: Any = None, loss_scale: Any = None, examples: Any = None
+    *,
+    show: Any = None,
+    click: Any = None,
+    loss_scale: tf.Tensor | float | None = None,
+    examples: tf.Tensor | float | None = None,
 ) -> Iterator[None]:
     """Around the forward and backward pass of a hand-written step: one update for each table.
 

@@ -105,7 +105,7 @@ def attach_gradient(
 
     @tf.custom_gradient
     def forward(*inputs: tf.Tensor) -> Any:
-        def backward(d_probe: tf.Tensor, *d_values: Any) -> list[Any]:
+        def backward(d_probe: tf.Tensor, *d_values: tf.Tensor) -> list[tf.Tensor | None]:
             with on_cpu():
                 dense = [tf.convert_to_tensor(one) for one in d_values]
                 found = train(tf.nest.pack_sequence_as(values, dense), d_probe)
@@ -170,7 +170,7 @@ def _check_has_clicks(table: Table, learner: Learner, step: Step) -> None:
         )
 
 
-def _asking_for(anchor: keras.Variable, model: Any, table_name: str) -> Callable[[], bool]:
+def _asking_for(anchor: keras.Variable, model: keras.Model, table_name: str) -> Callable[[], bool]:
     """Tells in a backward pass whether it is towards `anchor`. A tape runs all, whatever it is."""
     graph, forms = private_api.trace(through_control_flow=True), _forms_of(anchor)
 
@@ -208,7 +208,7 @@ def _forms_of(variable: keras.Variable) -> list[Any]:
     return [variable, value, *getattr(value, "values", ())]
 
 
-def _warn_of_own_tower(model: Any, optimizer: Any) -> None:
+def _warn_of_own_tower(model: keras.Model, optimizer: keras.optimizers.Optimizer) -> None:
     job = current_job()
     if job.workers == 1 or job.heter_workers or tf.distribute.has_strategy():
         return
@@ -234,6 +234,6 @@ def _usable(step: Step | None) -> Step | None:
     return None
 
 
-def sums_its_loss(model: Any) -> bool:
+def sums_its_loss(model: keras.Model) -> bool:
     losses = keras.tree.flatten(getattr(model, "loss", None))
     return all(getattr(loss, "reduction", "") in ("sum", "none", None) for loss in losses)

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import grpc
 
@@ -45,7 +45,7 @@ class Gate(grpc.GenericRpcHandler):
             for method in service.methods
         }
 
-    def service(self, call: Any) -> Any:
+    def service(self, call: grpc.HandlerCallDetails) -> grpc.RpcMethodHandler | None:
         if (routes := self._routes.get(call.method)) is None:
             return None
         if not self._tokens:
@@ -69,11 +69,11 @@ class Gate(grpc.GenericRpcHandler):
             self._metrics.observe(method, "OK", time.perf_counter() - began)
         return self._journal.lsn.encode() if self._journal and method == "Push" else response
 
-    def _route(self, method: str, coordinates: bool, right: Right) -> Any:
+    def _route(self, method: str, coordinates: bool, right: Right) -> grpc.RpcMethodHandler:
         denied = right == Right.NONE or (right == Right.READ and (coordinates or method == "Push"))
         answer = partial(self._coordinate if coordinates else self._serve, method, right)
 
-        async def handle(message: bytes, context: Any) -> bytes:
+        async def handle(message: bytes, context: grpc.aio.ServicerContext) -> bytes:
             began, status = time.perf_counter(), grpc.StatusCode.CANCELLED
             try:
                 if denied:
@@ -97,11 +97,15 @@ class Gate(grpc.GenericRpcHandler):
         )
         return kind(handle)
 
-    async def _coordinate(self, method: str, right: Right, message: bytes, context: Any) -> bytes:
+    async def _coordinate(
+        self, method: str, right: Right, message: bytes, context: grpc.aio.ServicerContext
+    ) -> bytes:
         """Not counted: a worker keeps one of these open all its life."""
         return await self._handlers.meet(method, message)
 
-    async def _serve(self, method: str, right: Right, message: bytes, context: Any) -> bytes:
+    async def _serve(
+        self, method: str, right: Right, message: bytes, context: grpc.aio.ServicerContext
+    ) -> bytes:
         if not self.is_open:
             raise ServerUnavailableError("This server is recovering")
         journal, is_step = self._journal, method in STEP_CALLS
@@ -147,7 +151,7 @@ class Gate(grpc.GenericRpcHandler):
         has_room = right == Right.WRITE and self._under_way < 2 * self._most
         return has_room and self._handlers.is_next(method, message)
 
-    def _log(self, error: Exception, method: str, context: Any) -> None:
+    def _log(self, error: Exception, method: str, context: grpc.aio.ServicerContext) -> None:
         log_if_unexpected(error, method)
         if isinstance(error, Denied) and time.monotonic() > self._next_denial:
             self._next_denial = time.monotonic() + _DENIALS_EVERY

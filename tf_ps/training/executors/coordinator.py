@@ -3,7 +3,7 @@
 import functools
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import keras
 import tensorflow as tf
@@ -12,6 +12,9 @@ from tf_ps.compat import private_api
 from tf_ps.compat.patching import Patch, patched
 from tf_ps.ops.step.optimizers import unwrapped
 from tf_ps.table.table import settings_of
+
+if TYPE_CHECKING:
+    from tf_ps.training.model import Model
 
 _QUEUED_FOR_EACH_WORKER = 2
 
@@ -22,7 +25,11 @@ class WorkerFeed:
     was_stopped = ran_out = False
     steps = None
 
-    def __init__(self, strategy: Any, dataset_function: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        strategy: tf.distribute.Strategy,
+        dataset_function: Callable[[tf.distribute.InputContext], tf.data.Dataset],
+    ) -> None:
         self.wants_stop: Callable[[], bool] = lambda: False
         self.element_spec = dataset_function(tf.distribute.InputContext()).element_spec
         self.iterator = iter(
@@ -51,13 +58,13 @@ class WorkerFeed:
 class CoordinatedSteps:
     """A train function. A call queues steps, and returns the logs of the latest that has ended."""
 
-    def __init__(self, model: Any, step: Callable[[Any], Any]) -> None:
+    def __init__(self, model: "Model", step: Callable[[Any], Any]) -> None:
         self._model, self._step, self._strategy = model, step, model.distribute_strategy
         self._coordinator = tf.distribute.coordinator.ClusterCoordinator(self._strategy)
         cpus = [device.name for device in tf.config.list_logical_devices("CPU")]
         workers = max(1, sum(name.startswith("/job:worker/") for name in cpus))
         self._most_queued = _QUEUED_FOR_EACH_WORKER * workers
-        self._queued: deque[Any] = deque()
+        self._queued: deque[tf.distribute.coordinator.RemoteValue] = deque()
         self._logs: dict[str, Any] = {}
         self._traced: tuple[Any, Any] = (None, None)
 
@@ -96,7 +103,7 @@ class CoordinatedSteps:
         return self._strategy.experimental_local_results(logs)[0]
 
 
-def _counting_atomically(model: Any) -> Iterator[Patch]:
+def _counting_atomically(model: "Model") -> Iterator[Patch]:
     """Keras counts by reading and then writing, so workers would overwrite each other's counts."""
     for metric in model.metrics:
         yield metric, "update_state", functools.partial(_add, metric, metric.update_state)

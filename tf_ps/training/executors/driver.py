@@ -86,7 +86,7 @@ class Driver:
             looked_up = self._threads.submit("lookup", self._look_up, shares, *gates)
             self._ahead.append(self.executor.submit(looked_up))
 
-    def _look_up(self, shares: Shares, *_: Any) -> InFlight:
+    def _look_up(self, shares: Shares, *_: object) -> InFlight:
         stages = self._traces.of(shares)
         return InFlight(stages, shares, stages.lookup(shares))
 
@@ -101,7 +101,7 @@ class Driver:
             assert stages.update
             stages.update(batch.front.saved, [result.feedback for result in results])
 
-        def after(*_: Any) -> None:
+        def after(*_: object) -> None:
             if stages.measure:
                 self._logs = stages.measure(batch.front.parts[0].batch, results[0])
             for data, result in zip(batch.shares.parts, results, strict=True):
@@ -180,11 +180,11 @@ class _Follower(keras.callbacks.Callback):
         super().__init__()
         self._driver = driver
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._driver.begin_epoch(self.params.get("steps"))
 
-    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._driver.end_epoch()
 
-    def on_train_end(self, logs: Any = None) -> None:
+    def on_train_end(self, logs: dict[str, float] | None = None) -> None:
         self._driver.executor.finish()

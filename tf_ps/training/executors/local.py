@@ -43,7 +43,7 @@ class Executor:
     def make_stages(self, specs: Shares) -> Stages:
         return Stages(self.step, self.device, self._on_each, specs, self.is_remote)
 
-    def _on_each(self, function: Callable[[Any], Any], parts: Sequence[Any], *_: Any) -> Any:
+    def _on_each(self, function: Callable[[Any], Any], parts: Sequence[Any], *_: object) -> Any:
         return [function(parts[0])]
 
     @contextmanager

@@ -3,6 +3,7 @@
 import functools
 import json
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -87,7 +88,7 @@ def specs_in(encoded: bytes) -> Any:
     return private_api.decode_specs(encoded)
 
 
-def without_hanging(call: Any) -> None:
+def without_hanging(call: Callable[[], object]) -> None:
     """For a farewell to a peer that may be gone, or frozen."""
 
     def attempt() -> None:

@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
@@ -14,6 +14,9 @@ from tf_ps.distribute.sync.one_batch import as_one_batch
 from tf_ps.ops import meters, replicas
 from tf_ps.training.executors.local import Executor
 from tf_ps.training.step import TrainingStep
+
+if TYPE_CHECKING:
+    from tf_ps.training.model import Model
 
 _replica = threading.local()  # each traces in a thread of its own
 
@@ -40,11 +43,11 @@ def weighted_by_share(loss: tf.Tensor) -> tf.Tensor:
 
 
 def _on_each(
-    model: Any,
+    model: "Model",
     step: Callable[[Any], Any],
     parts: Sequence[Any],
-    sizes: Sequence[Any],
-    examples: Any,
+    sizes: Sequence[tf.Tensor],
+    examples: tf.Tensor | int,
 ) -> tuple[Any, ...]:
     """What `step` returns on each replica of this process."""
     strategy = model.distribute_strategy
@@ -65,7 +68,7 @@ def _on_each(
     return tuple(results)
 
 
-def on_replicas(model: Any, step: Callable[[Any], Any]) -> Callable[[Shares], tuple[Any, ...]]:
+def on_replicas(model: "Model", step: Callable[[Any], Any]) -> Callable[[Shares], tuple[Any, ...]]:
     def run(parts: list[Any], examples: tf.Tensor) -> tuple[Any, ...]:
         return _on_each(model, step, parts, list(map(batch_shares.examples_in, parts)), examples)
 
@@ -95,14 +98,14 @@ class ReplicaExecutor(Executor):
         return _on_each(self.step.model, function, parts, *sizes)
 
 
-def _next_shares(batches: Any, strategy: Any) -> Shares:
+def _next_shares(batches: Any, strategy: tf.distribute.Strategy) -> Shares:
     if isinstance(batches, Feed):
         return next(batches)
     # From `train_on_batch` or `test_on_batch`.
     return _shared_out(next(batches), strategy, replicas.workers_of(strategy))
 
 
-def make_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any]:
+def make_function(model: "Model", step: Callable[[Any], Any]) -> Callable[[Any], Any]:
     """A train or test function. Its logs are of this process's first replica."""
     run = on_replicas(model, step)
 
@@ -118,7 +121,7 @@ def make_function(model: Any, step: Callable[[Any], Any]) -> Callable[[Any], Any
     return function
 
 
-def make_predict_function(model: Any) -> Callable[[Any], Any]:
+def make_predict_function(model: "Model") -> Callable[[Any], Any]:
     """It predicts one batch, all of it in this process."""
     run, strategy = on_replicas(model, model.predict_step), model.distribute_strategy
 
@@ -139,7 +142,7 @@ def joined(outputs: Sequence[Any]) -> Any:
     return tf.nest.map_structure(join, *outputs)
 
 
-def _shared_out(given: Any, strategy: Any, among: replicas.Workers) -> Shares:
+def _shared_out(given: Any, strategy: tf.distribute.Strategy, among: replicas.Workers) -> Shares:
     batch = batch_shares.as_tensors(given)
     local = strategy.num_replicas_in_sync // replicas.workers_of(strategy).size
     mine = range(among.rank * local, (among.rank + 1) * local)

@@ -183,6 +183,6 @@ def build(model: keras.Model, x: Any, device: str | None) -> None:
         build_optimizer(model)
 
 
-def trainable_in_sparse_part(split: Split) -> list[Any]:
+def trainable_in_sparse_part(split: Split) -> list[keras.Variable]:
     variables = [each for layer in split.sparse_layers for each in dense_variables(layer)]
     return [each for each in variables if each.trainable]

@@ -8,7 +8,7 @@ import tensorflow as tf
 T = TypeVar("T")
 
 
-def trace(function: Callable[..., Any], *specs: Any) -> Any:
+def trace(function: Callable[..., Any], *specs: Any) -> tf.types.experimental.ConcreteFunction:
     return tf.function(function, autograph=False).get_concrete_function(*specs)
 
 
@@ -72,7 +72,7 @@ def _fits(specs: Any, data: Any) -> bool:
     )
 
 
-def _is_of(spec: tf.TypeSpec, value: Any) -> bool:
+def _is_of(spec: tf.TypeSpec, value: object) -> bool:
     return isinstance(value, spec.value_type) and spec.is_compatible_with(value)
 
 

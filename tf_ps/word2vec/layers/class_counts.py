@@ -2,15 +2,14 @@
 
 import base64
 import zlib
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 Counts = NDArray[np.float64]
 
 
-def as_counts(counts: Any) -> Counts:
+def as_counts(counts: ArrayLike) -> Counts:
     """From numbers, or from what `to_config` made of them."""
     if isinstance(counts, str):
         counts = np.frombuffer(zlib.decompress(base64.b64decode(counts)), "<f8")

@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_ps import _native
 from tf_ps.config.checks import integer
@@ -39,7 +40,7 @@ class HierarchicalSigmoid(OutputLayer):
     def __init__(
         self,
         table: Table,
-        counts: Any,
+        counts: ArrayLike,
         max_code_length: int = 40,
         *,
         loss_reduction: str = "mean",
@@ -61,14 +62,14 @@ class HierarchicalSigmoid(OutputLayer):
         self._links, self._depths = constant(links), constant(depths)
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: Any, labels: Any, training: bool | None = None) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, labels: Any, training: bool | None = None) -> tf.Tensor:
         inputs = tf.convert_to_tensor(inputs)
         with on_cpu():
             matrix = self._label_matrix(inputs, labels)
             decisions = native_ops.tf_ps_tree_paths(matrix, self._links, self._depths)
         return self._loss(inputs, Decisions(*decisions), training)
 
-    def scores(self, inputs: Any, classes: Any) -> tf.Tensor:
+    def scores(self, inputs: tf.Tensor, classes: Any) -> tf.Tensor:
         """ln P `[batch, n]` of `classes`, which are `[n]` or `[batch, n]`. For inference."""
         inputs = tf.convert_to_tensor(inputs)
         below, root = self._candidates(inputs, classes), 2 * self.classes - 2

@@ -1,7 +1,6 @@
 """The LogisticLoss op and its gradient."""
 
 import math
-from typing import Any
 
 import tensorflow as tf
 
@@ -36,7 +35,7 @@ def logistic_loss(
 
 
 @tf.RegisterGradient("TfPsLogisticLoss")
-def _gradient(op: Any, d_losses: Any, *_: Any) -> list[Any]:
+def _gradient(op: tf.Operation, d_losses: tf.Tensor, *_: object) -> list[tf.Tensor | None]:
     _, slopes, d_inputs = op.outputs
     with on_cpu():
         d_losses = tf.convert_to_tensor(d_losses)

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_ps.layers import table_config
+from tf_ps.layers.feature import Shape
 from tf_ps.layers.table_layer import SingleTableLayer
 from tf_ps.ops.filling import fill_cvm
 from tf_ps.ops.ids import as_ids, without_placeholder_floats
@@ -41,13 +42,13 @@ class OutputLayer(SingleTableLayer):
         self.classes = classes
         self.supports_masking = True
 
-    def compute_output_spec(self, inputs: Any, *_: Any, **__: Any) -> keras.KerasTensor:
+    def compute_output_spec(self, inputs: Any, *_: object, **__: object) -> keras.KerasTensor:
         return keras.KerasTensor(self._checked(inputs).shape[:-1], "float32")
 
-    def compute_output_shape(self, inputs_shape: Any) -> tuple[int | None, ...]:
+    def compute_output_shape(self, inputs_shape: Shape) -> tuple[int | None, ...]:
         return tuple(inputs_shape[:-1])
 
-    def _checked(self, inputs: Any) -> Any:
+    def _checked(self, inputs: tf.Tensor) -> tf.Tensor:
         if len(inputs.shape) < 2 or inputs.shape[-1] != self.table.dim:
             raise ValueError(
                 f"The inputs of '{self.name}' must have shape [batch, ..., {self.table.dim}], the "

@@ -6,6 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from tf_ps import _native
 from tf_ps.config.checks import integer, number
@@ -23,7 +24,7 @@ class SampledOutput(OutputLayer):
     def __init__(
         self,
         table: Table,
-        counts: Any,
+        counts: ArrayLike,
         negatives: int = 5,
         *,
         power: float = 0.75,
@@ -50,7 +51,7 @@ class SampledOutput(OutputLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(
-        self, inputs: Any, labels: Any, samples: Any = None, training: bool | None = None
+        self, inputs: tf.Tensor, labels: Any, samples: Any = None, training: bool | None = None
     ) -> tf.Tensor:
         inputs = tf.convert_to_tensor(inputs)
         with on_cpu():
@@ -75,7 +76,7 @@ class SampledOutput(OutputLayer):
         lines = tf.reshape(samples, [-1, self.negatives])
         return tf.broadcast_to(lines, [tf.size(labels), self.negatives])
 
-    def scores(self, inputs: Any, classes: Any) -> tf.Tensor:
+    def scores(self, inputs: tf.Tensor, classes: Any) -> tf.Tensor:
         """The logits `[batch, n]` of `classes`, which are `[n]` or `[batch, n]`. For inference."""
         inputs = tf.convert_to_tensor(inputs)
         return self._logits(inputs, self._candidates(inputs, classes))
