@@ -13,6 +13,8 @@ from tf_ps.storage.filesystem import resolve
 
 StorageOptions = Mapping[str, Any] | None
 
+_scratch_folders: set[str] = set()
+
 
 class DigestingWriter:
     """A binary file that knows the size and the SHA-256 of what it was given."""
@@ -46,8 +48,19 @@ def create(path: str, options: StorageOptions) -> Iterator[DigestingWriter]:
         raise OSError(f"Cannot write {path}: {error}") from None
 
 
+@contextmanager
+def scratch(folder: str) -> Iterator[None]:
+    """This process does not sync what it writes there, since nothing reads it after a crash."""
+    _scratch_folders.add(folder := os.path.abspath(folder))
+    try:
+        yield
+    finally:
+        _scratch_folders.remove(folder)
+
+
 def sync(filesystem: fs.FileSystem, path: str) -> None:
-    if isinstance(filesystem, fs.LocalFileSystem):
+    is_scratch = path in _scratch_folders or os.path.dirname(path) in _scratch_folders
+    if isinstance(filesystem, fs.LocalFileSystem) and not is_scratch:
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

@@ -21,6 +21,7 @@ from pathlib import Path
 
 from tf_ps.client.connection import new_id
 from tf_ps.errors import TableError
+from tf_ps.storage import files
 from tf_ps.storage.folder import Folder
 from tf_ps.storage.json_text import parse_json
 from tf_ps.table.table import Table
@@ -42,7 +43,8 @@ def pack(table: Table, destination: str) -> bytes:
             archive.writestr(_REFERENCE, json.dumps(_save_beside(table, destination)))
         else:
             with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
-                table.save(scratch)
+                with files.scratch(scratch):
+                    table.save(scratch)
                 for file in sorted(Path(scratch).iterdir()):
                     archive.write(file, file.name)
     return blob.getvalue()
@@ -126,11 +128,13 @@ class Temporary:
         if _is_small(table):
             self.path = tempfile.mkdtemp(prefix="tf_ps-")
             weakref.finalize(self, shutil.rmtree, self.path, ignore_errors=True)
+            with files.scratch(self.path):
+                table.save(self.path)
         else:
             folder = table._folder(f"{table.snapshots.directory}/weights-{new_id():016x}")
             self.path = folder.path
             weakref.finalize(self, _delete, folder)
-        table.save(self.path)
+            table.save(self.path)
 
     def __deepcopy__(self, memo: object) -> "Temporary":
         return self
