@@ -86,8 +86,8 @@ def test_portable_and_vector_instructions_and_any_thread_count_give_the_same_bit
         from tests.support import everything, train_randomly
         digest = hashlib.sha256()
         optimizers = ("sgd", "adagrad", "adam", "ftrl", "showadagrad")
-        precisions = ('float32', 'float16')
-    for optimizer, dim, precision in itertools.product(optimizers, (16, 21), precisions):
+        precisions = ("float32", "float16")
+        for optimizer, dim, precision in itertools.product(optimizers, (16, 21), precisions):
             table = tf_ps.Table("t", dim, wide=True, optimizer=optimizer, precision=precision)
             train_randomly(table, steps=3, keys=20_000)
             digest.update(everything(table))
