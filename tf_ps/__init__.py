@@ -5,7 +5,7 @@ Names load on first use, so tables and servers never wait for TensorFlow.
 
 from typing import TYPE_CHECKING
 
-from tf_ps import _keras_names, _lazy
+from tf_ps import _keras_names, _lazy, _moved
 from tf_ps.errors import ServerUnavailableError, TableError
 
 if TYPE_CHECKING:
@@ -88,3 +88,4 @@ _HOMES = {
 __getattr__, __dir__ = _lazy.loaders(__name__, __all__, _HOMES)
 
 _keras_names.announce()
+_moved.announce()
