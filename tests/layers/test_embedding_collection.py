@@ -297,3 +297,26 @@ def test_truncated_normal_rows_are_distributed_as_keras_draws_them():
     levels = [0, 0.01, 0.2, 0.5, 0.8, 0.99, 1]
     expected = np.quantile(initializer(rows.shape), levels)
     np.testing.assert_allclose(np.quantile(rows, levels), expected, atol=0.01)
+
+
+def two_features(order):
+    tables = {name: tf_ps.Table(name, 1, initializer="zeros") for name in order}
+    x = {name: keras.Input((), dtype="int64") for name in order}
+    found = EmbeddingCollection({name: Feature(table) for name, table in tables.items()})(x)
+    return tf_ps.Model(x, keras.layers.add([found["user"], found["item"]])), tables
+
+
+def test_weights_load_whatever_the_order_of_the_features(tmp_path):
+    model, tables = two_features(["user", "item"])
+    tables["user"].assign([1], [[5]])
+    model.save_weights(tmp_path / "model.weights.h5")
+    model, tables = two_features(["item", "user"])
+    model.load_weights(tmp_path / "model.weights.h5")
+    assert (len(tables["item"]), tables["user"].lookup([1]).tolist()) == (0, [[5]])
+
+
+def test_an_example_whose_single_ids_are_missing_still_has_a_loss():
+    model, _ = two_features(["user", "item"])
+    model.compile("sgd", "mse")
+    ids = np.array([0, 1])
+    assert model.evaluate({"user": ids, "item": ids}, np.float32([[4], [0]]), verbose=0) == 8

@@ -132,3 +132,90 @@ def test_a_step_callback_patches_no_method_and_can_watch_a_ragged_output(kind):
     model.fit(tf.data.Dataset.from_tensors(batch), callbacks=watchers, verbose=0)
     assert seen[0]["rows"][1].tolist() == [0, 2, 3]
     assert set(patched) <= before
+
+
+IDS, LABELS = np.arange(1, 9)[:, None], np.float32(np.arange(8)[:, None] % 2)
+QUIET = {"batch_size": 4, "shuffle": False, "verbose": 0}
+
+
+def pooled(table):
+    ids = keras.Input((1,), dtype="int64")
+    return ids, tf_ps.layers.SparseEmbedding(table, "sum")(ids)
+
+
+@pytest.mark.parametrize("pipeline", [None, tf_ps.Pipeline(0)])
+def test_a_table_that_no_loss_reaches_is_not_trained(pipeline):
+    used, idle = tf_ps.Table("used", 2), tf_ps.Table("idle", 2)
+    ids, x = pooled(used)
+    heads = {"p": keras.layers.Dense(1)(x), "q": tf_ps.layers.SparseEmbedding(idle, "sum")(ids)}
+    model = tf_ps.Model(ids, heads, pipeline=pipeline)
+    model.compile("sgd", {"p": "mse"})
+    model.fit(IDS, {"p": LABELS}, **QUIET)
+    assert (len(used), len(idle)) == (8, 0)
+
+
+def test_a_pipeline_trains_a_weight_that_the_sparse_part_borrows():
+    def trained(pipeline):
+        keras.utils.set_random_seed(0)
+        ids, number = keras.Input((1,), dtype="int64"), keras.Input((1,))
+        owner = keras.layers.Dense(1)
+        own = owner(number)
+        weights = keras.layers.Lambda(lambda x: x @ owner.kernel, output_shape=(1,))(number)
+        table = tf_ps.Table("t", 1, initializer="ones")
+        outputs = own + tf_ps.layers.SparseEmbedding(table, "sum")(ids, weights)
+        model = tf_ps.Model([ids, number], outputs, pipeline=pipeline)
+        model.compile("sgd", "mse")
+        model.fit([IDS, LABELS], LABELS, **QUIET)
+        return owner.kernel.numpy()
+
+    np.testing.assert_allclose(trained(tf_ps.Pipeline(0)), trained(None), atol=1e-6)
+
+
+def test_micro_batches_refuse_a_lookup_in_the_loss():
+    class TwoTowers(tf_ps.Model):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            return tf.reduce_mean(y_pred * self.items(y, training=training))
+
+    users = tf_ps.Table("users", 2)
+    model = TwoTowers(*pooled(users), pipeline=tf_ps.Pipeline(0, micro_batch_size=2))
+    model.items = tf_ps.layers.SparseEmbedding(tf_ps.Table("items", 2), "sum")
+    model.compile("sgd")
+    with pytest.raises(ValueError, match="'items' is looked up after the model's split"):
+        model.fit(IDS, IDS, **QUIET)
+    assert len(users) == 0
+
+
+def test_xla_keeps_a_layers_own_metric():
+    class Measured(keras.Layer):
+        def __init__(self):
+            super().__init__()
+            self.total = keras.metrics.Sum(name="total")
+
+        def call(self, x):
+            self.total.update_state(tf.ones_like(x))
+            return x
+
+    ids, x = pooled(tf_ps.Table("t", 1))
+    model = tf_ps.Model(ids, Measured()(x))
+    model.compile("sgd", "mse", jit_compile=True)
+    assert model.fit(IDS, LABELS, **QUIET).history["total"] == [8]
+
+
+def test_a_tower_that_xla_cannot_compile_trains_without_it():
+    table, numbers = tf_ps.Table("t", 1), keras.Input((8,), sparse=True)
+    ids, x = pooled(table)
+    model = tf_ps.Model([ids, numbers], x + keras.layers.Dense(1)(numbers))
+    model.compile("sgd", "mse", jit_compile=True)
+    with pytest.warns(UserWarning, match="takes a sparse tensor"):
+        model.fit([IDS, tf.sparse.eye(8)], LABELS, **QUIET)
+    assert len(table) == 8
+
+
+def test_a_subclass_may_change_what_its_call_gives():
+    class Shifted(tf_ps.Model):
+        def __call__(self, *args, **kwargs):
+            return super().__call__(*args, **kwargs) + 3
+
+    model = Shifted(*pooled(tf_ps.Table("t", 1, initializer="zeros")))
+    model.compile("sgd", "mse")
+    assert model.train_on_batch(IDS, 0 * LABELS) == 9

@@ -84,8 +84,9 @@ def is_plain_graph(layer: object) -> bool:
     """Whether running its graph is all that a call of it does."""
     if not isinstance(layer, keras.Model) or not isinstance(graph_of(layer), functional.Functional):
         return False
-    owner = next(cls for cls in type(layer).__mro__ if "call" in vars(cls))
-    is_ours = owner.__module__.partition(".")[0] in ("keras", "tf_ps")
+    classes = type(layer).__mro__
+    owners = [next(cls for cls in classes if name in vars(cls)) for name in ("call", "__call__")]
+    is_ours = all(cls.__module__.partition(".")[0] in ("keras", "tf_ps") for cls in owners)
     return is_ours and taps.own_regularizer(layer) is None
 
 

@@ -69,7 +69,8 @@ class EmbeddingCollection(TableLayer):
                 raise ValueError(
                     f"Feature '{name}' returns two tensors, and cannot be concatenated."
                 )
-        tables = list(dict.fromkeys(feature.table for feature in features.values()))
+        # Keras loads them by position, which must not depend on the order of the dict.
+        tables = list(dict.fromkeys(features[name].table for name in sorted(features)))
         super().__init__(tables, loss_reduction, **kwargs)
         self._ordered, self.concatenate = _Ordered(dict(features)), concatenate
         self.table_states = [TableState.of(table) for table in tables]
@@ -138,7 +139,8 @@ class EmbeddingCollection(TableLayer):
             return None
         masks = {}
         for name, feature in self.features.items():
-            own = mask_of(feature, ids[name])
+            # The mask of a single id would take its whole example out of the loss.
+            own = mask_of(feature, ids[name]) if len(ids[name].shape) > 1 else None
             masks[name] = (None, None) if own is None and feature.return_wide else own
         return masks
 

@@ -28,6 +28,7 @@ class Feature:
         table: Features may share one.
         combiner: "sum", "mean", "sqrtn" or "max" pools the last axis. Without one, ids `[batch]`
             give `[batch, dim]`, and a sequence keeps its axis and has its padding masked.
+            "max" takes no weights.
         cvm: Puts ln(show+1) and ln(click+1) - ln(show+1) before the vector.
         return_wide: The feature's output is `(deep, wide)`, where `wide` has width 1.
         slots: The number of the slot that the ids are from, or one for each place along their axis

@@ -117,7 +117,8 @@ def _check_predictions(predictions: Activations, sums_loss: bool) -> None:
     if predictions.has_masks() and not sums_loss:
         raise ValueError(
             "The predictions have a mask, so the mean loss of a batch is not that of its pieces. "
-            "Use sample weights in its place, or no micro-batches."
+            "An embedding without a combiner makes one. Pool it, use sample weights in its place, "
+            "or use no micro-batches."
         )
     if not all(
         isinstance(one, tf.Tensor) and one.shape.rank for one in tf.nest.flatten(predictions)

@@ -14,11 +14,12 @@ import tensorflow as tf
 
 from tf_ps.compat import private_api, taps
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
-from tf_ps.layers.table_layer import table_layers
+from tf_ps.layers.table_layer import dense_variables, table_layers
 from tf_ps.ops import meters
 from tf_ps.ops.placement import on, on_cpu
 from tf_ps.ops.pushing import is_finite
 from tf_ps.ops.step import step_context
+from tf_ps.ops.step.training_pull import forms_of
 from tf_ps.ops.tracing import tensors_in
 from tf_ps.training import micro_batches, xla
 from tf_ps.training.activations import Activations, copied
@@ -61,6 +62,12 @@ class Context:
     tape: tf.GradientTape
     floats: list[tf.Tensor]
     model: keras.Model
+
+    def dense_weights_read(self) -> list[keras.Variable]:
+        """Those of the model that the sparse part has used, whichever layer owns them."""
+        read = set(map(id, self.tape.watched_variables()))
+        weights = [each for each in dense_variables(self.model) if each.trainable]
+        return [each for each in weights if read.intersection(map(id, forms_of(each)))]
 
     def backward(self, gradients: Gradients) -> Gradients:
         """Hands the tables' gradients to the step, and gives those of the model's weights."""
@@ -133,15 +140,14 @@ class TrainingStep:
 
         # Nothing moves before the callbacks' checks have passed.
         with tf.control_dependencies(checks := self.hooks.check(watched)):
-            d_activations = copied(passed.d_activations) if checks else passed.d_activations
-            pairs = zip(d_activations, activations.floats(), strict=True)
-            gradients = [tf.zeros_like(value) if d is None else d for d, value in pairs]
+            gradients = copied(passed.d_activations) if checks else passed.d_activations
             if not model.trainable_weights:
                 warnings.warn("The model does not have any trainable weights.", stacklevel=2)
             elif backward is None:
-                self._apply(passed.d_weights, [] if scale is None else list(map(_alarm, gradients)))
+                alarms = [] if scale is None else list(map(_alarm, tensors_in(gradients)))
+                self._apply(passed.d_weights, alarms)
             else:
-                d_sparse = backward(d_activations)
+                d_sparse = backward(gradients)
                 alarms = [d for d, is_one in zip(d_sparse, self._anchors(), strict=True) if is_one]
                 self._apply(_summed(passed.d_weights, d_sparse), tensors_in(alarms))
         # The scale falls exactly when the optimiser has skipped the step.

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_ps.compat import private_api, taps
 from tf_ps.ops.step import statistics, step_context
+from tf_ps.ops.tracing import op_types_in
 from tf_ps.training.activations import Activations
 from tf_ps.training.split import Split
 
@@ -21,11 +22,22 @@ def can_compile(split: Split | None) -> bool:
         elif waits_for_other_replicas(layer):
             obstacles.append(f"its layer '{layer.name}' waits for the other replicas")
     if obstacles:
-        warnings.warn(
-            f"Model doesn't support `jit_compile=True`, even for the tower: {obstacles[0]}.",
-            stacklevel=2,
-        )
+        _warn_of(obstacles[0])
     return not obstacles
+
+
+def _obstacle_in(graph: tf.Graph, activations: Any) -> str:
+    """What only a trace shows."""
+    for one in tf.nest.flatten(activations):
+        if isinstance(one, tf.SparseTensor) or getattr(one, "dtype", None) == tf.string:
+            return "it takes a sparse tensor or strings"
+    return "it calls Python" if any("PyFunc" in kind for kind in op_types_in(graph)) else ""
+
+
+def _warn_of(obstacle: str) -> None:
+    warnings.warn(
+        f"Model doesn't support `jit_compile=True`, even for the tower: {obstacle}.", stacklevel=3
+    )
 
 
 def every_layer(layers: list[keras.Layer]) -> list[keras.Layer]:
@@ -42,7 +54,10 @@ def call_compiled(model: keras.Model, split: Split, activations: Any) -> Any:
 
     Variables go in and out as values, since XLA reaches none on another device or replica.
     """
-    variables = list({id(v): v for layer in split.dense_layers for v in layer.variables}.values())
+    owned = [
+        v for layer in split.dense_layers for v in (*layer.variables, *layer.metrics_variables)
+    ]
+    variables = list({id(variable): variable for variable in owned}.values())
     increments: list[statistics.Increment] = []
 
     def call(given: Activations, values: list[tf.Tensor]) -> Any:
@@ -62,7 +77,11 @@ def call_compiled(model: keras.Model, split: Split, activations: Any) -> Any:
     # A new function for each trace of the step, which may follow a change to the layers.
     compiled = tf.function(call, jit_compile=True, autograph=False)
     values = [tf.convert_to_tensor(variable.value) for variable in variables]
-    outputs, changed, added = compiled(Activations.of(activations), values)
+    given = Activations.of(activations)
+    if obstacle := _obstacle_in(compiled.get_concrete_function(given, values).graph, activations):
+        _warn_of(obstacle)
+        return split.dense(activations, True)
+    outputs, changed, added = compiled(given, values)
     for variable, value in zip(variables, changed, strict=True):
         if value is not None:
             variable.assign(value)

@@ -105,6 +105,11 @@ def collecting_statistics() -> Iterator[list[Increment]]:
     collected: list[Increment] = []
     with within(inner := Step(None, None, None, None)):
         yield collected
+    for table, _ in inner.recorded.values():
+        raise ValueError(
+            f"Table '{table.name}' is looked up after the model's split, as in `compute_loss`, "
+            "where micro-batches cannot train it. Look it up in the model, or use no micro-batches."
+        )
     collected += inner.statistics.values()
 
 

@@ -172,7 +172,7 @@ def _check_has_clicks(table: Table, learner: Learner, step: Step) -> None:
 
 def _asking_for(anchor: keras.Variable, model: keras.Model, table_name: str) -> Callable[[], bool]:
     """Tells in a backward pass whether it is towards `anchor`. A tape runs all, whatever it is."""
-    graph, forms = private_api.trace(through_control_flow=True), _forms_of(anchor)
+    graph, forms = private_api.trace(through_control_flow=True), forms_of(anchor)
 
     def is_among(sources: list[Any]) -> bool:
         asked = set(map(id, sources))
@@ -181,7 +181,7 @@ def _asking_for(anchor: keras.Variable, model: keras.Model, table_name: str) -> 
         # A layer that its model does not track, as in a Lambda, trains when the whole model does.
         weights = model.trainable_weights if model else []
         is_hidden = bool(weights) and not any(weight is anchor for weight in weights)
-        return is_hidden and all(asked.intersection(map(id, _forms_of(w))) for w in weights)
+        return is_hidden and all(asked.intersection(map(id, forms_of(w))) for w in weights)
 
     def is_asked_for() -> bool:
         tapes, now = private_api.gradient_sources(), private_api.trace(through_control_flow=True)
@@ -202,7 +202,7 @@ def _asking_for(anchor: keras.Variable, model: keras.Model, table_name: str) -> 
     return is_asked_for
 
 
-def _forms_of(variable: keras.Variable) -> list[Any]:
+def forms_of(variable: keras.Variable) -> list[Any]:
     """What a tape may be given for it, also in a stateless call or under a strategy."""
     value = variable.value
     return [variable, value, *getattr(value, "values", ())]

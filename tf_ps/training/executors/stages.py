@@ -59,30 +59,44 @@ class Stages:
         self._step, self._device, self._on_each = step, device, on_each
         self._measures_apart = remote or (step.options.metrics_on_cpu and not model._has_strategy)
         self._rests: dict[Any, Continuation] = {}
+        self._is_remote, self._is_whole = remote, bool(trainable_in_sparse_part(step.split))
+        self._without_gradient: set[int] = set()  # places among the activations' floats
         with step.hooks.installed(), model.distribute_strategy.scope():
-            self._is_whole = bool(trainable_in_sparse_part(step.split))
-            self.lookup = trace(self._lookup, specs)
+            # The backward pass is traced first, before the other traces have shown these two.
+            assumed = None
+            while assumed != (known := (self._is_whole, self._without_gradient)):
+                assumed = known
+                self._trace_forward(specs)
             rest, front = self._rests[self.lookup.graph], specs_of(self.lookup.structured_outputs)
-            self.update = self.measure = None
-            if self._is_whole:
-                self.dense = trace(lambda f: rest(f.saved, f.parts, f.examples), front)
-            else:
-                self.dense = trace(lambda f: self._dense(f.parts, f.examples), front)
-                self.update = trace(rest, front.saved, *rest.specs)
+            self.update = None if self._is_whole else trace(rest, front.saved, *rest.specs)
+            self.measure = None
             if self._measures_apart:
                 (result,) = specs_of(self.dense.structured_outputs).results
                 measure = self._measure_all if remote else self._measure
                 self.measure = trace(measure, front.parts[0].batch, result)
 
+    def _trace_forward(self, specs: Shares) -> None:
+        is_whole = self._is_whole
+        self.lookup = trace(self._lookup, specs)
+        rest, front = self._rests[self.lookup.graph], specs_of(self.lookup.structured_outputs)
+        if is_whole:
+            self.dense = trace(lambda f: rest(f.saved, f.parts, f.examples), front)
+        else:
+            self.dense = trace(lambda f: self._dense(f.parts, f.examples), front)
+            gradients = self.dense.structured_outputs.results[0].feedback.gradients
+            self._without_gradient = {i for i, one in enumerate(gradients) if one is None}
+
     def _lookup(self, shares: Shares) -> Front:
         step, model = self._step, self._step.model
-        is_scaled, contexts = scales_loss(model.optimizer), []
+        is_scaled, is_whole, contexts = scales_loss(model.optimizer), self._is_whole, []
         parts: list[Looked] = []
         for data in shares.parts:
             # The scale is not known until the dense step has run.
             own = model._new_step(data, tf.ones([]) if is_scaled else None, shares.examples)
             own.is_ahead = step.options.depth > 0
-            looked, context = step.lookup(data, own, persistent=self._is_whole)
+            looked, context = step.lookup(data, own, persistent=is_whole)
+            if not is_whole and (weights := context.dense_weights_read()):
+                self._become_whole(weights[0])
             size = meters.bytes_in(looked.activations.outputs)
             meters.add(
                 batches=int(not parts), examples=looked.batch.examples, activation_bytes=size
@@ -105,16 +119,28 @@ class Stages:
             self._update(contexts, [trained.results[0].feedback])
             return trained
 
-        if self._is_whole:
+        if is_whole:
             rest = Continuation(whole, *specs_of((parts, shares.examples)))
         else:
             scale = (tf.ones([]), tf.constant(True)) if is_scaled else (None, None)
-            rest = Continuation(update, specs_of([Feedback(c.floats, *scale) for c in contexts]))
+            flowing = [
+                [None if i in self._without_gradient else one for i, one in enumerate(c.floats)]
+                for c in contexts
+            ]
+            rest = Continuation(update, specs_of([Feedback(each, *scale) for each in flowing]))
         # By graph: a function that makes variables is traced twice.
         self._rests[private_api.trace()] = rest
         with on_cpu():
             parts = [looked._replace(batch=copied(looked.batch)) for looked in parts]
             return Front(parts, tf.identity(shares.examples), copied(rest.saved))
+
+    def _become_whole(self, weight: keras.Variable) -> None:
+        if self._is_remote or self._step.model.distribute_strategy.num_replicas_in_sync > 1:
+            raise ValueError(
+                f"The sparse part uses '{weight.path}', which belongs to none of its layers. With "
+                "replicas or a heterogeneous worker, that cannot be trained in a pipeline."
+            )
+        self._is_whole = True
 
     def _dense(
         self,
