@@ -33,7 +33,8 @@ FORMATS = Path(__file__).parents[1] / "formats" / "online-v1"
 KILLED = """
     import os, signal, sys
     import keras, tf_ps
-    from tf_ps.online import artefact, donefiles, report, trainer
+    from tf_ps.online.output import report
+    from tf_ps.releases import artefact, donefiles
     from tf_ps.storage import folder
 
     job, point, servers = sys.argv[1:]
