@@ -172,12 +172,13 @@ def test_a_pipeline_trains_a_weight_that_the_sparse_part_borrows():
 
 
 def test_micro_batches_refuse_a_lookup_in_the_loss():
-    class TwoTowers(tf_ps.Model):
+    class TwoTowers(tf_ps.SplitModel):
         def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
             return tf.reduce_mean(y_pred * self.items(y, training=training))
 
     users = tf_ps.Table("users", 2)
-    model = TwoTowers(*pooled(users), pipeline=tf_ps.Pipeline(0, micro_batch_size=2))
+    embed, pipeline = SparseEmbedding(users, "sum"), Pipeline(0, micro_batch_size=2)
+    model = TwoTowers(embed, layers.Dense(2), pipeline=pipeline)
     model.items = tf_ps.layers.SparseEmbedding(tf_ps.Table("items", 2), "sum")
     model.compile("sgd")
     with pytest.raises(ValueError, match="'items' is looked up after the model's split"):
