@@ -33,7 +33,7 @@ def test_first_version_of_the_saved_form_still_loads():
     assert "y (positive: buy)" in layout.describe()
 
 
-@pytest.mark.parametrize("text", ["", "[]", "{}", VERSION_1.replace(": 1,", ": 2,", 1)])
+@pytest.mark.parametrize("text", ["", "[]", "{}", VERSION_1.replace(": 1,", ": 3,", 1)])
 def test_damaged_or_newer_layout_is_refused(text):
     with pytest.raises(ValueError, match="Cannot read the layout"):
         Layout.from_json(text)

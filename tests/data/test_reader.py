@@ -101,7 +101,7 @@ def test_no_examples_and_one_class_get_plain_messages(tmp_path):
         {"negative_rate": 0.5, "labels": False},
         {"worker": 2, "workers": 2},
         {"files_at_once": 0},
-        {"text": ["n"]},
+        {"text": ["absent"]},
     ],
 )
 def test_bad_argument_is_named(log, options):

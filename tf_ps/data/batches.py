@@ -24,7 +24,10 @@ def error_message(error: BaseException) -> str | None:
 
 
 def to_dataset(
-    one_pass: Callable[[], Iterable[Examples]], spec: Mapping[str, tf.TypeSpec], batch_size: int
+    one_pass: Callable[[], Iterable[Examples]],
+    spec: Mapping[str, tf.TypeSpec],
+    batch_size: int,
+    arrange: Callable[[dict[str, Any]], dict[str, Any]] | None = None,
 ) -> tf.data.Dataset:
     """Python hands over many batches at a time, and TensorFlow cuts them apart without the GIL."""
     if batch_size < 1:
@@ -50,6 +53,7 @@ def to_dataset(
     def cut(begin: tf.Tensor, parts: dict[str, Any]) -> Any:
         x = {name: _rows(parts[name], spec[name], begin, begin + batch_size) for name in spec}
         targets = [x.pop(name) for name in ("label", "weight") if name in x]
+        x = arrange(x) if arrange else x
         return (x, *targets) if targets else x
 
     signature = (tf.TensorSpec([], tf.string), tf.TensorSpec([], tf.int64), flat_spec)

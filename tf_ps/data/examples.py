@@ -39,6 +39,18 @@ class Lists:
         positions = np.repeat(starts[rows] - moved[:-1], sizes) + np.arange(moved[-1])
         return Lists(self.values.take(positions), self.counts.take(rows, axis=0))
 
+    def last(self, limits: Array) -> "Lists":
+        """With no more than the last `limits[slot]` values of each list."""
+        sizes, kept = self.counts.ravel(), np.minimum(self.counts, limits).astype(self.counts.dtype)
+        firsts = np.repeat(offsets_of(sizes)[1:] - kept.ravel(), sizes)
+        return Lists(self.values[np.arange(len(self.values)) >= firsts], kept)
+
+    def of_slot(self, slot: int) -> list[Array]:
+        """Each example's values."""
+        bounds = offsets_of(self.counts)
+        lists = range(slot, self.counts.size, self.counts.shape[1])
+        return [self.values[bounds[i] : bounds[i + 1]] for i in lists]
+
 
 @dataclass(frozen=True)
 class Examples:

@@ -86,7 +86,7 @@ class InMemoryDataset:
     def batches(self, batch_size: int) -> tf.data.Dataset:
         """Batches like those of `read`. Each pass has the order of the latest `shuffle`."""
         self._examples()
-        return to_dataset(self._in_order, self._passes.spec(), batch_size)
+        return to_dataset(self._in_order, self._passes.spec(), batch_size, self._passes.arrange)
 
     def _in_order(self) -> Iterable[Examples]:
         examples, order = self._examples(), self._order

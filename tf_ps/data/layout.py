@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,13 @@ import tensorflow as tf
 from tf_ps.data import raw_inputs
 from tf_ps.storage.json_text import parse_json
 
-VERSION = 1
+VERSION = 2
 TABULAR_FORMATS = ("criteo", "csv", "tsv", "parquet")
 SLOT_FORMATS = ("multislot", "slot:value", "value:slot", "libsvm")
 ROLES = ("label", "weight", "id", "slot", "dense", "floats", "ignored")
+TASKS = ("binary", "regression")
 MAX_SLOT_VALUES = 1_000_000
+MAX_SEQUENCE = 10_000
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,10 @@ class Column:
         multi_value: Whether a table's cell is a list, or text to split at the layout's separator.
         form: How a table wrote its categories, if all as whole numbers or as dates. A file that
             writes them otherwise gets a warning.
+        task: What a label is: "binary", or any number for a "regression".
+        threshold: A binary label is positive from this number up.
+        key_space: The column whose keys a slot uses, so that a value is one row in both.
+        sequence: A slot keeps this many values, the last of its list, in their order.
     """
 
     name: str
@@ -36,6 +43,10 @@ class Column:
     width: int = 1
     multi_value: bool = False
     form: str | None = None
+    task: str = "binary"
+    threshold: float | None = None
+    key_space: str | None = None
+    sequence: int | None = None
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
@@ -44,6 +55,22 @@ class Column:
             raise ValueError(
                 f"The width of {self.name!r} is {self.width}. It must be 1, or for a dense column "
                 f"up to {MAX_SLOT_VALUES:,}."
+            )
+        if self.task not in TASKS:
+            raise ValueError(f"The task of {self.name!r} is {self.task!r}. Use one of {TASKS}.")
+        if self.threshold is not None and self.task != "binary":
+            raise ValueError(
+                f"A threshold makes {self.name!r} a binary label, but its task is {self.task}. "
+                "Leave out one of the two."
+            )
+        if self.threshold is not None and not math.isfinite(self.threshold):
+            raise ValueError(f"The threshold of {self.name!r} must be finite: {self.threshold}.")
+        if self.sequence is not None and not (
+            isinstance(self.sequence, int) and 1 <= self.sequence <= MAX_SEQUENCE
+        ):
+            raise ValueError(
+                f"The sequence {self.name!r} must have a length from 1 to {MAX_SEQUENCE:,}, but "
+                f"has {self.sequence!r}."
             )
 
 
@@ -62,6 +89,7 @@ class Layout:
         separator: What stands between the values of a multi-value cell.
         delimiter, decimal, encoding: Found for each file where None.
         quotes: False if a quotation mark in a table is an ordinary character.
+        label_order: The labels, if there are several, as they lie along axis 1 of a batch's label.
     """
 
     format: str
@@ -77,15 +105,19 @@ class Layout:
     decimal: str | None = None
     encoding: str | None = None
     quotes: bool = True
+    label_order: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "columns", tuple(self.columns))
+        object.__setattr__(self, "label_order", tuple(self.label_order))
         check_format(self.format)
         check_marks(self.delimiter, self.decimal, self.separator)
         names = Counter(column.name for column in self.columns)
         if repeated := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"Two columns are named {repeated[0]!r}. Rename one.")
-        for role in ("label", "weight", "id"):
+        if sorted(self.labels) != sorted(self.names("label")):
+            raise ValueError(f"`label_order` must name the labels: {listing(self.names('label'))}.")
+        for role in ("weight", "id"):
             if len(self.names(role)) > 1:
                 raise ValueError(f"Only one column can be the {role}: {listing(self.names(role))}.")
         if self.leading is not None and self.leading not in names:
@@ -99,6 +131,8 @@ class Layout:
             raise ValueError("A libsvm layout has one slot, and is ragged.")
         if not self.ragged and any(c.multi_value and c.role == "slot" for c in self.columns):
             raise ValueError("A layout with multi-value columns must be ragged.")
+        if not self.ragged and self.sequences:
+            raise ValueError("A layout with sequences must be ragged.")
 
     def names(self, role: str) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns if column.role == role)
@@ -128,8 +162,36 @@ class Layout:
         return self.names("floats")
 
     @property
+    def key_spaces(self) -> tuple[str, ...]:
+        """For each slot, the name under which `FeatureKeys` would make its keys."""
+        return tuple(c.key_space or c.name for c in self.columns if c.role == "slot")
+
+    @property
+    def sequences(self) -> dict[str, int]:
+        """The length of each slot that is a sequence."""
+        return {c.name: c.sequence for c in self.columns if c.role == "slot" and c.sequence}
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The names along axis 1 of a batch's label."""
+        return self.label_order or self.names("label")
+
+    @property
+    def tasks(self) -> dict[str, str]:
+        """For each of the `labels`, "binary" or "regression"."""
+        return {name: self.column(name).task for name in self.labels}
+
+    def column(self, name: str) -> Column:
+        for column in self.columns:
+            if column.name == name:
+                return column
+        known = listing([column.name for column in self.columns])
+        raise ValueError(f"There is no column {name!r}. The columns are {known}.")
+
+    @property
     def label(self) -> str | None:
-        return next(iter(self.names("label")), None)
+        """The first of the `labels`."""
+        return next(iter(self.labels), None)
 
     @property
     def weight(self) -> str | None:
@@ -166,18 +228,25 @@ class Layout:
 
     def describe(self) -> str:
         """A few lines that tell a user how the files are read."""
-        label = self.label or "none"
-        if self.positive is not None:
-            label += f" (positive: {self.positive})"
+        label = ", ".join(self._describe_label(self.column(name)) for name in self.labels) or "none"
         lines = {"format": self.format, "label": label, "weight": self.weight, "id": self.id}
         groups = {
             "slots": self.slots,
             "multi-value": [c.name for c in self.columns if c.multi_value],
+            "sequences": [f"{name} (last {length})" for name, length in self.sequences.items()],
+            "shared keys": [f"{c.name} with {c.key_space}" for c in self.columns if c.key_space],
             "numeric": self.dense + self.floats,
             "ignored": self.names("ignored"),
         }
         lines |= {key: f"{listing(names)} ({len(names)})" for key, names in groups.items() if names}
         return "\n".join(f"{key + ':':<13}{value}" for key, value in lines.items() if value)
+
+    def _describe_label(self, column: Column) -> str:
+        if column.task == "regression":
+            return f"{column.name} (regression)"
+        if column.threshold is not None:
+            return f"{column.name} (positive: {column.threshold:g} and above)"
+        return column.name + ("" if self.positive is None else f" (positive: {self.positive})")
 
 
 def listing(names: Sequence[str], most: int = 40) -> str:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 from collections import deque
 from collections.abc import Generator, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tf_ps.data.examples import Examples
 from tf_ps.data.formats.file_reader import FileReader
 from tf_ps.data.io.files import Paths, Source, list_files, share_files
 from tf_ps.data.layout import Layout, listing
+from tf_ps.data.named import by_column
 from tf_ps.data.progress import Progress
 
 FILES_AT_ONCE = 4
@@ -40,6 +42,7 @@ class Passes:
         skip_bad_lines: bool = False,
         storage_options: Mapping[str, Any] | None = None,
         progress: Progress | None = None,
+        named: bool = False,
         may_be_empty: bool = False,
     ) -> None:
         if not 0 < negative_rate <= 1:
@@ -57,6 +60,11 @@ class Passes:
         self.progress = Progress() if progress is None else progress
         self.progress.total_bytes = sum(source.size for source in self._sources)
         self._reader = FileReader(layout, labels, text, pipe_command, skip_bad_lines)
+        tasks = layout.tasks.items() if labels else ()
+        self._binary = {name: i for i, (name, task) in enumerate(tasks) if task == "binary"}
+        if negative_rate < 1 and not self._binary:
+            raise ValueError("--negative-rate needs a binary label. A regression has no negatives.")
+        self.arrange = partial(by_column, layout, self._reader.text) if named else None
         self._seed, self._worker = seed, worker
         self._may_be_empty = may_be_empty or workers > 1
         self._negative_rate, self._files_at_once = negative_rate, files_at_once
@@ -80,9 +88,9 @@ class Passes:
             for examples in pieces:
                 found_any = True
                 if self._negative_rate < 1:
-                    examples = _downsampled(examples, self._negative_rate, random)
-                progress.examples += len(examples)
-                progress.positives += int(np.count_nonzero(examples.parts.get("label", 0)))
+                    binary = [*self._binary.values()]
+                    examples = _downsampled(examples, binary, self._negative_rate, random)
+                self._count(examples)
                 yield examples
         skipped = "\n  ".join(
             [f"Skipped {progress.skipped_lines:,} bad lines:", *progress.problems]
@@ -92,6 +100,15 @@ class Passes:
             raise ValueError(f"No examples in {names}. {skipped if progress.problems else ''}")
         if progress.problems:
             _logger.warning("%s", skipped)
+
+    def _count(self, examples: Examples) -> None:
+        progress, before = self.progress, self.progress.positives_by_label or {}
+        progress.examples += len(examples)
+        progress.positives_by_label = {
+            name: before.get(name, 0) + int(np.count_nonzero(examples.parts["label"][:, place]))
+            for name, place in self._binary.items()
+        }
+        progress.positives = next(iter(progress.positives_by_label.values()), 0)
 
     def _read_files(self, sources: Sequence[Source], mix: bool) -> Generator[Examples, None, None]:
         waiting = deque(sources)
@@ -125,9 +142,11 @@ def _spec(reader: FileReader, negative_rate: float) -> dict[str, tf.TypeSpec]:
     return reader.spec() | weight
 
 
-def _downsampled(examples: Examples, rate: float, random: np.random.Generator) -> Examples:
+def _downsampled(
+    examples: Examples, binary: list[int], rate: float, random: np.random.Generator
+) -> Examples:
     """Each negative that stays weighs for those that went, so predictions need no correction."""
-    positive = examples.parts["label"][:, 0] > 0
+    positive = examples.parts["label"][:, binary].any(axis=1)
     weights = examples.parts.get("weight", 1) * np.where(positive, 1, 1 / rate).astype(np.float32)
     kept = np.flatnonzero(positive | (random.random(len(examples)) < rate))
     return Examples({**examples.parts, "weight": weights})[kept]

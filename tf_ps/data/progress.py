@@ -1,8 +1,14 @@
 """What a reader has read and skipped."""
 
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 _PROBLEMS_KEPT = 5
+_SHARE_WORTH_SKIPPING = 0.2
+_ENOUGH_TO_JUDGE = 10_000
+
+T = TypeVar("T")
 
 
 class NoExamples(ValueError):
@@ -15,8 +21,9 @@ class Progress:
 
     Attributes:
         bytes_read, total_bytes: Of the files as they are stored, so compressed or unconverted.
-        examples, positives: After negatives were downsampled.
+        examples, positives: After negatives were downsampled. `positives` is of the first label.
         problems: What was wrong with the first few of the `skipped_lines`.
+        positives_by_label: For each label that is binary, once examples have been read.
     """
 
     bytes_read: int = 0
@@ -25,33 +32,67 @@ class Progress:
     positives: int = 0
     skipped_lines: int = 0
     problems: list[str] = field(default_factory=list)
+    positives_by_label: dict[str, int] | None = field(default=None, compare=False)
 
     def require_both_classes(self) -> None:
         """Raises ValueError if the labels read were all alike. Call it after a pass."""
-        if self.examples and self.positives in (0, self.examples):
-            raise ValueError(
-                f"All {self.examples:,} examples are {'positive' if self.positives else 'negative'}"
-                ", and a click model needs both classes. Check --label and --positive, or add data."
-            )
+        by_label = self.positives_by_label
+        for name, positives in ({"": self.positives} if by_label is None else by_label).items():
+            if self.examples and positives in (0, self.examples):
+                raise ValueError(
+                    f"All {self.examples:,} examples are {'positive' if positives else 'negative'}"
+                    + (f" in {quote(name)}" if len(by_label or ()) > 1 else "")
+                    + ", and a click model needs both classes. Check --label, --positive and "
+                    "--label-threshold, or add data."
+                )
 
 
 @dataclass
 class BadLines:
-    """Refuses the bad lines of one file, or counts them if they are to be skipped."""
+    """Refuses the bad lines of one file, or counts them if they are to be skipped.
+
+    The refusal waits for `settle`, at the end of the line's block: only then is it known whether
+    skipping is good advice, or would throw much of the file away.
+    """
 
     file: str
     progress: Progress
     skip: bool = False
     unit: str = "line"
     blanked: set[int] = field(default_factory=set)  # skipped lines that were left blank
+    _first: str = ""
+    _count: int = 0
 
     def report(self, number: int, problem: str) -> None:
         message = f"{self.file}, {self.unit} {number}: {problem}."
         if not self.skip:
-            raise ValueError(f"{message} Use --skip-bad-lines to go on without it.")
+            self._first, self._count = self._first or message, self._count + 1
+            if self._count >= _ENOUGH_TO_JUDGE:
+                self.settle(0)
+            return
         self.progress.skipped_lines += 1
         if len(self.progress.problems) < _PROBLEMS_KEPT:
             self.progress.problems.append(message)
+
+    def settle(self, good_lines: int) -> None:
+        """Raises the first refusal, if there is one. `good_lines` were read beside the bad."""
+        if not self._first:
+            return
+        is_rare = self._count <= max(1, _SHARE_WORTH_SKIPPING * (self._count + good_lines))
+        if is_rare or self._count <= min(2, good_lines):
+            raise ValueError(f"{self._first} Use --skip-bad-lines to go on without it.")
+        raise ValueError(
+            f"{self._first} {self._count - 1:,} more {self.unit}s near it are bad too."
+        )
+
+    def refusing_after(self, blocks: Iterable[T]) -> Iterator[T]:
+        """Settles when the blocks end, or fail for what may be a consequence of the bad line."""
+        try:
+            yield from blocks
+        except ValueError:
+            self.settle(0)
+            raise
+        self.settle(0)
 
     def report_blanked(self, number: int, problem: str) -> None:
         self.report(number, problem)

@@ -54,8 +54,8 @@ def features(layout: "Layout", raw: Mapping[str, Any]) -> dict[str, Any]:
     if missing := [name for name in input_signature(layout) if name not in raw]:
         raise ValueError(f"The inputs lack {', '.join(missing)}. See layout.input_signature().")
     if not layout.tabular:
-        return {name: raw[name] for name in feature_spec(layout)}
-    packed = {"ids": _ids(layout, raw)}
+        return _with_sequences_cut(layout, {name: raw[name] for name in feature_spec(layout)})
+    packed = _with_sequences_cut(layout, {"ids": _ids(layout, raw)})
     if layout.dense:
         columns = [column for column in layout.columns if column.role == "dense"]
         parts = [tf.reshape(tf.cast(raw[c.name], tf.float32), [-1, c.width]) for c in columns]
@@ -63,6 +63,21 @@ def features(layout: "Layout", raw: Mapping[str, Any]) -> dict[str, Any]:
     if layout.floats:
         packed["floats"] = _stack([tf.cast(raw[name], tf.float32) for name in layout.floats])
     return packed
+
+
+def _with_sequences_cut(layout: "Layout", packed: dict[str, Any]) -> dict[str, Any]:
+    """The twin of `Lists.last`."""
+    if not layout.sequences:
+        return packed
+    lists = packed["ids"].values
+    limits = tf.constant([layout.sequences.get(name, 2**62) for name in layout.slots], tf.int64)
+    owners = lists.value_rowids()
+    from_the_end = tf.gather(lists.row_limits(), owners) - tf.range(tf.size(owners, tf.int64))
+    kept = lists.with_values(from_the_end <= tf.gather(limits, owners % len(layout.slots)))
+    return packed | {
+        name: packed[name].with_values(tf.ragged.boolean_mask(packed[name].values, kept))
+        for name in packed.keys() & {"ids", "id_weights"}
+    }
 
 
 def _tensor_names(layout: "Layout") -> list[str]:
@@ -79,7 +94,7 @@ def _tensor_names(layout: "Layout") -> list[str]:
 
 
 def _ids(layout: "Layout", raw: Mapping[str, Any]) -> tf.Tensor | tf.RaggedTensor:
-    salts = column_salts(layout.slots)
+    salts = column_salts(layout.key_spaces)
     if not layout.ragged:
         return _keys(tf.stack([raw[name] for name in layout.slots], axis=1), salts)
     cells = _stack(

@@ -30,6 +30,7 @@ def read(
     skip_bad_lines: bool = False,
     storage_options: Mapping[str, Any] | None = None,
     progress: Progress | None = None,
+    named: bool = False,
 ) -> tf.data.Dataset:
     """Batches of `(x, label)` or `(x, label, weight)`; `layout.feature_spec()` describes `x`.
 
@@ -40,13 +41,14 @@ def read(
         layout: Detected if None. Give validation and prediction the layout of training.
         shuffle_buffer: How many examples to shuffle among, anew on each pass. 0 keeps their order.
         labels: If False, a batch is just `x`, and the files need no label or weight.
-        text: Id or ignored columns to pass on as strings, in `x["text"]`.
+        text: Columns to pass on as strings too, in `x["text"]`.
         negative_rate: The share of negatives to keep. Each gets the weight `1 / negative_rate`.
         worker, workers: Which share of the files to read.
         pipe_command: A shell command that gets each file on its standard input and converts it.
         files_at_once: How many files are open, and so how many converters run.
         storage_options: Arguments for pyarrow's S3, GCS or HDFS file system.
         progress: Is kept up to date while the files are read.
+        named: `x` has a tensor under each column's name, as an `EmbeddingCollection` takes them.
     """
     if shuffle_buffer < 0:
         raise ValueError(f"`shuffle_buffer` cannot be negative, but is {shuffle_buffer}.")
@@ -64,6 +66,7 @@ def read(
         skip_bad_lines=skip_bad_lines,
         storage_options=storage_options,
         progress=progress,
+        named=named,
     )
 
     def one_pass() -> Iterable[Examples]:
@@ -71,4 +74,4 @@ def read(
         examples = passes.read(random, mix=shuffle_buffer > 0)
         return shuffled(examples, shuffle_buffer, random) if shuffle_buffer else examples
 
-    return to_dataset(one_pass, passes.spec(), batch_size)
+    return to_dataset(one_pass, passes.spec(), batch_size, passes.arrange)

@@ -22,6 +22,29 @@ def _names(_context: click.Context, _flag: click.Parameter, given: Sequence[str]
     return names if given else None
 
 
+def _labels(_context: click.Context, _flag: click.Parameter, given: Sequence[str]) -> Any:
+    return [name for each in given for name in each.split(",") if name.strip()] or None
+
+
+def _groups(context: click.Context, flag: click.Parameter, given: Sequence[str]) -> Any:
+    return [_names(context, flag, [each]) for each in given] or None
+
+
+def by_column(kind: "click.ParamType[Any]", may_be_bare: bool = False) -> Callable[..., Any]:
+    """Reads `COL=VALUE,...` into a dict, and a VALUE alone as it is."""
+
+    def parse(context: click.Context, flag: click.Parameter, given: Sequence[str]) -> Any:
+        pairs = [each.rpartition("=") for each in _names(context, flag, given) or ()]
+        values = {
+            name.strip(): kind.convert(text.strip(), flag, context) for name, _, text in pairs
+        }
+        if "" in values and not (may_be_bare and len(pairs) == 1):
+            raise click.BadParameter("Give each value with its column, as COL=VALUE.")
+        return values.get("", values or None)
+
+    return parse
+
+
 def _delimiter(_context: click.Context, _flag: click.Parameter, given: str | None) -> str | None:
     return "\t" if given in ("tab", r"\t") else given
 
@@ -34,7 +57,19 @@ _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
         "help": "criteo, csv, tsv, parquet, multislot, slot:value, value:slot or libsvm. "
         "This and the columns' roles are detected unless given.",
     },
-    "--label": {"metavar": "COL", "help": "The column or slot that holds the label."},
+    "--label": {**_LIST, "callback": _labels, "help": "The column or slot of each label."},
+    "--label-threshold": {
+        "metavar": "[COL=]X",
+        "multiple": True,
+        "callback": by_column(click.FLOAT, may_be_bare=True),
+        "help": "A label of X or more is positive, as a rating of 4 or 5 is with 4.",
+    },
+    "--task": {
+        "metavar": "[COL=]binary|regression",
+        "multiple": True,
+        "callback": by_column(click.Choice(["binary", "regression"]), may_be_bare=True),
+        "help": "Predict the probability of a positive label, or the label's number.",
+    },
     "--positive": {"metavar": "VALUE", "help": "The label of a click, if labels are two words."},
     "--weight": {"metavar": "COL", "help": "The column that holds each example's weight."},
     "--id": {"metavar": "COL", "help": "The column that names each example. It is no feature."},
@@ -43,6 +78,17 @@ _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
     "--ignore": {**_LIST, "help": "Columns to leave out."},
     "--multi-value": {**_LIST, "help": "Columns with several values in a cell."},
     "--separator": {"metavar": "TEXT", "help": "What separates those values. [default: |]"},
+    "--share": {
+        **_LIST,
+        "callback": _groups,
+        "help": "Columns in which a value is one key, as item,history. Repeat for more groups.",
+    },
+    "--sequence": {
+        "metavar": "COL=LENGTH,...",
+        "multiple": True,
+        "callback": by_column(click.IntRange(1)),
+        "help": "List columns that keep their last LENGTH values in order, and are not pooled.",
+    },
     "--columns": {**_LIST, "help": "The names of all columns, for a table without a header."},
     "--slots": {**_LIST, "help": "The slots of a slot file; for MultiSlot all, in order."},
     "--data-feed": {"metavar": "FILE", "help": "A Paddle .pbtxt that lists the slots."},

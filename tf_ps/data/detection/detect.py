@@ -11,9 +11,10 @@ from pyarrow import fs
 
 from tf_ps.data.detection import slot_detection
 from tf_ps.data.detection.data_feed import Declared, read_data_feed
-from tf_ps.data.detection.roles import Found, assign_roles
+from tf_ps.data.detection.key_options import key_groups, warn_if_all_distinct, with_key_options
+from tf_ps.data.detection.roles import assign_roles
 from tf_ps.data.detection.table_detection import SAMPLE_ROWS, TableDetector
-from tf_ps.data.formats.labels import find_negative
+from tf_ps.data.detection.tasks import label_names, negative_of, with_tasks
 from tf_ps.data.formats.parquet import sample_parquet
 from tf_ps.data.formats.spellings import warn_if_grouped
 from tf_ps.data.io.byte_stream import is_parquet, open_chunks
@@ -32,8 +33,10 @@ def detect(
     files: Paths,
     *,
     format: str | None = None,
-    label: str | None = None,
+    label: Names = None,
     positive: str | None = None,
+    label_threshold: float | Mapping[str, float] | None = None,
+    task: str | Mapping[str, str] | None = None,
     weight: str | None = None,
     id: str | None = None,
     numeric: Names = None,
@@ -41,6 +44,8 @@ def detect(
     ignore: Names = None,
     multi_value: Names = None,
     separator: str = "|",
+    share: Sequence[str] | Sequence[Sequence[str]] = (),
+    sequence: Mapping[str, int] | None = None,
     columns: Names = None,
     slots: Names = None,
     data_feed: Path | None = None,
@@ -57,9 +62,14 @@ def detect(
 
     Args:
         format: criteo, csv, tsv, parquet, multislot, slot:value, value:slot or libsvm.
+        label: One column, or several.
         positive: The label of a click, where labels are two words.
+        label_threshold: The least value that is positive; or one for each of several labels.
+        task: "binary" or "regression"; or one for each of several labels.
         numeric, categorical, ignore: Columns or slots of numbers, of categories, and to leave out.
         multi_value: Columns whose cells hold several values, with `separator` between them.
+        share: Columns that use the keys of the first of them; or several such groups.
+        sequence: List columns that keep their order, each with the length to cut it to.
         columns: The names of all columns, for a table without a header.
         slots: The slots of a slot file; for MultiSlot all of them, in order.
         data_feed: A Paddle `.pbtxt` that lists the slots.
@@ -102,21 +112,27 @@ def detect(
             lines += sample.lines()
         found, leading = slot_detection.pair_columns(lines, format, declared, _names(label))
 
-    named = {"label": label, "weight": weight, "id": id}
-    groups = {"numeric": numeric, "slot": categorical, "ignored": ignore}
+    shared = key_groups(share)
+    categories = [*_names(categorical), *itertools.chain(*shared), *(sequence or ())]
+    labels = label_names(_names(label), found, file)
+    named: dict[str, Names] = {"label": labels, "weight": weight, "id": id}
+    groups = {"numeric": numeric, "slot": categories, "ignored": ignore}
     found = assign_roles(found, {role: _names(x) for role, x in (named | groups).items()}, file)
     for column in found if numeric is None and format in ("csv", "tsv") else ():
         if column.role == "numeric":
             warn_if_grouped(column.name, [value for row in column.rows for value in row], file)
+    warn_if_all_distinct(found, categories, file)
+    made = with_tasks(found, task, label_threshold, file)
+    made = with_key_options(made, shared, sequence or {}, format not in SLOT_FORMATS, file)
     if ragged is None:
-        ragged = format in SLOT_FORMATS or any(c.multi_value and c.role == "slot" for c in found)
+        ragged = format in SLOT_FORMATS or any(c.multi_value and c.role == "slot" for c in made)
     positive = None if positive is None else str(positive)
     return Layout(
         format,
-        tuple(column.as_column() for column in found),
+        tuple(made),
         ragged=ragged,
         positive=positive,
-        negative=_negative(found, positive, file),
+        negative=negative_of(found, made, positive, file),
         header=header,
         leading=leading,
         ignore_other_slots=declared is not None,
@@ -125,6 +141,7 @@ def detect(
         decimal=decimal,
         encoding=encoding,
         quotes=quotes,
+        label_order=tuple(labels) if len(labels) > 1 else (),
     )
 
 
@@ -205,10 +222,3 @@ def _data_feed_beside(source: Source, groups: int) -> list[Declared] | None:
     except ValueError:
         return None
     return slots if 0 <= groups - len(slots) <= len(slot_detection.PREFIXES) else None
-
-
-def _negative(found: Sequence[Found], positive: str | None, file: str) -> str | None:
-    if positive is None:
-        return None
-    labels = [value for c in found if c.role == "label" for row in c.rows for value in row]
-    return find_negative(labels, positive, file)

@@ -20,8 +20,13 @@ _ROWS_FOR_DECIMAL_MARK = 500
 
 
 def read_delimited(
-    blocks: Iterator[Block], layout: Layout, wanted: Sequence[str], bad: BadLines
+    blocks: Iterator[Block],
+    layout: Layout,
+    wanted: Sequence[str],
+    bad: BadLines,
+    text: Sequence[str] = (),
 ) -> Iterator[Cells]:
+    """Those of the `wanted` columns that are named in `text` keep their spelling."""
     unlabelled = layout.label not in wanted
     for first in blocks:
         sample = _sample(first, layout, wanted, keep_blank=False)
@@ -52,9 +57,10 @@ def read_delimited(
             warn_if_respelled(column.name, column.form, cells, bad.file)
 
     numeric = [c for c in layout.columns if c.role in ("dense", "floats", "weight")]
+    numeric_labels = [c for c in layout.columns if c.task != "binary" or c.threshold is not None]
     numbers = (
         value
-        for column in numeric
+        for column in numeric + numeric_labels
         if column.name in positions
         for row in rows
         for value in row[positions[column.name]].split(layout.separator)
@@ -72,11 +78,11 @@ def read_delimited(
         # A lone column's name may well be one of its values.
         None if header is None or (width == 1 and unlabelled) else names,
         positions,
-        frozenset(c.name for c in numeric if c.role != "floats" and c.width == 1),
+        frozenset(c.name for c in numeric if c.role != "floats" and c.width == 1) - {*text},
         style,
         bad,
         empty,
-        PlainRows(layout, positions, sample.delimiter, width, style, header_line),
+        PlainRows(layout, positions, text, sample.delimiter, width, style, header_line),
     )
     data = itertools.chain([Block(rest, first.first_line + skipped)], blocks)
     yield from records.read(warn_of_total_row(data, bad.file))
@@ -112,11 +118,12 @@ def _find_header(sample: Sample, layout: Layout, wanted: Sequence[str]) -> int |
 
 def _names_by_position(layout: Layout, wanted: Sequence[str], width: int, file: str) -> list[str]:
     names = [column.name for column in layout.columns]
-    if layout.label is not None and width == len(names) - 1:
+    if layout.labels and width == len(names) - len(layout.labels):
         if layout.label in wanted:
+            fewer = "one" if len(layout.labels) == 1 else len(layout.labels)
             raise ValueError(
-                f"{file} has {width} fields, one fewer than expected ({listing(names)}), so it "
-                "seems to have no labels. Training and validation need them."
+                f"{file} has {width} fields, {fewer} fewer than expected ({listing(names)}), "
+                "so it seems to have no labels. Training and validation need them."
             )
-        names.remove(layout.label)
+        return [name for name in names if name not in layout.labels]
     return names

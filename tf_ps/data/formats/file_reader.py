@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -9,6 +10,7 @@ import tensorflow as tf
 from tf_ps.data.examples import Array, Examples
 from tf_ps.data.formats.cells import Cells
 from tf_ps.data.formats.delimited import read_delimited
+from tf_ps.data.formats.kept_text import as_text
 from tf_ps.data.formats.labels import Labels
 from tf_ps.data.formats.parquet import read_parquet
 from tf_ps.data.formats.slot_lines import read_slot_lines
@@ -16,7 +18,7 @@ from tf_ps.data.formats.tabular import TabularFeatures
 from tf_ps.data.io.byte_stream import is_parquet, open_chunks
 from tf_ps.data.io.files import Source
 from tf_ps.data.io.text_blocks import text_blocks
-from tf_ps.data.layout import Layout, listing
+from tf_ps.data.layout import MAX_SLOT_VALUES, Layout, listing
 from tf_ps.data.progress import BadLines, Progress
 
 
@@ -34,26 +36,26 @@ class FileReader:
                 "No label was found. Name it with --label; the candidates are "
                 f"{listing([column.name for column in layout.columns])}."
             )
-        spare = layout.names("id") + layout.names("ignored")
-        if isinstance(text, str) or not set(text) <= set(spare):
+        names = [column.name for column in layout.columns]
+        if isinstance(text, str) or not set(text) <= set(names):
             raise ValueError(
-                f"`text` must be a list of id or ignored columns ({listing(spare) or 'none here'})"
-                f", but is {text!r}."
+                f"`text` must be a list of columns ({listing(names)}), but is {text!r}."
             )
-        self._layout, self._text = layout, tuple(text)
+        self._layout, self.text = layout, tuple(text)
         self._pipe_command, self._skip = pipe_command, skip_bad_lines
-        self._label = layout.label if labels else None
+        self._labels = layout.labels if labels else ()
         self._weight = layout.weight if labels else None
         features = layout.slots + layout.names("dense") + layout.floats
-        self._wanted = [name for name in (self._label, self._weight) if name is not None]
-        self._wanted += dict.fromkeys([*features, *text])
+        weight = () if self._weight is None else (self._weight,)
+        self._wanted = list(dict.fromkeys([*self._labels, *weight, *features, *text]))
+        self._lengths = np.array([layout.sequences.get(n, MAX_SLOT_VALUES) for n in layout.slots])
 
     def spec(self) -> dict[str, tf.TypeSpec]:
         spec = self._layout.feature_spec()
-        if self._text:
-            spec["text"] = tf.TensorSpec([None, len(self._text)], tf.string)
-        if self._label is not None:
-            spec["label"] = tf.TensorSpec([None, 1], tf.float32)
+        if self.text:
+            spec["text"] = tf.TensorSpec([None, len(self.text)], tf.string)
+        if self._labels:
+            spec["label"] = tf.TensorSpec([None, len(self._labels)], tf.float32)
         if self._weight is not None:
             spec["weight"] = tf.TensorSpec([None], tf.float32)
         return spec
@@ -72,34 +74,47 @@ class FileReader:
             if self._pipe_command is not None:
                 bad.unit = "converted line"
             blocks = text_blocks(chunks, layout.encoding, bad)
-            split = read_delimited if layout.tabular else read_slot_lines
-            yield self._examples(split(blocks, layout, wanted, bad), source, bad)
+            if layout.tabular:
+                tables = read_delimited(blocks, layout, wanted, bad, self.text)
+            else:
+                tables = read_slot_lines(blocks, layout, wanted, bad)
+            yield self._examples(tables, source, bad)
 
     def _examples(
         self, blocks: Iterable[Cells], source: Source, bad: BadLines
     ) -> Iterator[Examples]:
-        features, labels, seen = TabularFeatures(self._layout), Labels(self._layout), 0
-        for cells in filter(len, blocks):
-            parts = cells.features or features(cells)
-            if self._label is not None:
-                parts["label"] = cells.single(self._label).parsed(labels.parse)[:, None]
-            if self._weight is not None:
-                parts["weight"] = _weights(cells, self._weight)
-            if self._text:
-                texts = [cells.single(name).text() for name in self._text]
-                parts["text"] = np.stack([t.to_numpy(zero_copy_only=False) for t in texts], axis=1)
-            examples = Examples(parts)
+        features, seen = TabularFeatures(self._layout), 0
+        labels = [Labels(self._layout, name) for name in self._labels]
+        for cells in filter(len, bad.refusing_after(blocks)):
+            examples = Examples(self._parts(cells, cells.features or features(cells), labels))
             if cells.problems:
                 lines = cells.lines()
                 for row, problem in sorted(cells.problems.items()):
                     bad.report(lines[row], problem)
                 examples = examples[np.delete(np.arange(len(examples)), list(cells.problems))]
+            bad.settle(len(examples))
             if source.sharers > 1:
                 first = (source.share - seen) % source.sharers
                 seen += len(examples)
                 examples = examples[np.arange(first, len(examples), source.sharers)]
             if len(examples):
                 yield examples
+
+    def _parts(
+        self, cells: Cells, features: dict[str, Any], labels: Sequence[Labels]
+    ) -> dict[str, Any]:
+        parts = dict(features)
+        if labels:
+            parts["label"] = np.stack([each.of(cells) for each in labels], axis=1)
+        if self._weight is not None:
+            parts["weight"] = _weights(cells, self._weight)
+        if self.text:
+            texts = [as_text(self._layout, name, cells, features) for name in self.text]
+            parts["text"] = np.stack(texts, axis=1)
+        if self._layout.sequences:
+            for name in parts.keys() & {"ids", "id_weights"}:
+                parts[name] = parts[name].last(self._lengths)
+        return parts
 
 
 def _weights(cells: Cells, name: str) -> Array:

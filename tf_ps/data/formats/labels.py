@@ -1,14 +1,24 @@
-"""Labels: 0 and 1, -1 and 1, true and false, or two words of which one is named positive."""
+"""Labels: two classes, such as 0 and 1 or two words, or numbers, with or without a threshold."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable
 
+import numpy as np
+
+from tf_ps.data.examples import Array
+from tf_ps.data.formats.cells import Cells
+from tf_ps.data.formats.numbers import is_missing, readings
 from tf_ps.data.layout import Layout, listing
 from tf_ps.data.progress import quote
 
 _POSITIVE = ("1", "true", "yes")
 _NEGATIVE = ("0", "-1", "false", "no")
+_FOR_WORDS = "For two other values, name the positive one with --positive"
+_FOR_NUMBERS = (
+    "For ratings or amounts, name the least positive one with --label-threshold, or predict the "
+    "number itself with --task regression"
+)
 
 
 def spelling(label: str) -> str:
@@ -35,13 +45,32 @@ def find_negative(sample: Iterable[str], positive: str, where: str) -> str | Non
 
 
 class Labels:
-    """Reads the labels of one file, and refuses a third class."""
+    """Reads one label of one file, and refuses a third class."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Layout, name: str) -> None:
+        self._column = layout.column(name)
         self._positive = None if layout.positive is None else spelling(layout.positive)
         self._negative = None if layout.negative is None else spelling(layout.negative)
 
-    def parse(self, text: str) -> float:
+    def of(self, cells: Cells) -> Array:
+        values, threshold = cells.single(self._column.name), self._column.threshold
+        if self._column.task == "binary" and threshold is None:
+            return values.parsed(self._class)
+
+        def number(text: str) -> float:
+            if is_missing(text):
+                raise ValueError("is empty, but it is the label")
+            if not readings(text):
+                raise ValueError(f"has {quote(text)}, but this label must be a finite number")
+            value = cells.style.parse(text)
+            # Compared before it is rounded to float32, where 4.1 is less than 4.1.
+            return value if threshold is None else float(value >= threshold)
+
+        labels = values.parsed(number)
+        values.refuse(np.flatnonzero(np.isinf(labels)), lambda _: "is too large for float32")
+        return labels
+
+    def _class(self, text: str) -> float:
         """Raises ValueError with the end of a sentence about the cell."""
         label = spelling(text)
         if not label:
@@ -50,7 +79,7 @@ class Labels:
             if not is_usual_label(label):
                 raise ValueError(
                     f"has {quote(text)}, but a label is 0 or 1, -1 or 1, or true or false. "
-                    "For two other values, name the positive one with --positive"
+                    + (_FOR_NUMBERS if readings(label) else _FOR_WORDS)
                 )
             if label in _POSITIVE:
                 return 1.0
@@ -61,6 +90,6 @@ class Labels:
         if label != self._negative:
             raise ValueError(
                 f"has {quote(text)}, a third label beside {quote(self._positive or '1')} and "
-                f"{quote(self._negative)}"
+                f"{quote(self._negative)}" + (f". {_FOR_NUMBERS}" if readings(label) else "")
             )
         return 0.0

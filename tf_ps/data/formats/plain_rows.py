@@ -3,6 +3,8 @@
 It gives what `Records` and `TabularFeatures` would, in less than half their time.
 """
 
+from collections.abc import Collection
+
 import numpy as np
 import tensorflow as tf
 
@@ -19,6 +21,7 @@ class PlainRows:
         self,
         layout: Layout,
         positions: dict[str, int],
+        text: Collection[str],
         delimiter: str,
         width: int,
         style: NumberStyle,
@@ -30,12 +33,13 @@ class PlainRows:
         )
         self._unusual = [b'"'] * layout.quotes + ([header_line] if header_line else [])
         numbers = layout.names("dense")
-        self._texts = [name for name in positions if name not in {*layout.slots, *numbers}]
+        parsed = {*layout.slots, *numbers}.difference(text)
+        self._texts = [name for name in positions if name not in parsed]
         self._attributes = (delimiter, width, style.has_points)
         with tf.device("CPU"):
             groups = (layout.slots, numbers, self._texts)
             self._columns = [tf.constant([positions[n] for n in each], tf.int32) for each in groups]
-            self._salts = column_salts(layout.slots)
+            self._salts = column_salts(layout.key_spaces)
 
     def __call__(self, block: Block) -> Cells | None:
         if not self._suits_layout or any(each in block.text for each in self._unusual):

@@ -41,8 +41,9 @@ def read_slot_lines(
         empty = EmptyRows(bad, unlabelled=True, has_labels=False)
         blocks = (_with_blank_lines_filled(block, layout, empty) for block in blocks)
     fields = [_field(column, layout, wanted) for column in layout.columns]
-    if layout.format == "multislot" and layout.label not in wanted and _lacks_one(first, fields):
-        fields = [field for field in fields if field.name != layout.label]
+    if layout.format == "multislot" and layout.label not in wanted:
+        unlabelled = [field for field in fields if field.name not in layout.labels]
+        fields = unlabelled if _fit_better(first, unlabelled, fields) else fields
     names = [field.name for field in fields]
     with tf.device("CPU"):
         leading = names.index(layout.leading) if layout.leading in names else -1
@@ -110,10 +111,10 @@ def _with_blank_lines_filled(block: Block, layout: Layout, empty: EmptyRows) -> 
     return Block(b"\n".join(lines), block.first_line)
 
 
-def _lacks_one(block: Block, fields: Sequence[Field]) -> bool:
+def _fit_better(block: Block, fields: Sequence[Field], others: Sequence[Field]) -> bool:
     lines = block.text.lstrip().split(b"\n", 20)[:-1]
     sizes = Counter(len(split_groups(line.decode()) or ()) for line in lines)
-    return sizes[len(fields) - 1] > sizes[len(fields)]
+    return sizes[len(fields)] > sizes[len(others)]
 
 
 def _field(column: Column, layout: Layout, wanted: Sequence[str]) -> Field:

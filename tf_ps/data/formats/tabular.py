@@ -19,7 +19,7 @@ class TabularFeatures:
     def __init__(self, layout: Layout) -> None:
         self._layout = layout
         with tf.device("CPU"):
-            self._salts = column_salts(layout.slots)
+            self._salts = column_salts(layout.key_spaces)
 
     def __call__(self, cells: Cells) -> dict[str, Any]:
         features = {"ids": self._ids(cells)}

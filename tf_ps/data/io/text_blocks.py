@@ -111,6 +111,7 @@ def _whole_lines(chunks: Iterable[bytes], bad: BadLines) -> Iterator[Block]:
         if not too_long and len(unfinished) + first_end % (len(chunk) + 1) > MAX_LINE_BYTES:
             problem = f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
             bad.report_blanked(line, problem)
+            bad.settle(line - 1)  # its end may be gigabytes away
             unfinished, too_long = b"", True
         if first_end < 0:
             unfinished = b"" if too_long else unfinished + chunk

@@ -15,6 +15,7 @@ def _listed(value: Any) -> Any:
 
 Count = Annotated[int, Field(ge=1, strict=True)]
 Names = Annotated[list[str], BeforeValidator(_listed)]
+Task = Literal["binary", "regression"]
 Function = Annotated[str, Field(pattern=r"^.+:[A-Za-z_]\w*$")]
 
 
@@ -74,8 +75,10 @@ class _Detection(_Section):
         ]
         | None
     ) = None
-    label: str | None = None
+    label: str | list[str] | None = None
     positive: str | None = None
+    label_threshold: float | dict[str, float] | None = None
+    task: Task | dict[str, Task] | None = None
     weight: str | None = None
     id: str | None = None
     numeric: Names | None = None
@@ -83,6 +86,8 @@ class _Detection(_Section):
     ignore: Names | None = None
     multi_value: Names | None = None
     separator: str = "|"
+    share: list[str] | list[list[str]] = []
+    sequence: dict[str, Count] | None = None
     columns: Names | None = None
     slots: Names | None = None
     data_feed: str | None = None
