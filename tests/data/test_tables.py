@@ -229,7 +229,7 @@ def test_roles_can_be_named(log):
         ({"format": "json"}, "unknown"),
         ({"format": "parquet"}, "not a Parquet file"),
         ({"encoding": "rot13"}, "unknown"),
-        ({"delimiter": "::"}, "one ASCII character"),
+        ({"delimiter": "ab"}, "one ASCII character"),
         ({"columns": ["a", "b"]}, "has 4 fields"),
     ],
 )

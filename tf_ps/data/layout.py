@@ -36,6 +36,8 @@ class Column:
         threshold: A binary label is positive from this number up.
         key_space: The column whose keys a slot uses, so that a value is one row in both.
         sequence: A slot keeps this many values, the last of its list, in their order.
+        separator: What stands between this column's values, if not the layout's separator.
+        brackets: Whether a list is written as `[12, 65]` or `['a', 'b']`.
     """
 
     name: str
@@ -47,6 +49,8 @@ class Column:
     threshold: float | None = None
     key_space: str | None = None
     sequence: int | None = None
+    separator: str | None = None
+    brackets: bool = False
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:
@@ -56,6 +60,10 @@ class Column:
                 f"The width of {self.name!r} is {self.width}. It must be 1, or for a dense column "
                 f"up to {MAX_SLOT_VALUES:,}."
             )
+        if self.separator == "":
+            raise ValueError(f"The separator of {self.name!r} cannot be empty.")
+        if self.brackets and len(self.separator or "") != 1:
+            raise ValueError(f"{self.name!r} has brackets, so it needs a one-character separator.")
         if self.task not in TASKS:
             raise ValueError(f"The task of {self.name!r} is {self.task!r}. Use one of {TASKS}.")
         if self.threshold is not None and self.task != "binary":
@@ -232,7 +240,7 @@ class Layout:
         lines = {"format": self.format, "label": label, "weight": self.weight, "id": self.id}
         groups = {
             "slots": self.slots,
-            "multi-value": [c.name for c in self.columns if c.multi_value],
+            "multi-value": [_describe_list(c) for c in self.columns if c.multi_value],
             "sequences": [f"{name} (last {length})" for name, length in self.sequences.items()],
             "shared keys": [f"{c.name} with {c.key_space}" for c in self.columns if c.key_space],
             "numeric": self.dense + self.floats,
@@ -249,6 +257,12 @@ class Layout:
         return column.name + ("" if self.positive is None else f" (positive: {self.positive})")
 
 
+def _describe_list(column: Column) -> str:
+    if column.brackets:
+        return f"{column.name} (in brackets)"
+    return column.name + (f" (split at {column.separator!r})" if column.separator else "")
+
+
 def listing(names: Sequence[str], most: int = 40) -> str:
     shown = names if len(names) <= most else [*names[: most // 4], "...", names[-1]]
     return ", ".join(name if len(name) <= 300 else name[:40] + "..." for name in shown)
@@ -261,8 +275,10 @@ def check_format(name: str) -> None:
 
 
 def check_marks(delimiter: str | None, decimal: str | None, separator: str) -> None:
-    if delimiter is not None and (len(delimiter.encode()) != 1 or delimiter in '"\r\n\0'):
-        raise ValueError(f"The delimiter must be one ASCII character, but is {delimiter!r}.")
+    if delimiter and delimiter != "::" and (len(delimiter.encode()) > 1 or delimiter in '"\r\n\0'):
+        raise ValueError(f"The delimiter must be one ASCII character or ::, but is {delimiter!r}.")
+    if delimiter == "":
+        raise ValueError("The delimiter must be one ASCII character or ::, but is empty.")
     if decimal not in (None, ".", ","):
         raise ValueError(f"The decimal mark must be '.' or ',', but is {decimal!r}.")
     if not separator:

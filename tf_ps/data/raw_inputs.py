@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
+from tf_ps.data import bracketed_lists
 from tf_ps.ops.stock.feature_keys import PADDING_KEY, column_salts, feature_keys
 
 if TYPE_CHECKING:
-    from tf_ps.data.layout import Layout
+    from tf_ps.data.layout import Column, Layout
 
 # The twin of CleanCell in cc/parsers/cell_text.h.
 _CLEANING = (
@@ -99,7 +100,7 @@ def _ids(layout: "Layout", raw: Mapping[str, Any]) -> tf.Tensor | tf.RaggedTenso
         return _keys(tf.stack([raw[name] for name in layout.slots], axis=1), salts)
     cells = _stack(
         [
-            tf.strings.split(raw[column.name], layout.separator)
+            _split(raw[column.name], column, layout)
             if column.multi_value
             else tf.RaggedTensor.from_tensor(tf.expand_dims(raw[column.name], 1))
             for column in layout.columns
@@ -110,6 +111,16 @@ def _ids(layout: "Layout", raw: Mapping[str, Any]) -> tf.Tensor | tf.RaggedTenso
     keys = _keys(lists.values, tf.gather(salts, lists.value_rowids() % len(layout.slots)))
     present = lists.with_values(tf.not_equal(keys, PADDING_KEY))
     return cells.with_values(tf.ragged.boolean_mask(lists.with_values(keys), present))
+
+
+def _split(cells: tf.Tensor, column: "Column", layout: "Layout") -> tf.RaggedTensor:
+    """The twin of `Cells.several`."""
+    separator = column.separator or layout.separator
+    if not column.brackets:
+        return tf.strings.split(cells, separator)
+    for pattern, replacement in bracketed_lists.rewrites(separator):
+        cells = tf.strings.regex_replace(cells, pattern, replacement)
+    return tf.strings.split(cells, bracketed_lists.BETWEEN)
 
 
 def _keys(cells: tf.Tensor, salts: tf.Tensor) -> tf.Tensor:

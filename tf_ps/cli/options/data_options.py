@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -45,6 +46,13 @@ def by_column(kind: "click.ParamType[Any]", may_be_bare: bool = False) -> Callab
     return parse
 
 
+def _separators(_context: click.Context, _flag: click.Parameter, given: Sequence[str]) -> Any:
+    pairs = [re.fullmatch(r"(?s)(.*?\w.*?)=(.+)", each) for each in given]
+    if any(pairs) and not all(pairs):
+        raise click.BadParameter("Give one TEXT for all columns, or COL=TEXT for each.")
+    return {pair[1]: pair[2] for pair in pairs if pair} or (given[-1] if given else None)
+
+
 def _delimiter(_context: click.Context, _flag: click.Parameter, given: str | None) -> str | None:
     return "\t" if given in ("tab", r"\t") else given
 
@@ -77,7 +85,12 @@ _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
     "--categorical": {**_LIST, "help": "Columns of categories, whatever they look like."},
     "--ignore": {**_LIST, "help": "Columns to leave out."},
     "--multi-value": {**_LIST, "help": "Columns with several values in a cell."},
-    "--separator": {"metavar": "TEXT", "help": "What separates those values. [default: |]"},
+    "--separator": {
+        "metavar": "[COL=]TEXT",
+        "multiple": True,
+        "callback": _separators,
+        "help": "What separates those values. Repeat it to give columns their own. [default: |]",
+    },
     "--share": {
         **_LIST,
         "callback": _groups,
@@ -99,7 +112,7 @@ _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
 }
 # These describe a file rather than its meaning, so prediction may override them.
 _DIALECT_FLAGS: dict[str, dict[str, Any]] = {
-    "--delimiter": {"metavar": "CHAR", "callback": _delimiter, "help": "A character, or 'tab'."},
+    "--delimiter": {"metavar": "CHAR", "callback": _delimiter, "help": "One, 'tab' or ::."},
     "--decimal": {"type": click.Choice([".", ","]), "help": "The decimal mark."},
     "--encoding": {"metavar": "NAME", "help": "The text's encoding, if not UTF or Windows-1252."},
     "--no-quotes": {"is_flag": True, "help": "Quotation marks are ordinary characters."},

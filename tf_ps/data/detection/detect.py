@@ -15,8 +15,9 @@ from tf_ps.data.detection.key_options import key_groups, warn_if_all_distinct, w
 from tf_ps.data.detection.roles import assign_roles
 from tf_ps.data.detection.table_detection import SAMPLE_ROWS, TableDetector
 from tf_ps.data.detection.tasks import label_names, negative_of, with_tasks
+from tf_ps.data.formats.names import plain
 from tf_ps.data.formats.parquet import sample_parquet
-from tf_ps.data.formats.spellings import warn_if_grouped
+from tf_ps.data.formats.spellings import warn_if_grouped, warn_of_possible_list
 from tf_ps.data.io.byte_stream import is_parquet, open_chunks
 from tf_ps.data.io.files import Path, Paths, Source, list_files
 from tf_ps.data.io.text_blocks import first_with_text, text_blocks
@@ -43,7 +44,7 @@ def detect(
     categorical: Names = None,
     ignore: Names = None,
     multi_value: Names = None,
-    separator: str = "|",
+    separator: str | Mapping[str, str] = "|",
     share: Sequence[str] | Sequence[Sequence[str]] = (),
     sequence: Mapping[str, int] | None = None,
     columns: Names = None,
@@ -68,6 +69,7 @@ def detect(
         task: "binary" or "regression"; or one for each of several labels.
         numeric, categorical, ignore: Columns or slots of numbers, of categories, and to leave out.
         multi_value: Columns whose cells hold several values, with `separator` between them.
+        separator: One for all columns, or one for each of the columns that it names.
         share: Columns that use the keys of the first of them; or several such groups.
         sequence: List columns that keep their order, each with the length to cut it to.
         columns: The names of all columns, for a table without a header.
@@ -78,6 +80,10 @@ def detect(
     """
     if format is not None:
         check_format(format)
+    separators = {} if isinstance(separator, str) else dict(separator)
+    separator = separator if isinstance(separator, str) else "|"
+    for each in separators.values():
+        check_marks(None, None, each)
     check_marks(delimiter, decimal, separator)
     declared = _declared_slots(_names(slots), data_feed, storage_options)
     sources = list_files(files, storage_options)
@@ -93,7 +99,8 @@ def detect(
     if format is None and first.batch is None and columns is None and delimiter is None:
         format = slot_detection.find_slot_format(lines, file) or ("multislot" if declared else None)
     header, leading = True, None
-    tables = TableDetector(file, None if multi_value is None else _names(multi_value), separator)
+    lists = None if multi_value is None else _names(multi_value)
+    tables = TableDetector(file, lists, [*(sequence or ())], separator, separators, decimal)
     if format not in SLOT_FORMATS and (declared or prefixes):
         raise ValueError(f"{file} is a table, but --slots, --data-feed or --prefixes was given.")
     if format not in SLOT_FORMATS and first.batch is not None:
@@ -121,6 +128,12 @@ def detect(
     for column in found if numeric is None and format in ("csv", "tsv") else ():
         if column.role == "numeric":
             warn_if_grouped(column.name, [value for row in column.rows for value in row], file)
+    settled = {plain(name) for name in _names(numeric) + _names(categorical)}
+    for column in found:
+        is_guessed = column.role in ("slot", "numeric") and plain(column.name) not in settled
+        if is_guessed and (syntax := column.syntax) and syntax.doubt:
+            is_number = column.role == "numeric"
+            warn_of_possible_list(column.name, syntax.doubt, syntax.separator, is_number, file)
     warn_if_all_distinct(found, categories, file)
     made = with_tasks(found, task, label_threshold, file)
     made = with_key_options(made, shared, sequence or {}, format not in SLOT_FORMATS, file)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
+from tf_ps.data.formats.list_syntax import ListSyntax
 from tf_ps.data.formats.names import Header, plain
 from tf_ps.data.layout import Column, listing
 from tf_ps.data.progress import quote
@@ -20,8 +21,15 @@ class Found:
     multi_value: bool = False
     width: int | None = None
     form: str | None = None
+    syntax: ListSyntax | None = None  # unless it is just the layout's separator
 
     def as_column(self) -> Column:
+        column = self._as_column()
+        if not column.multi_value or self.syntax is None or self.syntax.doubt:
+            return column
+        return replace(column, separator=self.syntax.separator, brackets=self.syntax.brackets)
+
+    def _as_column(self) -> Column:
         if self.role == "slot":
             return Column(self.name, multi_value=self.multi_value, form=self.form)
         if self.role != "numeric":

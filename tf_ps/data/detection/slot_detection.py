@@ -108,7 +108,7 @@ def pair_columns(
 
 def _is_pairs(tokens: Sequence[str]) -> bool:
     pairs = tokens if tokens and ":" in tokens[0] else tokens[1:]
-    is_table_row = bool(tokens) and re.search("[,;]", tokens[0]) is not None
+    is_table_row = bool(tokens) and re.search("[,;]|::", tokens[0]) is not None
     return bool(pairs) and not is_table_row and 10 * sum(":" in t for t in pairs) > 5 * len(pairs)
 
 

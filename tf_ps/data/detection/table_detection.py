@@ -1,16 +1,18 @@
 """What the first rows of a table show about its columns."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import pyarrow as pa
 
 from tf_ps.data.detection.roles import LABEL_NAMES, Found
-from tf_ps.data.formats.cells import Cells, is_list
+from tf_ps.data.formats.cells import Cells, is_list, split_cells
 from tf_ps.data.formats.dialect import Sample, take_sample
 from tf_ps.data.formats.labels import is_usual_label
-from tf_ps.data.formats.names import Header, plain
+from tf_ps.data.formats.list_syntax import ListSyntax, find_list_syntax
+from tf_ps.data.formats.names import Header, name_and_type, plain
 from tf_ps.data.formats.numbers import is_missing, readings
 from tf_ps.data.formats.parquet import is_readable
 from tf_ps.data.formats.spellings import common_form
@@ -18,6 +20,7 @@ from tf_ps.data.layout import Column, listing
 from tf_ps.data.progress import NoExamples, quote
 
 SAMPLE_ROWS = 2000
+_ROWS_LIKE_HEADER = 500
 
 _CRITEO_COUNTS = tuple(f"I{i}" for i in range(1, 14))
 _CRITEO = ("label", *_CRITEO_COUNTS, *(f"C{i}" for i in range(1, 27)))
@@ -28,9 +31,17 @@ _NO_NAME = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 @dataclass(frozen=True)
 class TableDetector:
+    """`multi_value` names all list columns, if it is given; `lists` names some.
+
+    `separators` has those that were given for single columns.
+    """
+
     file: str
     multi_value: Sequence[str] | None
+    lists: Sequence[str]
     separator: str
+    separators: Mapping[str, str]
+    decimal: str | None
 
     def from_text(
         self,
@@ -65,6 +76,8 @@ class TableDetector:
             )
             if not (recognises(sample) if label else has_labels):
                 self._require_header(names)
+            if not has_labels and _is_like_the_rows(names, rows, recognises(sample)):
+                raise self._no_header(names)
             if not rows:
                 raise NoExamples(f"{self.file} has a header, but no examples.")
         else:
@@ -77,9 +90,13 @@ class TableDetector:
         headers = {tuple(map(plain, names))}
         rows = [row for row in rows if len(row) >= len(names) - (not names[-1])]
         rows = [row for row in rows if plain(row[0]) != plain(names[0]) or _key(row) not in headers]
+        typed = [name_and_type(name) for name in names]
+        if not all(kind for name, kind in typed if name) or len(dict(typed)) < len(typed):
+            typed = [(name, None) for name in names]
+        commas = self.decimal == "," or sample.delimiter == ";"
         found = [
-            self._column(name, [row[i] if i < len(row) else "" for row in rows])
-            for i, name in enumerate(names)
+            self._column(name, [row[i] if i < len(row) else "" for row in rows], kind, commas)
+            for i, (name, kind) in enumerate(typed)
         ]
         return format, columns is None, self._finish(found)
 
@@ -99,19 +116,50 @@ class TableDetector:
                 found.append(self._column(name, _strings(cells.single("").text())))
         return self._finish(found)
 
-    def _column(self, name: str, cells: Sequence[str]) -> Found:
+    def _column(
+        self, name: str, cells: Sequence[str], kind: str | None = None, decimal_commas: bool = False
+    ) -> Found:
+        """`kind` is RecBole's type."""
         cells = [cell.strip() for cell in cells]
-        if self.multi_value is None:
-            # A stray separator in free text does not make a list.
-            split = 20 * sum(self.separator in cell for cell in cells) > sum(map(bool, cells))
+        syntax = self._list_syntax(plain(name), cells, kind, decimal_commas)
+        rows = [[cell] if cell else [] for cell in cells]
+        split = plain(name) in self._named_lists or (syntax is not None and not syntax.doubt)
+        if syntax is not None and not syntax.doubt:
+            lists = split_cells(pa.array(cells, pa.string()), syntax.separator, syntax.brackets)
+            rows = [values or [] for values in lists.to_pylist()]
+        if kind is None:
+            role = _likely_role(name, rows)
         else:
-            split = plain(name) in map(plain, self.multi_value)
-        rows = [(cell.split(self.separator) if split else [cell]) if cell else [] for cell in cells]
-        return Found(name, _likely_role(name, rows), rows, split, form=common_form(cells))
+            role = "slot" if kind.startswith("token") else "numeric"
+        syntax = None if syntax == ListSyntax(self.separator) else syntax
+        return Found(name, role, rows, split, form=common_form(cells), syntax=syntax)
+
+    @cached_property
+    def _named_lists(self) -> dict[str, str | None]:
+        """Each with its own separator, if it has one."""
+        named = dict.fromkeys([*(self.multi_value or ()), *self.lists]) | dict(self.separators)
+        return {plain(name): separator for name, separator in named.items()}
+
+    def _list_syntax(
+        self, name: str, cells: Sequence[str], kind: str | None, decimal_commas: bool
+    ) -> ListSyntax | None:
+        is_named, own = name in self._named_lists, self._named_lists.get(name)
+        if kind is not None and kind.endswith("_seq"):
+            return ListSyntax(own or " ")
+        if not is_named and (kind is not None or self.multi_value is not None):
+            return None
+        found = find_list_syntax(cells, own or self.separator, decimal_commas and not is_named)
+        if not is_named or (found and found.brackets):
+            return found
+        if own or not found or any(self.separator in cell for cell in cells):
+            return ListSyntax(own or self.separator)
+        # Digits in a column that is known to hold lists leave no doubt, but words do.
+        return found if re.search(r"[^\W\d]", found.doubt or "") else found._replace(doubt=None)
 
     def _finish(self, found: list[Found]) -> list[Found]:
         header = Header([column.name for column in found], self.file)
         header.positions(self.multi_value or ())
+        header.positions(list(self.separators))
         if all(name in header for name in _CRITEO[1:]):
             roles = {name: "numeric" if name in _CRITEO_COUNTS else "slot" for name in _CRITEO[1:]}
             for name, position in header.positions(list(roles)).items():
@@ -132,10 +180,40 @@ class TableDetector:
                 "neither columns nor slots. Name --format or --delimiter, or use --pipe-command."
             )
         if any(is_usual_label(name) for name in (names[0], names[-1])) or readings(names[0]):
-            raise ValueError(
-                f"{self.file} seems to have no header: its first row is {listing(names, 8)}. Add "
-                "one, or name the columns with --columns. If that is the header, name --label."
-            )
+            raise self._no_header(names)
+
+    def _no_header(self, names: Sequence[str]) -> ValueError:
+        return ValueError(
+            f"{self.file} seems to have no header: its first row is {listing(names, 8)}. Add "
+            "one, or name the columns with --columns. If that is the header, name --label."
+        )
+
+
+def _is_like_the_rows(names: Sequence[str], rows: Sequence[Sequence[str]], has_label: bool) -> bool:
+    """Whether what should be names looks like the values below."""
+    header = _key(names)
+    rows = [row for row in rows[:_ROWS_LIKE_HEADER] if len(row) == len(names)]
+    rows = [row for row in rows if plain(row[0]) != header[0] or _key(row) != header]
+    columns = [(name, [*map(str.strip, cells)]) for name, *cells in zip(names, *rows, strict=True)]
+    recurring = [name for name, cells in columns if name and name in cells]
+    if has_label:
+        # A column of events holds the word "click".
+        return any(plain(name) in LABEL_NAMES for name in recurring)
+    alike = [
+        name
+        for name, cells in columns
+        if re.search(r"\d", name) and 2 * [*map(_shape, cells)].count(_shape(name)) > len(cells)
+    ]
+    are_numbers = any("a" not in _shape(name) for name in alike)
+    return bool(recurring) or are_numbers or 2 * len(alike) >= len(names)
+
+
+def _shape(cell: str) -> str:
+    """The same for all numbers, for all dates, and for all ids such as U17 or 68fd1e64."""
+    if readings(cell):
+        return "9"
+    cell = re.sub(r"\b[0-9a-fA-F]{8,}\b", "#", cell)
+    return re.sub(r"[^\W\d]+", "a", re.sub(r"\d+", "9", cell))
 
 
 def _key(row: Sequence[str]) -> tuple[str, ...]:

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from tf_ps.data import bracketed_lists
 from tf_ps.data.examples import Array, offsets_of
 from tf_ps.data.formats.numbers import NumberStyle
 from tf_ps.data.layout import MAX_SLOT_VALUES, Column
@@ -114,12 +115,12 @@ class Cells:
         return Values(name, _decoded(self.columns[name]), self.problems)
 
     def several(self, column: Column, separator: str) -> Values:
+        """`separator` is the layout's."""
         values = self.single(column.name)
         if is_list(values.array.type):
             lists = values.array
         elif pa.types.is_string(values.array.type) or pa.types.is_large_string(values.array.type):
-            blank = pc.equal(pc.utf8_trim_whitespace(values.array), "")
-            lists = pc.split_pattern(pc.if_else(blank, None, values.array), separator)
+            lists = split_cells(values.array, column.separator or separator, column.brackets)
         else:
             values.counts = values.array.is_valid().cast(pa.int32()).to_numpy()
             values.array = values.array.drop_null()
@@ -130,6 +131,16 @@ class Cells:
             lambda _: f"has more values than the limit of {MAX_SLOT_VALUES:,}",
         )
         return Values(column.name, _decoded(lists.flatten()), self.problems, counts)
+
+
+def split_cells(cells: pa.Array, separator: str, brackets: bool) -> pa.Array:
+    """A list for each cell, or null for a blank one."""
+    if brackets:
+        for pattern, replacement in bracketed_lists.rewrites(separator):
+            cells = pc.replace_substring_regex(cells, pattern, replacement)
+        separator = bracketed_lists.BETWEEN
+    blank = pc.equal(pc.utf8_trim_whitespace(cells), "")
+    return pc.split_pattern(pc.if_else(blank, None, cells), separator)
 
 
 def columns_at(text: Array, spans: Array, names: Sequence[str]) -> dict[str, pa.Array]:

@@ -1,18 +1,25 @@
 """Reads a CSV or TSV file under a layout, whatever its delimiter and its order of columns."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 
-from tf_ps.data.formats.cells import Cells
-from tf_ps.data.formats.dialect import Sample, filled, take_sample
+import pyarrow as pa
+
+from tf_ps.data.formats.cells import Cells, split_cells
+from tf_ps.data.formats.dialect import DELIMITERS, FOR_COLONS, Sample, filled, take_sample
 from tf_ps.data.formats.empty_rows import EmptyRows
 from tf_ps.data.formats.names import Header, plain
 from tf_ps.data.formats.numbers import NumberStyle, find_decimal_mark
 from tf_ps.data.formats.plain_rows import PlainRows
 from tf_ps.data.formats.records import Records
-from tf_ps.data.formats.spellings import warn_if_respelled, warn_of_total_row
+from tf_ps.data.formats.spellings import (
+    warn_if_listed_otherwise,
+    warn_if_respelled,
+    warn_of_total_row,
+)
 from tf_ps.data.io.text_blocks import Block
-from tf_ps.data.layout import Layout, listing
+from tf_ps.data.layout import Column, Layout, listing
 from tf_ps.data.progress import BadLines
 
 _ROWS_ABOVE_HEADER = 50
@@ -55,6 +62,9 @@ def read_delimited(
         if column.form is not None and column.role == "slot":
             cells = [row[positions[column.name]] for row in rows]
             warn_if_respelled(column.name, column.form, cells, bad.file)
+        if column.multi_value and column.name in positions:
+            cells = [row[positions[column.name]].strip() for row in rows]
+            warn_if_listed_otherwise(column, layout.separator, cells, bad.file)
 
     numeric = [c for c in layout.columns if c.role in ("dense", "floats", "weight")]
     numeric_labels = [c for c in layout.columns if c.task != "binary" or c.threshold is not None]
@@ -62,8 +72,7 @@ def read_delimited(
         value
         for column in numeric + numeric_labels
         if column.name in positions
-        for row in rows
-        for value in row[positions[column.name]].split(layout.separator)
+        for value in _values([row[positions[column.name]] for row in rows], column, layout)
     )
     # Criteo's numbers are whole, so 1.234 may be a thousand there too.
     doubt_points = sample.delimiter == ";" or layout.format == "criteo"
@@ -71,21 +80,30 @@ def read_delimited(
     skipped = sample.rows[above - 1].last_line if above else 0
     *lines_above, rest = first.text.split(b"\n", skipped)
     header_line = None if header is None else lines_above[-1] + b"\n"
+    data: Iterator[Block] = itertools.chain([Block(rest, first.first_line + skipped)], blocks)
+    delimiter = sample.delimiter
+    if delimiter == "::":
+        delimiter, layout = FOR_COLONS, dataclasses.replace(layout, quotes=False)
+        data = (Block(each.replace(b"::", FOR_COLONS.encode()), line) for each, line in data)
+        header_line = header_line and header_line.replace(b"::", FOR_COLONS.encode())
     records = Records(
-        sample.delimiter,
+        delimiter,
         layout.quotes,
         width,
         # A lone column's name may well be one of its values.
         None if header is None or (width == 1 and unlabelled) else names,
         positions,
-        frozenset(c.name for c in numeric if c.role != "floats" and c.width == 1) - {*text},
+        frozenset(c.name for c in numeric if _is_one_number(c)) - {*text},
         style,
         bad,
         empty,
-        PlainRows(layout, positions, text, sample.delimiter, width, style, header_line),
+        PlainRows(layout, positions, text, delimiter, width, style, header_line),
     )
-    data = itertools.chain([Block(rest, first.first_line + skipped)], blocks)
     yield from records.read(warn_of_total_row(data, bad.file))
+
+
+def _is_one_number(column: Column) -> bool:
+    return column.role != "floats" and column.width == 1 and column.separator is None
 
 
 def _sample(block: Block, layout: Layout, wanted: Sequence[str], keep_blank: bool) -> Sample:
@@ -96,7 +114,16 @@ def _sample(block: Block, layout: Layout, wanted: Sequence[str], keep_blank: boo
         lambda sample: _find_header(sample, layout, wanted) is not None,
         _ROWS_FOR_DECIMAL_MARK,
         keep_blank,
+        # The values of a lone column may hold colons.
+        DELIMITERS if len(wanted) > 1 else DELIMITERS[:-1],
     )
+
+
+def _values(cells: list[str], column: Column, layout: Layout) -> list[str]:
+    if column.separator is None:
+        return [value for cell in cells for value in cell.split(layout.separator)]
+    lists = split_cells(pa.array(cells, pa.string()), column.separator, column.brackets)
+    return lists.flatten().to_pylist()
 
 
 def _all_have_labels(rows: Sequence[Sequence[str]], names: Sequence[str], layout: Layout) -> bool:

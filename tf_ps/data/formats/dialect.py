@@ -11,7 +11,9 @@ from typing import Any, NamedTuple
 from tf_ps.data.formats.numbers import is_missing, readings
 from tf_ps.data.io.text_blocks import MAX_LINE_BYTES
 
-_DELIMITERS = "\t;,|"
+DELIMITERS = ("\t", ";", ",", "|", "::")
+# The parsers split at one character, so this one takes the place of MovieLens' two colons.
+FOR_COLONS = "\x1f"
 _ROWS_TO_COMPARE = 200
 
 
@@ -81,12 +83,13 @@ def take_sample(
     recognises: Callable[[Sample], bool],
     rows: int = _ROWS_TO_COMPARE,
     keep_blank: bool = False,
+    candidates: Sequence[str] = DELIMITERS,
 ) -> Sample:
     """Splits at a delimiter under which the caller `recognises` the file, else the steadiest."""
     if delimiter is None and (declared := re.match(r'"?sep=(.)"?\n', text)):
         delimiter = declared[1] if declared[1].isascii() else None
     if delimiter is None:
-        samples = [_split(text, each, quotes, _ROWS_TO_COMPARE, keep_blank) for each in _DELIMITERS]
+        samples = [_split(text, each, quotes, _ROWS_TO_COMPARE, keep_blank) for each in candidates]
         delimiter = max(
             samples,
             key=lambda sample: (
@@ -101,7 +104,11 @@ def take_sample(
 
 
 def _split(text: str, delimiter: str, quotes: bool, most: int, keep_blank: bool) -> Sample:
-    reader = csv_reader(_lines(text), delimiter, quotes, strict=False)
+    if delimiter == "::":
+        lines = (line.replace("::", FOR_COLONS) for line in _lines(text))
+        reader = csv_reader(lines, FOR_COLONS, quotes=False, strict=False)
+    else:
+        reader = csv_reader(_lines(text), delimiter, quotes, strict=False)
     rows = []
     try:
         for cells in (row or [""] for row in reader):

@@ -8,11 +8,20 @@ from functools import lru_cache
 from tf_ps.data.layout import listing
 from tf_ps.data.progress import quote
 
+_RECBOLE_NAME = re.compile(r"(?s)(.+):(token|token_seq|float|float_seq)")
+
+
+def name_and_type(name: str) -> tuple[str, str | None]:
+    """RecBole's headers give each column a type, as in "rating:float"."""
+    typed = _RECBOLE_NAME.fullmatch(name)
+    return (typed[1], typed[2]) if typed else (name, None)
+
 
 @lru_cache(maxsize=4096)
 def plain(name: str) -> str:
-    """One spelling for "Site ID", "site-id" and "site_id"."""
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+    """One spelling for "Site ID", "site-id", "site_id" and "site_id:token"."""
+    name, _ = name_and_type(unicodedata.normalize("NFKC", name).strip().casefold())
+    return re.sub(r"[\s_-]+", "_", name)
 
 
 class Header:

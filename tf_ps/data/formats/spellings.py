@@ -5,10 +5,13 @@ None of them is certain, so each is a warning.
 
 import logging
 import re
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from tf_ps.data.formats.list_syntax import find_list_syntax
 from tf_ps.data.io.text_blocks import Block
+from tf_ps.data.layout import Column
 from tf_ps.data.progress import quote
 
 _logger = logging.getLogger("tf_ps")
@@ -41,6 +44,34 @@ def warn_if_respelled(name: str, form: str, cells: Sequence[str], file: str) -> 
             *(file, quote(name), quote(odd[0])),
             "plain whole numbers" if form == "integer" else f"dates like {form}",
         )
+
+
+def warn_if_listed_otherwise(
+    column: Column, separator: str, cells: Sequence[str], file: str
+) -> None:
+    """A list that is written another way is not split."""
+    separator = column.separator or separator
+    found = find_list_syntax(cells, separator)
+    if found is None or found.doubt or found[:2] == (separator, column.brackets):
+        return
+    if odd := [
+        cell for cell in cells if found.separator in cell or found.brackets > column.brackets
+    ]:
+        _logger.warning(
+            "%s: column %s has %s, but the layout's lists are split at %r%s. Write them that way, "
+            "or make a layout with another --separator.",
+            *(file, quote(column.name), quote(max(odd, key=len)), separator),
+            " within brackets" if column.brackets else "",
+        )
+
+
+def warn_of_possible_list(name: str, cell: str, separator: str, numeric: bool, file: str) -> None:
+    _logger.warning(
+        "%s: column %s has %s, which is read as one %s. If it is a list, use --separator %s. "
+        "If not, name the column with %s.",
+        *(file, quote(name), quote(cell), "number" if numeric else "category"),
+        *(shlex.quote(f"{name}={separator}"), "--numeric" if numeric else "--categorical"),
+    )
 
 
 def warn_if_grouped(name: str, cells: Sequence[str], file: str) -> None:

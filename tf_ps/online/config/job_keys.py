@@ -85,7 +85,7 @@ class _Detection(_Section):
     categorical: Names | None = None
     ignore: Names | None = None
     multi_value: Names | None = None
-    separator: str = "|"
+    separator: str | dict[str, str] = "|"
     share: list[str] | list[list[str]] = []
     sequence: dict[str, Count] | None = None
     columns: Names | None = None
