@@ -37,6 +37,10 @@ def train_randomly(table, steps=5, keys=300, seed=0):
         table.push(ids, gradients, click=random.random(len(ids)) < 0.3)
 
 
+def files_with(folder, data):
+    return [file for file in folder.rglob("*") if file.is_file() and data in file.read_bytes()]
+
+
 def run_python(code, *arguments, check=True, **options):
     command = [sys.executable, "-c", textwrap.dedent(code), *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, timeout=240, **options)

@@ -32,6 +32,13 @@ void CheckRows(std::string_view rows, size_t stride, bool full, size_t shard) {
   }
 }
 
+// A row that is only counted has not written this room, which may still hold a removed row's bytes.
+void ClearWide(const RowLayout& layout, char* row) {
+  if (layout.wide_updates) std::memset(row + layout.wide_updates, 0, 4);
+  std::memset(row + layout.wide, 0, layout.wide_state - layout.wide);
+  std::memset(row + layout.wide_state, 0, 4 * layout.wide_state_width);
+}
+
 }  // namespace
 
 size_t ShardSnapshotBytes(const Table::View& table, size_t number) {
@@ -53,7 +60,9 @@ void WriteShardSnapshot(const Table::View& table, size_t number, char* out, size
   put(&counts, sizeof counts);
   put(shard.deletions.data(), 8 * counts.deletions);
   shard.ForEach([&](const Row& row) {
+    char* const copy = out;
     put(&row, row.stage == Stage::kFull ? layout.full_bytes : layout.short_bytes);
+    if (row.stage == Stage::kCounted) ClearWide(layout, copy);
   });
 }
 

@@ -148,6 +148,8 @@ def test_a_reader_looks_up_but_cannot_train_save_or_load(table, connect, tmp_pat
         mine = counting_table()
         for call in (
             lambda: (mine.push(KEYS, ONES), mine.flush()),
+            lambda: mine.remove(KEYS),
+            mine.cluster.purge,
             lambda: mine.assign(KEYS, ONES),
             lambda: mine.save(tmp_path / "again"),
             lambda: mine.load(tmp_path / "saved"),

@@ -46,6 +46,7 @@ CALLS = {
     "copy_from": lambda table, other, inputs, out: table.copy_to(other),
     "copy_into": lambda table, other, inputs, out: other.copy_to(table),
     "shrink": lambda table, other, inputs, out: table.shrink(),
+    "remove": lambda table, other, inputs, out: table.remove(np.arange(0, 400, 3)),
     "drop": lambda table, other, inputs, out: table.cluster.drop("t"),
 }
 
@@ -172,6 +173,8 @@ def count_requests(scene, cluster, call):
     ("servers", "first", "seconds"),
     [
         *[(1, call, [call, "load"]) for call in ("save_delta", "load", "apply_delta", "copy_from")],
+        (1, "save_delta", ["remove"]),
+        (1, "remove", ["remove", "load"]),
         *[
             pytest.param(servers, call, list(CALLS), marks=pytest.mark.slow)
             for servers in (1, 3)

@@ -12,7 +12,8 @@ from tf_ps.client.credentials import Credentials, token_of_environment
 from tf_ps.client.embedded import EmbeddedConnection
 from tf_ps.client.processes import ServerProcesses
 from tf_ps.config.checks import integer, number
-from tf_ps.errors import TableError
+from tf_ps.errors import TableError, UnknownCallError
+from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.protocol import staging_name
 
 DEFAULT_TIMEOUT = 30.0
@@ -61,6 +62,25 @@ class Cluster:
             raise TableError(f"There is no table '{name}'. The tables are {self.tables()}.")
         for table in found:
             maintenance.drop(table)
+
+    def purge(self) -> None:
+        """Takes the bytes of rows that have gone out of the servers' data directories.
+
+        Each server writes a snapshot of all its tables, and deletes its older files. Training goes
+        on meanwhile. Without a data directory there is nothing to do.
+
+        >>> embedded().purge()
+
+        Raises:
+            TableError: A server's disk has no room for the snapshot, or the server is too old.
+        """
+        try:
+            self._connection.each("Purge", lambda _: pb.Empty())
+        except UnknownCallError as error:
+            raise UnknownCallError(
+                f"{error} Upgrade tf_ps on that server, start it on the same --data-dir, and purge "
+                "again."
+            ) from None
 
     def close(self) -> None:
         """Waits for queued pushes, disconnects, and stops the servers that it started."""

@@ -1,4 +1,4 @@
-"""The rule for who may save, export, load, apply, clear, copy, shrink or drop a table at a time."""
+"""The rule that a table has one save, load, removal or other maintenance call at a time."""
 
 import threading
 import time

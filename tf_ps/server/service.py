@@ -24,10 +24,10 @@ _MAX_SETTINGS, _MAX_NESTING = 1 << 20, 256
 _EXPORTS = (pb.Selection.BASE, pb.Selection.DELTA)
 # A call that is not listed counts as a change: it is journaled, and needs the right to write.
 _READS = {"Identify", "ListTables", "DescribeTable", "ReadDeletions"}
-# These change a table only by way of the others.
-INDIRECT_CALLS = {"CanReach", "SavePart", "VerifyPart", "LoadPart", "Lock", "Unlock"}
+# These change a table only by way of the others, if at all.
+INDIRECT_CALLS = {"CanReach", "SavePart", "VerifyPart", "LoadPart", "Lock", "Unlock", "Purge"}
 # From a client that takes no locks, these are refused while another client holds the table's.
-_EXCLUSIVE = {"Shrink", "Reset", "TakeRows", "BeginExport", "DropTable"}
+_EXCLUSIVE = {"Shrink", "Reset", "EraseRows", "TakeRows", "BeginExport", "DropTable"}
 
 
 class Service:
@@ -238,6 +238,9 @@ class Service:
     def EraseRows(self, request: pb.EraseRowsRequest) -> pb.Count:
         native = self.hosted[request.table].native
         return pb.Count(count=native.erase(records.unpack_keys(request.keys)))
+
+    def Purge(self, _: pb.Empty) -> pb.Empty:
+        return pb.Empty()
 
     def TakeRows(self, request: pb.TakeRowsRequest) -> pb.Empty:
         swap_rows(self.hosted, request)

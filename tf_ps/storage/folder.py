@@ -85,6 +85,11 @@ class Folder:
     def names(self) -> list[str]:
         return sorted(info.base_name for info in self._listing())
 
+    def leftovers(self) -> list[str]:
+        """The files of other saves than the present one: under way, killed or not yet deleted."""
+        listed = _listed_tags(self._current())
+        return sorted(name for name in self._ours() if _tag(name) not in listed)
+
     @contextmanager
     def reading(self) -> Iterator[Manifest]:
         """Gives the manifest. Where there are locks, its files stay until the block ends.

@@ -14,6 +14,7 @@ Records = NDArray[np.void]
 Keys = NDArray[np.uint64]
 
 STAGE_WIDE, STAGE_FULL = 1, 2
+PUBLISHED = 1  # the bit of `marks` that says that serving has the key
 BLOCK_BYTES = 8 << 20
 
 _TRAINING_ONLY = ("marks", "wide_updates", "updates", "state")

@@ -16,6 +16,7 @@ from tf_ps.config.optimizers import LearningRate, Optimizer, ShowAdagrad
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage.files import StorageOptions
+from tf_ps.storage.saved_rows import SavedRows
 from tf_ps.table.table import Path, Table
 
 # Part of the stored format, as is `_keys_of`: each array in turn is cut into rows of this many
@@ -198,6 +199,12 @@ def _keys_of(count: int, seed: int) -> NDArray[np.uint64]:
         x ^= x >> np.uint64(shift) ^ x >> np.uint64(2 * shift)
         x *= np.uint64(pow(factor, -1, 2**64))
     return x
+
+
+def is_dense(saved: SavedRows) -> bool:
+    """Whether a DenseTable wrote it. No other table has the key of its first block."""
+    settings = saved.manifest.settings
+    return settings.dim == BLOCK and len(saved.rows(_keys_of(1, settings.seed))) > 0
 
 
 def blocks_of(table: DenseTable) -> Table:

@@ -55,7 +55,7 @@ def save_checkpoint(source: Handle, folder: Folder, chosen_id: str = "") -> None
                 table.name,
                 source.settings,
                 parts=written,
-                deletions=_write_deletions(folder, save_id, _read_deletions(table, "")),
+                deletions=write_deletions(folder, save_id, _read_deletions(table, "")),
                 step=max(table.transport.steps, *(info.step for info in infos)),
                 last_export=common_id(info.last_export for info in infos),
                 last_applied=common_id(info.last_applied for info in infos),
@@ -80,7 +80,7 @@ def _publish(source: Handle, folder: Folder, selection: pb.Selection, chosen_id:
         table.each("BeginExport", pb.ExportRequest, id=save_id)
         written, withdrawn = _write_parts(table, folder, save_id, infos, selection)
         gone = withdrawn + _read_deletions(table, save_id) if kind == "delta" else b""
-        deletions = _write_deletions(folder, save_id, gone)
+        deletions = write_deletions(folder, save_id, gone)
         manifest = Manifest(
             kind, save_id, table.name, settings, parts=written, deletions=deletions, parent=parent
         )
@@ -121,7 +121,7 @@ def save_blocks(
 ) -> None:
     """Saves rows that are at hand, as one part."""
     with folder.saving(name, kind) as save_id:
-        file_name, with_state = _part_name(save_id, 0), kind == "checkpoint"
+        file_name, with_state = part_name(save_id, 0), kind == "checkpoint"
         part = parts.write(folder.draft(file_name), blocks, settings, with_state, folder.options)
         file = File(file_name, part.rows, part.bytes, part.sha256)
         folder.commit(Manifest(kind, save_id, name, settings, parts=[file]))
@@ -133,7 +133,7 @@ def common_id(ids: Iterable[str]) -> str:
     return distinct.pop() if len(distinct) == 1 else ""
 
 
-def _part_name(save_id: str, number: int) -> str:
+def part_name(save_id: str, number: int) -> str:
     return f"part-{save_id}-{number:05d}.parquet"
 
 
@@ -159,7 +159,7 @@ def _write_parts(
             end=_native.END_OF_SCAN * (piece + 1) // count,
             selection=selection,
         )
-        name = _part_name(save_id, number)
+        name = part_name(save_id, number)
         request = pb.SavePartRequest(scan=scan, path=folder.draft(name))
         if on_servers:
             saved = connection.call(server, "SavePart", request)
@@ -184,7 +184,7 @@ def _read_deletions(table: PlacedTable, export_id: str) -> bytes:
     return b"".join(pages)
 
 
-def _write_deletions(folder: Folder, save_id: str, packed: bytes) -> File | None:
+def write_deletions(folder: Folder, save_id: str, packed: bytes) -> File | None:
     if not packed:
         return None
     name, keys = f"_deleted-{save_id}.keys", np.unique(records.unpack_keys(packed))

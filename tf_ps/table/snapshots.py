@@ -37,16 +37,26 @@ def _is_small(table: Table) -> bool:
 
 
 def pack(table: Table, destination: str) -> bytes:
+    if not _is_small(table):
+        return pack_reference(*_save_beside(table, destination))
+    with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
+        with files.scratch(scratch):
+            table.save(scratch)
+        return pack_folder(scratch)
+
+
+def pack_folder(checkpoint: str) -> bytes:
     blob = io.BytesIO()
     with zipfile.ZipFile(blob, "w") as archive:
-        if not _is_small(table):
-            archive.writestr(_REFERENCE, json.dumps(_save_beside(table, destination)))
-        else:
-            with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
-                with files.scratch(scratch):
-                    table.save(scratch)
-                for file in sorted(Path(scratch).iterdir()):
-                    archive.write(file, file.name)
+        for file in sorted(Path(checkpoint).iterdir()):
+            archive.write(file, file.name)
+    return blob.getvalue()
+
+
+def pack_reference(path: str, name: str) -> bytes:
+    blob = io.BytesIO()
+    with zipfile.ZipFile(blob, "w") as archive:
+        archive.writestr(_REFERENCE, json.dumps({"path": path, "name": name}))
     return blob.getvalue()
 
 
@@ -88,7 +98,8 @@ def checkpoint_named_in(blob: bytes) -> str | None:
     return None
 
 
-def _save_beside(table: Table, destination: str) -> dict[str, str]:
+def _save_beside(table: Table, destination: str) -> tuple[str, str]:
+    """Returns the checkpoint's path, and its name within the snapshots' directory."""
     # By the table's id and the file, so that neither another run nor a backup retires a best model.
     file = hashlib.sha256(os.fsencode(destination)).hexdigest()[:12]
     series = f"{table.name}-{table._placed.id:016x}/{file}"
@@ -105,7 +116,7 @@ def _save_beside(table: Table, destination: str) -> dict[str, str]:
         older = [other for other in parent.names() if other != name and other.isdigit()]
         for old in older[: max(0, len(older) + 1 - table.snapshots.keep)]:
             table._folder(parent.file(old)).delete()
-    return {"path": parent.file(name), "name": f"{series}/{name}"}
+    return parent.file(name), f"{series}/{name}"
 
 
 def _find(table: Table, reference: dict[str, str]) -> str:

@@ -29,7 +29,7 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import paddle, records
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.folder import Folder
-from tf_ps.table import loading, saving, transfer
+from tf_ps.table import loading, removal, saving, transfer
 from tf_ps.table.arrays import as_keys, as_rows, as_slots, per_key
 from tf_ps.table.handle import Handle
 
@@ -324,6 +324,33 @@ class Table:
         if len(bad := block["key"][~np.isfinite(block["weights"]).all(1)]):
             raise ValueError(f"The row for key {bad[0]} is not finite, so none was assigned.")
         self._write([block], pb.WriteRowsRequest.ASSIGN, with_state=False)
+
+    def remove(self, keys: ArrayLike) -> int:
+        """Forgets keys: their weights, optimiser state and counts, also those kept for admission.
+
+        The next delta takes them out of serving. This process's earlier pushes come first, and any
+        later push makes a new row. `Cluster.purge` takes the bytes off the servers' disks.
+
+        >>> table = Table("users", dim=2)
+        >>> table.assign([7, 8], [[1, 2], [3, 4]])
+        >>> table.remove([7, 9]), len(table)
+        (1, 1)
+
+        Args:
+            keys: Integers of any shape. `tf_ps.data.keys_of` makes them of raw values.
+
+        Returns:
+            The number of rows that went. Keys without a row are passed over.
+
+        Raises:
+            TableError: The table or the token is read-only, or a server failed. Some rows may have
+                gone by then, and the call can be made again.
+        """
+        check_writable(self)
+        try:
+            return removal.remove(self._placed, as_keys(keys))
+        finally:
+            self._handle.client.forget_prefetched()
 
     def shrink(self) -> int:
         """The once-a-day step: ages, decays and evicts. Returns the number of rows evicted."""

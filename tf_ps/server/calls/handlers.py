@@ -282,4 +282,5 @@ _ACTIONS = {
     "OpenTable": "making a table",
     "Claim": "the first connection to fresh servers",
     "Reset": "clearing or loading",
+    "EraseRows": "removing rows",
 }

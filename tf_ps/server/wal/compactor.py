@@ -25,6 +25,7 @@ class Compactor:
         self.snapshot_bytes = self.done = self.failed = 0
         self._compact, self._live_bytes, self._floor = compact, live_bytes, floor
         self._wake, self._stop = threading.Event(), threading.Event()
+        self._compacting = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="tf_ps_compactor", daemon=True)
 
     def start(self) -> None:
@@ -36,11 +37,19 @@ class Compactor:
         if self._is_due():
             self._wake.set()
 
+    def compact_now(self) -> None:
+        """Not content with one that is under way, which may have copied rows that have now gone."""
+        with self._compacting:
+            self._compact()
+            self.done += 1
+
     def close(self) -> None:
         self._stop.set()
         self._wake.set()
         if self._thread.is_alive():
             self._thread.join()
+        with self._compacting:  # waits for a client's purge
+            pass
 
     def _is_due(self) -> bool:
         live = self._live_bytes()
@@ -54,7 +63,7 @@ class Compactor:
             if not self._is_due():
                 continue
             try:
-                self._compact()
+                self.compact_now()
             except ServerUnavailableError:  # the server is stopping
                 return
             except Exception as error:
@@ -69,4 +78,4 @@ class Compactor:
                 pause = min(2 * pause, _LONGEST_PAUSE)
                 self._wake.set()
             else:
-                self.done, pause = self.done + 1, _FIRST_PAUSE
+                pause = _FIRST_PAUSE

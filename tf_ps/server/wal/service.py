@@ -45,6 +45,11 @@ class JournaledService(Service):
                 payloads.append(self.hosted[ref].deletions)
         return response
 
+    def Purge(self, _: pb.Empty) -> pb.Empty:
+        self.journal.compactor.compact_now()
+        self.journal.directory.sync()  # or a power loss could bring the deleted files back
+        return pb.Empty()
+
     def record_push(self, message: bytes, sessions: Sequence[jb.Session]) -> None:
         with self.journal.committing():
             self.append_push(_native.ReceivedPush(message), sessions)
