@@ -5,6 +5,7 @@ server    the table in one server process
 table     no model: resident bytes per key and raw speed, embedded or with --server
 """
 
+import dataclasses
 import json
 import time
 
@@ -18,6 +19,10 @@ OPTIMIZERS = {
     "per_weight": lambda: tf_ps.optimizers.Adagrad(w.SPARSE_LR, w.INIT_ACCUMULATOR, epsilon=0),
     "per_row": tf_ps.optimizers.ShowAdagrad,
 }
+
+
+def optimizer_of(args):
+    return dataclasses.replace(OPTIMIZERS[args.accumulators](), dense_decay=args.dense_decay)
 
 
 def build_model(table, args):
@@ -62,7 +67,7 @@ def train(args, pids):
     import tensorflow as tf
 
     keras.utils.set_random_seed(0)
-    table = tf_ps.Table("w1", w.DIM, wide=True, optimizer=OPTIMIZERS[args.accumulators]())
+    table = tf_ps.Table("w1", w.DIM, wide=True, optimizer=optimizer_of(args))
     keys, dense, label = map(np.stack, zip(*w.batches(w.WARMUP + args.steps), strict=True))
     dataset = tf.data.Dataset.from_tensor_slices(((keys, dense), label))
     if args.prefetch:
@@ -83,7 +88,7 @@ def table_alone(args, pids):
         "alone",
         w.DIM,
         wide=True,
-        optimizer=OPTIMIZERS[args.accumulators](),
+        optimizer=optimizer_of(args),
         precision=args.precision,
         admission=tf_ps.admission.ScoreThreshold(10) if args.short_rows else None,
     )
@@ -124,6 +129,7 @@ def table_alone(args, pids):
 def main():
     parser = w.parser(__doc__, ("embedded", "server", "table"))
     parser.add_argument("--accumulators", choices=OPTIMIZERS, default="per_weight")
+    parser.add_argument("--dense-decay", type=float, default=0, help="of the table's optimiser")
     parser.add_argument("--layers", action="store_true", help="SparseEmbedding in a keras.Model")
     parser.add_argument("--steps-per-execution", type=int, default=1, choices=(1, 5, 10))
     parser.add_argument("--prefetch", type=int, default=0, help="the depth of prefetch_rows")

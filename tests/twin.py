@@ -60,6 +60,25 @@ class Twin:
     def __init__(self, table, first_values):
         self.table, self.first_values, self.rows = table, first_values, {}
         self.cut = int(table.wide)
+        self.left = np.ones(self.cut + table.dim)  # of the first values, after dense decay
+
+    def first(self, key):
+        return self.first_values(key) * self.left
+
+    def clear(self):
+        self.rows.clear()
+        self.left[:] = 1
+
+    def decay_every_row(self, parts):
+        factors = np.ones_like(self.left)
+        for optimizer, columns in parts:
+            if optimizer:
+                factors[columns] = 1 - optimizer.learning_rate * optimizer.dense_decay
+        self.left *= factors
+        for row in self.rows.values():
+            for part, (_, columns) in zip((row.wide, row.vector), parts, strict=True):
+                if part:
+                    part.weights = part.weights * factors[columns]
 
     def score(self, row):
         return np.float32(0.1 * (row.show - row.click) + row.click)
@@ -69,7 +88,7 @@ class Twin:
         if key == self.table.padding_id:
             return out
         if training and self.table.admission is None:
-            out[:] = self.first_values(key)
+            out[:] = self.first(key)
         row = self.rows.get(key, Row())
         if row.wide:
             out[: self.cut] = row.wide.weights
@@ -93,13 +112,14 @@ class Twin:
                 norm = np.linalg.norm([g[columns] for g in sums.values()])
                 for g in sums.values():
                     g[columns] *= optimizer.clipnorm / max(norm, optimizer.clipnorm)
+        self.decay_every_row(parts)
         for key, g in sums.items():
             self.update(key, g, shows[keys == key].sum(), clicks[keys == key].sum())
 
     def update(self, key, g, show, click):
         row, policy = self.rows.setdefault(key, Row()), self.table.admission
         row.show, row.click, row.unseen_days = row.show + show, row.click + click, 0
-        first = self.first_values(key)
+        first = self.first(key)
         waits = isinstance(policy, admission.Count) and row.show < policy.shows
         if not waits:
             row.wide = row.wide or Part(first[: self.cut])

@@ -79,6 +79,15 @@ float TableClient::Choose(Rate set, Rate scheduled) const {
   return scheduled.value;
 }
 
+float TableClient::HalvingsAt(float rate, const OptimizerSettings& optimizer) const {
+  if (optimizer.dense_decay == 0) return 0;
+  const double share = rate * optimizer.dense_decay;
+  Require(share < 1, "table '", name_, "' has a learning rate of ", rate,
+          " and a `dense_decay` of ", optimizer.dense_decay,
+          ", so a step would take all of every weight. Keep their product below 1.");
+  return HalvingsOfStep(share);
+}
+
 void TableClient::Push(const std::vector<Contribution>& parts, const PushOptions& options) {
   PushAll({{this, parts, options}});
 }
@@ -125,6 +134,9 @@ bool TableClient::Prepare(const PushTask& task, OwnedUpdate& update) const {
           "' is NaN, infinite or above 1e18, so no row was changed. Look for such values in the "
           "inputs and labels, or lower the learning rate.");
   CheckRatesAndCounts(update.view(), name_);
+  update.header.halvings = {
+      settings.wide ? HalvingsAt(update.header.wide_learning_rate, settings.wide_optimizer) : 0,
+      HalvingsAt(update.header.learning_rate, settings.optimizer)};
   return finite;
 }
 
@@ -132,13 +144,14 @@ void TableClient::Queue(std::shared_ptr<OwnedUpdate> update, const ReplicaPart& 
                         bool is_finite) {
   if (!is_finite) {
     update->gradients.clear();
+    update->header.halvings = {};
     ++skipped_steps;
   }
   if (replica.size > 1) {
     update->replica = replica;
     update->replica.step = transport_->NextStepOf(replica.group);
     update->replica.skipped = !is_finite;
-  } else if (update->keys.empty()) {
+  } else if (update->keys.empty() && !update->header.halvings) {
     return;
   }
   update->header.step = ++transport_->steps;

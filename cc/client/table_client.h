@@ -65,6 +65,7 @@ class TableClient {
   bool Prepare(const PushTask& task, OwnedUpdate& update) const;
   void Queue(std::shared_ptr<OwnedUpdate> update, const ReplicaPart& replica, bool is_finite);
   float Choose(Rate set, Rate scheduled) const;
+  float HalvingsAt(float rate, const OptimizerSettings& optimizer) const;
 
   const std::string name_;
   const std::shared_ptr<Transport> transport_;

@@ -13,7 +13,7 @@ namespace request {
 enum : uint32_t { kTableId = 1, kTableName, kServer, kSession, kSequence, kSettled, kKeys };
 enum : uint32_t { kTraining = 8, kWithCounts };
 enum : uint32_t { kGradients = 8, kCounts, kSlots, kEpoch, kStep, kRate, kWideRate };
-constexpr uint32_t kReplica = 16;
+enum : uint32_t { kReplica = 16, kHalvings, kWideHalvings };
 }  // namespace request
 namespace part {
 enum : uint32_t { kGroup = 1, kStep, kRank, kSize, kPiece, kMore, kSkipped };
@@ -127,6 +127,10 @@ size_t WritePushRequest(const Envelope& envelope, const Update& update, size_t w
   writer.Varint(request::kStep, update.header.step);
   writer.Float(request::kRate, update.header.learning_rate);
   writer.Float(request::kWideRate, update.header.wide_learning_rate);
+  if (update.header.halvings) {
+    writer.Float(request::kHalvings, update.header.halvings.vector);
+    writer.Float(request::kWideHalvings, update.header.halvings.wide);
+  }
   WriteColumn(writer, request::kKeys, update.keys, 1, piece);
   WriteColumn(writer, request::kGradients, update.gradients, width, piece);
   WriteColumn(writer, request::kCounts, update.counts, 2, piece);
@@ -206,6 +210,8 @@ ReceivedPush::ReceivedPush(std::string_view message) {
     if (reader.field() == request::kStep) header_.step = reader.Varint();
     if (reader.field() == request::kRate) header_.learning_rate = reader.Float();
     if (reader.field() == request::kWideRate) header_.wide_learning_rate = reader.Float();
+    if (reader.field() == request::kHalvings) header_.halvings.vector = reader.Float();
+    if (reader.field() == request::kWideHalvings) header_.halvings.wide = reader.Float();
     if (reader.field() == request::kReplica) replica = ReadReplica(reader.Bytes());
   }
 }
@@ -263,7 +269,10 @@ OwnedUpdate ReceivedPush::Sum(const std::vector<const ReceivedPush*>& parts, con
         {update.count, update.keys, gradients, plain.dim, update.counts, update.slots});
   }
   Merge(plain, contributions, 1, sum);
-  if (skipped) sum.gradients.clear();
+  if (skipped) {
+    sum.gradients.clear();
+    sum.header.halvings = {};
+  }
   return sum;
 }
 

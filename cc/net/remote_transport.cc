@@ -180,8 +180,9 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     const auto outcome = std::make_shared<PushOutcome>(name_, keys.size());
     std::vector<std::shared_ptr<Rpc>> requests;
     for (uint32_t server = 0; server < servers; ++server) {
-      // In a synchronous step the server waits for everyone.
-      if (is_part && pieces[server].empty()) pieces[server].emplace_back();
+      // In a synchronous step the server waits for everyone, and a decay is of all rows.
+      if ((is_part || update->header.halvings) && pieces[server].empty())
+        pieces[server].emplace_back();
       ReplicaPart replica = update->replica;
       size_t undecided = 0;
       for (Piece& piece : pieces[server]) {
@@ -227,7 +228,9 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     size_t keys() const { return piece_.count; }
     FrameHeader::Kind kind() const override { return FrameHeader::kPush; }
     size_t Write(char* out) const override {
-      return WritePushRequest(envelope, update_->view(), sender_->width_, piece_, out, replica_);
+      Update update = update_->view();
+      if (number() > 0) update.header.halvings = {};  // a server's first piece has brought them
+      return WritePushRequest(envelope, update, sender_->width_, piece_, out, replica_);
     }
     std::string_view LsnIn(std::string_view response) const override { return response; }
     void Succeed(std::string_view) override { End(nullptr); }

@@ -49,8 +49,11 @@ void BindJournal(nb::module_& module) {
            [](Replayable* self, Shared<Table>& table) { new (self) Replayable{table.pointer}; })
       .def_prop_ro("state", [](const Replayable& self) { return int(self.table->state()); })
       .def_prop_ro("salt", [](const Replayable& self) { return self.view().rows->salt; })
-      .def("start", [](Replayable& self, uint64_t generation,
-                       uint64_t salt) { self.table->Reset(generation, true, salt); })
+      .def("start",
+           [](Replayable& self, uint64_t generation, uint64_t salt, double wide_halvings,
+              double halvings) {
+             self.table->Reset(generation, true, {wide_halvings, halvings}, salt);
+           })
       .def("snapshot_shard", SnapshotShard)
       .def("restore_shard",
            [](Replayable& self, size_t shard, const nb::bytes& snapshot, uint64_t position) {

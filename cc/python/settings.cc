@@ -33,6 +33,7 @@ OptimizerSettings ToOptimizer(nb::handle fields) {
   Read(fields, "beta_1", s.beta_1);
   Read(fields, "beta_2", s.beta_2);
   Read(fields, "decay", s.decay);
+  Read(fields, "dense_decay", s.dense_decay);
   for (const auto& [name, member] : {
            std::pair{"weight_decay", &S::weight_decay},
            {"clipvalue", &S::clipvalue},

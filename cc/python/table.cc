@@ -34,6 +34,12 @@ nb::dict Describe(Self& table, bool with_totals) {
   out["evicted_for_memory"] = stats.evicted_for_memory;
   out["epoch"] = stats.generation;
   out["step"] = stats.step;
+  if (stats.halvings) {
+    nb::dict halvings;
+    halvings["wide"] = stats.halvings.wide;
+    halvings["vector"] = stats.halvings.vector;
+    out["halvings"] = halvings;
+  }
   out["show"] = stats.show;
   out["click"] = stats.click;
   nb::dict by_slot;
@@ -43,16 +49,17 @@ nb::dict Describe(Self& table, bool with_totals) {
 }
 
 nb::tuple ScanRecords(Self& table, uint64_t generation, uint64_t cursor, uint64_t end, size_t bytes,
-                      bool with_state, const Selection& selection) {
+                      bool with_state, bool with_stamps, const Selection& selection) {
+  const RecordFormat format{with_state, with_stamps};
   std::vector<uint64_t> withdrawn;
   const nb::bytes records = Pack([&] {
     const Table::View now = table->ViewOf(generation, false);
     std::string out;
     out.reserve(bytes * 5 / 4);
-    const size_t limit = bytes / RecordBytes(*now.rules, with_state) + 1;
+    const size_t limit = bytes / RecordBytes(*now.rules, format) + 1;
     cursor = Scan(*now.rows, cursor, end, limit, [&](Row& row) {
       if (Selects(selection, now.rules->settings.score, row, withdrawn)) {
-        AppendRecord(*now.rules, row, with_state, out);
+        AppendRecord(now, row, format, out);
       }
     });
     return out;
@@ -94,7 +101,9 @@ void BindTable(nb::module_& module) {
            [](Self& self, uint64_t generation) { self->ViewOf(generation, true); })
       .def(
           "reset",
-          [](Self& self, uint64_t generation, bool loading) { self->Reset(generation, loading); },
+          [](Self& self, uint64_t generation, bool loading, double wide_halvings, double halvings) {
+            self->Reset(generation, loading, {wide_halvings, halvings});
+          },
           WithoutGil())
       .def(
           "end_load",
@@ -106,18 +115,20 @@ void BindTable(nb::module_& module) {
           "decay_and_evict", [](Self& self) { return DecayAndEvict(*self); }, WithoutGil())
       .def("scan", ScanRecords)
       .def("read",
-           [](Self& self, Keys keys, bool with_state) {
-             return Pack([&] { return ReadRecords(*self, keys.data(), keys.size(), with_state); });
+           [](Self& self, Keys keys, bool with_state, bool with_stamps) {
+             return Pack([&] {
+               return ReadRecords(*self, keys.data(), keys.size(), {with_state, with_stamps});
+             });
            })
-      .def(
-          "write",
-          [](Self& self, uint64_t generation, const nb::bytes& records, bool with_state, int mode) {
-            Require(mode >= 0 && mode <= int(Write::kAssign), "unknown mode of writing");
-            const std::string_view bytes = ViewOf(records);
-            nb::gil_scoped_release released;
-            const Table::View now = self->ViewOf(generation, Write(mode) == Write::kRestore);
-            AcceptRecords(now, bytes.data(), bytes.size(), with_state, Write(mode));
-          })
+      .def("write",
+           [](Self& self, uint64_t generation, const nb::bytes& records, bool with_state,
+              bool with_stamps, int mode) {
+             Require(mode >= 0 && mode <= int(Write::kAssign), "unknown mode of writing");
+             const std::string_view bytes = ViewOf(records);
+             nb::gil_scoped_release released;
+             const Table::View now = self->ViewOf(generation, Write(mode) == Write::kRestore);
+             AcceptRecords(now, bytes.data(), bytes.size(), {with_state, with_stamps}, Write(mode));
+           })
       .def(
           "erase", [](Self& self, Keys keys) { return EraseKeys(*self, keys.data(), keys.size()); },
           WithoutGil())

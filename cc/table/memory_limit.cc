@@ -33,13 +33,27 @@ void Measure(Rows& rows, const void* keys, size_t count, size_t stride,
 
 void SetMemoryLimit(uint64_t bytes) { memory_limit = bytes; }
 
+void CheckRoomForStamps(const Table::View& table) {
+  const uint64_t limit = memory_limit, held = PagePool::held_by_all();
+  uint64_t bytes = 0;
+  table.rows->ForEachShard([&](const Shard& shard) {
+    bytes += shard.size() * (table.rules->layout.stamp_bytes - shard.stamp_bytes());
+  });
+  if (bytes == 0 || held + bytes <= limit) return;
+  Fail(Code::kFailedPrecondition, "there is no room to begin `dense_decay`: its ", bytes,
+       " bytes would pass this server's --max-memory of ", limit, " bytes, of which ", held,
+       " are in use. Shrink the tables, or use more servers.");
+}
+
 Reservation::Reservation(const Table::View& table, const void* keys, size_t count, size_t stride,
                          const StageAfter& stage_after) {
   const uint64_t limit = memory_limit;
   if (limit == kNoLimit) return;
   // At worst every key is new, and each shard takes a page for each kind of row.
-  const uint64_t most = count * (table.rules->layout.full_bytes + Shard::kIndexBytesPerRow) +
-                        2 * std::min(count, kShards) * table.rows->pool.page_bytes();
+  const RowLayout& layout = table.rules->layout;
+  const uint64_t most =
+      count * (layout.stamp_bytes + layout.full_bytes + Shard::kIndexBytesPerRow) +
+      2 * std::min(count, kShards) * table.rows->pool.page_bytes();
   beside_others_ = std::shared_lock(growing);
   if ((reserved += most) + PagePool::held_by_all() <= limit) {
     bytes_ = most;

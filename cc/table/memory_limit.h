@@ -14,6 +14,9 @@ namespace tf_ps {
 // There is none until this is called.
 void SetMemoryLimit(uint64_t bytes);
 
+// Throws if giving every row its stamps would pass the limit.
+void CheckRoomForStamps(const Table::View& table);
+
 // Room for one change. Keep it until the change is made: changes that run at once then stay within
 // the limit together.
 class Reservation {

@@ -10,25 +10,47 @@ namespace {
 
 constexpr size_t kUpdatesOffset = sizeof(Row), kWeightsOffset = kUpdatesOffset + 8;
 
-void CheckRecord(const Settings& settings, const char* record, Write mode) {
+size_t StampsOffset(const Rules& rules, RecordFormat format) {
+  const size_t state = rules.layout.wide_state_width + rules.layout.vector_state_width;
+  return kWeightsOffset + 4 * (rules.settings.width() + (format.with_state ? state : 0));
+}
+
+Halvings StampIn(const Rules& rules, const char* record, RecordFormat format) {
+  Halvings stamp;
+  std::memcpy(&stamp, record + StampsOffset(rules, format), sizeof stamp);
+  return stamp;
+}
+
+// The weights that go into the row.
+const char* WeightsIn(const Rules& rules, const char* record, RecordFormat format) {
+  return record +
+         (format.with_stamps ? StampsOffset(rules, format) + sizeof(Halvings) : kWeightsOffset);
+}
+
+void CheckRecord(const Rules& rules, const char* record, RecordFormat format, Write mode) {
   Row row;
   std::memcpy(&row, record, sizeof row);
   const uint64_t key = row.key;
   Require(row.stage <= Stage::kFull, "the row of key ", key, " has an unknown stage");
   Require(std::isfinite(row.show) && std::isfinite(row.click), "the counts of key ", key,
           " are not finite");
+  if (format.with_stamps) {
+    const Halvings stamp = StampIn(rules, record, format);
+    Require(std::isfinite(stamp.wide) && std::isfinite(stamp.vector), "the stamps of key ", key,
+            " are not finite");
+  }
   if (mode != Write::kAssign) return;  // a saved table comes back as it was, even a diverged one
   bool finite = true;
-  for (size_t i = 0; i < settings.width(); ++i) {
+  for (size_t i = 0; i < rules.settings.width(); ++i) {
     float weight;
-    std::memcpy(&weight, record + kWeightsOffset + 4 * i, 4);
+    std::memcpy(&weight, WeightsIn(rules, record, format) + 4 * i, 4);
     finite &= std::isfinite(weight);
   }
   Require(finite, "the weights of key ", key, " are not finite");
 }
 
 void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, Row* row, const char* record,
-                 bool with_state, Write mode, float* weights) {
+                 RecordFormat format, Write mode, Halvings stamp, float* weights) {
   const Settings& settings = rules.settings;
   const RowLayout& layout = rules.layout;
   Row given;
@@ -47,10 +69,15 @@ void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, Row* row, cons
   row->unseen_days = given.unseen_days;
   row->marks = marks;
 
-  std::memcpy(weights, record + kWeightsOffset, 4 * settings.width());
+  if (shard.stamp_bytes()) {
+    SetStamp(*row, settings.wide,
+             {given.stage == Stage::kCounted ? 0 : stamp.wide, full ? stamp.vector : 0});
+  }
+
+  std::memcpy(weights, WeightsIn(rules, record, format), 4 * settings.width());
   if (settings.wide) rules.StartWide(*row, weights[0]);
   if (full) rules.StartVector(*row, settings.dim, weights + settings.wide);
-  if (!with_state) return;
+  if (!format.with_state) return;
   const char* state = record + kWeightsOffset + 4 * settings.width();
   auto restore = [&](size_t offset, const char* from, size_t words) {
     if (offset) std::memcpy(row->At<char>(offset), from, 4 * words);
@@ -64,23 +91,24 @@ void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, Row* row, cons
 
 }  // namespace
 
-size_t RecordBytes(const Rules& rules, bool with_state) {
-  const size_t state = rules.layout.wide_state_width + rules.layout.vector_state_width;
-  return kWeightsOffset + 4 * (rules.settings.width() + (with_state ? state : 0));
+size_t RecordBytes(const Rules& rules, RecordFormat format) {
+  return StampsOffset(rules, format) +
+         (format.with_stamps ? sizeof(Halvings) + 4 * rules.settings.width() : 0);
 }
 
-void AppendRecord(const Rules& rules, Row& row, bool with_state, std::string& out) {
+void AppendRecord(const Table::View& table, Row& row, RecordFormat format, std::string& out) {
+  const Rules& rules = *table.rules;
   const Settings& settings = rules.settings;
   const RowLayout& layout = rules.layout;
   const size_t start = out.size();
-  out.resize(start + RecordBytes(rules, with_state));
+  out.resize(start + RecordBytes(rules, format));
   Row* record = reinterpret_cast<Row*>(&out[start]);
   *record = row;
   record->marks &= kStoredMarks;
   float* weights = record->At<float>(kWeightsOffset);
   float* state = weights + settings.width();
   auto copy = [&](void* to, size_t offset, size_t words) {
-    if (offset && with_state) std::memcpy(to, row.At<char>(offset), 4 * words);
+    if (offset && format.with_state) std::memcpy(to, row.At<char>(offset), 4 * words);
   };
   if (settings.wide && row.stage != Stage::kCounted) {
     weights[0] = *row.At<float>(layout.wide);
@@ -91,9 +119,19 @@ void AppendRecord(const Rules& rules, Row& row, bool with_state, std::string& ou
     LoadVector(settings.precision, row.At<char>(layout.vector), settings.dim,
                weights + settings.wide);
     copy(record->At<char>(kUpdatesOffset + 4), layout.vector_updates, 1);
-    if (with_state) {
+    if (format.with_state) {
       copy(state + layout.wide_state_width, layout.vector_state, layout.vector_state_width);
     }
+  }
+  const Halvings now = table.rows->halvings(), stamp = now ? StampOf(row, settings.wide) : now;
+  if (format.with_stamps) {
+    char* stamps = record->At<char>(StampsOffset(rules, format));
+    std::memcpy(stamps, &stamp, sizeof stamp);
+    std::memcpy(stamps + sizeof stamp, weights, 4 * settings.width());
+  }
+  if (now) {
+    FlushSubnormals as_in_a_pull;
+    DecayFactors(now - stamp, settings.wide).Apply(weights, settings.wide, settings.dim);
   }
 }
 
@@ -123,46 +161,50 @@ uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit,
   return cursor;
 }
 
-std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count, bool with_state) {
+std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count,
+                        RecordFormat format) {
   const Table::View now = table.view();
   std::string out;
   for (size_t i = 0; i < count; ++i) {
     const uint64_t hash = Mix(keys[i]);
     Shard& shard = now.rows->shards[ShardOf(hash)];
     std::lock_guard lock(shard.mutex);
-    if (Row* row = shard.Find(hash, keys[i])) AppendRecord(*now.rules, *row, with_state, out);
+    if (Row* row = shard.Find(hash, keys[i])) AppendRecord(now, *row, format, out);
   }
   return out;
 }
 
-void WriteRecords(const Table::View& now, const char* records, size_t bytes, bool with_state,
-                  Write mode) {
+void WriteRecords(const Table::View& now, const char* records, size_t bytes, RecordFormat format,
+                  Write mode, Halvings behind) {
   const Rules& rules = *now.rules;
-  const size_t stride = RecordBytes(rules, with_state);
+  const size_t stride = RecordBytes(rules, format);
   Require(bytes % stride == 0, bytes, " bytes are not a whole number of records of ", stride);
-  for (size_t at = 0; at < bytes; at += stride) CheckRecord(rules.settings, records + at, mode);
+  for (size_t at = 0; at < bytes; at += stride) CheckRecord(rules, records + at, format, mode);
   auto write = [&](Shard& shard, const Probe* probes, size_t count) {
     std::vector<float> weights(rules.settings.width());
+    const Halvings clock = now.rows->halvings();
     auto record = [&](const Probe& probe) { return records + probe.position * stride; };
     shard.Walk(
         probes, count, rules.layout.full_bytes,
         [&](const Probe& probe) { PrefetchBytes(record(probe), stride); },
         [&](const Probe& probe, uint64_t hash, Row* row) {
-          WriteRecord(rules, shard, hash, row, record(probe), with_state, mode, weights.data());
+          const Halvings stamp =
+              format.with_stamps ? StampIn(rules, record(probe), format) + behind : clock;
+          WriteRecord(rules, shard, hash, row, record(probe), format, mode, stamp, weights.data());
         });
   };
   now.rows->ForShardsOf(records, bytes / stride, stride, write);
 }
 
-void AcceptRecords(const Table::View& now, const char* records, size_t bytes, bool with_state,
+void AcceptRecords(const Table::View& now, const char* records, size_t bytes, RecordFormat format,
                    Write mode) {
-  const size_t stride = RecordBytes(*now.rules, with_state);
+  const size_t stride = RecordBytes(*now.rules, format);
   auto stage_after = [&](const Probe& probe, const Row*) {
     return static_cast<Stage>(records[probe.position * stride + offsetof(Row, stage)]);
   };
   {
     const Reservation room(now, records, bytes / stride, stride, stage_after);
-    WriteRecords(now, records, bytes, with_state, mode);
+    WriteRecords(now, records, bytes, format, mode);
   }
   if (mode != Write::kRestore) EnforceBudget(now);
 }

@@ -2,7 +2,10 @@
 //
 //   Row | wide updates, vector updates: uint32 | weights: float[width] | wide state | vector state
 //
-// What a row has not earned is zeros. tf_ps/storage/records.py has the same layout.
+//   | wide stamp, vector stamp: double | the weights as of those stamps: float[width]
+//
+// `weights` have all decay so far. What a row has not earned is zeros. tf_ps/storage/records.py has
+// the same layout.
 #ifndef CC_TABLE_RECORDS_H_
 #define CC_TABLE_RECORDS_H_
 
@@ -12,10 +15,16 @@
 
 namespace tf_ps {
 
-// Without `with_state` a record ends after its weights.
-size_t RecordBytes(const Rules& rules, bool with_state);
+// What follows a record's weights.
+struct RecordFormat {
+  bool with_state = false;
+  bool with_stamps = false;  // so that the row goes on decaying to the same bits elsewhere
+};
 
-void AppendRecord(const Rules& rules, Row& row, bool with_state, std::string& out);
+size_t RecordBytes(const Rules& rules, RecordFormat format);
+
+// Call it with the row's shard locked.
+void AppendRecord(const Table::View& table, Row& row, RecordFormat format, std::string& out);
 
 constexpr uint64_t kEndOfScan = uint64_t{kShards} << 32;
 
@@ -26,7 +35,8 @@ uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit,
               const std::function<void(Row&)>& visit);
 
 // The records of those `keys` that have a row.
-std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count, bool with_state);
+std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count,
+                        RecordFormat format);
 
 enum class Write {
   kRestore,  // the row becomes the record, marks and all
@@ -34,13 +44,14 @@ enum class Write {
   kAssign,   // only the weights are taken; counts stay
 };
 
-// Records without state get fresh state. Throws, and changes nothing, if one is malformed.
-void WriteRecords(const Table::View& now, const char* records, size_t bytes, bool with_state,
-                  Write mode);
+// Records without state get fresh state, and those without stamps decay from now on. Stamps are by
+// a clock that is `behind` the table's. Throws, and changes nothing, if a record is malformed.
+void WriteRecords(const Table::View& now, const char* records, size_t bytes, RecordFormat format,
+                  Write mode, Halvings behind = {});
 
 // WriteRecords for a client's request: within the memory limit, and then the table's budget. A
 // restore evicts nothing, since on other servers than before a share may be over the budget.
-void AcceptRecords(const Table::View& now, const char* records, size_t bytes, bool with_state,
+void AcceptRecords(const Table::View& now, const char* records, size_t bytes, RecordFormat format,
                    Write mode);
 
 // Returns how many of `keys` had a row.

@@ -19,7 +19,6 @@ uint64_t Worth(const Settings& settings, const Row& row, uint64_t round) {
 // difference.
 uint64_t Cutoff(const Table::View& table, double share, uint64_t round) {
   constexpr size_t kSampledPerShard = 2048;
-  const RowLayout& layout = table.rules->layout;
   std::vector<std::pair<uint64_t, size_t>> sample;
   double sampled_bytes = 0;
   table.rows->ForEachShard([&](const Shard& shard) {
@@ -27,7 +26,7 @@ uint64_t Cutoff(const Table::View& table, double share, uint64_t round) {
     const uint64_t highest = ~uint64_t{0} / every, draw = Mix(~round);
     shard.ForEach([&](const Row& row) {
       if (Mix(row.key ^ draw) > highest) return;
-      const size_t bytes = row.stage == Stage::kFull ? layout.full_bytes : layout.short_bytes;
+      const size_t bytes = shard.BytesOf(row);
       sample.emplace_back(Worth(table.rules->settings, row, round), bytes * every);
       sampled_bytes += bytes * every;
     });
@@ -60,6 +59,7 @@ Stats Measure(const Table& table, bool with_totals) {
   stats.allocated_bytes = rows->pool.held();
   stats.generation = rows->generation;
   stats.step = rows->step;
+  stats.halvings = rows->halvings();
   return stats;
 }
 

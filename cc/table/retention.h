@@ -11,6 +11,7 @@ namespace tf_ps {
 struct Stats {
   uint64_t rows = 0, full_rows = 0, row_bytes = 0, allocated_bytes = 0, evicted_for_memory = 0;
   uint64_t generation = 0, step = 0;
+  Halvings halvings;
   double show = 0, click = 0;                          // only `with_totals`, which reads every row
   std::unordered_map<int32_t, uint64_t> rows_by_slot;  // likewise
 };

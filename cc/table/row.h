@@ -3,7 +3,8 @@
 //   short: header | wide update count | wide weight | its state
 //   full:  the same | vector | its state | its update count
 //
-// A part that the schema does not need takes no room.
+// A part that the schema does not need takes no room. Once a table decays, each row has its stamps
+// just before its header; see dense_decay.h.
 #ifndef CC_TABLE_ROW_H_
 #define CC_TABLE_ROW_H_
 
@@ -48,7 +49,8 @@ static_assert(sizeof(Row) == 36);
 struct RowLayout {
   explicit RowLayout(const Settings& s)
       : wide_state_width(s.wide_optimizer.StateWidth(s.wide)),
-        vector_state_width(s.optimizer.StateWidth(s.dim)) {
+        vector_state_width(s.optimizer.StateWidth(s.dim)),
+        stamp_bytes(8 * (1 + s.wide)) {
     constexpr auto kAdam = OptimizerSettings::Kind::kAdam;
     size_t end = sizeof(Row);
     auto take = [&](size_t bytes) { return std::exchange(end, end + (bytes + 3) / 4 * 4); };
@@ -63,7 +65,7 @@ struct RowLayout {
     full_bytes = end;
   }
 
-  size_t wide_state_width, vector_state_width;
+  size_t wide_state_width, vector_state_width, stamp_bytes;
   size_t wide_updates = 0, vector_updates = 0;  // offsets, or 0 where there is no count
   size_t wide, wide_state, vector, vector_state;
   size_t short_bytes, full_bytes;

@@ -18,13 +18,18 @@ namespace tf_ps {
 // few rows takes little more than their bytes.
 class RowArena {
  public:
-  RowArena(PagePool& pool, size_t row_bytes)
-      : pool_(pool), row_bytes_(row_bytes), rows_per_page_(pool.page_bytes() / row_bytes) {
+  // Each row has `stamp_bytes` more before its header, which row_bytes() counts.
+  RowArena(PagePool& pool, size_t row_bytes, size_t stamp_bytes = 0)
+      : pool_(&pool),
+        stamp_bytes_(stamp_bytes),
+        row_bytes_(stamp_bytes + row_bytes),
+        rows_per_page_(pool.page_bytes() / row_bytes_) {
     while ((1u << slot_bits_) < rows_per_page_) ++slot_bits_;
   }
 
   size_t size() const { return size_; }
   size_t row_bytes() const { return row_bytes_; }
+  size_t stamp_bytes() const { return stamp_bytes_; }
   size_t bytes() const { return size_ * row_bytes_; }
 
   // The rows that fit in without another page.
@@ -35,13 +40,16 @@ class RowArena {
     if (rows <= spare()) return 0;
     const size_t missing = rows - spare();
     if (RowsOfNextPage() < rows_per_page_) return missing * row_bytes_;
-    return (missing + rows_per_page_ - 1) / rows_per_page_ * pool_.page_bytes();
+    return (missing + rows_per_page_ - 1) / rows_per_page_ * pool_->page_bytes();
   }
 
   Row* Get(uint32_t ref) const {
     const uint32_t slot = ref & ((1u << slot_bits_) - 1);
     return reinterpret_cast<Row*>(pages_[ref >> slot_bits_] + slot * row_bytes_);
   }
+
+  // Where a row's stamps begin.
+  char* StartOf(Row& row) const { return row.At<char>(0) - stamp_bytes_; }
 
   uint32_t Allocate() {
     uint32_t ref = first_free_;
@@ -78,13 +86,24 @@ class RowArena {
     size_ = 0;
     ForEach([&](Row& row, uint32_t ref) {
       if (!keep(row)) return;
-      if (ref != end) std::memcpy(Get(end), &row, row_bytes_);
+      if (ref != end) std::memcpy(StartOf(*Get(end)), StartOf(row), row_bytes_);
       end = Next(end);
       ++size_;
     });
     end_ = end;
     first_free_ = kNone;
     while (!pages_.empty() && spare() >= RowsOfPage(pages_.size() - 1)) RemovePage();
+  }
+
+  // A copy of rows that have no stamps, with stamps of zero.
+  RowArena WithStamps(size_t stamp_bytes) const {
+    RowArena copy(*pool_, row_bytes_, stamp_bytes);
+    ForEach([&](const Row& row, uint32_t) {
+      Row* stamped = copy.Get(copy.Allocate());
+      std::memset(copy.StartOf(*stamped), 0, stamp_bytes);
+      std::memcpy(stamped, &row, row_bytes_);
+    });
+    return copy;
   }
 
  private:
@@ -101,7 +120,7 @@ class RowArena {
   }
 
   size_t BytesOfPage(uint32_t rows) const {
-    return rows < rows_per_page_ ? rows * row_bytes_ : pool_.page_bytes();
+    return rows < rows_per_page_ ? rows * row_bytes_ : pool_->page_bytes();
   }
 
   uint32_t Next(uint32_t ref) const {
@@ -112,25 +131,25 @@ class RowArena {
   __attribute__((noinline)) void AddPage() {
     if (end_ >> 31) Fail(Code::kResourceExhausted, "the table is full; use more servers");
     const uint32_t rows = RowsOfNextPage();
-    pages_.push_back(static_cast<char*>(pool_.allocate(BytesOfPage(rows))));
+    pages_.push_back(static_cast<char*>(pool_->allocate(BytesOfPage(rows))) + stamp_bytes_);
     if (rows < rows_per_page_) small_pages_.push_back(rows);
     capacity_ += rows;
   }
 
   void RemovePage() {
     const uint32_t rows = RowsOfPage(pages_.size() - 1);
-    pool_.deallocate(pages_.back(), BytesOfPage(rows));
+    pool_->deallocate(pages_.back() - stamp_bytes_, BytesOfPage(rows));
     pages_.pop_back();
     if (rows < rows_per_page_) small_pages_.pop_back();
     capacity_ -= rows;
   }
 
-  PagePool& pool_;
-  const size_t row_bytes_;
-  const uint32_t rows_per_page_;
+  PagePool* pool_;
+  size_t stamp_bytes_, row_bytes_;
+  uint32_t rows_per_page_;
   uint32_t slot_bits_ = 0, end_ = 0, first_free_ = kNone;
   size_t size_ = 0, capacity_ = 0;
-  std::vector<char*> pages_;
+  std::vector<char*> pages_;           // the first header of each
   std::vector<uint32_t> small_pages_;  // the rows of each
 };
 

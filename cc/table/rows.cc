@@ -14,7 +14,10 @@ constexpr size_t kKeysWorthSharing = 4096;
 }  // namespace
 
 Rows::Rows(const RowLayout& layout, uint64_t generation, uint64_t salt)
-    : generation(generation), salt(salt), pool(layout.full_bytes) {
+    : generation(generation),
+      salt(salt),
+      pool(layout.full_bytes),
+      stamp_bytes_(layout.stamp_bytes) {
   for (size_t i = 0; i < kShards; ++i) shards.emplace_back(pool, layout, i, salt);
 }
 
@@ -48,6 +51,29 @@ size_t Rows::bytes() {
   size_t total = 0;
   ForEachShard([&](const Shard& shard) { total += shard.bytes(); });
   return total;
+}
+
+void Rows::AdvanceClock(Halvings by) {
+  std::lock_guard lock(clock_mutex_);
+  SetClock(halvings() + by);
+}
+
+void Rows::AdvanceClockTo(Halvings at_least) {
+  std::lock_guard lock(clock_mutex_);
+  const Halvings now = halvings();
+  SetClock({std::max(now.wide, at_least.wide), std::max(now.vector, at_least.vector)});
+}
+
+void Rows::SetClock(Halvings now) {
+  if (now && !halvings()) {
+    // Also those that a replay skips: an empty shard's snapshot does not say that it had stamps.
+    for (Shard& shard : shards) {
+      std::lock_guard lock(shard.mutex);
+      shard.AddStamps(stamp_bytes_);
+    }
+  }
+  wide_halvings_ = now.wide;
+  vector_halvings_ = now.vector;
 }
 
 }  // namespace tf_ps

@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 
+#include "cc/table/dense_decay.h"
 #include "cc/table/initializer.h"
 #include "cc/table/optimizer.h"
 #include "cc/table/precision.h"
@@ -88,6 +89,13 @@ class Rows {
 
   size_t bytes();
 
+  // The clock of dense_decay.h. Once it is not zero, every row has stamps. Read with a shard
+  // locked, it is behind none of that shard's stamps.
+  Halvings halvings() const { return {wide_halvings_, vector_halvings_}; }
+  // The clock's first move gives the rows their stamps, in one pass. Hold no shard's lock.
+  void AdvanceClock(Halvings by);
+  void AdvanceClockTo(Halvings at_least);
+
   const uint64_t generation, salt;
   PagePool pool;
   std::deque<Shard> shards;
@@ -95,6 +103,13 @@ class Rows {
   std::atomic<uint64_t> replaying{0};  // the position of a journal's change; see shard_snapshot.h
   std::mutex eviction;
   std::vector<Eviction> last_evictions;  // under `eviction`
+
+ private:
+  void SetClock(Halvings now);
+
+  const size_t stamp_bytes_;
+  std::mutex clock_mutex_;  // for those who move it
+  std::atomic<double> wide_halvings_{0}, vector_halvings_{0};
 };
 
 }  // namespace tf_ps

@@ -24,6 +24,7 @@ struct OptimizerSettings {
   enum class Kind { kSgd, kAdagrad, kAdam, kFtrl, kShowAdagrad, kAdamD2Sum, kDecayedSum };
   Kind kind = Kind::kSgd;
   float weight_decay = 0, clipvalue = kInfinity, clipnorm = kInfinity;
+  double dense_decay = 0;  // the client turns it into each push's halvings
   float lower_bound = -kInfinity, upper_bound = kInfinity;
   float momentum = 0;
   bool nesterov = false;

@@ -21,7 +21,7 @@ size_t Shard::BytesToAdd(size_t keys, size_t short_rows, size_t full_rows) const
 Row* Shard::Resize(uint64_t hash, uint64_t key, bool full) {
   uint32_t* entry = Entry(hash, key);
   const uint32_t moved = Allocate(full);
-  std::memcpy(Get(moved), Get(*entry), short_bytes_);
+  std::memcpy(full_.StartOf(*Get(moved)), full_.StartOf(*Get(*entry)), short_.row_bytes());
   Free(std::exchange(*entry, moved));
   return Get(moved);
 }
@@ -39,10 +39,22 @@ void Shard::Trim() {
   if (short_.spare() + full_.spare() > size()) Sweep([](const Row&) { return true; });
 }
 
-void Shard::Fill(std::string_view short_rows, std::string_view full_rows) {
+void Shard::AddStamps(size_t bytes) {
+  if (stamp_bytes()) return;
+  RowArena others[] = {short_.WithStamps(bytes), full_.WithStamps(bytes)};
+  std::swap(short_, others[0]);
+  std::swap(full_, others[1]);
+  for (RowArena& old : others) old.Compact([](const Row&) { return false; });
+  Reindex();
+}
+
+void Shard::Fill(std::string_view short_rows, std::string_view full_rows, std::string_view stamps) {
   for (auto [arena, rows] : {std::pair{&short_, short_rows}, {&full_, full_rows}}) {
-    for (size_t at = 0; at < rows.size(); at += arena->row_bytes()) {
-      std::memcpy(arena->Get(arena->Allocate()), &rows[at], arena->row_bytes());
+    const size_t bytes = arena->row_bytes() - stamp_bytes();
+    for (size_t at = 0; at < rows.size(); at += bytes) {
+      Row* row = arena->Get(arena->Allocate());
+      std::memcpy(row, &rows[at], bytes);
+      stamps.remove_prefix(stamps.copy(arena->StartOf(*row), stamp_bytes()));
     }
   }
   RebuildIndex(2 * size());

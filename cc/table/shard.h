@@ -28,6 +28,11 @@ class alignas(64) Shard {
   size_t full_rows() const { return full_.size(); }
   size_t bytes() const { return short_.bytes() + full_.bytes(); }
 
+  size_t BytesOf(const Row& row) const {
+    return (row.stage == Stage::kFull ? full_ : short_).row_bytes();
+  }
+  size_t stamp_bytes() const { return full_.stamp_bytes(); }  // of each row
+
   // About the memory that it takes to add these. A known key that earns its vector is a full row.
   size_t BytesToAdd(size_t keys, size_t short_rows, size_t full_rows) const;
 
@@ -63,11 +68,11 @@ class alignas(64) Shard {
       const uint32_t* ref = index_.Guess(hashes[i % kRing]);
       guesses[i % kRing] = ref ? Get(*ref) : nullptr;
       if (!ref) return this;
-      sizes[i % kRing] = *ref & kFullBit ? bytes : short_bytes_;
-      return guesses[i % kRing];
+      sizes[i % kRing] = stamp_bytes() + (*ref & kFullBit ? bytes : short_bytes_);
+      return full_.StartOf(*guesses[i % kRing]);
     };
     auto fetch_rest = [&](size_t i) {
-      if (guesses[i % kRing]) PrefetchBytes(guesses[i % kRing], sizes[i % kRing]);
+      if (guesses[i % kRing]) PrefetchBytes(full_.StartOf(*guesses[i % kRing]), sizes[i % kRing]);
       soon(probes[i]);
     };
     fetch_together(0, bucket_of);
@@ -92,6 +97,7 @@ class alignas(64) Shard {
     const uint32_t ref = Allocate(full);
     index_.Insert(hash, ref);
     *Get(ref) = Row{key, 0, 0, 0, -1, 0, Stage::kCounted, 0};
+    if (stamp_bytes()) std::memset(full_.StartOf(*Get(ref)), 0, stamp_bytes());
     return Get(ref);
   }
 
@@ -103,8 +109,11 @@ class alignas(64) Shard {
   // Gives the room of erased rows back, if that is most of it.
   void Trim();
 
-  // Takes in packed rows. The shard must be empty.
-  void Fill(std::string_view short_rows, std::string_view full_rows);
+  // Gives each row, present and future, room for its stamps, unless it has that.
+  void AddStamps(size_t stamp_bytes);
+
+  // Takes in packed rows, and their stamps if the shard has stamps. The shard must be empty.
+  void Fill(std::string_view short_rows, std::string_view full_rows, std::string_view stamps);
 
   // Short rows first.
   template <class Visit>
@@ -129,8 +138,7 @@ class alignas(64) Shard {
         return kept;
       });
     }
-    // Never larger than it is: with the rows moved, a failed allocation could not be undone.
-    RebuildIndex(std::min(2 * size(), index_.bucket_count() * KeyIndex::kEntriesPerBucket));
+    Reindex();
     return before - size();
   }
 
@@ -151,6 +159,10 @@ class alignas(64) Shard {
   }
   void NoteDeletion(const Row& row) {
     if (row.marks & (kPublished | kExported)) deletions.push_back(uint64_t{row.key});
+  }
+  // Never larger than it is: with the rows moved, a failed allocation could not be undone.
+  void Reindex() {
+    RebuildIndex(std::min(2 * size(), index_.bucket_count() * KeyIndex::kEntriesPerBucket));
   }
   __attribute__((noinline)) void RebuildIndex(size_t capacity);
 

@@ -64,6 +64,9 @@ void WriteShardSnapshot(const Table::View& table, size_t number, char* out, size
     put(&row, row.stage == Stage::kFull ? layout.full_bytes : layout.short_bytes);
     if (row.stage == Stage::kCounted) ClearWide(layout, copy);
   });
+  if (const size_t bytes = shard.stamp_bytes()) {
+    shard.ForEach([&](Row& row) { put(row.At<char>(0) - bytes, bytes); });
+  }
 }
 
 void ReadShardSnapshot(const Table::View& table, size_t number, std::string_view snapshot,
@@ -74,6 +77,9 @@ void ReadShardSnapshot(const Table::View& table, size_t number, std::string_view
   const std::string_view deletions = Take(snapshot, counts.deletions, 8);
   const std::string_view short_rows = Take(snapshot, counts.short_rows, layout.short_bytes);
   const std::string_view full_rows = Take(snapshot, counts.full_rows, layout.full_bytes);
+  const bool stamped = !snapshot.empty() || table.rows->halvings();
+  const std::string_view stamps =
+      Take(snapshot, stamped ? counts.short_rows + counts.full_rows : 0, layout.stamp_bytes);
   Require(snapshot.empty() && counts.deletions_in_export <= counts.deletions,
           "a shard's snapshot does not fit its table");
   CheckRows(short_rows, layout.short_bytes, false, number);
@@ -86,7 +92,8 @@ void ReadShardSnapshot(const Table::View& table, size_t number, std::string_view
     shard.deletions_in_export = counts.deletions_in_export;
     shard.evicted_for_memory = counts.evicted_for_memory;
     shard.snapshot_position = position;
-    shard.Fill(short_rows, full_rows);
+    if (stamped) shard.AddStamps(layout.stamp_bytes);
+    shard.Fill(short_rows, full_rows, stamps);
   });
 }
 

@@ -7,6 +7,7 @@
 //
 //   counts of short rows, full rows, deletions, deletions in an export, rows evicted: uint64
 //   deletions: uint64[] | short rows | full rows, both as row.h lays them out
+//   the rows' stamps in the same order, if the table decays
 #ifndef CC_TABLE_SHARD_SNAPSHOT_H_
 #define CC_TABLE_SHARD_SNAPSHOT_H_
 

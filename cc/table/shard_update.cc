@@ -8,28 +8,27 @@ namespace {
 // Collects rows, so that the optimisers run in tight loops over a few that are still in the cache.
 class Batch {
  public:
-  Batch(const Rules& rules, const UpdateHeader& header)
+  Batch(const Rules& rules, const UpdateHeader& header, Halvings now)
       : rules_(rules),
         layout_(rules.layout),
         header_(header),
+        now_(now),
+        decays_(now),
         dim_(rules.settings.dim),
         precision_(rules.settings.precision),
         decoded_(precision_ == Precision::kFloat32 ? 0 : kRows * dim_) {}
 
-  void AddWide(Row& row, const float* gradient, float show) {
-    wides_[wide_count_++] = {row.At<float>(layout_.wide), row.At<float>(layout_.wide_state),
-                             gradient, show, CountUpdate(row, layout_.wide_updates)};
-  }
-
-  void AddVector(Row& row, const float* gradient, float show) {
-    float* weights = row.At<float>(layout_.vector);
-    if (precision_ != Precision::kFloat32) {
-      weights = &decoded_[vector_count_ * dim_];
-      LoadVector(precision_, row.At<char>(layout_.vector), dim_, weights);
-      rows_[vector_count_] = &row;
-    }
-    vectors_[vector_count_++] = {weights, row.At<float>(layout_.vector_state), gradient, show,
-                                 CountUpdate(row, layout_.vector_updates)};
+  // Steps the wide weight, if there is one, and the vector if `with_vector`.
+  void Add(Row& row, const float* gradient, float show, bool with_vector) {
+    const bool wide = rules_.settings.wide;
+    if (wide) AddWide(row, gradient, show);
+    if (with_vector) AddVector(row, gradient + wide, show);
+    if (!decays_) return;
+    const Halvings stamp = StampOf(row, wide);
+    SetStamp(row, wide, {now_.wide, with_vector ? now_.vector : stamp.vector});
+    const DecayFactors factors(now_ - stamp, wide);
+    if (wide) Scale(row.At<float>(layout_.wide), 1, factors.wide);
+    if (with_vector) Scale(vectors_[vector_count_ - 1].weights, dim_, factors.vector);
   }
 
   bool full() const { return wide_count_ == kRows || vector_count_ == kRows; }
@@ -50,6 +49,22 @@ class Batch {
     return updates += updates != ~0u;
   }
 
+  void AddWide(Row& row, const float* gradient, float show) {
+    wides_[wide_count_++] = {row.At<float>(layout_.wide), row.At<float>(layout_.wide_state),
+                             gradient, show, CountUpdate(row, layout_.wide_updates)};
+  }
+
+  void AddVector(Row& row, const float* gradient, float show) {
+    float* weights = row.At<float>(layout_.vector);
+    if (precision_ != Precision::kFloat32) {
+      weights = &decoded_[vector_count_ * dim_];
+      LoadVector(precision_, row.At<char>(layout_.vector), dim_, weights);
+      rows_[vector_count_] = &row;
+    }
+    vectors_[vector_count_++] = {weights, row.At<float>(layout_.vector_state), gradient, show,
+                                 CountUpdate(row, layout_.vector_updates)};
+  }
+
   void Encode(size_t dim) {
     for (size_t i = 0; i < vector_count_; ++i) {
       Row& row = *rows_[i];
@@ -62,6 +77,8 @@ class Batch {
   const Rules& rules_;
   const RowLayout layout_;
   const UpdateHeader header_;
+  const Halvings now_;
+  const bool decays_;
   const size_t dim_;
   const Precision precision_;
   std::vector<float> decoded_;
@@ -72,11 +89,11 @@ class Batch {
 
 }  // namespace
 
-void UpdateShard(const Rules& rules, const Update& update, Shard& shard, const Probe* probes,
-                 size_t count) {
+void UpdateShard(const Rules& rules, const Update& update, Halvings now, Shard& shard,
+                 const Probe* probes, size_t count) {
   const Settings& settings = rules.settings;
   const size_t width = settings.width();
-  Batch batch(rules, update.header);
+  Batch batch(rules, update.header, now);
   std::vector<float> initial(settings.dim);
 
   auto soon = [&](const Probe& probe) {
@@ -117,9 +134,7 @@ void UpdateShard(const Rules& rules, const Update& update, Shard& shard, const P
     if (update.slots) row->slot = update.slots[i];
 
     if (!update.gradients || row->stage == Stage::kCounted) return;
-    const float* gradient = update.gradients + i * width;
-    if (settings.wide) batch.AddWide(*row, gradient, show);
-    if (trains_vector) batch.AddVector(*row, gradient + settings.wide, show);
+    batch.Add(*row, update.gradients + i * width, show, trains_vector);
     if (batch.full()) batch.Apply();
   };
   Vectorised([&] { shard.Walk(probes, count, rules.layout.full_bytes, soon, visit); });

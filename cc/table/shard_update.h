@@ -6,9 +6,9 @@
 namespace tf_ps {
 
 // Applies the keys of `update` that `probes` name: counts them, admits them, and steps their
-// weights.
-void UpdateShard(const Rules& rules, const Update& update, Shard& shard, const Probe* probes,
-                 size_t count);
+// weights, which first catch up with the decay's clock, `now`.
+void UpdateShard(const Rules& rules, const Update& update, Halvings now, Shard& shard,
+                 const Probe* probes, size_t count);
 
 }  // namespace tf_ps
 

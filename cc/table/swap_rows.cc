@@ -1,5 +1,6 @@
 #include "cc/table/swap_rows.h"
 
+#include "cc/table/memory_limit.h"
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
 
@@ -21,16 +22,21 @@ Table::View Matching(const Table& table, const Table& source, uint64_t generatio
 void MergeRows(Table& table, Table& source, uint64_t generation) {
   const Table::View from = Matching(table, source, generation), to = table.view();
   const std::vector<uint64_t> deletions = PendingDeletions(source);
+  const Halvings halvings = from.rows->halvings();
+  if (halvings) CheckRoomForStamps(to);
   source.Reset(generation + 1, false);
 
   const auto held = table.HoldPulls();
   EraseKeys(table, deletions.data(), deletions.size());
-  const size_t limit = kBlockBytes / RecordBytes(*from.rules, false) + 1;
+  to.rows->AdvanceClockTo(halvings);
+  const Halvings behind = to.rows->halvings() - halvings;
+  const RecordFormat format{false, bool(halvings)};
+  const size_t limit = kBlockBytes / RecordBytes(*from.rules, format) + 1;
   std::string block;
   for (uint64_t cursor = 0; cursor < kEndOfScan; block.clear()) {
     cursor = Scan(*from.rows, cursor, kEndOfScan, limit,
-                  [&](Row& row) { AppendRecord(*from.rules, row, false, block); });
-    WriteRecords(to, block.data(), block.size(), false, Write::kMerge);
+                  [&](Row& row) { AppendRecord(from, row, format, block); });
+    WriteRecords(to, block.data(), block.size(), format, Write::kMerge, behind);
   }
 }
 

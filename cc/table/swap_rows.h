@@ -9,6 +9,7 @@
 namespace tf_ps {
 
 // Erases the source's pending deletions from `table`, and merges its rows. Pulls wait meanwhile.
+// The table's decay catches up with the source's, and the merged rows read as they did there.
 void MergeRows(Table& table, Table& source, uint64_t generation);
 
 // The source's rows become the table's only ones, without a copy.

@@ -9,39 +9,43 @@ namespace tf_ps {
 namespace {
 
 void PullShard(const Rules& rules, const Shard& shard, const Probe* probes, size_t count,
-               PullOptions options, float* rows) {
+               PullOptions options, Halvings now, float* rows) {
   Vectorised(rules.settings.dim, [&](size_t dim) {
     const RowLayout layout = rules.layout;
     const Precision precision = rules.settings.precision;
     const bool wide = rules.settings.wide;
     const bool initial =
         options.training && rules.settings.admission.kind == Admission::Kind::kAlways;
+    const bool decays = bool(now);
     const size_t stride = 2 * options.with_counts + wide + dim;
     auto soon = [&](const Probe& probe) {
       PrefetchBytes(rows + probe.position * stride, stride * sizeof(float));
     };
-    shard.Walk(probes, count, layout.vector_state, soon,
-               [&](const Probe& probe, uint64_t, Row* row) {
-                 const uint64_t key = probe.key;
-                 const Stage stage = row ? row->stage : Stage::kCounted;
-                 float* out = rows + probe.position * stride;
-                 if (options.with_counts) {
-                   *out++ = row ? row->show : 0;
-                   *out++ = row ? row->click : 0;
-                 }
-                 if (wide && stage != Stage::kCounted) {
-                   *out++ = *row->At<float>(layout.wide);
-                 } else if (wide) {
-                   *out++ = initial ? rules.InitialWide(key) : 0;
-                 }
-                 if (stage == Stage::kFull) {
-                   LoadVector(precision, row->At<char>(layout.vector), dim, out);
-                 } else if (initial) {
-                   rules.InitialVector(key, dim, out);
-                 } else {
-                   std::fill_n(out, dim, 0.0f);
-                 }
-               });
+    shard.Walk(
+        probes, count, layout.vector_state, soon, [&](const Probe& probe, uint64_t, Row* row) {
+          const uint64_t key = probe.key;
+          const Stage stage = row ? row->stage : Stage::kCounted;
+          float* out = rows + probe.position * stride;
+          if (options.with_counts) {
+            *out++ = row ? row->show : 0;
+            *out++ = row ? row->click : 0;
+          }
+          if (wide && stage != Stage::kCounted) {
+            *out++ = *row->At<float>(layout.wide);
+          } else if (wide) {
+            *out++ = initial ? rules.InitialWide(key) : 0;
+          }
+          if (stage == Stage::kFull) {
+            LoadVector(precision, row->At<char>(layout.vector), dim, out);
+          } else if (initial) {
+            rules.InitialVector(key, dim, out);
+          } else {
+            std::fill_n(out, dim, 0.0f);
+          }
+          if (decays) {
+            DecayFactors(row ? now - StampOf(*row, wide) : now, wide).Apply(out - wide, wide, dim);
+          }
+        });
   });
 }
 
@@ -60,11 +64,19 @@ bool AllFinite(const float* values, size_t count) {
   return largest <= BitCast<uint32_t>(kLargestGradient);
 }
 
+void CheckHalvings(Halvings halvings, const std::string& table) {
+  for (const double value : {halvings.wide, halvings.vector}) {
+    Require(value >= 0 && value <= kLargestGradient, "the halvings of table '", table,
+            "' must be from 0 to 1e18, not ", value);
+  }
+}
+
 void CheckRatesAndCounts(const Update& update, const std::string& table) {
   auto valid = [](float value) { return (value >= 0) & (value <= kLargestGradient); };
   for (const float rate : {update.header.learning_rate, update.header.wide_learning_rate}) {
     Require(valid(rate), "the learning rate of table '", table, "' must be 0 or more, not ", rate);
   }
+  CheckHalvings(update.header.halvings, table);
   uint32_t invalid = 0;
   for (size_t i = 0; i < 2 * update.count; ++i) invalid |= !valid(update.counts[i]);
   Require(!invalid, "shows and clicks for table '", table, "' must be finite and not negative");
@@ -113,10 +125,10 @@ uint64_t Table::Pull(const uint64_t* keys, size_t count, PullOptions options, fl
   const std::shared_lock open(gate_);
   passing.unlock();
   const View now = view();
-  now.rows->ForShardsOf(keys, count, sizeof *keys,
-                        [&](Shard& shard, const Probe* probes, size_t n) {
-                          PullShard(*now.rules, shard, probes, n, options, out);
-                        });
+  now.rows->ForShardsOf(
+      keys, count, sizeof *keys, [&](Shard& shard, const Probe* probes, size_t n) {
+        PullShard(*now.rules, shard, probes, n, options, now.rows->halvings(), out);
+      });
   return now.rows->generation;
 }
 
@@ -129,9 +141,14 @@ void Table::Push(const Update& update) {
   };
   {
     const Reservation room(now, update.keys, update.count, sizeof *update.keys, stage_after);
+    if (update.header.halvings) {
+      if (!now.rows->halvings()) CheckRoomForStamps(now);
+      now.rows->AdvanceClock(update.header.halvings);
+    }
     now.rows->ForShardsOf(update.keys, update.count, sizeof *update.keys,
                           [&](Shard& shard, const Probe* probes, size_t count) {
-                            UpdateShard(*now.rules, update, shard, probes, count);
+                            UpdateShard(*now.rules, update, now.rows->halvings(), shard, probes,
+                                        count);
                           });
   }
   uint64_t step = now.rows->step;
@@ -141,9 +158,12 @@ void Table::Push(const Update& update) {
   EnforceBudget(now);
 }
 
-void Table::Reset(uint64_t generation, bool loading, std::optional<uint64_t> salt) {
+void Table::Reset(uint64_t generation, bool loading, Halvings halvings,
+                  std::optional<uint64_t> salt) {
+  CheckHalvings(halvings, name_);
   auto rows = std::make_shared<Rows>(view(true).rules->layout, generation,
                                      salt.value_or(Mix(salt_ + generation)));
+  rows->AdvanceClock(halvings);
   std::lock_guard lock(mutex_);
   view_.rows.swap(rows);  // the old rows are freed after the lock is
   state_ = loading ? State::kLoading : State::kReady;

@@ -21,6 +21,7 @@ struct UpdateHeader {
   uint64_t generation = 0;
   uint64_t step = 0;  // feeds the random draws
   float learning_rate = 0, wide_learning_rate = 0;
+  Halvings halvings = {};  // of every row's weights, before the update
 };
 
 // A view of one push.
@@ -39,7 +40,10 @@ constexpr float kLargestGradient = 1e18f;
 // Whether every value is within kLargestGradient of zero, which NaN is not.
 bool AllFinite(const float* values, size_t count);
 
-// Throws unless the learning rates, shows and clicks are finite and not negative.
+// Throws unless both are finite and not negative.
+void CheckHalvings(Halvings halvings, const std::string& table);
+
+// Throws unless the learning rates, halvings, shows and clicks are finite and not negative.
 void CheckRatesAndCounts(const Update& update, const std::string& table);
 
 // A collision-free table of rows under uint64 keys. Every method is thread-safe, and a row is never
@@ -71,8 +75,9 @@ class Table {
   void Push(const Update& update);
 
   // Drops every row. With `loading`, pulls throw kUnavailable until EndLoad. A snapshot gives the
-  // `salt` that its rows had.
-  void Reset(uint64_t generation, bool loading, std::optional<uint64_t> salt = {});
+  // `salt` that its rows had. The decay's clock starts at `halvings`.
+  void Reset(uint64_t generation, bool loading, Halvings halvings = {},
+             std::optional<uint64_t> salt = {});
   // After a load that was not `complete`, the table refuses requests until the next Reset.
   void EndLoad(bool complete, uint64_t step);
 

@@ -52,7 +52,7 @@ std::string SnapshotOf(const Table& table, size_t shard) {
 std::string Contents(const Table& table) {
   std::vector<uint64_t> keys(5000);
   std::iota(keys.begin(), keys.end(), 0);
-  return ReadRecords(table, keys.data(), keys.size(), true);
+  return ReadRecords(table, keys.data(), keys.size(), {true, true});
 }
 
 TEST_CASE(
@@ -90,7 +90,7 @@ TEST_CASE(
         const Table::View now = table.view();
         std::string saved;
         Scan(*now.rows, 0, kEndOfScan, 1 << 20,
-             [&](Row& row) { AppendRecord(*now.rules, row, true, saved); });
+             [&](Row& row) { AppendRecord(now, row, {true, true}, saved); });
       }),
   };
   for (size_t shard = 0; shard < kShards; ++shard) {
@@ -157,7 +157,7 @@ TEST_CASE("100,000 mangled requests are read within their bounds, and a refusal 
   WritePushRequest({}, update.view(), kDim, all, valid.data());
   std::string pull(WritePullRequest({}, {}, update.keys.data(), all, nullptr), 0);
   WritePullRequest({}, {}, update.keys.data(), all, pull.data());
-  auto rows = [&] { return ReadRecords(table, update.keys.data(), update.keys.size(), true); };
+  auto rows = [&] { return ReadRecords(table, update.keys.data(), update.keys.size(), {true}); };
 
   std::mt19937_64 random(1);
   int refused = 0, changed = 0;

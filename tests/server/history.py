@@ -46,7 +46,7 @@ def perform(service, method, request):
         return str(error)
     if method == "ReadRows":
         table = service.hosted[request.table]
-        size = record_type(table.settings, request.with_state).itemsize
+        size = record_type(table.settings, request.with_state, request.with_stamps).itemsize
         return in_order(answer.records, size), in_order(answer.withdrawn, 8), answer.cursor
     if method == "ReadDeletions":
         return in_order(answer.keys, 8)
@@ -65,7 +65,7 @@ def contents(service):
     for table in service.hosted.tables.values():
         ref, generation = pb.TableRef(id=table.id), table.info().epoch
         scan = pb.ReadRowsRequest(
-            table=ref, epoch=generation, with_state=True, end=_native.END_OF_SCAN
+            table=ref, epoch=generation, with_state=True, with_stamps=True, end=_native.END_OF_SCAN
         )
         seen += [
             perform(service, "DescribeTable", pb.DescribeTableRequest(table=ref)),
@@ -115,6 +115,8 @@ class History:
                 step=self._step,
                 learning_rate=0.1,
                 wide_learning_rate=0.2,
+                halvings=random.random() * (random.random() < 0.1),
+                wide_halvings=random.random() * (random.random() < 0.05),
             ),
             "WriteRows": lambda: pb.WriteRowsRequest(
                 table=ref,
@@ -139,7 +141,10 @@ class History:
             ),
             "CommitExport": lambda: pb.ExportRequest(table=ref, id=export),
             "Reset": lambda: pb.ResetRequest(
-                table=ref, epoch=generation + 1, loading=random.random() < 0.5
+                table=ref,
+                epoch=generation + 1,
+                loading=random.random() < 0.5,
+                halvings={"vector": random.integers(2)},
             ),
             "DropTable": lambda: ref,
             "TakeRows": lambda: pb.TakeRowsRequest(

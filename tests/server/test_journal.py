@@ -235,7 +235,7 @@ def test_a_directory_of_version_1_opens(tmp_path):
         wanted, info = expected["tables"][table.name], table.info()
         assert {name: getattr(info, name) for name in wanted["info"]} == wanted["info"]
         assert np.frombuffer(table.native.pending_deletions(), "u8").tolist() == wanted["deletions"]
-        packed = table.native.read(np.arange(100, dtype=np.uint64), True)
+        packed = table.native.read(np.arange(100, dtype=np.uint64), True, False)
         rows = np.frombuffer(packed, record_type(table.settings, True))
         for name, values in wanted["rows"].items():
             np.testing.assert_allclose(rows[name], values, rtol=1e-6)

@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given, settings
@@ -22,12 +23,16 @@ OPTIMIZERS = st.sampled_from(
         Ftrl(0.1),
         Ftrl(0.1, -0.7, 0.2, 0.3, 0.1, 0.05, beta=0.5),
         ShowAdagrad(),
+        SGD(0.1, dense_decay=0.7),
+        SGD(0.1, 0.9, weight_decay=0.1, dense_decay=3),
+        Adam(0.05, dense_decay=1, bounds=(-0.15, 0.2)),
+        ShowAdagrad(dense_decay=2),
         ShowAdagrad(per_weight=True, clipvalue=0.5),
         ShowAdagrad(per_show=False),
     ]
 )
 ADMISSIONS = st.sampled_from([None, Count(3), ScoreThreshold(1.5)])
-ACTIONS = ["push"] * 6 + ["assign", "shrink", "shrink", "clear", "reload", "policy"]
+ACTIONS = ["push"] * 6 + ["assign", "shrink", "shrink", "clear", "reload", "policy", "decay"]
 names = (f"twin{i}" for i in itertools.count())
 
 
@@ -80,10 +85,13 @@ def test_table_does_what_its_twin_does(
             twin.shrink()
         elif action == "clear":
             table.clear()
-            twin.rows.clear()
+            twin.clear()
         elif action == "reload":
             table.save(tmp_path / table.name)
             table.load(tmp_path / table.name)
+        elif action == "decay":
+            if not isinstance(optimizer, Ftrl):
+                table.optimizer = replace(optimizer, dense_decay=len(keys) % 3)
         else:
             table.admission = policy
         for training in (False, True):

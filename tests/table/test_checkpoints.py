@@ -126,7 +126,7 @@ ESCAPING = [{"name": "../x.parquet", "rows": 1, "bytes": 1, "sha256": ""}]
         (lambda f: (f / "_manifest.json").unlink(), "has no _manifest.json"),
         (lambda f: os.truncate(f / "_manifest.json", 50), "_manifest.json is damaged"),
         (lambda f: rewrite_manifest(f, parts=[]), "_manifest.json is damaged"),
-        (lambda f: rewrite_manifest(f, version=2), "version 2, which is newer"),
+        (lambda f: rewrite_manifest(f, version=3), "version 3, which is newer"),
         (lambda f: rewrite_manifest(f, sign=True, parts=ESCAPING), "not the name of a file"),
         (shutil.rmtree, "is not a saved table"),
     ],

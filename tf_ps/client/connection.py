@@ -136,8 +136,13 @@ class PlacedTable:
     def next_generation(self) -> int:
         return max(info.epoch for info in self.describe()) + 1
 
-    def reset(self, loading: bool, generation: int = 0) -> None:
-        """Drops every row. The caller holds the table's maintenance lock."""
+    def reset(
+        self, loading: bool, generation: int = 0, halvings: pb.Halvings | None = None
+    ) -> None:
+        """Drops every row, and starts the decay's clock at `halvings`.
+
+        The caller holds the table's maintenance lock.
+        """
         generation = generation or self.next_generation()
-        self.each("Reset", pb.ResetRequest, epoch=generation, loading=loading)
+        self.each("Reset", pb.ResetRequest, epoch=generation, loading=loading, halvings=halvings)
         self.transport.follow(generation, 0)

@@ -65,6 +65,8 @@ def to_json(optimizer: Optimizer) -> dict[str, Any]:
     """A schedule is code, so its first rate stands in for it."""
     fields = {field.name: getattr(optimizer, field.name) for field in dataclasses.fields(optimizer)}
     fields["learning_rate"] = vars(optimizer)["_first_rate"]
+    if not optimizer.dense_decay:  # servers and readers from before it then still understand
+        del fields["dense_decay"]
     return {"type": type(optimizer).__name__, **fields}
 
 

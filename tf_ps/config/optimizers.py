@@ -21,6 +21,9 @@ class Optimizer:
     Args:
         learning_rate: A number, or a Keras schedule over the table's count of updates.
         weight_decay: Each step first takes `weight * weight_decay * learning_rate` off its rows.
+        dense_decay: Each step first multiplies every row of the table by
+            `1 - learning_rate * dense_decay`, as Keras' `weight_decay` does a dense `Embedding`.
+            A row catches up when it is next read or updated, so a step costs no more for it.
         clipvalue: Limits each value of a key's summed gradient.
         clipnorm: Limits the norm of the step's whole gradient, as Keras does for a variable.
         bounds: `(low, high)` for the weights after each step.
@@ -29,6 +32,7 @@ class Optimizer:
     learning_rate: LearningRate
     _: KW_ONLY
     weight_decay: float | None = None
+    dense_decay: float = 0
     clipvalue: float | None = None
     clipnorm: float | None = None
     bounds: tuple[float, float] | None = None
@@ -53,12 +57,26 @@ class Optimizer:
                 raise ValueError(f"`bounds` must be (low, high), but is {self.bounds!r}.")
             low = number("bounds[0]", self.bounds[0])
             store(self, bounds=(low, number("bounds[1]", self.bounds[1], low)))
+        self._check_dense_decay()
         for field in dataclasses.fields(self):
             if field.type is bool:
                 store(self, **{field.name: bool(getattr(self, field.name))})
 
     def _check(self, *names: str, **limits: Any) -> None:
         store(self, **{name: number(name, getattr(self, name), **limits) for name in names})
+
+    def _check_dense_decay(self) -> None:
+        self._check("dense_decay", low=0)
+        if (rate := vars(self)["_first_rate"]) * self.dense_decay >= 1:
+            raise ValueError(
+                f"With a learning rate of {rate:g}, a `dense_decay` of {self.dense_decay:g} would "
+                "take all of every weight at each step. Keep their product below 1."
+            )
+        if self.dense_decay and self.bounds and not self.bounds[0] <= 0 <= self.bounds[1]:
+            raise ValueError(
+                f"`dense_decay` takes weights towards 0, which is outside `bounds` {self.bounds}. "
+                "Use `weight_decay`, or wider bounds."
+            )
 
     def _variant(self) -> str:
         """The option, if any, that changes what a row stores."""
@@ -154,6 +172,11 @@ class Ftrl(Optimizer):
         self._check("learning_rate_power", high=0)
         strengths = (f"{kind}_regularization_strength" for kind in ("l1", "l2", "l2_shrinkage"))
         self._check("initial_accumulator_value", "beta", *strengths, low=0)
+        if self.dense_decay:
+            raise ValueError(
+                "Ftrl computes a weight anew at each update, which would undo `dense_decay`. Use "
+                "`l2_regularization_strength`."
+            )
 
     def _state_width(self, weights: int) -> int:
         return 2 * weights
@@ -230,3 +253,5 @@ class DecayedSum(Optimizer):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._check("decay", low=0, high=1)
+        if self.dense_decay:
+            raise ValueError("DecayedSum keeps sums, which take no `dense_decay`. Use `decay`.")

@@ -79,6 +79,10 @@ class TableSettings:
         )
 
     @property
+    def has_dense_decay(self) -> bool:
+        return bool(self.optimizer.dense_decay or self.effective_wide_optimizer.dense_decay)
+
+    @property
     def needs_clicks(self) -> bool:
         """Whether a threshold on the score decides what is kept."""
         by_score = isinstance(self.admission, ScoreThreshold) or bool(self.retention.min_score)

@@ -5,7 +5,8 @@ from tf_ps.protos import meeting_pb2, tf_ps_pb2
 SERVICE = tf_ps_pb2.DESCRIPTOR.services_by_name["TableService"]
 COORDINATOR = meeting_pb2.DESCRIPTOR.services_by_name["Meeting"]
 
-BUNDLES_SINCE = PROTOCOL = 2
+BUNDLES_SINCE = 2
+DECAY_SINCE = PROTOCOL = 3
 STEP_CALLS = ("Pull", "Push", "Bundle")
 # Keys of gRPC's metadata. An LSN is a log sequence number.
 CALL_ID, LSN = "tf-ps-call", "tf-ps-receipt"

@@ -191,7 +191,9 @@ class Service:
         with self.hosted.lock:
             if request.epoch <= table.native.describe(False)["epoch"]:
                 raise TableError(f"Another process is clearing or loading '{table.name}' too.")
-            table.native.reset(request.epoch, request.loading)
+            table.native.reset(
+                request.epoch, request.loading, request.halvings.wide, request.halvings.vector
+            )
             table.last_export = table.last_applied = table.export_under_way = ""
         return pb.Empty()
 
@@ -205,12 +207,13 @@ class Service:
 
     def ReadRows(self, request: pb.ReadRowsRequest) -> pb.ReadRowsResponse:
         table = self.hosted[request.table]
+        extras = request.with_state, request.with_stamps
         if request.keys:
             keys = records.unpack_keys(request.keys)
-            size = len(keys) * records.record_type(table.settings, request.with_state).itemsize
+            size = len(keys) * records.record_type(table.settings, *extras).itemsize
             if size > 4 * records.BLOCK_BYTES:
                 raise ValueError(f"These keys' rows could take {size} bytes. Ask for fewer.")
-            return pb.ReadRowsResponse(records=table.native.read(keys, request.with_state))
+            return pb.ReadRowsResponse(records=table.native.read(keys, *extras))
         wanted = request.selection
         if wanted.kind in _EXPORTS:
             table.check_export(wanted.export_id)
@@ -222,15 +225,13 @@ class Service:
             wanted.min_show,
         )
         span = request.epoch, request.cursor, request.end
-        block, cursor, withdrawn = table.native.scan(
-            *span, records.BLOCK_BYTES, request.with_state, selection
-        )
+        block, cursor, withdrawn = table.native.scan(*span, records.BLOCK_BYTES, *extras, selection)
         return pb.ReadRowsResponse(records=block, cursor=cursor, withdrawn=withdrawn)
 
     def WriteRows(self, request: pb.WriteRowsRequest) -> pb.Empty:
         table = self.hosted[request.table]
         deletions = records.unpack_keys(request.pending_deletions)
-        table.native.write(request.epoch, request.records, request.with_state, request.mode)
+        _write(table, request, request.records)
         table.native.add_pending_deletions(deletions)
         table.last_applied = request.applied or table.last_applied
         return pb.Empty()
@@ -277,20 +278,26 @@ class Service:
 
     def VerifyPart(self, request: pb.PartRequest) -> pb.Empty:
         request.part.path = self._roots.check(request.part.path)
-        settings = self.hosted[request.write.table].settings
-        parts.verify(request.part, settings, request.write.with_state, self._storage_options)
+        write, options = request.write, self._storage_options
+        settings = self.hosted[write.table].settings
+        parts.verify(request.part, settings, write.with_state, options, write.with_stamps)
         return pb.Empty()
 
     def LoadPart(self, request: pb.PartRequest) -> pb.Empty:
         path, write = self._roots.check(request.part.path), request.write
         table, me = self.hosted[write.table], self.hosted.identity
-        for block in parts.read(path, table.settings, write.with_state, self._storage_options):
+        options = self._storage_options
+        for block in parts.read(path, table.settings, write.with_state, options, write.with_stamps):
             mine = records.select(block, records.servers_of(block["key"], me.count) == me.index)
             self._load_block(write, mine.tobytes())
         return pb.Empty()
 
     def _load_block(self, write: pb.WriteRowsRequest, block: bytes) -> None:
-        self.hosted[write.table].native.write(write.epoch, block, write.with_state, write.mode)
+        _write(self.hosted[write.table], write, block)
+
+
+def _write(table: HostedTable, how: pb.WriteRowsRequest, block: bytes) -> None:
+    table.native.write(how.epoch, block, how.with_state, how.with_stamps, how.mode)
 
 
 def parse_request(method: str, message: bytes) -> Any:

@@ -7,13 +7,14 @@ from dataclasses import asdict, dataclass, field
 from datetime import datetime, timezone
 from typing import Any
 
+from tf_ps.config.checks import number
 from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import TableError
 from tf_ps.storage.json_text import parse_json
 
 # pandas and pyarrow skip names that start with "_" when they read a folder.
 FILE_NAME = "_manifest.json"
-FORMAT, VERSION = "tf_ps", 1
+FORMAT, VERSION = "tf_ps", 2
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,18 @@ class File:
 
 
 @dataclass(frozen=True)
+class Halvings:
+    """The clock of a table's `dense_decay`, as in protos/tf_ps.proto."""
+
+    wide: float
+    vector: float
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            number(f"halvings.{name}", value, 0, 1e18)
+
+
+@dataclass(frozen=True)
 class Manifest:
     kind: str  # checkpoint, base, delta or hot
     id: str
@@ -53,6 +66,7 @@ class Manifest:
     step: int = 0
     last_export: str = ""
     last_applied: str = ""
+    halvings: Halvings | None = None  # if the parts have stamps
 
     @property
     def rows(self) -> int:
@@ -67,7 +81,11 @@ class Manifest:
             "rows": self.rows,
             "parts": [asdict(part) for part in self.parts],
             "deletions": self.deletions and asdict(self.deletions),
+            "halvings": self.halvings and asdict(self.halvings),
         }
+        if not (self.halvings or self.settings.has_dense_decay):  # earlier releases can read it
+            fields["version"] = 1
+            del fields["halvings"]
         return json.dumps({**fields, "sha256": _checksum(fields)}, indent=1).encode() + b"\n"
 
     @classmethod
@@ -81,6 +99,8 @@ class Manifest:
             fields["settings"] = TableSettings.from_json(fields["settings"])
             fields["parts"] = [File(**part) for part in fields["parts"]]
             fields["deletions"] = fields["deletions"] and File(**fields["deletions"])
+            if fields.get("halvings") is not None:
+                fields["halvings"] = Halvings(**fields["halvings"])
             return cls(**fields)
         except (AttributeError, KeyError, TypeError, ValueError) as error:
             raise TableError(f"{path} is damaged, or not a tf_ps manifest: {error}") from None

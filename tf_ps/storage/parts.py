@@ -15,8 +15,8 @@ from tf_ps.storage.filesystem import resolve
 from tf_ps.storage.records import Records
 
 
-def _schema(settings: TableSettings, with_state: bool) -> pa.Schema:
-    empty = np.zeros(0, records.record_type(settings, with_state))
+def _schema(settings: TableSettings, with_state: bool, with_stamps: bool) -> pa.Schema:
+    empty = np.zeros(0, records.record_type(settings, with_state, with_stamps))
     schema = records.to_arrow(empty, with_state).schema
     return pa.schema(field.with_nullable(False) for field in schema)
 
@@ -27,8 +27,9 @@ def write(
     settings: TableSettings,
     with_state: bool,
     options: StorageOptions,
+    with_stamps: bool = False,
 ) -> Part:
-    schema, rows = _schema(settings, with_state), 0
+    schema, rows = _schema(settings, with_state, with_stamps), 0
     # Snappy skips weights quickly, and removes the zeros that stand for what a row has not earned.
     layout = {"compression": "snappy", "use_dictionary": False, "write_statistics": False}
     with (
@@ -42,7 +43,13 @@ def write(
     return Part(path=path, rows=rows, bytes=file.size, sha256=file.sha256)
 
 
-def verify(part: Part, settings: TableSettings, with_state: bool, options: StorageOptions) -> None:
+def verify(
+    part: Part,
+    settings: TableSettings,
+    with_state: bool,
+    options: StorageOptions,
+    with_stamps: bool = False,
+) -> None:
     files.verify(part.path, part.bytes, part.sha256, options)
     filesystem, inside = resolve(part.path, options)
     with filesystem.open_input_file(inside) as file:
@@ -52,15 +59,20 @@ def verify(part: Part, settings: TableSettings, with_state: bool, options: Stora
             raise TableError(f"{part.path} is not a Parquet file.") from None
         found = {field.name: field.type for field in parquet.schema_arrow}
         if parquet.metadata.num_rows != part.rows or any(
-            found.get(field.name) != field.type for field in _schema(settings, with_state)
+            found.get(field.name) != field.type
+            for field in _schema(settings, with_state, with_stamps)
         ):
             raise TableError(f"{part.path} does not have the rows and columns of its manifest.")
 
 
 def read(
-    path: str, settings: TableSettings, with_state: bool, options: StorageOptions
+    path: str,
+    settings: TableSettings,
+    with_state: bool,
+    options: StorageOptions,
+    with_stamps: bool = False,
 ) -> Iterator[Records]:
-    dtype = records.record_type(settings, with_state)
+    dtype = records.record_type(settings, with_state, with_stamps)
     columns = records.column_names(dtype, with_state)
     filesystem, inside = resolve(path, options)
     with filesystem.open_input_file(inside) as file:

@@ -20,7 +20,9 @@ BLOCK_BYTES = 8 << 20
 _TRAINING_ONLY = ("marks", "wide_updates", "updates", "state")
 
 
-def record_type(settings: TableSettings, with_state: bool) -> np.dtype[np.void]:
+def record_type(
+    settings: TableSettings, with_state: bool, with_stamps: bool = False
+) -> np.dtype[np.void]:
     fields: list[tuple[Any, ...]] = [
         ("key", "<u8"),
         ("show", "<f8"),
@@ -36,6 +38,8 @@ def record_type(settings: TableSettings, with_state: bool) -> np.dtype[np.void]:
     ]
     if with_state and settings.state_width:
         fields.append(("state", "<f4", (settings.state_width,)))
+    if with_stamps:
+        fields += [("stamps", "<f8", (2,)), ("stored_weights", "<f4", (settings.width,))]
     return np.dtype(fields)
 
 
@@ -67,7 +71,7 @@ def from_arrow(batch: pa.RecordBatch, dtype: np.dtype[np.void]) -> Records:
     records = np.zeros(len(batch), dtype)
     for name, column in zip(batch.schema.names, batch.columns, strict=True):
         target = records[name]
-        values = column.flatten() if name == "weights" else column
+        values = column.flatten() if pa.types.is_fixed_size_list(column.type) else column
         size = values.type.byte_width
         data = values.buffers()[1].slice(values.offset * size, len(values) * size)
         target[...] = np.frombuffer(data, target.dtype).reshape(target.shape)

@@ -20,7 +20,7 @@ def scan(
     withdrawn: list[bytes] | None = None,
 ) -> Iterator[Records]:
     """Advances `request`, whose selection the caller may tighten between blocks."""
-    dtype = record_type(settings, request.with_state)
+    dtype = record_type(settings, request.with_state, request.with_stamps)
     while request.cursor < request.end:
         response = read_rows(request)
         request.cursor = response.cursor
@@ -37,5 +37,6 @@ def save_part(
 ) -> pb.SavePartResponse:
     withdrawn: list[bytes] = []
     blocks = scan(read_rows, request.scan, settings, withdrawn)
-    part = parts.write(request.path, blocks, settings, request.scan.with_state, options)
+    with_state, with_stamps = request.scan.with_state, request.scan.with_stamps
+    part = parts.write(request.path, blocks, settings, with_state, options, with_stamps)
     return pb.SavePartResponse(part=part, withdrawn=b"".join(withdrawn))

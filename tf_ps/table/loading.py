@@ -11,6 +11,7 @@ from tf_ps.client.connection import PlacedTable, in_parallel
 from tf_ps.client.maintenance import locked
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.rpc.protocol import DECAY_SINCE
 from tf_ps.storage import files, paddle, parts, records
 from tf_ps.storage.folder import Folder
 from tf_ps.storage.manifest import File, Manifest
@@ -31,7 +32,8 @@ def load(table: PlacedTable, folder: Folder, weights_only: bool) -> None:
                 f"{folder.path} is a {manifest.kind} export for serving, not a checkpoint. Use "
                 "`apply`."
             )
-        _Source(table, folder, manifest, with_state=not weights_only).write(table, refill.begin())
+        source = _Source(table, folder, manifest, not weights_only, goes_on=not weights_only)
+        source.write(table, refill.begin(source.halvings))
         if weights_only:
             refill.finish()
         else:
@@ -50,13 +52,14 @@ def applying(table: PlacedTable, folder: Folder, side_by_side: bool) -> Iterator
             raise TableError(f"{folder.path} is a checkpoint, not a serving export. Use `load`.")
         if is_delta := manifest.kind == "delta":
             _check_order(table, folder, manifest)
-        source = _Source(table, folder, manifest, with_state=False)
+        source = _Source(table, folder, manifest, with_state=False, goes_on=True)
         if not (is_delta or side_by_side):
-            source.write(table, refill.begin())
+            source.write(table, refill.begin(source.halvings))
             refill.finish(last_applied=manifest.id)
             return
         with ExitStack() as attempt:
-            source.write(*attempt.enter_context(staging(table, manifest.id, replace=not is_delta)))
+            incoming = staging(table, manifest.id, not is_delta, source.halvings)
+            source.write(*attempt.enter_context(incoming))
             showing.push(attempt.pop_all())
 
     with locked("apply", table), transfer.Refill(table) as refill, ExitStack() as showing:
@@ -100,6 +103,16 @@ def _check_order(table: PlacedTable, folder: Folder, manifest: Manifest) -> None
         )
 
 
+def _check_servers_decay(table: PlacedTable, folder: Folder) -> None:
+    """Older servers would ignore the clock, and serve rows that no longer decay."""
+    identities = table.connection.each("Identify", lambda _: pb.Empty())
+    if old := [each.index for each in identities if each.protocol < DECAY_SINCE]:
+        raise TableError(
+            f"{folder.path} is of a table with `dense_decay`, which server {old[0]} does not "
+            "know. Upgrade tf_ps there."
+        )
+
+
 def load_paddle(table: PlacedTable, saved: paddle.SavedTable) -> None:
     for _ in saved.blocks():  # a first reading, so that a bad line changes nothing
         pass
@@ -109,9 +122,24 @@ def load_paddle(table: PlacedTable, saved: paddle.SavedTable) -> None:
 
 
 class _Source:
-    """A saved table that has been checked against the table that it is to go into."""
+    """A saved table that has been checked against the table that it is to go into.
 
-    def __init__(self, table: PlacedTable, folder: Folder, manifest: Manifest, with_state: bool):
+    If it `goes_on`, its decay does so from the saved clock. Otherwise that starts afresh.
+    """
+
+    def __init__(
+        self,
+        table: PlacedTable,
+        folder: Folder,
+        manifest: Manifest,
+        with_state: bool,
+        goes_on: bool,
+    ):
+        clock = manifest.halvings if goes_on else None
+        self.halvings = pb.Halvings(wide=clock.wide, vector=clock.vector) if clock else None
+        self._with_stamps = clock is not None
+        if clock:
+            _check_servers_decay(table, folder)
         self._table, self._folder, self._with_state = table, folder, with_state
         needed = () if with_state else ("dim", "wide")
         if difference := manifest.settings.schema_difference(table.settings, needed):
@@ -149,7 +177,7 @@ class _Source:
                 table.connection.call(read[1], "LoadPart", request)
                 return
             path, options = request.part.path, self._folder.options
-            for block in parts.read(path, table.settings, with_state, options):
+            for block in parts.read(path, table.settings, with_state, options, self._with_stamps):
                 transfer.write(table, block, generation, RESTORE, with_state)
 
         in_parallel(write, self._reads, self._threads)
@@ -160,7 +188,8 @@ class _Source:
         if self._on_servers:
             self._table.connection.call(read[1], "VerifyPart", request)
         else:
-            parts.verify(request.part, self._table.settings, self._with_state, self._folder.options)
+            settings, options = self._table.settings, self._folder.options
+            parts.verify(request.part, settings, self._with_state, options, self._with_stamps)
 
     def _request(
         self, table: PlacedTable, file: File, server: int, generation: int = 0
@@ -168,7 +197,11 @@ class _Source:
         ref, path = table.ref(server), self._folder.file(file.name)
         return pb.PartRequest(
             write=pb.WriteRowsRequest(
-                table=ref, epoch=generation, mode=RESTORE, with_state=self._with_state
+                table=ref,
+                epoch=generation,
+                mode=RESTORE,
+                with_state=self._with_state,
+                with_stamps=self._with_stamps,
             ),
             part=pb.Part(path=path, rows=file.rows, bytes=file.bytes, sha256=file.sha256),
         )

@@ -16,7 +16,7 @@ from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import files, paddle, parts, records, streaming
 from tf_ps.storage.folder import Folder
-from tf_ps.storage.manifest import File, Manifest
+from tf_ps.storage.manifest import File, Halvings, Manifest
 from tf_ps.storage.records import Records
 from tf_ps.table import transfer
 from tf_ps.table.handle import Handle
@@ -48,7 +48,7 @@ def save_checkpoint(source: Handle, folder: Folder, chosen_id: str = "") -> None
     with locked("save", table):
         infos = source.describe()  # first, so that a table that has gone leaves no empty folder
         with folder.saving(table.name, "checkpoint", save_id=chosen_id) as save_id:
-            written, _ = _write_parts(table, folder, save_id, infos, pb.Selection())
+            written, _, halvings = _write_parts(source, folder, save_id, infos, pb.Selection())
             manifest = Manifest(
                 "checkpoint",
                 save_id,
@@ -59,6 +59,7 @@ def save_checkpoint(source: Handle, folder: Folder, chosen_id: str = "") -> None
                 step=max(table.transport.steps, *(info.step for info in infos)),
                 last_export=common_id(info.last_export for info in infos),
                 last_applied=common_id(info.last_applied for info in infos),
+                halvings=halvings,
             )
             folder.commit(manifest)
 
@@ -78,11 +79,18 @@ def _publish(source: Handle, folder: Folder, selection: pb.Selection, chosen_id:
     with folder.saving(table.name, kind, parent, chosen_id) as save_id:
         selection.export_id = save_id
         table.each("BeginExport", pb.ExportRequest, id=save_id)
-        written, withdrawn = _write_parts(table, folder, save_id, infos, selection)
+        written, withdrawn, halvings = _write_parts(source, folder, save_id, infos, selection)
         gone = withdrawn + _read_deletions(table, save_id) if kind == "delta" else b""
         deletions = write_deletions(folder, save_id, gone)
         manifest = Manifest(
-            kind, save_id, table.name, settings, parts=written, deletions=deletions, parent=parent
+            kind,
+            save_id,
+            table.name,
+            settings,
+            parts=written,
+            deletions=deletions,
+            parent=parent,
+            halvings=halvings,
         )
         folder.commit(manifest)
     table.each("CommitExport", pb.ExportRequest, id=save_id)
@@ -138,13 +146,15 @@ def part_name(save_id: str, number: int) -> str:
 
 
 def _write_parts(
-    table: PlacedTable,
+    source: Handle,
     folder: Folder,
     save_id: str,
     infos: list[pb.TableInfo],
     selection: pb.Selection,
-) -> tuple[list[File], bytes]:
-    """Returns the parts, and the keys that a delta withdraws."""
+) -> tuple[list[File], bytes, Halvings | None]:
+    """Returns the parts, the keys that a delta withdraws, and the clock of the parts' stamps."""
+    table = source.placed
+    with_stamps = source.settings.has_dense_decay or any(i.HasField("halvings") for i in infos)
     connection, on_servers = table.connection, servers_reach(table, folder)
     count = math.ceil(max(info.row_bytes for info in infos) / _PART_BYTES) or 1
 
@@ -155,6 +165,7 @@ def _write_parts(
             table=table.ref(server),
             epoch=infos[server].epoch,
             with_state=selection.kind == pb.Selection.ALL,
+            with_stamps=with_stamps,
             cursor=_native.END_OF_SCAN * piece // count,
             end=_native.END_OF_SCAN * (piece + 1) // count,
             selection=selection,
@@ -171,7 +182,14 @@ def _write_parts(
         return file, saved.withdrawn
 
     done = in_parallel(write, range(count * connection.servers), parts_at_once(table, on_servers))
-    return [file for file, _ in done], b"".join(withdrawn for _, withdrawn in done)
+    halvings = _halvings(table) if with_stamps else None
+    return [file for file, _ in done], b"".join(withdrawn for _, withdrawn in done), halvings
+
+
+def _halvings(table: PlacedTable) -> Halvings:
+    """Read after the rows, it is behind none of their stamps, however training has gone on."""
+    clocks = [info.halvings for info in table.describe()]
+    return Halvings(max(clock.wide for clock in clocks), max(clock.vector for clock in clocks))
 
 
 def _read_deletions(table: PlacedTable, export_id: str) -> bytes:

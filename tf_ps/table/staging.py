@@ -12,15 +12,18 @@ from tf_ps.rpc.protocol import staging_name
 
 
 @contextmanager
-def staging(table: PlacedTable, applied: str, replace: bool) -> Iterator[tuple[PlacedTable, int]]:
+def staging(
+    table: PlacedTable, applied: str, replace: bool, halvings: pb.Halvings | None = None
+) -> Iterator[tuple[PlacedTable, int]]:
     """Gives an empty table and its generation. If the block succeeds, `table` swaps its rows in.
 
-    That is its rows, which `replace` or join the table's, and its pending deletions.
+    That is its rows, which `replace` or join the table's, its pending deletions, and its
+    decay's clock, which starts at `halvings`.
     """
     connection = table.connection
     with locked("apply", table), _staging_table(table) as incoming:
         generation = 1 + max(info.epoch for info in (*table.describe(), *incoming.describe()))
-        incoming.each("Reset", pb.ResetRequest, epoch=generation)
+        incoming.each("Reset", pb.ResetRequest, epoch=generation, halvings=halvings)
         yield incoming, generation
         fields: dict[str, Any] = {"epoch": generation, "replace": replace, "applied": applied}
         connection.each(

@@ -82,6 +82,7 @@ def write(
                 epoch=generation,
                 mode=mode,
                 with_state=with_state,
+                with_stamps="stamps" in (rows.dtype.names or ()),
                 records=chunk.tobytes(),
             )
             table.connection.call(server, "WriteRows", request)
@@ -136,10 +137,10 @@ class Refill:
     def has_begun(self) -> bool:
         return self._generation is not None
 
-    def begin(self) -> int:
+    def begin(self, halvings: pb.Halvings | None = None) -> int:
         """Returns the new generation. It can be called again, to start over."""
         self._generation = self._table.next_generation()
-        self._table.reset(loading=True, generation=self._generation)
+        self._table.reset(loading=True, generation=self._generation, halvings=halvings)
         return self._generation
 
     def finish(self, step: int = 0, last_export: str = "", last_applied: str = "") -> None:

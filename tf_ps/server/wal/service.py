@@ -72,5 +72,12 @@ class JournaledService(Service):
 
     def _load_block(self, write: pb.WriteRowsRequest, block: bytes) -> None:
         """The rows themselves are journaled, so a recovery never needs the checkpoint's files."""
-        how = {"epoch": write.epoch, "mode": write.mode, "with_state": write.with_state}
-        self.make("WriteRows", pb.WriteRowsRequest(table=write.table, records=block, **how))  # type: ignore[arg-type]
+        request = pb.WriteRowsRequest(
+            table=write.table,
+            epoch=write.epoch,
+            mode=write.mode,
+            with_state=write.with_state,
+            with_stamps=write.with_stamps,
+            records=block,
+        )
+        self.make("WriteRows", request)

@@ -97,7 +97,8 @@ def _restore(
     for saved, deletions in zip(state.tables, payloads, strict=False):
         info = pb.TableInfo.FromString(saved.info)
         table = hosted.add(info.id, info.name, TableSettings.from_json(json.loads(info.settings)))
-        _native.Replayable(table.native).start(info.epoch, saved.salt)
+        rows = _native.Replayable(table.native)
+        rows.start(info.epoch, saved.salt, info.halvings.wide, info.halvings.vector)
         if saved.readiness != jb.Table.LOADING:
             table.native.end_load(saved.readiness == jb.Table.READY, info.step)
         table.complete, table.deletions = info.complete, deletions

@@ -1,0 +1,103 @@
+// Weight decay of every row at every step, charged to a row when it is next read or updated.
+//
+// A table keeps a clock of how often its weights have been halved so far, and a row keeps a stamp
+// of what that clock said when its weights were stored. A sum of logarithms cannot underflow, as
+// the product of the steps' factors would.
+#ifndef CC_TABLE_DENSE_DECAY_H_
+#define CC_TABLE_DENSE_DECAY_H_
+
+#include <array>
+#include <cmath>
+
+#include "cc/base/simd.h"
+#include "cc/table/row.h"
+
+namespace tf_ps {
+
+// A clock's reading, a stamp, or one step's advance.
+struct Halvings {
+  double wide = 0, vector = 0;
+
+  explicit operator bool() const { return wide != 0 || vector != 0; }
+  Halvings operator+(Halvings other) const { return {wide + other.wide, vector + other.vector}; }
+  Halvings operator-(Halvings other) const { return {wide - other.wide, vector - other.vector}; }
+};
+
+// For a step that takes `share` off every weight. As floats, half a billion equal steps add up
+// exactly in a double, so servers agree whatever the order in which workers reach them.
+inline float HalvingsOfStep(double share) { return -std::log1p(-share) / M_LN2; }
+
+namespace internal {
+
+constexpr int kPartsOfHalving = 256;
+
+// exp(-x) for x from 0 to 1. Not the C library's, whose last bit differs between machines.
+constexpr double ExpOfMinus(double x) {
+  double sum = 1;
+  for (int term = 24; term > 0; --term) sum = 1 - sum * x / term;
+  return sum;
+}
+
+inline constexpr auto kRemaining = [] {
+  std::array<double, kPartsOfHalving> shares{};
+  for (int i = 0; i < kPartsOfHalving; ++i) shares[i] = ExpOfMinus(M_LN2 * i / kPartsOfHalving);
+  return shares;
+}();
+
+}  // namespace internal
+
+// 2 to the power of -halvings, within 3e-12 of it, and exactly 1 for none.
+inline double Remaining(double halvings) {
+  using internal::kPartsOfHalving;
+  constexpr double kEnough = 512;  // to take any float to zero
+  halvings = halvings > 0 ? halvings : 0;
+  const double parts = (halvings < kEnough ? halvings : kEnough) * kPartsOfHalving;
+  const int64_t whole = parts;
+  const double x = (parts - whole) * (M_LN2 / kPartsOfHalving);
+  const uint64_t halved = uint64_t(whole) / kPartsOfHalving, part = whole & (kPartsOfHalving - 1);
+  const double coarse =
+      BitCast<double>(BitCast<uint64_t>(internal::kRemaining[part]) - (halved << 52));
+  return coarse * ((1 - x) + x * x * (0.5 - x * (1.0 / 6)));
+}
+
+// In double: a factor that was rounded to float would be off in the same direction at every step.
+inline void Scale(float* weights, size_t count, double factor) {
+  TF_PS_INDEPENDENT
+  for (size_t i = 0; i < count; ++i) weights[i] = static_cast<float>(weights[i] * factor);
+}
+
+// Only a row of a table whose clock has started has stamps. That of a part which the row has not
+// earned is 0, so first values decay from the table's first step on, as a dense matrix's would.
+inline Halvings StampOf(const Row& row, bool wide) {
+  const char* start = reinterpret_cast<const char*>(&row);
+  Halvings stamp;
+  std::memcpy(&stamp.vector, start - 8, 8);
+  if (wide) std::memcpy(&stamp.wide, start - 16, 8);
+  return stamp;
+}
+
+inline void SetStamp(Row& row, bool wide, Halvings stamp) {
+  char* start = reinterpret_cast<char*>(&row);
+  std::memcpy(start - 8, &stamp.vector, 8);
+  if (wide) std::memcpy(start - 16, &stamp.wide, 8);
+}
+
+// What weights are multiplied by, if they were stored `owed` halvings ago.
+struct DecayFactors {
+  DecayFactors() = default;
+  DecayFactors(Halvings owed, bool has_wide) : vector(Remaining(owed.vector)) {
+    if (has_wide) wide = owed.wide == owed.vector ? vector : Remaining(owed.wide);
+  }
+
+  // To the wide weight, if there is one, and the vector after it.
+  void Apply(float* weights, bool has_wide, size_t dim) const {
+    if (has_wide) Scale(weights, 1, wide);
+    Scale(weights + has_wide, dim, vector);
+  }
+
+  double wide = 1, vector = 1;
+};
+
+}  // namespace tf_ps
+
+#endif  // CC_TABLE_DENSE_DECAY_H_
