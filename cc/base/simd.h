@@ -28,14 +28,21 @@ inline bool UsesAvx2() {
 }
 
 namespace internal {
+
+// GCC 12 can address two arrays of a loop from a null base, take that for a null access, conclude
+// that the function has no effect, and drop its calls. This says that it has one.
+inline void HasEffects() { asm volatile("" ::: "memory"); }
+
 #ifdef __x86_64__
 template <class Body>
 __attribute__((target("avx2"), flatten)) void RunWithAvx2(const Body& body) {
+  HasEffects();
   body();
 }
 #endif
 template <class Body>
 __attribute__((flatten)) void RunPortably(const Body& body) {
+  HasEffects();
   body();
 }
 }  // namespace internal

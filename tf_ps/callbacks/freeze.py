@@ -1,5 +1,6 @@
 """Leaves slots, tables or layers out of the update."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +10,9 @@ from tf_ps.callbacks.step_callback import StepCallback
 from tf_ps.compat import private_api
 from tf_ps.data.layout import listing
 from tf_ps.layers.feature import labels_of
-from tf_ps.layers.table_layer import features_of, tables_of
+from tf_ps.layers.table_layer import features_of, table_layers, tables_of
 from tf_ps.ops.slots import check_labels
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, settings_of
 from tf_ps.training.hooks import Frozen
 
 
@@ -47,7 +48,27 @@ class Freeze(StepCallback):
                 "SparseEmbedding gets its numbers as `slots=`."
             )
         layers = _pick("layer", self.layers, private_api.all_layers(model))
-        return Frozen(layers, _pick("table", self.tables, tables_of(model)), self.slots)
+        tables = _pick("table", self.tables, tables_of(model))
+        self._warn_of_decay(model, layers, tables)
+        return Frozen(layers, tables, self.slots)
+
+    def _warn_of_decay(
+        self, model: keras.Model, layers: Sequence[keras.Layer], tables: Sequence[Table]
+    ) -> None:
+        frozen = {id(inner) for layer in layers for inner in table_layers(layer)}
+        held, trained = set[Table](), set[Table]()
+        for layer in table_layers(model):
+            for feature in features_of(layer):
+                (held if id(layer) in frozen else trained).add(feature.table)
+                if not self.slots.isdisjoint(labels_of(feature) or ()):
+                    held.add(feature.table)
+        for table in (held & trained).difference(tables):
+            if settings_of(table).has_dense_decay:
+                warnings.warn(
+                    f"Table '{table.name}' has `dense_decay`, which also shrinks the rows of its "
+                    "frozen slots and layers. Freeze the whole table, or give them their own.",
+                    stacklevel=2,
+                )
 
 
 def _pick(what: str, wanted: Sequence[Any], present: Sequence[Any]) -> list[Any]:

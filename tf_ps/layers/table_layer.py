@@ -41,6 +41,7 @@ class TableLayer(keras.Layer):
 
     def __init__(self, tables: Sequence[Table], loss_reduction: str, **kwargs: Any) -> None:
         check_backend()
+        _refuse_a_regularizer(kwargs.pop("embeddings_regularizer", None))
         # Without autocast, ids that arrive as floats are seen, and per-id weights stay float32.
         super().__init__(**{**kwargs, "autocast": False})
         if loss_reduction not in ("mean", "sum"):
@@ -198,6 +199,24 @@ def _fill_apart(layer: TableLayer, group: list[Request]) -> Lines:
 def _trained(pulled: Pulled, learner: Learner) -> Pulled:
     ((rows,),) = attach_gradient([(pulled, learner, 0)], [[pulled.rows]], lambda d: d[0])
     return replace(pulled, rows=rows)
+
+
+def _refuse_a_regularizer(given: Any) -> None:
+    """Layers share tables, and under most optimisers a decay is not the same, so none is set."""
+    if given is None:
+        return
+    regularizer = keras.regularizers.get(given)
+    strength = 0 if getattr(regularizer, "l1", 0) else float(getattr(regularizer, "l2", 0))
+    way_out = (
+        f"Give the table's optimiser dense_decay={2 * strength:g}. Under SGD without momentum the "
+        "weights are then the same as with this L2. Under other optimisers the decay is decoupled, "
+        "as AdamW's is, and needs tuning anew. It adds nothing to the reported loss."
+        if strength
+        else "The table's optimiser has `dense_decay` in place of L2, and Ftrl has L1."
+    )
+    raise ValueError(
+        f"`embeddings_regularizer` would read every row of the table at every step. {way_out}"
+    )
 
 
 def check_declared_ids(owner: str, ids: keras.KerasTensor) -> None:

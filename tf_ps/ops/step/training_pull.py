@@ -1,6 +1,7 @@
 """A pull whose gradient updates the table."""
 
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from tf_ps.ops.pushing import Contribution, count_keys, examples_in, is_finite, 
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.optimizers import scales_loss, unwrapped
 from tf_ps.ops.step.step_context import Step
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, settings_of
 
 
 class Learner(NamedTuple):
@@ -33,6 +34,9 @@ class Learner(NamedTuple):
 
 
 Groups = list[list[tf.Tensor]]
+
+# By graph, the tables that it updates outside a step context.
+_updated: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Table]] = weakref.WeakKeyDictionary()
 
 
 def attach_gradient(
@@ -96,6 +100,7 @@ def attach_gradient(
                 given.record(table, (train, i), part)
             zero = tf.zeros([])
         else:
+            _warn_of_double_decay({table for table, _ in trained})
             zero = push_all(trained, loss_scale)
         if loss_scale is not None and isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             # The optimiser then skips the step too, and lowers the scale.
@@ -219,6 +224,20 @@ def _warn_of_own_tower(model: keras.Model, optimizer: keras.optimizers.Optimizer
             "it a tf_ps.Model, or compile it with a tf_ps.distribute.SharedOptimizer.",
             stacklevel=2,
         )
+
+
+def _warn_of_double_decay(tables: set[Table]) -> None:
+    if (graph := private_api.trace()) is None:
+        return
+    earlier = _updated.setdefault(graph, weakref.WeakSet())
+    for table in tables:
+        if table in earlier and settings_of(table).has_dense_decay:
+            warnings.warn(
+                f"Each call of a layer updates table '{table.name}', so its `dense_decay` acts "
+                "more than once in a step. Use tf_ps.Model, an EmbeddingCollection or tf_ps.step.",
+                stacklevel=2,
+            )
+        earlier.add(table)
 
 
 def _usable(step: Step | None) -> Step | None:
