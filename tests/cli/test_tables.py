@@ -34,11 +34,18 @@ def test_a_table_is_inspected_and_maintained_alike_live_and_saved(table, tmp_pat
     assert run("stats", target)["show"] == 15
     assert [row["key"] for row in run("top", target, "-n2")] == [2**64 - 1, 2]
     assert run("lookup", target, 2, 7, 2**64 - 1) == table.rows([2, 2**64 - 1]).to_pylist()
+    assert run("remove", target, 7, 8) == {"removed": 0}
     assert run("shrink", target) == {"evicted": 1, "rows": 2}
     assert run("clear", target, input="n\n") is None
     assert run("stats", target)["rows"] == 2
+    assert run("remove", target, 7, 2**64 - 1) == {"removed": 1}
+    assert [row["key"] for row in run("top", target)] == [2]
     run("clear", target, "--yes")
     assert run("stats", target)["rows"] == 0
+
+
+def test_purge_names_the_servers(table):
+    assert run("purge") == {"purged": list(table.cluster.addresses)}
 
 
 def test_checkpoints_and_exports_go_round(table, tmp_path):

@@ -229,7 +229,7 @@ def test_a_base_and_a_delta_lose_rows_and_stay_a_chain(tmp_path):
     assert keys_in(serving) == set(KEYS) - {7, 8}
 
 
-@pytest.mark.parametrize("failing", [(parts, "write"), (Folder, "_remove_superseded")])
+@pytest.mark.parametrize("failing", [(parts, "rewrite"), (Folder, "_remove_superseded")])
 def test_a_removal_that_fails_leaves_a_whole_save_and_can_be_made_again(
     tmp_path, monkeypatch, failing
 ):

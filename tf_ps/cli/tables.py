@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 import click
 
 import tf_ps
+from tf_ps.cli.options.named_rows import find_rows, remove_rows
+from tf_ps.cli.options.row_names import named_keys
 from tf_ps.cli.options.storage_option import storage_option
 from tf_ps.cli.options.tables_place import Place
 from tf_ps.cli.output.tables_output import as_text
@@ -23,8 +25,8 @@ Command = Callable[..., Any]
 def tables() -> None:
     """Inspect and maintain tables.
 
-    TABLE is a name on the --servers, or the folder of a saved table. While servers are given, write
-    a folder with a slash, as in ./day1.
+    TABLE is a name on the --servers, or a folder: a saved table, a model of `tf-ps train`, or an
+    online job's output. While servers are given, write a folder with a slash, as in ./day1.
     """
 
 
@@ -39,7 +41,7 @@ def _command(name: str) -> Callable[[Command], click.Command]:
         def run(
             servers: str | None, storage_options: "StorageOptions", as_json: bool, **given: Any
         ) -> None:
-            result = function(Place(servers, storage_options), **given)
+            result = function(Place(servers, storage_options, given.pop("chosen", ())), **given)
             click.echo(json.dumps(result) if as_json else as_text(result))
 
         return tables.command(name)(run)
@@ -48,7 +50,21 @@ def _command(name: str) -> Callable[[Command], click.Command]:
 
 
 _table = click.argument("table")
+_chosen = click.option(
+    "--table", "chosen", multiple=True, metavar="NAME", help="Of a folder that has several."
+)
 _yes = click.option("--yes", is_flag=True, help="Do not ask first.")
+
+
+def _rows(function: Command) -> Command:
+    names = click.argument("keys", nargs=-1, required=True, metavar="KEY|COLUMN=VALUE...")
+    layout = click.option(
+        "--layout",
+        metavar="PATH",
+        help="How values became keys: a layout.json, a model folder or a job's output. By default "
+        "the folder's own, and without one as in FeatureKeys.",
+    )
+    return names(layout(function))
 
 
 def _live_rows(function: Command) -> Command:
@@ -69,7 +85,10 @@ def list_tables(place: Place, folders: Sequence[str]) -> Any:
         return {"name": name, "rows": rows, **{key: settings.schema()[key] for key in shown}}
 
     if folders:
-        manifests = [place.saved(folder).manifest for folder in folders]
+        manifests = []
+        for path in folders:
+            with place.saved_tables(path).reading() as saved:
+                manifests += [folder.manifest() for folder in saved]
         return [{**line(m.table, m.rows, m.settings), "kind": m.kind} for m in manifests]
     with place.cluster() as cluster:
         live = [tf_ps.Table.attach(name) for name in cluster.tables()]
@@ -78,6 +97,7 @@ def list_tables(place: Place, folders: Sequence[str]) -> Any:
 
 @_command("stats")
 @_table
+@_chosen
 def stats(place: Place, table: str) -> Any:
     """Show a table's sizes and totals."""
     with place.reading(table) as rows:
@@ -86,6 +106,7 @@ def stats(place: Place, table: str) -> Any:
 
 @_command("top")
 @_table
+@_chosen
 @click.option("-n", "--count", default=10, type=click.IntRange(1), show_default=True)
 def top(place: Place, table: str, count: int) -> Any:
     """Show the rows with the most shows."""
@@ -95,17 +116,46 @@ def top(place: Place, table: str, count: int) -> Any:
 
 @_command("lookup")
 @_table
-@click.argument("keys", nargs=-1, required=True, type=int, metavar="KEY...")
-def lookup(place: Place, table: str, keys: Sequence[int]) -> Any:
-    """Show the rows that these keys have."""
-    from tf_ps.table.arrays import as_keys
+@_chosen
+@_rows
+def lookup(place: Place, table: str, keys: Sequence[str], layout: str | None) -> Any:
+    """Show the rows of these keys or raw values, as in user=196."""
+    wanted = named_keys(keys, lambda: place.layouts(table, layout))
+    with place.reading_all(table) as tables:
+        found = find_rows(tables, wanted)
+    has_values = any(named.is_raw_value for named in wanted)
+    return [
+        ({"value": named.name} if has_values else {})
+        | ({"table": name} if len(tables) > 1 else {})
+        | row
+        for named, name, row in found
+    ]
 
-    with place.reading(table) as rows:
-        return rows.rows(as_keys(keys)).to_pylist()
+
+@_command("remove")
+@_table
+@_chosen
+@_rows
+def remove(place: Place, table: str, keys: Sequence[str], layout: str | None) -> Any:
+    """Remove the rows of these keys or raw values, as in user=196.
+
+    The next delta takes them out of serving. On servers, follow it with `purge`.
+    """
+    wanted = named_keys(keys, lambda: place.layouts(table, layout))
+    return {"removed": remove_rows(place, table, wanted)}
+
+
+@_command("purge")
+def purge(place: Place) -> Any:
+    """Take the bytes of removed rows out of the servers' data directories."""
+    with place.cluster() as cluster:
+        cluster.purge()
+        return {"purged": list(cluster.addresses)}
 
 
 @_command("shrink")
 @_table
+@_chosen
 def shrink(place: Place, table: str) -> Any:
     """Age, decay and evict, by the table's retention."""
     with place.editing(table) as target:
@@ -114,6 +164,7 @@ def shrink(place: Place, table: str) -> Any:
 
 @_command("clear")
 @click.argument("table", required=False)
+@_chosen
 @click.option("--all", "every", is_flag=True, help="Every table on the servers.")
 @_yes
 def clear(place: Place, table: str | None, every: bool, yes: bool) -> Any:
@@ -149,6 +200,7 @@ def _written(place: Place, path: str) -> dict[str, Any]:
 
 @_command("save")
 @_table
+@_chosen
 @click.argument("path")
 def save(place: Place, table: str, path: str) -> Any:
     """Write a checkpoint."""
@@ -159,6 +211,7 @@ def save(place: Place, table: str, path: str) -> Any:
 
 @_command("save-base")
 @_table
+@_chosen
 @click.argument("path")
 @_live_rows
 def save_base(place: Place, table: str, path: str, **limits: Any) -> Any:
@@ -182,6 +235,7 @@ def save_delta(place: Place, table: str, path: str, **limits: Any) -> Any:
 
 @_command("save-hot")
 @_table
+@_chosen
 @click.argument("path")
 @click.option("-n", "--count", required=True, type=click.IntRange(1))
 def save_hot(place: Place, table: str, path: str, count: int) -> Any:

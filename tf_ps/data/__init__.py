@@ -12,6 +12,7 @@ from tf_ps.data.numeric_features import NumericFeatures
 from tf_ps.data.prefetch import prefetch_rows
 from tf_ps.data.progress import Progress
 from tf_ps.data.reader import read
+from tf_ps.data.value_keys import keys_of
 
 if TYPE_CHECKING:
     from tf_ps.word2vec.skip_grams import SkipGrams
@@ -27,6 +28,7 @@ __all__ = [
     "Vocabulary",
     "detect",
     "error_message",
+    "keys_of",
     "prefetch_rows",
     "read",
     "time_folders",

@@ -1,6 +1,6 @@
 """Parquet files of rows, written and read a block at a time."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -30,12 +30,7 @@ def write(
     with_stamps: bool = False,
 ) -> Part:
     schema, rows = _schema(settings, with_state, with_stamps), 0
-    # Snappy skips weights quickly, and removes the zeros that stand for what a row has not earned.
-    layout = {"compression": "snappy", "use_dictionary": False, "write_statistics": False}
-    with (
-        files.create(path, options) as file,
-        pq.ParquetWriter(file, schema, write_batch_size=8192, **layout) as writer,
-    ):
+    with files.create(path, options) as file, _writer(file, schema) as writer:
         for block in filter(len, blocks):
             columns = records.to_arrow(block, with_state).columns
             writer.write_table(pa.table(columns, schema=schema))
@@ -83,3 +78,24 @@ def read(
             for batch in table.to_batches(records.BLOCK_BYTES // dtype.itemsize * 2):
                 if len(batch):
                     yield records.from_arrow(batch, dtype)
+
+
+def rewrite(
+    source: str, path: str, edit: Callable[[pa.Table], pa.Table], options: StorageOptions
+) -> Part:
+    """Copies a part through `edit`, a group of rows at a time, with whatever columns it has."""
+    (filesystem, inside), rows = resolve(source, options), 0
+    with filesystem.open_input_file(inside) as old, files.create(path, options) as file:
+        parquet = pq.ParquetFile(old)
+        with _writer(file, parquet.schema_arrow) as writer:
+            for group in range(parquet.num_row_groups):
+                if len(edited := edit(parquet.read_row_group(group, use_threads=False))):
+                    writer.write_table(edited)
+                    rows += len(edited)
+    return Part(path=path, rows=rows, bytes=file.size, sha256=file.sha256)
+
+
+def _writer(file: files.DigestingWriter, schema: pa.Schema) -> pq.ParquetWriter:
+    # Snappy skips weights quickly, and removes the zeros that stand for what a row has not earned.
+    layout = {"compression": "snappy", "use_dictionary": False, "write_statistics": False}
+    return pq.ParquetWriter(file, schema, write_batch_size=8192, **layout)

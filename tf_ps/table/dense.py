@@ -202,9 +202,10 @@ def _keys_of(count: int, seed: int) -> NDArray[np.uint64]:
 
 
 def is_dense(saved: SavedRows) -> bool:
-    """Whether a DenseTable wrote it. No other table has the key of its first block."""
+    """Whether a DenseTable wrote it. The key of its first block is no other table's, unless 0."""
     settings = saved.manifest.settings
-    return settings.dim == BLOCK and len(saved.rows(_keys_of(1, settings.seed))) > 0
+    first = _keys_of(1, settings.seed)
+    return settings.dim == BLOCK and bool(first[0]) and len(saved.rows(first)) > 0
 
 
 def blocks_of(table: DenseTable) -> Table:

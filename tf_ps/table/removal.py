@@ -1,10 +1,10 @@
 """Takes keys out of a table, live or saved."""
 
 import logging
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
+import pyarrow as pa
 
 from tf_ps.client.connection import PlacedTable
 from tf_ps.client.maintenance import locked
@@ -13,7 +13,7 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import files, parts, records
 from tf_ps.storage.folder import Folder
 from tf_ps.storage.manifest import File, Manifest
-from tf_ps.storage.records import Keys, Records
+from tf_ps.storage.records import Keys
 from tf_ps.storage.saved_rows import SavedRows
 from tf_ps.table import saving, transfer
 
@@ -68,17 +68,17 @@ def _rewrite_part(
     folder: Folder, manifest: Manifest, number: int, keys: Keys, deletions: list[bytes]
 ) -> File:
     """Adds to `deletions` the removed keys that serving may have."""
-    old, with_state = manifest.parts[number], manifest.kind == "checkpoint"
 
-    def kept() -> Iterator[Records]:
-        for block in parts.read(
-            folder.file(old.name), manifest.settings, with_state, folder.options
-        ):
-            goes = np.isin(block["key"], keys)
-            is_served = (block["marks"] & records.PUBLISHED > 0) | (manifest.kind == "delta")
-            deletions.append(block["key"][goes & is_served].tobytes())
-            yield records.select(block, ~goes)
+    def without_keys(rows: pa.Table) -> pa.Table:
+        present = rows["key"].to_numpy()
+        goes = np.isin(present, keys)
+        if manifest.kind == "checkpoint":
+            is_served = rows["marks"].to_numpy() & records.PUBLISHED > 0
+            deletions.append(present[goes & is_served].tobytes())
+        elif manifest.kind == "delta":  # or serving would keep the row of an earlier export
+            deletions.append(present[goes].tobytes())
+        return rows.filter(~goes)
 
-    name = saving.part_name(manifest.id, number)
-    new = parts.write(folder.draft(name), kept(), manifest.settings, with_state, folder.options)
+    old, name = manifest.parts[number], saving.part_name(manifest.id, number)
+    new = parts.rewrite(folder.file(old.name), folder.draft(name), without_keys, folder.options)
     return replace(old, name=name, rows=new.rows, bytes=new.bytes, sha256=new.sha256)

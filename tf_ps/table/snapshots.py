@@ -92,9 +92,14 @@ def restore(table: Table, path: str) -> None:
 
 def checkpoint_named_in(blob: bytes) -> str | None:
     """Where the rows are within the snapshots' directory, unless the blob holds them itself."""
+    return reference["name"] if (reference := reference_in(blob)) else None
+
+
+def reference_in(blob: bytes) -> dict[str, str] | None:
+    """The arguments of `pack_reference`, if that made the blob."""
     with suppress(zipfile.BadZipFile, KeyError), zipfile.ZipFile(io.BytesIO(blob)) as archive:
-        name = parse_json(archive.read(_REFERENCE))["name"]
-        return name if _NAME.fullmatch(name) else None
+        reference = parse_json(archive.read(_REFERENCE))
+        return reference if _NAME.fullmatch(reference["name"]) else None
     return None
 
 
