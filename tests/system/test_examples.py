@@ -27,6 +27,8 @@ def test_the_softmax_example_learns_with_each_initialiser():
     "module",
     [
         "table.table",
+        "client.cluster",
+        "data.value_keys",
         "layers.sparse_embedding",
         "layers.embedding_collection",
         "layers.feature",

@@ -82,7 +82,7 @@ def _is_integer(value: Any) -> bool:
     return isinstance(value, numbers.Integral) and not isinstance(value, bool)
 
 
-def _feature_keys(column: str, cells: Cells) -> NDArray[np.int64]:
+def _feature_keys(column: str, cells: Cells) -> NDArray[Any]:
     values = cells.single(column)
     if pa.types.is_floating(values.array.type):
         raise TypeError(
@@ -93,8 +93,9 @@ def _feature_keys(column: str, cells: Cells) -> NDArray[np.int64]:
     return feature_keys(texts, column_salts([column])[0]).numpy()
 
 
-def _slot_ids(column: str, cells: Cells, layout: Layout) -> list[int]:
-    zero, ids = _LIBSVM_ZERO_KEY * (layout.format == "libsvm"), []
+def _slot_ids(column: str, cells: Cells, layout: Layout) -> NDArray[Any]:
+    # The formats of weighted ids may count from 0, which elsewhere is padding.
+    zero, ids = _LIBSVM_ZERO_KEY * ("id_weights" in layout.feature_spec()), []
     for text in cells.single(column).text().to_pylist():
         if not re.fullmatch(rb"(-?[0-9]+)?", text):
             raise ValueError(
@@ -102,4 +103,4 @@ def _slot_ids(column: str, cells: Cells, layout: Layout) -> list[int]:
                 f"{quote(text.decode(errors='replace'))}."
             )
         ids.append((int(text) or zero) if text else 0)
-    return ids
+    return as_keys(ids)

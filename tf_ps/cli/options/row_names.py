@@ -55,8 +55,9 @@ def _keys_of_values(by_column: dict[str, list[str]], saved: list[str]) -> list[N
 
     layouts, found = [Layout.from_json(text) for text in saved], []
     for column, values in by_column.items():
-        reading = [layout for layout in layouts if column in layout.slots]
-        for layout in reading or layouts[:1] or [None]:
+        reading: list[Layout | None] = [each for each in layouts if column in each.slots]
+        # One that lacks the column refuses it, and says which there are.
+        for layout in reading or [next(iter(layouts), None)]:
             for value, key in zip(values, keys_of(column, values, layout).tolist(), strict=True):
                 if not value.strip():
                     raise click.UsageError(
