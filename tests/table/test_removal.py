@@ -198,8 +198,10 @@ def test_a_server_from_before_purges_is_to_be_upgraded(on_servers, monkeypatch):
             cluster.purge()
 
 
-def test_a_checkpoint_loses_the_same_rows_as_its_table(on_servers, tmp_path):
-    table = tf_ps.Table("t", 4, optimizer="adam", cluster=on_servers(3))
+@pytest.mark.parametrize("dense_decay", [0, 0.5])
+def test_a_checkpoint_loses_the_same_rows_as_its_table(on_servers, tmp_path, dense_decay):
+    optimizer = tf_ps.optimizers.Adam(0.1, dense_decay=dense_decay)
+    table = tf_ps.Table("t", 4, optimizer=optimizer, cluster=on_servers(3))
     train_randomly(table)
     table.assign([KEY], [VECTOR])
     table.save_base(tmp_path / "base")
@@ -213,7 +215,10 @@ def test_a_checkpoint_loses_the_same_rows_as_its_table(on_servers, tmp_path):
     edited, expected = (Folder(tmp_path / name).manifest() for name in ("edited", "expected"))
     assert (edited.step, edited.last_export) == (expected.step, expected.last_export)
     assert edited.deletions.sha256 == expected.deletions.sha256
-    assert everything(tf_ps.Table.open(tmp_path / "edited", name="u")) == everything(table)
+    restored = tf_ps.Table.open(tmp_path / "edited", name="u")
+    for each in (restored, table):
+        train_randomly(each, steps=2, seed=1)
+    assert everything(restored) == everything(table)
 
 
 def test_a_base_and_a_delta_lose_rows_and_stay_a_chain(tmp_path):
