@@ -1,8 +1,9 @@
 """Speed and memory of the readers beside stock `tf.data` pipelines, on generated logs.
 
-    python benchmarks/bench_readers.py [speed] [memory] [training]
+    python benchmarks/bench_readers.py [speed] [ratio] [memory] [training]
 
-Each measurement runs in a process of its own and prints one JSON line. `speed` uses one core.
+Each measurement runs in a process of its own and prints one JSON line. `speed` and `ratio` use
+one core.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import sys
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +26,7 @@ ROWS = 20_000
 COUNTS = [f"I{i}" for i in range(1, 14)]
 CATEGORIES = [f"C{i}" for i in range(1, 27)]
 FORMATS = ("criteo", "criteo.gz", "parquet", "multislot", "slot-value", "value-slot", "libsvm")
+FORMATS += ("tfrecord", "jsonl")
 
 
 def generate(folder: Path, name: str, copies: int) -> Path:
@@ -62,6 +65,8 @@ def generate(folder: Path, name: str, copies: int) -> Path:
     if name == "parquet":
         write_parquet(text, path, copies)
         return path
+    if name in ("tfrecord", "jsonl"):
+        text = with_names(text, path)
     text = gzip.compress(text, 6) if name.endswith(".gz") else text
     with path.open("wb") as file:
         for _ in range(copies):
@@ -80,6 +85,32 @@ def write_parquet(criteo: bytes, path: Path, copies: int) -> None:
         pyarrow.csv.ParseOptions(delimiter="\t"),
     )
     pyarrow.parquet.write_table(pa.concat_tables([table] * copies), path)
+
+
+def with_names(criteo: bytes, path: Path) -> bytes:
+    """The same rows as TFRecord or JSON Lines, without their empty cells."""
+    kinds = {"label": int, **dict.fromkeys(COUNTS, float), **dict.fromkeys(CATEGORIES, str)}
+    rows = [
+        {
+            name: kinds[name](cell)
+            for name, cell in zip(kinds, line.split("\t"), strict=True)
+            if cell
+        }
+        for line in criteo.decode().splitlines()
+    ]
+    if path.suffix == ".jsonl":
+        return "".join(json.dumps(row) + "\n" for row in rows).encode()
+    import tensorflow as tf
+
+    lists = {int: "int64_list", float: "float_list", str: "bytes_list"}
+    with tf.io.TFRecordWriter(str(path)) as writer:
+        for row in rows:
+            example = tf.train.Example()
+            for name, value in row.items():
+                values = getattr(example.features.feature[name], lists[type(value)]).value
+                values.append(value.encode() if isinstance(value, str) else value)
+            writer.write(example.SerializeToString())
+    return path.read_bytes()
 
 
 def detect(path: str):
@@ -115,14 +146,49 @@ def stock(path: str):
         ids = tf.strings.to_number(values[:, 14:], tf.int64)
         return {"ids": ids, "dense": numbers[:, 1:]}, numbers[:, :1]
 
+    def packed(columns):
+        ids = feature_keys(tf.stack([columns[n] for n in CATEGORIES], 1), column_salts(CATEGORIES))
+        dense = tf.stack([columns[name] for name in COUNTS], 1)
+        return {"ids": ids, "dense": dense}, tf.cast(columns["label"], tf.float32)[:, None]
+
+    features = {"label": tf.io.FixedLenFeature([], tf.int64)}
+    features |= dict.fromkeys(COUNTS, tf.io.FixedLenFeature([], tf.float32, np.nan))
+    features |= dict.fromkeys(CATEGORIES, tf.io.FixedLenFeature([], tf.string, ""))
+    if path.endswith("tfrecord"):
+        records = tf.data.TFRecordDataset(path, buffer_size=2 << 20).batch(BATCH)
+        return records.map(lambda each: packed(tf.io.parse_example(each, features))).prefetch(2)
+    if path.endswith("jsonl"):
+
+        def blocks():
+            for batch in json_batches(path):
+                texts = {name: batch[name].fill_null(b"") for name in CATEGORIES}
+                columns = {name: texts.get(name, batch[name]) for name in features}
+                yield {name: x.to_numpy(zero_copy_only=False) for name, x in columns.items()}
+
+        spec = {name: tf.TensorSpec([None], each.dtype) for name, each in features.items()}
+        columns = tf.data.Dataset.from_generator(blocks, output_signature=spec)
+        return columns.map(packed).rebatch(BATCH).prefetch(2)
     parse = criteo if path.endswith("criteo") else slot_value
     return tf.data.TextLineDataset(path).batch(BATCH).map(parse).prefetch(2)
 
 
-def timed(run) -> float:
-    start = time.perf_counter()
+def json_batches(path: str):
+    """pyarrow's streaming reader, told the types."""
+    import pyarrow as pa
+    import pyarrow.json
+
+    types = dict.fromkeys(COUNTS, pa.float32()) | dict.fromkeys(CATEGORIES, pa.binary())
+    return pyarrow.json.open_json(
+        path,
+        pyarrow.json.ReadOptions(use_threads=False, block_size=2 << 20),
+        pyarrow.json.ParseOptions(pa.schema({"label": pa.int64(), **types})),
+    )
+
+
+def timed(run, clock=time.perf_counter) -> float:
+    start = clock()
     run()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def count_rows(dataset) -> int:
@@ -136,6 +202,18 @@ def measure_speed(path: str, reader: str) -> dict:
     seconds = np.median([timed(lambda: count_rows(dataset)) for _ in range(5)])
     megabytes = os.path.getsize(path) / 1e6
     return {"rows_per_s": round(rows / seconds), "mb_per_s": round(megabytes / seconds)}
+
+
+def measure_ratio(path: str, _: str) -> dict:
+    """CPU time of passes that take turns, so that other work on the machine affects all alike."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    passes = {"tf_ps": partial(count_rows, ours(path)), "stock": partial(count_rows, stock(path))}
+    if path.endswith("jsonl"):
+        passes["pyarrow_without_keys"] = lambda: sum(map(len, json_batches(path)))
+    (rows,) = {run() for run in passes.values()}
+    times = np.array([[timed(run, time.process_time) for run in passes.values()] for _ in range(5)])
+    ratios = dict(zip(passes, np.median(times / times[:, :1], axis=0).round(2), strict=True))
+    return {"rows_per_cpu_s": round(rows / np.median(times[:, 0])), "cpu_time": ratios}
 
 
 def measure_memory(path: str, _: str) -> dict:
@@ -180,6 +258,7 @@ def run(kind: str, path: Path, reader: str = "tf_ps") -> None:
 
 def main() -> None:
     measures = {"speed": measure_speed, "memory": measure_memory, "training": measure_training}
+    measures["ratio"] = measure_ratio
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="*", help=f"any of {', '.join(measures)}; by default all")
     parser.add_argument("--formats", nargs="+", choices=FORMATS, default=FORMATS)
@@ -195,12 +274,20 @@ def main() -> None:
     kinds = arguments.kinds or list(measures)
     for name in arguments.formats:
         with tempfile.TemporaryDirectory() as folder:
-            path = generate(Path(folder), name, 50)
             if "speed" in kinds:
+                path = generate(Path(folder), name, 50)
                 run("speed", path)
             if "speed" in kinds and name in ("criteo", "slot-value"):
                 run("speed", path, "stock")
-            if "memory" in kinds and name in ("criteo", "parquet", "multislot"):
+            if "ratio" in kinds and name in ("tfrecord", "jsonl"):
+                run("ratio", generate(Path(folder), name, 10))
+            if "memory" in kinds and name in (
+                "criteo",
+                "parquet",
+                "multislot",
+                "tfrecord",
+                "jsonl",
+            ):
                 for copies in (25, 250):
                     run("memory", generate(Path(folder), name, copies))
             if "training" in kinds and name == "criteo":

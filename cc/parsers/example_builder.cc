@@ -21,6 +21,7 @@ ExampleBuilder::ExampleBuilder(std::string_view text, const std::vector<Field>& 
     switch (fields[i].kind) {
       case Kind::kIds:
         position_[i] = ids_.NewList();
+        id_weights_.NewList();
         break;
       case Kind::kFloats:
         position_[i] = floats_.NewList();
@@ -45,7 +46,7 @@ ExampleBuilder::ExampleBuilder(std::string_view text, const std::vector<Field>& 
 void ExampleBuilder::Start(std::string_view line) {
   ids_.Clear();
   floats_.Clear();
-  id_weights_.clear();
+  if (!id_weights_.empty()) id_weights_.Clear();
   std::fill(dense_.begin(), dense_.end(), std::numeric_limits<float>::quiet_NaN());
   std::fill(text_spans_.begin(), text_spans_.end(), line.data() - text_.data());
   std::fill(seen_.begin(), seen_.end(), 0);
@@ -107,7 +108,7 @@ void ExampleBuilder::AddWeighted(size_t field, std::string_view index, std::stri
   const float value = Float(field, weight);
   if (std::isnan(value)) return;
   AddToList(ids_, field, id == 0 ? kLibsvmZeroKey : id);
-  id_weights_.push_back(value);
+  id_weights_.Add(position_[field], value);
 }
 
 void ExampleBuilder::Finish(int32_t line_number) {
@@ -121,7 +122,7 @@ void ExampleBuilder::Finish(int32_t line_number) {
   out_.lines.push_back(line_number);
   ids_.AppendTo(out_.ids, out_.id_counts);
   floats_.AppendTo(out_.floats, out_.float_counts);
-  append(out_.id_weights, id_weights_);
+  if (!id_weights_.empty()) id_weights_.AppendTo(out_.id_weights);
   append(out_.dense, dense_);
   append(out_.text_spans, text_spans_);
 }

@@ -37,6 +37,7 @@ class ExampleBuilder {
       return counts_.size() - 1;
     }
     int32_t count(size_t list) const { return counts_[list]; }
+    bool empty() const { return values_.empty(); }
     void Clear() {
       values_.clear();
       std::fill(counts_.begin(), counts_.end(), 0);
@@ -47,12 +48,15 @@ class ExampleBuilder {
       entry.second = value;
       ++counts_[list];
     }
-    void AppendTo(std::vector<T>& values, std::vector<int32_t>& counts) {
+    void AppendTo(std::vector<T>& values) {
       next_.resize(counts_.size());
       size_t end = values.size();
       for (size_t i = 0; i < counts_.size(); end += counts_[i++]) next_[i] = end;
       values.resize(end);
       for (const auto& [list, value] : values_) values[next_[list]++] = value;
+    }
+    void AppendTo(std::vector<T>& values, std::vector<int32_t>& counts) {
+      AppendTo(values);
       counts.insert(counts.end(), counts_.begin(), counts_.end());
     }
 
@@ -74,8 +78,8 @@ class ExampleBuilder {
   std::vector<size_t> dense_fields_;
 
   Lists<uint64_t> ids_;
-  Lists<float> floats_;
-  std::vector<float> id_weights_, dense_;
+  Lists<float> floats_, id_weights_;
+  std::vector<float> dense_;
   std::vector<int32_t> text_spans_, seen_;
 };
 

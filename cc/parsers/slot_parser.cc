@@ -94,12 +94,14 @@ class Parser {
         leading_(leading),
         names_(fields),
         example_(text, fields, out_) {
-    if (syntax != Syntax::kLibsvm) return;
+    if (syntax < Syntax::kLibsvm) return;
     auto holds_ids = [](const Field& field) { return field.kind == Kind::kIds; };
+    Require(leading < 0 || !holds_ids(fields[leading]),
+            "the first token of a libsvm or libffm line cannot be an id");
+    if (syntax != Syntax::kLibsvm) return;
     Require(std::count_if(fields.begin(), fields.end(), holds_ids) == 1,
             "libsvm lines have one slot of ids");
     libsvm_slot_ = std::find_if(fields.begin(), fields.end(), holds_ids) - fields.begin();
-    Require(leading != libsvm_slot_, "the first token of a libsvm line cannot be an id");
   }
 
   Parsed Run() && {
@@ -120,7 +122,7 @@ class Parser {
 
  private:
   void ReadLine(std::string_view line) {
-    if (syntax_ == Syntax::kLibsvm) line = line.substr(0, line.find('#'));
+    if (syntax_ >= Syntax::kLibsvm) line = line.substr(0, line.find('#'));
     if (Tokens(line).Next().empty()) return;
     example_.Start(line);
     syntax_ == Syntax::kCounted ? ReadGroups(Tokens(line)) : ReadPairs(Tokens(line));
@@ -178,7 +180,7 @@ class Parser {
         if (name != "qid") example_.AddWeighted(libsvm_slot_, name, value);
       } else if (const int field = names_.Find(name); field >= 0) {
         any_known = true;
-        example_.Add(field, value);
+        syntax_ == Syntax::kLibffm ? AddTriple(field, token, value) : example_.Add(field, value);
       } else if (unknown.empty()) {
         unknown = name;
       }
@@ -191,15 +193,26 @@ class Parser {
     if (out_.unknown_name.empty()) out_.unknown_name = Quote(unknown);
   }
 
+  // A field of numbers or text takes the value, and has no use for the index.
+  void AddTriple(size_t field, std::string_view token, std::string_view rest) {
+    const size_t colon = FindColon(rest);
+    if (colon == rest.npos) Expected(token);
+    const std::string_view index = rest.substr(0, colon), value = rest.substr(colon + 1);
+    fields_[field].kind == Kind::kIds ? example_.AddWeighted(field, index, value)
+                                      : example_.Add(field, value);
+  }
+
+  [[noreturn]] void Expected(std::string_view token) const {
+    static constexpr const char* kForms[] = {"", "slot:value", "value:slot", "index:value",
+                                             "field:index:value"};
+    Fail(Code::kInvalidArgument, "expected ", kForms[int(syntax_)], ", found ", Quote(token));
+  }
+
   size_t Colon(std::string_view token) const {
     const bool reversed = syntax_ == Syntax::kValueName;
     // From the name's end: names are short, and hold no colon.
     const size_t colon = reversed ? token.rfind(':') : FindColon(token);
-    if (colon == token.npos || colon == (reversed ? token.size() - 1 : 0)) {
-      Fail(Code::kInvalidArgument, "expected ",
-           syntax_ == Syntax::kLibsvm ? "index:value" : (reversed ? "value:slot" : "slot:value"),
-           ", found ", Quote(token));
-    }
+    if (colon == token.npos || colon == (reversed ? token.size() - 1 : 0)) Expected(token);
     return colon;
   }
 
@@ -218,7 +231,7 @@ class Parser {
 Parsed ParseSlots(std::string_view text, Syntax syntax, const std::vector<Field>& fields,
                   int leading) {
   Require(text.size() < INT32_MAX, "slot text must come in pieces below 2 GiB");
-  Require(syntax >= Syntax::kCounted && syntax <= Syntax::kLibsvm, "unknown slot syntax");
+  Require(syntax >= Syntax::kCounted && syntax <= Syntax::kLibffm, "unknown slot syntax");
   Require(!fields.empty(), "the list of slots is empty");
   Require(leading < static_cast<int>(fields.size()), "the leading field is not in the list");
   return Parser(text, syntax, fields, leading).Run();

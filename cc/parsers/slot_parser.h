@@ -15,6 +15,7 @@ enum class Syntax : int {
   kNameValue = 1,  // item:901 item:77 price:0.5
   kValueName = 2,  // 901:item 77:item 0.5:price
   kLibsvm = 3,     // 1 901:0.5 77:1
+  kLibffm = 4,     // 1 item:901:0.5 item:77:1
 };
 
 enum class Kind : int {
@@ -31,14 +32,14 @@ struct Field {
   int32_t width;
 };
 
-// Libsvm numbers its features from 0 or from 1, and key 0 is padding.
+// Libsvm and libffm number their features from 0 or from 1, and key 0 is padding.
 constexpr uint64_t kLibsvmZeroKey = uint64_t{1} << 63;
 
 // Fields of one kind are in the order in which they were declared.
 struct Parsed {
   std::vector<int32_t> lines;  // of each example, from 0 at the start of the text
   std::vector<uint64_t> ids;
-  std::vector<float> id_weights;   // libsvm only
+  std::vector<float> id_weights;   // libsvm and libffm only
   std::vector<int32_t> id_counts;  // [example, kIds field]
   std::vector<float> dense;        // [example, sum of the widths]
   std::vector<float> floats;

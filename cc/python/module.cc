@@ -78,6 +78,7 @@ NB_MODULE(_native, module) {
   BindClient(module);
   BindJournal(module);
   BindInterrupts(module);
+  BindTfRecord(module);
   BindWords(module);
 }
 

@@ -12,6 +12,7 @@
 #include "cc/parsers/numbers.h"
 #include "cc/parsers/plain_rows.h"
 #include "cc/parsers/slot_parser.h"
+#include "cc/parsers/tfrecord.h"
 
 namespace tf_ps::slots {
 namespace {
@@ -91,16 +92,17 @@ TEST_CASE("fuzz: damaged slot text gives whole examples or problems") {
                                      {"v", Kind::kDense, 2},
                                      {"f", Kind::kFloats, 3},
                                      {"u", Kind::kUnused, 1}};
-  const std::string lines[] = {"1 1 2 901 18446744073709551615 2 0.5 -1e3 1 .25 1 x\n",
-                               "y:1 a_long_name:901 v:0.5 v:2 f:1.5 a_long_name:-7 u:x new:1\n",
-                               "1 901:a_long_name 0.5:v 2:v 1.5:f x:u\n",
-                               "+1 qid:3 0:1 901:0.5 12345678901:2 # note\n"};
+  const std::string lines[] = {
+      "1 1 2 901 18446744073709551615 2 0.5 -1e3 1 .25 1 x\n",
+      "y:1 a_long_name:901 v:0.5 v:2 f:1.5 a_long_name:-7 u:x new:1\n",
+      "1 901:a_long_name 0.5:v 2:v 1.5:f x:u\n", "+1 qid:3 0:1 901:0.5 12345678901:2 # note\n",
+      "1 a_long_name:0:1 v:3:0.5 v:4:2 a_long_name:901:0.5 f:5:1 new:6:1\n"};
   Mutator mutator;
   size_t examples = 0, problems = 0;
   for (int round = 0; round < Rounds(); ++round) {
-    const int syntax = round % 4;
+    const int syntax = round % 5;
     const std::string_view text =
-        mutator.Damage(lines[syntax] + lines[syntax] + lines[mutator.Below(4)]);
+        mutator.Damage(lines[syntax] + lines[syntax] + lines[mutator.Below(5)]);
     const Parsed parsed = ParseSlots(text, Syntax(syntax), fields, 0);
     const size_t rows = parsed.lines.size();
     CAPTURE(round);
@@ -110,7 +112,7 @@ TEST_CASE("fuzz: damaged slot text gives whole examples or problems") {
     REQUIRE(Sum(parsed.id_counts) == parsed.ids.size());
     REQUIRE(Sum(parsed.float_counts) == parsed.floats.size());
     REQUIRE(parsed.id_weights.size() ==
-            (Syntax(syntax) == Syntax::kLibsvm ? parsed.ids.size() : 0));
+            (Syntax(syntax) >= Syntax::kLibsvm ? parsed.ids.size() : 0));
     REQUIRE(std::count(parsed.ids.begin(), parsed.ids.end(), uint64_t{0}) == 0);
     REQUIRE(SpansAreInside(parsed.text_spans, text));
     examples += rows;
@@ -141,6 +143,33 @@ TEST_CASE("fuzz: plain rows are split as a simple loop splits them") {
     REQUIRE(SpansAreInside(rows->text_spans, text));
   }
   CHECK(accepted > Rounds() / 4);
+}
+
+std::string WithChecksum(std::string bytes) {
+  const uint32_t crc = Crc32c(bytes), masked = (crc >> 15 | crc << 17) + 0xA282EAD8;
+  return bytes.append(reinterpret_cast<const char*>(&masked), sizeof masked);
+}
+
+TEST_CASE("fuzz: a damaged TFRecord is never taken for a whole one") {
+  CHECK(Crc32c("123456789") == 0xE3069283);
+  const std::string data = "the bytes of one example";
+  auto head = [](uint64_t length) { return WithChecksum({reinterpret_cast<char*>(&length), 8}); };
+  const std::string record = head(data.size()) + WithChecksum(data);
+  Mutator mutator;
+  size_t whole = 0, damaged = 0;
+  for (int round = 0; round < Rounds(); ++round) {
+    const auto bytes = mutator.Damage(record + record + head(SIZE_MAX >> mutator.Below(64)));
+    const Frames frames = FindFrames(bytes);
+    CAPTURE(round);
+    REQUIRE((SpansAreInside(frames.spans, bytes) && frames.bytes_read <= bytes.size()));
+    for (size_t i = 0; i < frames.spans.size(); i += 2) {
+      if (std::count(frames.damaged.begin(), frames.damaged.end(), i / 2)) continue;
+      REQUIRE(bytes.substr(frames.spans[i], frames.spans[i + 1] - frames.spans[i]) == data);
+      ++whole;
+    }
+    damaged += frames.damaged.size();
+  }
+  CHECK(std::min(whole, damaged) > size_t(Rounds()) / 10);
 }
 
 TEST_CASE("fuzz: short decimals are rounded as strtof rounds them") {

@@ -1,7 +1,7 @@
 import pytest
 
 from tf_ps.data import batches
-from tf_ps.data.formats import parquet
+from tf_ps.data.formats.structured import parquet
 from tf_ps.data.io import byte_stream
 
 

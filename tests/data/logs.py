@@ -1,5 +1,6 @@
 """Writes small click logs, and reads them back as plain Python values."""
 
+import json
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +25,31 @@ def write(path, text):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return path
+
+
+def example(row):
+    """A serialised `tf.train.Example`, without the features that are None."""
+    message = tf.train.Example()
+    for name, value in row.items():
+        for each in value if isinstance(value, list) else [] if value is None else [value]:
+            feature = message.features.feature[name]
+            if isinstance(each, str | bytes):
+                feature.bytes_list.value.append(each.encode() if isinstance(each, str) else each)
+            else:
+                kind = feature.float_list if isinstance(each, float) else feature.int64_list
+                kind.value.append(each)
+    return message.SerializeToString()
+
+
+def write_records(path, rows, compression=""):
+    with tf.io.TFRecordWriter(str(path), compression) as writer:
+        for row in rows:
+            writer.write(row if isinstance(row, bytes) else example(row))
+    return path
+
+
+def write_json(path, rows):
+    return write(path, "".join(json.dumps(row) + "\n" for row in rows))
 
 
 def key(column, value):

@@ -5,9 +5,10 @@ import gzip
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 
-from tests.data.logs import collect, key, parse, shared, write
+from tests.data.logs import collect, key, parse, shared, write, write_json, write_records
 from tf_ps import data
 
 COUNTS = [f"I{i}" for i in range(1, 14)]
@@ -62,6 +63,86 @@ def test_tables_give_criteos_batches(log, tmp_path, form):
         frame.to_csv(path, index=False, **(options | {"csv": {}, "tsv": {"sep": "\t"}})[form])
     assert parse(path) == expected
     assert parse(path, data.detect(criteo)) == expected
+
+
+NAMED_FORMATS = ["jsonl", "pandas jsonl", "tfrecord", "GZIP", "ZLIB", "frame", "arrow", "vw"]
+
+
+def saved_as(form, rows, path, label="label"):
+    """`rows` are dicts without their missing values. Floats are numeric."""
+    if form in ("tfrecord", "GZIP", "ZLIB"):
+        return write_records(path, rows, form * form.isupper())
+    if form == "jsonl":
+        return write_json(path, rows)
+    if form == "vw":
+
+        def section(name, value):
+            if isinstance(value, float):
+                return f"|numbers {name}:{value}"
+            return f"|{name} " + " ".join(map(str, value if isinstance(value, list) else [value]))
+
+        lines = [[str(r[label]), *(section(*x) for x in r.items() if x[0] != label)] for r in rows]
+        return write(path, "".join(" ".join(line) + "\n" for line in lines))
+    frame = pd.DataFrame(rows)
+    if form == "pandas jsonl":
+        frame.to_json(path, orient="records", lines=True)
+    elif form == "csv":
+        frame.to_csv(path, index=False)
+    elif form == "parquet":
+        frame.to_parquet(path)
+    return {"frame": frame, "arrow": pa.Table.from_pandas(frame)}.get(form, path)
+
+
+@pytest.mark.parametrize("form", NAMED_FORMATS)
+def test_named_values_give_criteos_batches(log, tmp_path, form):
+    rows, criteo, expected = log
+    kinds = {"label": int, **dict.fromkeys(COUNTS, float), **dict.fromkeys(CATEGORIES, str)}
+    rows = [{n: kinds[n](c) for n, c in zip(kinds, row, strict=True) if c} for row in rows[:200]]
+    source = saved_as(form, rows, tmp_path / "log")
+    assert parse(source, data.detect(criteo)) == {name: x[:200] for name, x in expected.items()}
+    own = data.detect(source)
+    assert sorted(own.slots + own.dense) == sorted(CATEGORIES + COUNTS)
+    assert parse(source, own) == parse(saved_as("csv", rows, tmp_path / "csv"), own)
+
+
+@pytest.mark.parametrize("form", ["csv", "parquet", *NAMED_FORMATS])
+def test_ratings_shared_keys_and_sequences_in_every_format(tmp_path, form):
+    rows = [
+        {"rating": 4.1, "item": 5, "seen": [7, 5, 9], "liked": 1, "w": 0.5, "price": 2.5},
+        {"rating": 4.0, "item": 7, "seen": [5], "liked": 0, "w": 2.5},
+    ]
+    source = saved_as(form, rows, tmp_path / "log", label="rating")
+    rating = "label" if form == "vw" else "rating"
+    options = {"weight": "w", "share": ["item", "seen"], "sequence": {"seen": 2}}
+    layout = data.detect(source, label=[rating, "liked"], label_threshold=4.1, **options)
+    five, seven, nine = (key("item", value) for value in (5, 7, 9))
+    result = parse(source, layout, text=["item", "seen"])
+    joint = (layout.column("seen").separator or "|").encode()
+    result.pop("id_weights", None)
+    assert result == {
+        "ids": [[[five], [five, nine]], [[seven], [five]]],
+        "dense": [[2.5], [None]],
+        "label": [[1, 1], [0, 0]],
+        "weight": [0.5, 2.5],
+        "text": [
+            [b"5", b"[7, 5, 9]" if form == "csv" else joint.join([b"7", b"5", b"9"])],
+            [b"7", b"[5]" if form == "csv" else b"5"],
+        ],
+    }
+    layout = data.detect(source, label=rating, task="regression")
+    assert parse(source, layout)["label"] == [[np.float32(4.1)], [4]]
+
+
+def test_libffm_gives_criteos_keys(log, tmp_path):
+    _, criteo, expected = log
+    lines = [
+        f"{int(y)} " + " ".join(f"{i}:{k % 2**64}:1" for i, k in enumerate(row) if k)
+        for (y,), row in zip(expected["label"], expected["ids"], strict=True)
+    ]
+    path = write(tmp_path / "log", "\n".join(lines))
+    result, ragged = parse(path), parse(criteo, data.detect(criteo, ragged=True))
+    assert data.detect(path).format == "libffm"
+    assert (result["ids"], result["label"]) == (ragged["ids"], ragged["label"])
 
 
 def test_criteo_with_a_title_and_a_delimiter_after_each_row(log, tmp_path):

@@ -226,7 +226,7 @@ def test_roles_can_be_named(log):
         ({"numeric": ["prize"]}, "no column 'prize'. Its columns are click, site"),
         ({"numeric": ["site"], "ignore": ["site"]}, "both as numeric and as ignored"),
         ({"positive": "yes"}, "but not 'yes'"),
-        ({"format": "json"}, "unknown"),
+        ({"format": "orc"}, "unknown"),
         ({"format": "parquet"}, "not a Parquet file"),
         ({"encoding": "rot13"}, "unknown"),
         ({"delimiter": "ab"}, "one ASCII character"),

@@ -14,7 +14,7 @@ from tf_ps.client.job import Job, current_job
 from tf_ps.data import packing
 from tf_ps.data.batches import to_dataset
 from tf_ps.data.examples import Array, Examples, concatenate, in_order
-from tf_ps.data.io.files import Paths
+from tf_ps.data.io.tables import Data
 from tf_ps.data.layout import Layout
 from tf_ps.data.passes import Passes
 
@@ -25,7 +25,7 @@ class InMemoryDataset:
     After `preload`, whatever needs the examples waits for them, and raises what reading raised.
     """
 
-    def __init__(self, files: Paths, layout: Layout | None = None, **options: Any) -> None:
+    def __init__(self, files: Data, layout: Layout | None = None, **options: Any) -> None:
         self._passes = Passes(files, layout, **options)
         self._loading: Future[Examples | None] | None = None
         self._cancelled = threading.Event()

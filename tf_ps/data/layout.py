@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import tensorflow as tf
@@ -14,12 +15,14 @@ from tf_ps.data import raw_inputs
 from tf_ps.storage.json_text import parse_json
 
 VERSION = 2
-TABULAR_FORMATS = ("criteo", "csv", "tsv", "parquet")
-SLOT_FORMATS = ("multislot", "slot:value", "value:slot", "libsvm")
+TABULAR_FORMATS = ("criteo", "csv", "tsv", "parquet", "jsonl", "tfrecord", "vw", "arrow")
+SLOT_FORMATS = ("multislot", "slot:value", "value:slot", "libsvm", "libffm")
+FORMATS = TABULAR_FORMATS + SLOT_FORMATS
 ROLES = ("label", "weight", "id", "slot", "dense", "floats", "ignored")
 TASKS = ("binary", "regression")
 MAX_SLOT_VALUES = 1_000_000
 MAX_SEQUENCE = 10_000
+MAX_COLUMNS = 50_000
 
 
 @dataclass(frozen=True)
@@ -92,7 +95,8 @@ class Layout:
         ragged: Whether `ids` is `[batch, slots, None]` rather than `[batch, slots]`.
         positive, negative: The two labels, unless they are 1 and 0, 1 and -1, or true and false.
         header: False if tables may come without a header, with the columns in this order.
-        leading: The column of a first token without a colon, in the formats of pairs.
+        leading: The column of a first token without a colon, in the formats of pairs, and of a
+            Vowpal Wabbit line's label.
         ignore_other_slots: Whether a slot that is not listed here is dropped without a warning.
         separator: What stands between the values of a multi-value cell.
         delimiter, decimal, encoding: Found for each file where None.
@@ -137,13 +141,24 @@ class Layout:
             )
         if self.format == "libsvm" and (len(self.slots) > 1 or not self.ragged):
             raise ValueError("A libsvm layout has one slot, and is ragged.")
+        if self.format in raw_inputs.WEIGHTED_FORMATS and not self.ragged:
+            raise ValueError(f"A {self.format} layout is ragged.")
         if not self.ragged and any(c.multi_value and c.role == "slot" for c in self.columns):
             raise ValueError("A layout with multi-value columns must be ragged.")
         if not self.ragged and self.sequences:
             raise ValueError("A layout with sequences must be ragged.")
 
     def names(self, role: str) -> tuple[str, ...]:
-        return tuple(column.name for column in self.columns if column.role == role)
+        return self._names_by_role.get(role, ())
+
+    # Readers ask for these once for each column, which must not take as long again.
+    @cached_property
+    def _names_by_role(self) -> dict[str, tuple[str, ...]]:
+        return {role: tuple(c.name for c in self.columns if c.role == role) for role in ROLES}
+
+    @cached_property
+    def _columns_by_name(self) -> dict[str, Column]:
+        return {column.name: column for column in self.columns}
 
     @property
     def tabular(self) -> bool:
@@ -190,9 +205,8 @@ class Layout:
         return {name: self.column(name).task for name in self.labels}
 
     def column(self, name: str) -> Column:
-        for column in self.columns:
-            if column.name == name:
-                return column
+        if name in self._columns_by_name:
+            return self._columns_by_name[name]
         known = listing([column.name for column in self.columns])
         raise ValueError(f"There is no column {name!r}. The columns are {known}.")
 
@@ -269,9 +283,19 @@ def listing(names: Sequence[str], most: int = 40) -> str:
 
 
 def check_format(name: str) -> None:
-    if name not in TABULAR_FORMATS + SLOT_FORMATS:
-        known = listing(TABULAR_FORMATS + SLOT_FORMATS)
-        raise ValueError(f"The format {name!r} is unknown. Use one of {known}.")
+    if name not in FORMATS:
+        raise ValueError(
+            f"The format {name!r} is unknown. Use one of {listing(FORMATS)}, or convert the files "
+            "with --pipe-command."
+        )
+
+
+def check_column_count(count: int, file: str) -> None:
+    if count > MAX_COLUMNS:
+        raise ValueError(
+            f"{file} has {count:,} columns, but the limit is {MAX_COLUMNS:,}. Write rare features "
+            "as the values of one list column, or drop columns with --pipe-command."
+        )
 
 
 def check_marks(delimiter: str | None, decimal: str | None, separator: str) -> None:

@@ -13,7 +13,8 @@ import tensorflow as tf
 from tf_ps.data.detection.detect import detect
 from tf_ps.data.examples import Examples
 from tf_ps.data.formats.file_reader import FileReader
-from tf_ps.data.io.files import Paths, Source, list_files, share_files
+from tf_ps.data.io.files import Source, share_files
+from tf_ps.data.io.tables import Data, list_sources
 from tf_ps.data.layout import Layout, listing
 from tf_ps.data.named import by_column
 from tf_ps.data.progress import Progress
@@ -28,7 +29,7 @@ class Passes:
 
     def __init__(
         self,
-        files: Paths,
+        files: Data,
         layout: Layout | None = None,
         *,
         seed: int = 0,
@@ -51,11 +52,11 @@ class Passes:
             raise ValueError("`negative_rate` needs the labels, but `labels` is False.")
         if files_at_once < 1:
             raise ValueError(f"`files_at_once` must be at least 1, but is {files_at_once}.")
-        sources = list_files(files, storage_options)
+        sources = list_sources(files, storage_options)
         self._sources = share_files(sources, worker, workers)
         if layout is None:
-            names = [source.name for source in sources]
-            layout = detect(names, pipe_command=pipe_command, storage_options=storage_options)
+            found = [each.name if each.table is None else each.table for each in sources]
+            layout = detect(found, pipe_command=pipe_command, storage_options=storage_options)
         self.layout = layout
         self.progress = Progress() if progress is None else progress
         self.progress.total_bytes = sum(source.size for source in self._sources)

@@ -61,12 +61,16 @@ class BadLines:
     unit: str = "line"
     blanked: set[int] = field(default_factory=set)  # skipped lines that were left blank
     _first: str = ""
+    _first_number: int = 0
     _count: int = 0
+    _any_good: bool = False
 
     def report(self, number: int, problem: str) -> None:
         message = f"{self.file}, {self.unit} {number}: {problem}."
         if not self.skip:
-            self._first, self._count = self._first or message, self._count + 1
+            if not self._first or number < self._first_number:
+                self._first, self._first_number = message, number
+            self._count += 1
             if self._count >= _ENOUGH_TO_JUDGE:
                 self.settle(0)
             return
@@ -76,8 +80,11 @@ class BadLines:
 
     def settle(self, good_lines: int) -> None:
         """Raises the first refusal, if there is one. `good_lines` were read beside the bad."""
+        self._any_good |= good_lines > 0
         if not self._first:
             return
+        if self._count == 1 and not self._any_good:
+            raise ValueError(self._first)
         is_rare = self._count <= max(1, _SHARE_WORTH_SKIPPING * (self._count + good_lines))
         if is_rare or self._count <= min(2, good_lines):
             raise ValueError(f"{self._first} Use --skip-bad-lines to go on without it.")

@@ -13,6 +13,11 @@ from tf_ps.ops.stock.feature_keys import PADDING_KEY, column_salts, feature_keys
 if TYPE_CHECKING:
     from tf_ps.data.layout import Column, Layout
 
+WEIGHTED_FORMATS = ("libsvm", "libffm", "vw")
+NUMBER = r"[+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?"
+# Under a Vowpal Wabbit layout, a value may end in its weight.
+WEIGHTED_VALUE = rf"(?s)^(.*):({NUMBER})$"
+
 # The twin of CleanCell in cc/parsers/cell_text.h.
 _CLEANING = (
     (r"^[ \t\n\r\x{A0}]+|[ \t\n\r\x{A0}]+$", ""),
@@ -27,7 +32,7 @@ def feature_spec(layout: "Layout") -> dict[str, tf.TypeSpec]:
     spec = {"ids": tf.TensorSpec([None, slots], tf.int64, "ids")}
     if layout.ragged:
         spec["ids"] = tf.RaggedTensorSpec([None, slots, None], tf.int64)
-    if layout.format == "libsvm":
+    if layout.format in WEIGHTED_FORMATS:
         spec["id_weights"] = tf.RaggedTensorSpec([None, slots, None], tf.float32)
     if layout.dense:
         spec["dense"] = tf.TensorSpec([None, len(layout.dense)], tf.float32, "dense")
@@ -56,7 +61,7 @@ def features(layout: "Layout", raw: Mapping[str, Any]) -> dict[str, Any]:
         raise ValueError(f"The inputs lack {', '.join(missing)}. See layout.input_signature().")
     if not layout.tabular:
         return _with_sequences_cut(layout, {name: raw[name] for name in feature_spec(layout)})
-    packed = _with_sequences_cut(layout, {"ids": _ids(layout, raw)})
+    packed = _with_sequences_cut(layout, _ids(layout, raw))
     if layout.dense:
         columns = [column for column in layout.columns if column.role == "dense"]
         parts = [tf.reshape(tf.cast(raw[c.name], tf.float32), [-1, c.width]) for c in columns]
@@ -68,10 +73,10 @@ def features(layout: "Layout", raw: Mapping[str, Any]) -> dict[str, Any]:
 
 def _with_sequences_cut(layout: "Layout", packed: dict[str, Any]) -> dict[str, Any]:
     """The twin of `Lists.last`."""
-    if not layout.sequences:
+    if not (sequences := layout.sequences):
         return packed
     lists = packed["ids"].values
-    limits = tf.constant([layout.sequences.get(name, 2**62) for name in layout.slots], tf.int64)
+    limits = tf.constant([sequences.get(name, 2**62) for name in layout.slots], tf.int64)
     owners = lists.value_rowids()
     from_the_end = tf.gather(lists.row_limits(), owners) - tf.range(tf.size(owners, tf.int64))
     kept = lists.with_values(from_the_end <= tf.gather(limits, owners % len(layout.slots)))
@@ -94,10 +99,10 @@ def _tensor_names(layout: "Layout") -> list[str]:
     return list(names.values())
 
 
-def _ids(layout: "Layout", raw: Mapping[str, Any]) -> tf.Tensor | tf.RaggedTensor:
+def _ids(layout: "Layout", raw: Mapping[str, Any]) -> dict[str, Any]:
     salts = column_salts(layout.key_spaces)
     if not layout.ragged:
-        return _keys(tf.stack([raw[name] for name in layout.slots], axis=1), salts)
+        return {"ids": _keys(tf.stack([raw[name] for name in layout.slots], axis=1), salts)}
     cells = _stack(
         [
             _split(raw[column.name], column, layout)
@@ -107,10 +112,18 @@ def _ids(layout: "Layout", raw: Mapping[str, Any]) -> tf.Tensor | tf.RaggedTenso
             if column.role == "slot"
         ]
     )
-    lists = cells.values
-    keys = _keys(lists.values, tf.gather(salts, lists.value_rowids() % len(layout.slots)))
-    present = lists.with_values(tf.not_equal(keys, PADDING_KEY))
-    return cells.with_values(tf.ragged.boolean_mask(lists.with_values(keys), present))
+    lists, texts, flat = cells.values, cells.flat_values, {}
+    if layout.format in WEIGHTED_FORMATS:
+        is_weighted = tf.strings.regex_full_match(texts, WEIGHTED_VALUE)
+        weights = tf.where(is_weighted, tf.strings.regex_replace(texts, WEIGHTED_VALUE, r"\2"), "1")
+        flat["id_weights"] = tf.strings.to_number(weights)
+        texts = tf.strings.regex_replace(texts, WEIGHTED_VALUE, r"\1")
+    flat["ids"] = _keys(texts, tf.gather(salts, lists.value_rowids() % len(layout.slots)))
+    present = lists.with_values(tf.not_equal(flat["ids"], PADDING_KEY))
+    return {
+        name: cells.with_values(tf.ragged.boolean_mask(lists.with_values(values), present))
+        for name, values in flat.items()
+    }
 
 
 def _split(cells: tf.Tensor, column: "Column", layout: "Layout") -> tf.RaggedTensor:

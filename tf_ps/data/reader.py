@@ -7,14 +7,14 @@ import tensorflow as tf
 
 from tf_ps.data.batches import to_dataset
 from tf_ps.data.examples import Examples, shuffled
-from tf_ps.data.io.files import Paths
+from tf_ps.data.io.tables import Data
 from tf_ps.data.layout import Layout
 from tf_ps.data.passes import FILES_AT_ONCE, Passes
 from tf_ps.data.progress import Progress
 
 
 def read(
-    files: Paths,
+    files: Data,
     layout: Layout | None = None,
     *,
     batch_size: int,
@@ -37,7 +37,7 @@ def read(
     Bad input raises `tf.errors.InvalidArgumentError` when its batch is due; see `error_message`.
 
     Args:
-        files: Files, folders, globs or URLs.
+        files: Files, folders, globs or URLs; or a pandas DataFrame or Arrow table.
         layout: Detected if None. Give validation and prediction the layout of training.
         shuffle_buffer: How many examples to shuffle among, anew on each pass. 0 keeps their order.
         labels: If False, a batch is just `x`, and the files need no label or weight.

@@ -62,8 +62,8 @@ _LIST: dict[str, Any] = {"metavar": "COL,...", "multiple": True, "callback": _na
 _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
     "--format": {
         "metavar": "NAME",
-        "help": "criteo, csv, tsv, parquet, multislot, slot:value, value:slot or libsvm. "
-        "This and the columns' roles are detected unless given.",
+        "help": "criteo, csv, tsv, parquet, jsonl, tfrecord, vw, multislot, slot:value, "
+        "value:slot, libsvm or libffm. This and the columns' roles are detected unless given.",
     },
     "--label": {**_LIST, "callback": _labels, "help": "The column or slot of each label."},
     "--label-threshold": {
@@ -102,7 +102,7 @@ _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
         "callback": by_column(click.IntRange(1)),
         "help": "List columns that keep their last LENGTH values in order, and are not pooled.",
     },
-    "--columns": {**_LIST, "help": "The names of all columns, for a table without a header."},
+    "--columns": {**_LIST, "help": "All columns, if no header or first example has them."},
     "--slots": {**_LIST, "help": "The slots of a slot file; for MultiSlot all, in order."},
     "--data-feed": {"metavar": "FILE", "help": "A Paddle .pbtxt that lists the slots."},
     "--prefixes": {

@@ -2,8 +2,7 @@
 
 import itertools
 import posixpath
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -13,25 +12,29 @@ from tf_ps.data.detection import slot_detection
 from tf_ps.data.detection.data_feed import Declared, read_data_feed
 from tf_ps.data.detection.key_options import key_groups, warn_if_all_distinct, with_key_options
 from tf_ps.data.detection.roles import assign_roles
-from tf_ps.data.detection.table_detection import SAMPLE_ROWS, TableDetector
+from tf_ps.data.detection.samples import SAMPLE_ROWS, Sample, take_samples
+from tf_ps.data.detection.table_detection import TableDetector
 from tf_ps.data.detection.tasks import label_names, negative_of, with_tasks
+from tf_ps.data.detection.vowpal_wabbit_detection import vowpal_wabbit_columns
 from tf_ps.data.formats.names import plain
-from tf_ps.data.formats.parquet import sample_parquet
 from tf_ps.data.formats.spellings import warn_if_grouped, warn_of_possible_list
-from tf_ps.data.io.byte_stream import is_parquet, open_chunks
-from tf_ps.data.io.files import Path, Paths, Source, list_files
-from tf_ps.data.io.text_blocks import first_with_text, text_blocks
+from tf_ps.data.formats.structured.fields import sample_columns
+from tf_ps.data.formats.structured.json_lines import is_json_lines, sample_rows
+from tf_ps.data.formats.structured.vowpal_wabbit import is_vowpal_wabbit
+from tf_ps.data.io.files import Path, Source, list_files
+from tf_ps.data.io.tables import Data, list_sources
 from tf_ps.data.layout import SLOT_FORMATS, Layout, check_format, check_marks, listing
-from tf_ps.data.progress import BadLines, NoExamples, Progress
+from tf_ps.data.progress import NoExamples
 
 Names = str | Sequence[str] | None
 
 # Rare slots are missing from most lines, so the formats of pairs take a larger sample.
 _FILES_FOR_SLOT_NAMES = 4
+_BINARY = {"parquet": "a Parquet file", "tfrecord": "a TFRecord file", "arrow": "a table in memory"}
 
 
 def detect(
-    files: Paths,
+    files: Data,
     *,
     format: str | None = None,
     label: Names = None,
@@ -62,7 +65,9 @@ def detect(
     """The layout of `files`. Each argument overrides what would be detected.
 
     Args:
-        format: criteo, csv, tsv, parquet, multislot, slot:value, value:slot or libsvm.
+        files: Files, folders, globs or URLs; or a pandas DataFrame or Arrow table.
+        format: criteo, csv, tsv, parquet, jsonl, tfrecord, vw, multislot, slot:value, value:slot,
+            libsvm or libffm.
         label: One column, or several.
         positive: The label of a click, where labels are two words.
         label_threshold: The least value that is positive; or one for each of several labels.
@@ -72,7 +77,8 @@ def detect(
         separator: One for all columns, or one for each of the columns that it names.
         share: Columns that use the keys of the first of them; or several such groups.
         sequence: List columns that keep their order, each with the length to cut it to.
-        columns: The names of all columns, for a table without a header.
+        columns: The names of all columns, for a table without a header. For JSON Lines, TFRecord
+            and Vowpal Wabbit, where the first examples do not have them all.
         slots: The slots of a slot file; for MultiSlot all of them, in order.
         data_feed: A Paddle `.pbtxt` that lists the slots.
         prefixes: Text that comes before a MultiSlot line's slots, such as ["ins_id", "content"].
@@ -86,38 +92,39 @@ def detect(
         check_marks(None, None, each)
     check_marks(delimiter, decimal, separator)
     declared = _declared_slots(_names(slots), data_feed, storage_options)
-    sources = list_files(files, storage_options)
-    samples = _lone_lines_last(_samples(sources, encoding, pipe_command))
+    sources = list_sources(files, storage_options)
+    samples = take_samples(sources, format, encoding, pipe_command)
     first = next(samples, None)
     if first is None:
         raise NoExamples(f"{listing([s.name for s in sources], 4)} is empty: it has no examples.")
-    file = first.source.name
-    if format == "parquet" and first.batch is None:
-        raise ValueError(f"{file} is not a Parquet file. Check --format.")
-
-    lines = first.lines()
-    if format is None and first.batch is None and columns is None and delimiter is None:
-        format = slot_detection.find_slot_format(lines, file) or ("multislot" if declared else None)
+    file, is_table = first.source.name, columns is not None or delimiter is not None
+    format = _format_of(first, format, is_table)
+    format = "multislot" if format is None and declared and not is_table else format
     header, leading = True, None
     lists = None if multi_value is None else _names(multi_value)
     tables = TableDetector(file, lists, [*(sequence or ())], separator, separators, decimal)
     if format not in SLOT_FORMATS and (declared or prefixes):
         raise ValueError(f"{file} is a table, but --slots, --data-feed or --prefixes was given.")
-    if format not in SLOT_FORMATS and first.batch is not None:
-        format, found = "parquet", tables.from_parquet(first.batch)
-    elif format not in SLOT_FORMATS:
-        format, header, found = tables.from_text(
-            first.text, format, _names(columns) or None, _names(label), delimiter, quotes
-        )
-    elif first.batch is not None:
-        raise ValueError(f"{file} is a Parquet file, not {format}. Check --format.")
+    if format == "jsonl" or format in _BINARY:
+        found = tables.from_arrow(_typed_columns(first, _names(columns)))
+    elif format == "vw":
+        lines = first.lines[:SAMPLE_ROWS]
+        found, leading = vowpal_wabbit_columns(lines, _names(columns), _names(numeric), file)
+    elif format is None or format not in SLOT_FORMATS:
+        try:
+            format, header, found = tables.from_text(
+                first.text, format, _names(columns) or None, _names(label), delimiter, quotes
+            )
+        except NoExamples as error:
+            raise (ValueError(first.problem) if first.problem else error) from None
     elif format == "multislot":
-        declared = declared or _data_feed_beside(first.source, slot_detection.count_groups(lines))
-        found = slot_detection.multislot_columns(lines, declared, _names(prefixes), file)
+        groups_in_line = slot_detection.count_groups(first.lines)
+        declared = declared or _data_feed_beside(first.source, groups_in_line)
+        found = slot_detection.multislot_columns(first.lines, declared, _names(prefixes), file)
     else:
-        for sample in itertools.islice(samples, _FILES_FOR_SLOT_NAMES - 1):
-            lines += sample.lines()
-        found, leading = slot_detection.pair_columns(lines, format, declared, _names(label))
+        others = itertools.islice(samples, _FILES_FOR_SLOT_NAMES - 1)
+        lines = [line for sample in [first, *others] for line in sample.lines]
+        found, leading = slot_detection.pair_columns(lines, format, declared, _names(label), file)
 
     shared = key_groups(share)
     categories = [*_names(categorical), *itertools.chain(*shared), *(sequence or ())]
@@ -138,7 +145,9 @@ def detect(
     made = with_tasks(found, task, label_threshold, file)
     made = with_key_options(made, shared, sequence or {}, format not in SLOT_FORMATS, file)
     if ragged is None:
-        ragged = format in SLOT_FORMATS or any(c.multi_value and c.role == "slot" for c in made)
+        ragged = format in (*SLOT_FORMATS, "vw") or any(
+            c.multi_value and c.role == "slot" for c in made
+        )
     positive = None if positive is None else str(positive)
     return Layout(
         format,
@@ -148,7 +157,7 @@ def detect(
         negative=negative_of(found, made, positive, file),
         header=header,
         leading=leading,
-        ignore_other_slots=declared is not None,
+        ignore_other_slots=bool(declared or (columns and format in ("jsonl", "tfrecord"))),
         separator=separator,
         delimiter=delimiter,
         decimal=decimal,
@@ -158,54 +167,35 @@ def detect(
     )
 
 
-@dataclass(frozen=True)
-class _Sample:
-    source: Source
-    text: str = ""
-    batch: pa.RecordBatch | None = None
-
-    def lines(self) -> list[str]:
-        return [line for line in self.text.split("\n") if line.strip()]
-
-
-class _BadSampleLines(BadLines):
-    """Leaves bad lines for the reader to report, unless the file begins with one."""
-
-    def report(self, number: int, problem: str) -> None:
-        super().report(number, problem)
-        if number == 1:
-            raise ValueError(self.progress.problems[0])
-
-
-def _samples(
-    sources: Sequence[Source], encoding: str | None, pipe_command: str | None
-) -> Iterator[_Sample]:
-    """The beginning of each file that is not empty."""
-    for source in sources:
-        if source.name.endswith(".pbtxt"):
-            raise ValueError(
-                f"{source.name} lists slots, and holds no data. Use --data-feed for it."
-            )
-        if pipe_command is None and is_parquet(source):
-            if batch := sample_parquet(source, SAMPLE_ROWS):
-                yield _Sample(source, batch=batch)
-            continue
-        bad = _BadSampleLines(source.name, Progress(), skip=True)
-        with open_chunks(source, pipe_command, bad.progress) as chunks:
-            block = first_with_text(text_blocks(chunks, encoding, bad))
-        if block and block.text:
-            yield _Sample(source, block.text.decode())
+def _format_of(sample: Sample, given: str | None, is_table: bool) -> str | None:
+    """None for a table in text. `is_table` if the options are those of one."""
+    name = sample.source.name
+    if given in _BINARY and sample.format is None:
+        raise ValueError(f"{name} is not {_BINARY[given]}. Check --format.")
+    if sample.format is not None:
+        if given not in (None, sample.format, "criteo", "csv", "tsv", "parquet"):
+            raise ValueError(f"{name} is {_BINARY[sample.format]}, not {given}. Check --format.")
+        return sample.format
+    if given is not None:
+        return given
+    if is_json_lines(sample.lines):
+        return "jsonl"
+    if is_table:
+        return None
+    sample.refuse_other_text()
+    if is_vowpal_wabbit(sample.lines):
+        return "vw"
+    return slot_detection.find_slot_format(sample.lines, name)
 
 
-def _lone_lines_last(samples: Iterator[_Sample]) -> Iterator[_Sample]:
-    """A lone line may be just a header, which Spark writes for a part without rows."""
-    lone = []
-    for sample in samples:
-        if sample.batch is None and "\n" not in sample.text.strip():
-            lone.append(sample)
-        else:
-            yield sample
-    yield from lone
+def _typed_columns(sample: Sample, names: Sequence[str]) -> list[tuple[str, pa.Array]]:
+    file = sample.source.name
+    if sample.table is not None:
+        return list(zip(sample.table.schema.names, sample.table.columns, strict=True))
+    rows = sample.records or sample_rows(sample.lines[:SAMPLE_ROWS])
+    if not any(rows):
+        raise ValueError(f"{file} has no examples with named values. Check --format.")
+    return list(sample_columns(rows, names, file).items())
 
 
 def _names(names: Names) -> list[str]:

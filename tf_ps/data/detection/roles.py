@@ -62,7 +62,7 @@ def assign_roles(
         roles |= dict.fromkeys(candidates, "label")
 
     def role_of(position: int, column: Found) -> str:
-        displaced = column.role in ("label", "id") and named[column.role]
+        displaced = column.role in ("label", "weight", "id") and named[column.role]
         return roles.get(position, "ignored" if displaced else column.role)
 
     return [replace(column, role=role_of(i, column)) for i, column in enumerate(found)]

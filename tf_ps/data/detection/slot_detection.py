@@ -10,12 +10,15 @@ from tf_ps.data.detection.roles import LABEL_NAMES, Found
 from tf_ps.data.formats.labels import is_usual_label
 from tf_ps.data.formats.names import plain
 from tf_ps.data.formats.slot_lines import split_groups
+from tf_ps.data.layout import check_column_count
+from tf_ps.data.raw_inputs import NUMBER
 
 PREFIXES = ("ins_id", "content", "logkey")
 
 _LINES_TO_COMPARE = 200
 _INTEGER = re.compile(r"-?\d*", re.ASCII)
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|", re.ASCII | re.IGNORECASE)
+_TRIPLE = re.compile(rf"\w+:\d+:{NUMBER}")
 
 
 def find_slot_format(lines: Sequence[str], file: str) -> str | None:
@@ -50,6 +53,7 @@ def multislot_columns(
             f"{file} is not MultiSlot text, in which each slot is a count and that many values. "
             "Check --format."
         )
+    check_column_count(size, file)
     examples = [groups for line in lines if len(groups := split_groups(line) or []) == size]
     slots = list(zip(*examples, strict=True))
     if not prefixes:
@@ -70,7 +74,11 @@ def multislot_columns(
 
 
 def pair_columns(
-    lines: Sequence[str], format: str, declared: Sequence[Declared] | None, label: Sequence[str]
+    lines: Sequence[str],
+    format: str,
+    declared: Sequence[Declared] | None,
+    label: Sequence[str],
+    file: str,
 ) -> tuple[list[Found], str | None]:
     """The columns, and the name of the one that is a line's first token."""
     firsts = [first for line in lines if ":" not in (first := line.split()[0]) and first[0] != "#"]
@@ -81,16 +89,21 @@ def pair_columns(
     rows: dict[str, list[list[str]]] = defaultdict(list)
     for line in lines:
         values = defaultdict(list)
-        for token in line.split():
+        for token in (line.partition("#")[0] if format == "libffm" else line).split():
             if format == "slot:value":
                 name, colon, value = token.partition(":")
+            elif format == "libffm":
+                name, (_, colon, value) = token.partition(":")[0], token.rpartition(":")
             else:
                 value, colon, name = token.rpartition(":")
             if name and colon:
                 values[name].append(value)
         for name, each in values.items():
             rows[name].append(each)
+    check_column_count(len(declared or rows), file)
     names = declared or [Declared(name) for name in sorted(rows, key=_natural_order)]
+    if format == "libffm":
+        return [leading, *(_field(slot, rows[slot.name]) for slot in names)], leading.name
     listed = {slot.name for slot in names}
     unlisted = [name for name in rows if name not in listed and _is_label_name(name, label)]
     found = [_found(slot, rows[slot.name]) for slot in [*map(Declared, unlisted), *names]]
@@ -106,6 +119,11 @@ def pair_columns(
     return [leading, *found], leading.name
 
 
+def _field(slot: Declared, rows: Sequence[Sequence[str]]) -> Found:
+    """A libffm field holds ids with weights, whose `rows` are what --numeric would read."""
+    return Found(slot.name, slot.role or "slot", rows, width=slot.width)
+
+
 def _is_pairs(tokens: Sequence[str]) -> bool:
     pairs = tokens if tokens and ":" in tokens[0] else tokens[1:]
     is_table_row = bool(tokens) and re.search("[,;]|::", tokens[0]) is not None
@@ -114,6 +132,8 @@ def _is_pairs(tokens: Sequence[str]) -> bool:
 
 def _pair_format(rows: Sequence[Sequence[str]], file: str) -> str:
     pairs = [token.partition(":") for row in rows for token in row if ":" in token]
+    if 10 * sum(bool(_TRIPLE.fullmatch("".join(pair))) for pair in pairs) > 9 * len(pairs):
+        return "libffm"
     left = {pair[0] for pair in pairs} - {"qid"}
     right = {pair[2] for pair in pairs}
     left_integers, right_integers = _mostly(_INTEGER, left), _mostly(_INTEGER, right)

@@ -1,5 +1,6 @@
 """What the first rows of a table show about its columns."""
 
+import itertools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -8,18 +9,19 @@ from functools import cached_property
 import pyarrow as pa
 
 from tf_ps.data.detection.roles import LABEL_NAMES, Found
-from tf_ps.data.formats.cells import Cells, is_list, split_cells
+from tf_ps.data.detection.samples import SAMPLE_ROWS
+from tf_ps.data.examples import offsets_of
+from tf_ps.data.formats.cells import Cells, Values, is_list, split_cells
 from tf_ps.data.formats.dialect import Sample, take_sample
 from tf_ps.data.formats.labels import is_usual_label
 from tf_ps.data.formats.list_syntax import ListSyntax, find_list_syntax
 from tf_ps.data.formats.names import Header, name_and_type, plain
 from tf_ps.data.formats.numbers import is_missing, readings
-from tf_ps.data.formats.parquet import is_readable
 from tf_ps.data.formats.spellings import common_form
-from tf_ps.data.layout import Column, listing
+from tf_ps.data.formats.structured.parquet import is_readable
+from tf_ps.data.layout import Column, check_column_count, listing
 from tf_ps.data.progress import NoExamples, quote
 
-SAMPLE_ROWS = 2000
 _ROWS_LIKE_HEADER = 500
 
 _CRITEO_COUNTS = tuple(f"I{i}" for i in range(1, 14))
@@ -59,6 +61,7 @@ class TableDetector:
             return any(name in header for name in label or LABEL_NAMES)
 
         sample = take_sample(text, delimiter, quotes, recognises, SAMPLE_ROWS)
+        check_column_count(sample.width, self.file)
         if not sample.rows:
             raise NoExamples(f"{self.file} is empty: it has only blank rows.")
         if columns is None and (format == "criteo" or _is_criteo(sample)):
@@ -100,21 +103,31 @@ class TableDetector:
         ]
         return format, columns is None, self._finish(found)
 
-    def from_parquet(self, batch: pa.RecordBatch) -> list[Found]:
+    def from_arrow(self, columns: Sequence[tuple[str, pa.Array]]) -> list[Found]:
+        check_column_count(len(columns), self.file)
         found = []
-        for name, array in zip(batch.schema.names, batch.columns, strict=True):
-            name, cells = name.strip(), Cells({"": array}, list)
+        for name, array in columns:
+            array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+            name, kind = name_and_type(name.strip())
+            cells = Cells({"": array}, list)
             if not is_readable(array.type):
                 found.append(Found(name, "ignored", []))
             elif is_list(array.type):
-                values = cells.several(Column(""), self.separator)
-                texts = iter(_strings(values.text()))
-                assert values.counts is not None
-                rows = [[next(texts) for _ in range(count)] for count in values.counts]
-                found.append(Found(name, _likely_role(name, rows), rows, multi_value=True))
+                found.append(self._list_column(name, cells.several(Column(""), self.separator)))
             else:
-                found.append(self._column(name, _strings(cells.single("").text())))
+                found.append(self._column(name, _strings(cells.single("").text()), kind))
         return self._finish(found)
+
+    def _list_column(self, name: str, values: Values) -> Found:
+        texts = _strings(values.text())
+        assert values.counts is not None
+        rows = [texts[begin:end] for begin, end in itertools.pairwise(offsets_of(values.counts))]
+        # An export takes a list as one string, so no value should hold the separator.
+        joined, marks = "".join(texts), (self.separator, *"^;\t\x1f")
+        mark = self._named_lists.get(plain(name))
+        mark = mark or next((each for each in marks if each not in joined), self.separator)
+        syntax = None if mark == self.separator else ListSyntax(mark)
+        return Found(name, _likely_role(name, rows), rows, multi_value=True, syntax=syntax)
 
     def _column(
         self, name: str, cells: Sequence[str], kind: str | None = None, decimal_commas: bool = False

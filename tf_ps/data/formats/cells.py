@@ -139,7 +139,7 @@ def split_cells(cells: pa.Array, separator: str, brackets: bool) -> pa.Array:
         for pattern, replacement in bracketed_lists.rewrites(separator):
             cells = pc.replace_substring_regex(cells, pattern, replacement)
         separator = bracketed_lists.BETWEEN
-    blank = pc.equal(pc.utf8_trim_whitespace(cells), "")
+    blank = pc.equal(cells if cells.type == pa.binary() else pc.utf8_trim_whitespace(cells), "")
     return pc.split_pattern(pc.if_else(blank, None, cells), separator)
 
 

@@ -19,7 +19,7 @@ from tf_ps.data.formats.spellings import (
     warn_of_total_row,
 )
 from tf_ps.data.io.text_blocks import Block
-from tf_ps.data.layout import Column, Layout, listing
+from tf_ps.data.layout import Column, Layout, check_column_count, listing
 from tf_ps.data.progress import BadLines
 
 _ROWS_ABOVE_HEADER = 50
@@ -44,6 +44,7 @@ def read_delimited(
     else:
         return
 
+    check_column_count(sample.width, bad.file)
     header = _find_header(sample, layout, wanted)
     if header is None and layout.header:
         header = sample.header()

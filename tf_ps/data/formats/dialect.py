@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from tf_ps.data.formats.numbers import is_missing, readings
 from tf_ps.data.io.text_blocks import MAX_LINE_BYTES
+from tf_ps.data.layout import MAX_COLUMNS
 
 DELIMITERS = ("\t", ";", ",", "|", "::")
 # The parsers split at one character, so this one takes the place of MovieLens' two colons.
@@ -93,7 +94,7 @@ def take_sample(
         delimiter = max(
             samples,
             key=lambda sample: (
-                sample.width > 1 and recognises(sample),
+                1 < sample.width <= MAX_COLUMNS and recognises(sample),
                 sum(len(row.cells) == sample.width > 1 for row in sample.rows),
                 not sample.rows,  # there is nothing but this delimiter
                 # One column alone: a comma leaves its quoted cells whole.

@@ -1,6 +1,7 @@
 """Reads one file of any format into examples."""
 
 import contextlib
+import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,12 +13,16 @@ from tf_ps.data.formats.cells import Cells
 from tf_ps.data.formats.delimited import read_delimited
 from tf_ps.data.formats.kept_text import as_text
 from tf_ps.data.formats.labels import Labels
-from tf_ps.data.formats.parquet import read_parquet
 from tf_ps.data.formats.slot_lines import read_slot_lines
+from tf_ps.data.formats.structured.json_lines import is_json_lines, read_json_lines
+from tf_ps.data.formats.structured.parquet import read_parquet, read_table
+from tf_ps.data.formats.structured.tfrecord import read_tfrecords
+from tf_ps.data.formats.structured.vowpal_wabbit import is_vowpal_wabbit, read_vowpal_wabbit
 from tf_ps.data.formats.tabular import TabularFeatures
 from tf_ps.data.io.byte_stream import is_parquet, open_chunks
 from tf_ps.data.io.files import Source
-from tf_ps.data.io.text_blocks import text_blocks
+from tf_ps.data.io.record_blocks import is_tfrecord, record_blocks
+from tf_ps.data.io.text_blocks import first_lines, text_blocks
 from tf_ps.data.layout import MAX_SLOT_VALUES, Layout, listing
 from tf_ps.data.progress import BadLines, Progress
 
@@ -48,7 +53,8 @@ class FileReader:
         features = layout.slots + layout.names("dense") + layout.floats
         weight = () if self._weight is None else (self._weight,)
         self._wanted = list(dict.fromkeys([*self._labels, *weight, *features, *text]))
-        self._lengths = np.array([layout.sequences.get(n, MAX_SLOT_VALUES) for n in layout.slots])
+        self._sequences = layout.sequences
+        self._lengths = np.array([self._sequences.get(n, MAX_SLOT_VALUES) for n in layout.slots])
 
     def spec(self) -> dict[str, tf.TypeSpec]:
         spec = self._layout.feature_spec()
@@ -65,20 +71,43 @@ class FileReader:
         layout, wanted = self._layout, self._wanted
         # All who share a file meet its bad lines, and the first of them counts those.
         bad = BadLines(source.name, Progress() if source.share else progress, self._skip)
-        if layout.tabular and self._pipe_command is None and is_parquet(source):
+        if source.table is not None and (self._pipe_command or not layout.tabular):
+            raise ValueError("A table in memory needs a table's layout, and no pipe command.")
+        is_table = source.table is not None
+        if is_table or (layout.tabular and self._pipe_command is None and is_parquet(source)):
             bad.unit = "row"
-            tables = read_parquet(source, layout, wanted, progress)
+            tables = (read_table if is_table else read_parquet)(source, layout, wanted, progress)
             yield self._examples(tables, source, bad)
             return
         with open_chunks(source, self._pipe_command, progress) as chunks:
-            if self._pipe_command is not None:
-                bad.unit = "converted line"
-            blocks = text_blocks(chunks, layout.encoding, bad)
-            if layout.tabular:
-                tables = read_delimited(blocks, layout, wanted, bad, self.text)
-            else:
-                tables = read_slot_lines(blocks, layout, wanted, bad)
-            yield self._examples(tables, source, bad)
+            yield self._examples(self._cells(chunks, bad), source, bad)
+
+    def _cells(self, chunks: Iterator[bytes], bad: BadLines) -> Iterator[Cells]:
+        """A table's layout reads every format that names its columns."""
+        layout, wanted = self._layout, self._wanted
+        start = next(chunks, b"")
+        chunks = itertools.chain([start], chunks)
+        is_damaged_record = layout.format == "tfrecord" and start[5:8] == bytes(3)
+        is_records = layout.tabular and (is_tfrecord(start) or is_damaged_record)
+        bad.unit = "converted " * bool(self._pipe_command) + ("record" if is_records else "line")
+        if is_records:
+            yield from read_tfrecords(record_blocks(chunks, bad), layout, wanted, bad)
+            return
+        blocks = text_blocks(chunks, layout.encoding, bad)
+        if (first := next(blocks, None)) is None:
+            return
+        lines, blocks = first_lines(first, 20), itertools.chain([first], blocks)
+        # Without a header, a table's first cells may look like anything.
+        is_own_json = layout.format == "jsonl" and "".join(lines[:1]).lstrip().startswith("{")
+        is_own_vw = layout.format == "vw" and any("|" in line for line in lines[:1])
+        if not layout.tabular:
+            yield from read_slot_lines(blocks, layout, wanted, bad)
+        elif is_own_json or ((layout.header or len(wanted) > 1) and is_json_lines(lines)):
+            yield from read_json_lines(blocks, layout, wanted, bad)
+        elif is_own_vw or is_vowpal_wabbit(lines, needs_namespace=not layout.header):
+            yield from read_vowpal_wabbit(blocks, layout, wanted, bad)
+        else:
+            yield from read_delimited(blocks, layout, wanted, bad, self.text)
 
     def _examples(
         self, blocks: Iterable[Cells], source: Source, bad: BadLines
@@ -111,7 +140,7 @@ class FileReader:
         if self.text:
             texts = [as_text(self._layout, name, cells, features) for name in self.text]
             parts["text"] = np.stack(texts, axis=1)
-        if self._layout.sequences:
+        if self._sequences:
             for name in parts.keys() & {"ids", "id_weights"}:
                 parts[name] = parts[name].last(self._lengths)
         return parts

@@ -5,10 +5,11 @@ from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
+import pyarrow as pa
 
 from tf_ps.data.examples import Array
 from tf_ps.data.formats.cells import Cells
-from tf_ps.data.formats.numbers import is_missing, readings
+from tf_ps.data.formats.numbers import NumberStyle, is_missing, readings
 from tf_ps.data.layout import Layout, listing
 from tf_ps.data.progress import quote
 
@@ -57,12 +58,15 @@ class Labels:
         if self._column.task == "binary" and threshold is None:
             return values.parsed(self._class)
 
+        # The decimal mark is that of text. A column of floats is spelled with points.
+        style = NumberStyle() if pa.types.is_floating(values.array.type) else cells.style
+
         def number(text: str) -> float:
             if is_missing(text):
                 raise ValueError("is empty, but it is the label")
             if not readings(text):
                 raise ValueError(f"has {quote(text)}, but this label must be a finite number")
-            value = cells.style.parse(text)
+            value = style.parse(text)
             # Compared before it is rounded to float32, where 4.1 is less than 4.1.
             return value if threshold is None else float(value >= threshold)
 

@@ -16,6 +16,7 @@ class Syntax(IntEnum):
     NAME_VALUE = 1
     VALUE_NAME = 2
     LIBSVM = 3
+    LIBFFM = 4
 
 
 class Kind(IntEnum):

@@ -16,6 +16,7 @@ from tf_ps.data.formats.native_parsers import Field, Kind, SlotParser, Syntax, a
 from tf_ps.data.io.text_blocks import Block, first_with_text
 from tf_ps.data.layout import MAX_SLOT_VALUES, Column, Layout
 from tf_ps.data.progress import BadLines
+from tf_ps.data.raw_inputs import WEIGHTED_FORMATS
 
 _logger = logging.getLogger("tf_ps")
 
@@ -25,6 +26,7 @@ _SYNTAX = {
     "slot:value": Syntax.NAME_VALUE,
     "value:slot": Syntax.VALUE_NAME,
     "libsvm": Syntax.LIBSVM,
+    "libffm": Syntax.LIBFFM,
 }
 
 
@@ -95,7 +97,7 @@ def _all_are_marked(block: Block, layout: Layout) -> bool:
 
     lines = [line.decode().split() for line in block.text.split(b"\n", _LINES_TO_COMPARE)[:-1]]
     lines = [tokens for tokens in lines if tokens and not tokens[0].startswith("#")]
-    if layout.format == "libsvm":
+    if layout.format in WEIGHTED_FORMATS:
         lines = [tokens[:1] for tokens in lines]  # a comment may follow
     return bool(lines) and all(any(map(is_mark, tokens)) for tokens in lines)
 
@@ -104,6 +106,7 @@ def _with_blank_lines_filled(block: Block, layout: Layout, empty: EmptyRows) -> 
     """The parser passes over blank lines, so they get a token that stands for no id."""
     slot = layout.slots[0]
     nothing = {"slot:value": f"{slot}:0", "value:slot": f"0:{slot}", "libsvm": "qid:0"}
+    nothing["libffm"] = f"{slot}:0:nan"
     lines = block.text.split(b"\n")
     for index, line in enumerate(lines[:-1]):
         if not line.strip() and empty.is_example(block.first_line + index):
@@ -134,7 +137,7 @@ def _features(parsed: Any, layout: Layout) -> dict[str, Any]:
     if not layout.ragged:
         features["ids"] = np.zeros(counts.shape, np.int64)
         features["ids"][counts > 0] = ids
-    if layout.format == "libsvm":
+    if layout.format in WEIGHTED_FORMATS:
         features["id_weights"] = Lists(as_array(parsed.id_weights), counts)
     if layout.dense:
         features["dense"] = as_array(parsed.dense).reshape(rows, -1)

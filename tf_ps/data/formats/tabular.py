@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import tensorflow as tf
 
 from tf_ps.data.examples import Array, Lists, offsets_of
@@ -12,6 +13,7 @@ from tf_ps.data.formats.cells import ROUNDED, Cells, Values
 from tf_ps.data.formats.native_parsers import as_array, parse_cells
 from tf_ps.data.layout import Column, Layout
 from tf_ps.data.progress import quote
+from tf_ps.data.raw_inputs import WEIGHTED_FORMATS, WEIGHTED_VALUE
 from tf_ps.ops.stock.feature_keys import PADDING_KEY, column_salts
 
 
@@ -22,7 +24,7 @@ class TabularFeatures:
             self._salts = column_salts(layout.key_spaces)
 
     def __call__(self, cells: Cells) -> dict[str, Any]:
-        features = {"ids": self._ids(cells)}
+        features = self._ids(cells)
         if self._layout.dense:
             dense = [self._dense(cells, column) for column in self._columns("dense")]
             features["dense"] = np.ascontiguousarray(np.concatenate(dense).T)
@@ -35,15 +37,19 @@ class TabularFeatures:
     def _columns(self, role: str) -> list[Column]:
         return [column for column in self._layout.columns if column.role == role]
 
-    def _ids(self, cells: Cells) -> Array | Lists:
+    def _ids(self, cells: Cells) -> dict[str, Any]:
         slots = [
             cells.several(c, self._layout.separator) if c.multi_value else cells.single(c.name)
             for c in self._columns("slot")
         ]
-        keys = self._keys(slots)
-        if self._layout.ragged:
-            return _by_example(keys, slots, len(cells), keys != PADDING_KEY)
-        return np.ascontiguousarray(keys.reshape(len(slots), -1).T)
+        flat = {}
+        if self._layout.format in WEIGHTED_FORMATS:
+            flat["id_weights"] = np.concatenate([_take_weights(slot) for slot in slots])
+        flat["ids"] = keys = self._keys(slots)
+        if not self._layout.ragged:
+            return {"ids": np.ascontiguousarray(keys.reshape(len(slots), -1).T)}
+        present = keys != PADDING_KEY
+        return {name: _by_example(each, slots, len(cells), present) for name, each in flat.items()}
 
     def _keys(self, slots: Sequence[Values]) -> Array:
         texts = [slot.text() for slot in slots]
@@ -78,6 +84,20 @@ class TabularFeatures:
         dense = np.full((len(cells), column.width), np.nan, np.float32)
         dense[whole] = numbers[np.repeat(whole, counts)].reshape(-1, column.width)
         return dense.T
+
+
+def _take_weights(slot: Values) -> Array:
+    """Leaves the slot with the values' names."""
+    texts = slot.text()
+    weights = np.ones(len(texts), np.float32)
+    if pc.any(pc.match_substring(texts, ":")).as_py():
+        is_weighted = pc.match_substring_regex(texts, WEIGHTED_VALUE)
+        numbers = pc.replace_substring_regex(texts.filter(is_weighted), WEIGHTED_VALUE, r"\2")
+        weights[np.flatnonzero(is_weighted)] = numbers.cast(pa.float32()).to_numpy()
+        slot.refuse(np.flatnonzero(np.isinf(weights)), lambda _: "has an infinite weight")
+        texts = pc.replace_substring_regex(texts, WEIGHTED_VALUE, r"\1")
+    slot.array = texts
+    return weights
 
 
 def _refuse_rounded(slot: Values, text: pa.Array, indices: Array) -> None:

@@ -2,12 +2,14 @@
 
 import contextlib
 import re
+import zlib
 from collections.abc import Generator, Iterator
 
 import pyarrow as pa
 
 from tf_ps.data.io.converter import Converter
 from tf_ps.data.io.files import Source
+from tf_ps.data.io.record_blocks import HEAD_BYTES, is_tfrecord
 from tf_ps.data.progress import Progress
 
 # Large enough to hide Python's work for each block, and small enough for the processor's cache.
@@ -52,11 +54,21 @@ def open_chunks(
             yield converter.output()
 
 
+def _codec(start: bytes) -> str | None:
+    # The length of a first record may look like any of the marks.
+    if is_tfrecord(start):
+        return None
+    # So may text look like zlib's, which only TFRecord files use. pyarrow's gzip reads it.
+    with contextlib.suppress(zlib.error):
+        if is_tfrecord(zlib.decompressobj().decompress(start, HEAD_BYTES)):
+            return "gzip"
+    return next((name for name, magic in _CODECS.items() if re.match(magic, start)), None)
+
+
 def _stored_chunks(source: Source, progress: Progress) -> Generator[bytes, None, None]:
     with naming_errors(source), source.filesystem.open_input_file(source.path) as file:
-        start = file.read(10)
+        codec = _codec(file.read(1024))
         file.seek(0)
-        codec = next((name for name, magic in _CODECS.items() if re.match(magic, start)), None)
         stored = file
         if source.filesystem.type_name != "local":
             # Each read of an object is a request.

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from typing import Any
 
+import pyarrow as pa
 from pyarrow import fs
 
 from tf_ps.storage.filesystem import resolve
@@ -27,6 +28,7 @@ class Source:
     size: int
     share: int = 0
     sharers: int = 1
+    table: pa.Table | None = None  # in memory, in place of the file
 
 
 def list_files(paths: Paths, options: Mapping[str, Any] | None = None) -> list[Source]:

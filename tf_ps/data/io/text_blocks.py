@@ -1,33 +1,32 @@
 """Turns chunks of bytes into blocks of whole lines in UTF-8, each line ending in a line feed."""
 
 import codecs
+import io
 import itertools
+import json
 import logging
+import math
 import unicodedata
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import charset_normalizer
 import numpy as np
 
 from tf_ps.data.progress import BadLines
 
 MAX_LINE_BYTES = 16 << 20
+TOO_LONG = f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
 _SMALL_FILE_BYTES = 1 << 20
+_GUESSED = ["utf_8", "cp1252"]
 
 _logger = logging.getLogger("tf_ps")
 
-# UTF-32 comes first, since its mark begins with UTF-16's.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Excel workbook. Unpack it, or save the sheet as CSV",
     b"\xd0\xcf\x11\xe0": "an Excel workbook. Save the sheet as CSV",
     b"\xfd7zXZ": "compressed with xz. Use --pipe-command 'xz -d'",
+    b"ARROW1\0": "an Arrow file. Save it as Parquet, or convert it with --pipe-command",
     b"PAR1\x15": "Parquet, which can be read only as a table, and neither compressed nor converted",
 }
 
@@ -44,7 +43,11 @@ def text_blocks(chunks: Iterable[bytes], encoding: str | None, bad: BadLines) ->
     for magic, kind in _NOT_TEXT.items():
         if start.startswith(magic):
             raise ValueError(f"{bad.file} is {kind}.")
-    encoding = _marked_encoding(start) or check_encoding(encoding)
+    # Despite its home, this knows only byte-order marks and the NUL bytes of UTF-16 and UTF-32.
+    marked = json.detect_encoding(start)
+    is_text = not {"\0", "\ufffd"} & set(start[:1024].decode(marked, "replace")[:-1])
+    encoding = check_encoding(encoding)
+    encoding = marked.removesuffix("-sig") if is_text and marked != "utf-8" else encoding
     chunks = itertools.chain([start], chunks)
     if encoding is not None and encoding.startswith(("utf-16", "utf-32")):
         chunks, encoding = _transcoded(chunks, encoding, bad.file), "utf-8"
@@ -65,6 +68,12 @@ def first_with_text(blocks: Iterator[Block]) -> Block | None:
     return next((block for block in blocks if not block.text.isspace()), None)
 
 
+def first_lines(block: Block, most: int) -> list[str]:
+    """Those that are not blank."""
+    lines = (line for line in io.BytesIO(block.text) if not line.isspace())
+    return [line.decode() for line in itertools.islice(lines, most)]
+
+
 def check_encoding(encoding: str | None) -> str | None:
     if encoding is None:
         return None
@@ -73,18 +82,6 @@ def check_encoding(encoding: str | None) -> str | None:
     except LookupError:
         raise ValueError(f"The encoding {encoding!r} is unknown. Try utf-8 or cp1252.") from None
     return codecs.lookup(encoding).name
-
-
-def _marked_encoding(start: bytes) -> str | None:
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if start.startswith(mark):
-            return encoding
-    even, odd = start[:200:2], start[1:200:2]
-    if odd.count(0) > len(odd) / 2 and 0 not in even:
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 and 0 not in odd:
-        return "utf-16-be"
-    return None
 
 
 def _transcoded(chunks: Iterable[bytes], encoding: str, file: str) -> Iterator[bytes]:
@@ -109,8 +106,7 @@ def _whole_lines(chunks: Iterable[bytes], bad: BadLines) -> Iterator[Block]:
     for chunk in chunks:
         first_end = chunk.find(b"\n")
         if not too_long and len(unfinished) + first_end % (len(chunk) + 1) > MAX_LINE_BYTES:
-            problem = f"the line is longer than the limit of {MAX_LINE_BYTES >> 20} MiB"
-            bad.report_blanked(line, problem)
+            bad.report_blanked(line, TOO_LONG)
             bad.settle(line - 1)  # its end may be gigabytes away
             unfinished, too_long = b"", True
         if first_end < 0:
@@ -154,7 +150,10 @@ class _Decoder:
         return Block(text.replace("\ufeff", "").encode(), block.first_line)
 
     def _guess(self, text: bytes) -> None:
-        self._guessed = not _holds_utf8(text)
+        line = next(line for line in io.BytesIO(text) if not line.isascii())
+        # No line is too odd to be read: a log's ids and codes are nothing like a language.
+        fits = charset_normalizer.from_bytes(line, cp_isolation=_GUESSED, threshold=math.inf)
+        self._guessed = [fit.encoding for fit in fits] == ["cp1252"]
         self._encoding = "cp1252" if self._guessed else "utf-8"
         if self._guessed:
             _logger.warning(
@@ -164,7 +163,9 @@ class _Decoder:
 
     def _decode(self, text: bytes) -> str:
         if b"\0" in text:
-            raise ValueError("it holds a NUL byte, so the file is damaged or is not text")
+            raise ValueError(
+                "it holds a NUL byte, so the file is damaged or is not text. See --pipe-command"
+            )
         if self._guessed and _holds_utf8(text):
             raise ValueError("it is UTF-8, unlike earlier lines. Name the encoding with --encoding")
         try:

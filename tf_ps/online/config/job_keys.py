@@ -71,7 +71,18 @@ class _Detection(_Section):
 
     format: (
         Literal[
-            "criteo", "csv", "tsv", "parquet", "multislot", "slot:value", "value:slot", "libsvm"
+            "criteo",
+            "csv",
+            "tsv",
+            "parquet",
+            "jsonl",
+            "tfrecord",
+            "vw",
+            "multislot",
+            "slot:value",
+            "value:slot",
+            "libsvm",
+            "libffm",
         ]
         | None
     ) = None
