@@ -150,6 +150,16 @@ def test_tfrecord_features_may_change_type_come_late_or_hold_joined_lists(
     ]
 
 
+def test_tfrecord_features_may_be_empty_lists_or_too_long(path):
+    empty = tf.train.Example.FromString(example({"click": 0}))
+    empty.features.feature["a"].int64_list.SetInParent()
+    rows = [{"click": 1, "a": -(2**63)}, empty.SerializeToString(), {"click": 0}]
+    assert parse(write_records(path, rows[::2]))["ids"] == ids_of("a", [-(2**63), None])
+    assert parse(write_records(path, rows))["ids"] == ids_of("a", [-(2**63), None, None])
+    write_records(path, [*rows, {"click": 0, "a": [1, 2]}])
+    assert "record 4: column 'a' has 2 values" in refusal(path, CLICKS)
+
+
 def test_damaged_or_cut_record_is_named(path, small_blocks):
     rows = [{"click": 1, "a": 100}] * 60
     whole = write_records(path, rows).read_bytes()

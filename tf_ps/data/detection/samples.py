@@ -109,7 +109,7 @@ def _records(source: Source, chunks: Iterator[bytes], bad: BadLines) -> Sample |
     bad.unit = "record"
     records: list[bytes] = []
     for block in record_blocks(chunks, bad):
-        records += list(block.records[: SAMPLE_ROWS - len(records)])
+        records += block.records(SAMPLE_ROWS - len(records))
         if len(records) == SAMPLE_ROWS or sum(map(len, records)) > MAX_LINE_BYTES:
             break
     if rows := sample_records(records):

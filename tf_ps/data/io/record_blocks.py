@@ -1,10 +1,10 @@
 """Turns chunks of a TFRecord file into blocks of whole, checked records."""
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from tf_ps import _native
 from tf_ps.data.examples import Array
@@ -12,12 +12,18 @@ from tf_ps.data.progress import BadLines
 
 HEAD_BYTES = 12
 MAX_RECORD_BYTES = 64 << 20
+# Records are long, and Python's work for a block grows with its columns.
+_CHUNKS_IN_BLOCK = 4
 _EMPTY_RECORD = bytes(8) + b"\x29\x03\x98\x07"
 
 
 class RecordBlock(NamedTuple):
-    records: Array  # of bytes objects
+    data: bytes
+    spans: Array  # [record, begin and end in the data]
     numbers: Array
+
+    def records(self, most: int | None = None) -> list[bytes]:
+        return [self.data[begin:end] for begin, end in self.spans[:most].tolist()]
 
 
 def is_tfrecord(start: bytes) -> bool:
@@ -30,23 +36,19 @@ def record_blocks(chunks: Iterable[bytes], bad: BadLines) -> Iterator[RecordBloc
     unfinished, first, chunks = b"", 1, iter(chunks)
     while True:
         try:
-            chunk = next(chunks, b"")
+            data = b"".join([unfinished, *itertools.islice(chunks, _CHUNKS_IN_BLOCK)])
         except OSError as error:
             raise OSError(f"{error}. It is cut or damaged at record {first} or later.") from None
-        if not chunk:
+        if len(data) == len(unfinished):
             break
-        data = unfinished + chunk
         packed_spans, damaged, bytes_read, next_length = _native.find_frames(data)
-        spans, unfinished = np.frombuffer(packed_spans, np.int32), data[bytes_read:]
-        count = len(spans) // 2
+        spans, unfinished = np.frombuffer(packed_spans, np.int32).reshape(-1, 2), data[bytes_read:]
+        count = len(spans)
         for index in np.frombuffer(damaged, np.int32).tolist():
             bad.report(first + index, "it is damaged: its bytes do not match their checksum")
         whole = np.delete(np.arange(count), np.frombuffer(damaged, np.int32))
         if len(whole):
-            # With the spans as offsets, every second element is a record, and the others the gaps.
-            buffers = [None, pa.py_buffer(packed_spans), pa.py_buffer(data)]
-            records = pa.Array.from_buffers(pa.binary(), 2 * count - 1, buffers).take(2 * whole)
-            yield RecordBlock(records.to_numpy(zero_copy_only=False), whole + first)
+            yield RecordBlock(data, spans[whole], whole + first)
         first += count
         if next_length < 0:
             raise ValueError(

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from tf_ps.data.examples import Array, offsets_of
-from tf_ps.data.formats.cells import Cells, is_list, split_cells
+from tf_ps.data.formats.cells import Cells, Values, is_list, split_cells
 from tf_ps.data.formats.names import Header, plain
 from tf_ps.data.formats.numbers import NumberStyle
 from tf_ps.data.io.python_values import column_of
@@ -20,7 +20,7 @@ _logger = logging.getLogger("tf_ps")
 
 Row = dict[str, Any]
 # Python parses this many of a file's records to learn their types, and of each later block a few.
-FIRST_ROWS, LATER_ROWS = 100, 4
+FIRST_ROWS, LATER_ROWS = 50, 2
 
 
 class Fields:
@@ -97,9 +97,9 @@ class Fields:
     ) -> Cells:
         cells = Cells({}, lambda: numbers, NumberStyle(self._layout.decimal), problems=problems)
         for name, array in columns.items():
-            if is_list(array.type) and _holds_one(self._layout.column(name)):
+            if is_list(array.type) and holds_one(self._layout.column(name)):
                 array = _only_values(name, array, problems)
-            if name in self._unseen and len(array.drop_null()) and _has_values(array):
+            if name in self._unseen and _has_values(array):
                 self._unseen.remove(name)
             cells.columns[name] = array
         return cells
@@ -137,13 +137,14 @@ def _truth_as_number(value: Any) -> Any:
     return int(value) if type(value) is bool else value
 
 
-def _holds_one(column: Column) -> bool:
+def holds_one(column: Column) -> bool:
     is_list_column = column.multi_value or column.width > 1 or column.role == "floats"
     return not is_list_column and column.role != "ignored"
 
 
 def _has_values(array: pa.Array) -> bool:
-    return not is_list(array.type) or len(array.flatten()) > 0
+    values = array.flatten() if is_list(array.type) else array
+    return bool(pc.max(pc.binary_length(Values("", values, {}).text())).as_py())
 
 
 def _lengths(lists: pa.Array) -> Array:

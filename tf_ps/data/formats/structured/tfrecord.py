@@ -5,6 +5,7 @@ feature whose type changes, so a block that it refuses goes to the slower protob
 """
 
 import contextlib
+import secrets
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
@@ -14,14 +15,19 @@ import pyarrow as pa
 import tensorflow as tf
 from google.protobuf.message import DecodeError
 
+from tf_ps.data.examples import offsets_of
 from tf_ps.data.formats.cells import Cells, is_list
 from tf_ps.data.formats.native_parsers import as_array
-from tf_ps.data.formats.structured.fields import FIRST_ROWS, LATER_ROWS, Fields, Row
+from tf_ps.data.formats.structured.fields import FIRST_ROWS, LATER_ROWS, Fields, Row, holds_one
 from tf_ps.data.io.record_blocks import RecordBlock
 from tf_ps.data.layout import Layout
 from tf_ps.data.progress import BadLines
 
 _DTYPES = {pa.int64(): tf.int64, pa.float32(): tf.float32, pa.binary(): tf.string}
+# What TensorFlow puts where a record lacks a feature. The integer is drawn so that no file has it.
+_ABSENT = {tf.string: b"", tf.float32: np.nan, tf.int64: -1 - secrets.randbits(62) - 2**62}
+
+_Feature = tuple[str, tf.DType, bool]  # its key, its type, and whether to read it as a list
 
 
 def sample_records(records: Iterable[bytes]) -> list[Row]:
@@ -57,20 +63,31 @@ def read_tfrecords(
     blocks: Iterable[RecordBlock], layout: Layout, wanted: Sequence[str], bad: BadLines
 ) -> Iterator[Cells]:
     fields, dtypes = None, dict.fromkeys(wanted, tf.string)
+    lists = {name for name in wanted if not holds_one(layout.column(name))}
     for block in blocks:
-        rows = sample_records(block.records[: LATER_ROWS if fields else FIRST_ROWS])
+        first = block.records(LATER_ROWS if fields else FIRST_ROWS)
+        rows = sample_records(first)
         if fields is None:
             fields = Fields(layout, wanted, {key for row in rows for key in row}, bad)
             dtypes |= _dtypes_of(fields.from_rows(rows)[0])
         fields.notice({key for row in rows for key in row})
-        columns, numbers = _read_quickly(block, fields, dtypes) if rows else None, block.numbers
-        if columns is None:
+        quick, numbers, before = None, block.numbers, lists
+        while len(rows) == len(first):
+            features = tuple((fields.keys[n], dtypes[n], n in lists) for n in wanted)
+            if (quick := _read_quickly(block, features)) or len(lists) == len(wanted):
+                break
+            # TensorFlow reads single values faster, but only where none is an empty list.
+            lists = set(wanted)
+        if quick:
+            columns = dict(zip(wanted, quick, strict=True))
+        else:
+            lists = before
             columns, numbers = _read_carefully(block, fields, bad)
             dtypes |= _dtypes_of(columns)
         for name, column in columns.items():
             if layout.column(name).multi_value:
-                lists = column if is_list(column.type) else _as_lists(column)
-                columns[name] = fields.split_lone(name, lists, np.diff(lists.offsets) == 1)
+                column = column if is_list(column.type) else _as_lists(column)
+                columns[name] = fields.split_lone(name, column, np.diff(column.offsets) == 1)
         yield fields.cells(columns, numbers, {})
     if fields:
         fields.finish()
@@ -90,7 +107,7 @@ def _read_carefully(
     block: RecordBlock, fields: Fields, bad: BadLines
 ) -> tuple[dict[str, pa.Array], Any]:
     rows, numbers = [], []
-    for record, number in zip(block.records, block.numbers.tolist(), strict=True):
+    for record, number in zip(block.records(), block.numbers.tolist(), strict=True):
         try:
             rows.append(parse_record(record))
             numbers.append(number)
@@ -99,53 +116,54 @@ def _read_carefully(
     return fields.from_rows(rows)[0], np.array(numbers)
 
 
-def _read_quickly(
-    block: RecordBlock, fields: Fields, dtypes: dict[str, tf.DType]
-) -> dict[str, pa.Array] | None:
-    features = tuple((fields.keys[name], dtype) for name, dtype in dtypes.items())
+def _read_quickly(block: RecordBlock, features: tuple[_Feature, ...]) -> list[pa.Array] | None:
     try:
         with tf.device("CPU"):
-            outputs = _parser(features)(tf.constant(block.records, tf.string))
+            # Bytes alone would be copied several times on their way.
+            data = tf.constant(np.array(block.data, object))
+            outputs = _parser(features)(data, tf.constant(block.spans))
     except tf.errors.InvalidArgumentError:
         return None
-    columns = {}
-    for name, (splits, values, *lengths) in zip(dtypes, outputs, strict=True):
-        if lengths:
-            offsets = np.zeros(lengths[0].shape[0] + 1, np.int32)
-            np.cumsum(as_array(lengths[0]), out=offsets[1:])
-            buffers = [None, pa.py_buffer(offsets), pa.py_buffer(values.numpy())]
-            flat = pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
+    tensors, columns = iter(outputs), []
+    for _, dtype, is_list_column in features:
+        if dtype == tf.string:
+            offsets = offsets_of(as_array(next(tensors))).astype(np.int32)
+            buffers = [None, pa.py_buffer(offsets), pa.py_buffer(next(tensors).numpy())]
+            column = pa.Array.from_buffers(pa.binary(), len(offsets) - 1, buffers)
         else:
-            flat = pa.array(as_array(values))
-        columns[name] = pa.ListArray.from_arrays(as_array(splits), flat)
+            numbers = as_array(next(tensors))
+            absent = numbers == _ABSENT[dtype]  # never so for NaN, which counts as missing anyway
+            column = pa.array(numbers, mask=absent if absent.any() else None)
+        if is_list_column:
+            column = pa.ListArray.from_arrays(as_array(next(tensors)), column)
+        columns.append(column)
     return columns
 
 
 @lru_cache(maxsize=16)
-def _parser(features: tuple[tuple[str, tf.DType], ...]) -> Any:
-    """Strings come out joined, with their lengths, so that none becomes a Python object."""
+def _parser(features: tuple[_Feature, ...]) -> Any:
+    """Strings come out as their lengths and joined, so that none becomes a Python object."""
+    specs = {
+        key: tf.io.RaggedFeature(dtype, row_splits_dtype=tf.int32)
+        if is_list_column
+        else tf.io.FixedLenFeature([], dtype, _ABSENT[dtype])
+        for key, dtype, is_list_column in features
+    }
 
-    def parse(records: tf.Tensor) -> list[tuple[tf.Tensor, ...]]:
-        parsed = tf.raw_ops.ParseExampleV2(
-            serialized=records,
-            names=tf.constant([], tf.string),
-            sparse_keys=tf.constant([], tf.string),
-            dense_keys=tf.constant([], tf.string),
-            ragged_keys=[key for key, _ in features],
-            dense_defaults=[],
-            num_sparse=0,
-            sparse_types=[],
-            ragged_value_types=[dtype for _, dtype in features],
-            ragged_split_types=[tf.int32] * len(features),
-            dense_shapes=[],
-        )
-        return [
-            (splits, tf.strings.reduce_join(values, 0), tf.strings.length(values))
-            if values.dtype == tf.string
-            else (splits, values)
-            for splits, values in zip(parsed.ragged_row_splits, parsed.ragged_values, strict=True)
-        ]
+    def parse(data: tf.Tensor, spans: tf.Tensor) -> list[tf.Tensor]:
+        records = tf.strings.substr(data, spans[:, 0], spans[:, 1] - spans[:, 0])
+        parsed, outputs = tf.io.parse_example(records, specs), []
+        for key, dtype, is_list_column in features:
+            values = parsed[key].values if is_list_column else parsed[key]
+            if dtype == tf.string:
+                outputs += [tf.strings.length(values), tf.strings.reduce_join(values, 0)]
+            else:
+                outputs.append(values)
+            outputs += [parsed[key].row_splits] if is_list_column else []
+        return outputs
 
     with tf.init_scope():
         function = tf.function(parse, autograph=False)
-        return function.get_concrete_function(tf.TensorSpec([None], tf.string))
+        return function.get_concrete_function(
+            tf.TensorSpec([], tf.string), tf.TensorSpec([None, 2], tf.int32)
+        )
