@@ -52,6 +52,7 @@ WORDS = [["New York", 'it\'s, "so"'], [], ["a\\b"]]
         ([str(x) for x in WORDS], WORDS),
         (["['New York' 'b']", "['b']"], [["New York", "b"], ["b"]]),
         (["[New York, nanny]", "[b]"], [["New York", "nanny"], ["b"]]),
+        (["['a', 'b']", "[]", "b"], [["a", "b"], [], ["b"]]),
         (["a^b", "b"], [["a", "b"], ["b"]]),
     ],
 )
@@ -97,6 +98,7 @@ def test_free_text_stays_one_category(tmp_path, caplog, cells):
 
 def test_decimal_commas_stay_numbers_and_bracketed_numbers_are_a_vector(tmp_path, caplog):
     assert parse(table(tmp_path, ["12,5", "7"], ";"))["dense"] == [[12.5], [7]]
+    assert parse(table(tmp_path, ["1,200.25", "7.5"]))["dense"] == [[1200.25], [7.5]]
     assert parse(table(tmp_path, ["[0.5, 1.0]", "[]"]))["dense"] == [[0.5, 1], [None, None]]
     assert not caplog.text
 
@@ -152,6 +154,7 @@ def test_recbole_header_gives_names_and_types(tmp_path):
     }
     released = Layout("tsv", (Column("id:token"),))
     assert parse(path, released, labels=False)["ids"][0] == [key("id:token", "1.5")]
+    assert "has a header, but no examples" in refusal(write(path, header))
 
 
 def test_movielens_colons(tmp_path):

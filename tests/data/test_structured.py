@@ -81,6 +81,12 @@ def test_json_with_missing_keys_objects_and_lists(path):
     assert as_lists(features["ids"]) == expected[:1]
 
 
+def test_json_that_spells_dates_or_lists_otherwise_gets_a_warning(path, caplog):
+    layout = data.detect(write_json(path, [{"click": 1, "day": "2024-03-01", "seen": [1, 2]}]))
+    parse(write_json(path, [{"click": 1, "day": "01/03/2024", "seen": "1^2"}]), layout)
+    assert "'day' has '01/03/2024'" in caplog.text and "'seen' has '1^2'" in caplog.text
+
+
 def test_columns_that_come_or_go_get_a_warning(path, caplog):
     layout = data.detect(write_json(path, [{"click": 1, "a": 1, "b": 2}]))
     parse(write_json(path, [{"Click": 1, "A": 1, "c": 2}]), layout)

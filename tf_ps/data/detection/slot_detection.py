@@ -8,7 +8,7 @@ from dataclasses import replace
 from tf_ps.data.detection.data_feed import Declared
 from tf_ps.data.detection.roles import LABEL_NAMES, Found
 from tf_ps.data.formats.labels import is_usual_label
-from tf_ps.data.formats.names import plain
+from tf_ps.data.formats.names import name_and_type, plain
 from tf_ps.data.formats.slot_lines import split_groups
 from tf_ps.data.layout import check_column_count
 from tf_ps.data.raw_inputs import NUMBER
@@ -24,6 +24,8 @@ _TRIPLE = re.compile(rf"\w+:\d+:{NUMBER}")
 def find_slot_format(lines: Sequence[str], file: str) -> str | None:
     """None if the lines are not slot text."""
     lines = [line for line in lines if not line.startswith("#")][:_LINES_TO_COMPARE]
+    if any(all(name_and_type(name)[1] for name in line.split()) for line in lines[:1]):
+        return None
     rows = [line.partition(" #")[0].split() for line in lines]
     paired = [row for row in rows if _is_pairs(row)]
     has_header = bool(rows) and "\t" in lines[0] and ":" not in lines[0]

@@ -41,7 +41,7 @@ def find_list_syntax(
 
 def _bracketed(cells: Sequence[str]) -> str | None:
     lists = [cell for cell in cells if cell[0] == "[" and cell[-1] == "]"]
-    if not lists or len(lists) < 0.95 * sum(not is_missing(cell) for cell in cells):
+    if not lists or 2 * len(lists) <= sum(not is_missing(cell) for cell in cells):
         return None
     several = [cell for cell in lists if not _SHORT.fullmatch(cell)]
     if several and 2 * sum(bool(_SPACED.fullmatch(cell)) for cell in several) > len(several):
@@ -61,8 +61,9 @@ def _separated(cells: Sequence[str], mark: str, decimal_commas: bool) -> ListSyn
     if all(re.fullmatch(_NUMBER, value) for value in values):
         if mark not in ", ":
             return certain
-        if 20 * sum(not readings(cell) for cell in several) <= len(several):
-            return None if _are_numbers(rows, decimal_commas) else doubtful
+        # A few may be typing errors.
+        if 5 * (others := sum(not readings(cell) for cell in several)) <= len(several):
+            return None if not others and _are_numbers(rows, decimal_commas) else doubtful
         # Telephone numbers and postcodes have a fixed number of groups, or leading zeros.
         is_code = len({*map(len, rows)}) == 1 or any(re.match(r"0\d", value) for value in values)
         return doubtful if mark == " " and is_code else certain
@@ -80,7 +81,7 @@ def _separated(cells: Sequence[str], mark: str, decimal_commas: bool) -> ListSyn
 def _are_numbers(rows: Sequence[Sequence[str]], decimal_commas: bool) -> bool:
     """For cells that can all be read as one number."""
     later = {value for row in rows for value in row[1:]}
-    if any(re.match(r"0\d", value) for value in later):
+    if any(re.match(r"0\d|\d{3}\.", value) for value in later):
         return True
     alone = {row[0] for row in rows if len(row) == 1}
     return decimal_commas and not later <= alone

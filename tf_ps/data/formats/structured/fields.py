@@ -12,6 +12,7 @@ from tf_ps.data.examples import Array, offsets_of
 from tf_ps.data.formats.cells import Cells, Values, is_list, split_cells
 from tf_ps.data.formats.names import Header, plain
 from tf_ps.data.formats.numbers import NumberStyle
+from tf_ps.data.formats.spellings import warn_if_listed_otherwise, warn_if_respelled
 from tf_ps.data.io.python_values import column_of
 from tf_ps.data.layout import Column, Layout, check_column_count, listing
 from tf_ps.data.progress import BadLines, quote
@@ -33,7 +34,7 @@ class Fields:
     def __init__(
         self, layout: Layout, wanted: Sequence[str], keys: Collection[str], bad: BadLines
     ) -> None:
-        self._layout, self._bad = layout, bad
+        self._layout, self._bad, self._is_first = layout, bad, True
         self._known = {plain(column.name) for column in layout.columns}
         self._warns = layout.format in ("jsonl", "tfrecord", "vw") and not layout.ignore_other_slots
         # Letter case may differ, but "ID" does not stand in for "id" where the layout has both.
@@ -101,8 +102,21 @@ class Fields:
                 array = _only_values(name, array, problems)
             if name in self._unseen and _has_values(array):
                 self._unseen.remove(name)
+            if self._is_first and array.type in (pa.string(), pa.binary()):
+                self._check_spelling(self._layout.column(name), array)
             cells.columns[name] = array
+        self._is_first = False
         return cells
+
+    def _check_spelling(self, column: Column, array: pa.Array) -> None:
+        if column.form is None and not column.multi_value:
+            return
+        texts = array[:FIRST_ROWS].drop_null().cast(pa.binary()).to_pylist()
+        texts = [text.decode(errors="replace") for text in texts]
+        if column.multi_value:
+            warn_if_listed_otherwise(column, self._layout.separator, texts, self._bad.file)
+        elif column.form is not None:
+            warn_if_respelled(column.name, column.form, texts, self._bad.file)
 
     def finish(self) -> None:
         """A column that was renamed would otherwise silently be empty."""
