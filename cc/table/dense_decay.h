@@ -6,6 +6,7 @@
 #ifndef CC_TABLE_DENSE_DECAY_H_
 #define CC_TABLE_DENSE_DECAY_H_
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 
@@ -46,18 +47,20 @@ inline constexpr auto kRemaining = [] {
 
 }  // namespace internal
 
-// 2 to the power of -halvings, within 3e-12 of it, and exactly 1 for none.
+// 2 to the power of -|halvings|, within 5e-10 of it, and exactly 1 for none. It has no branch,
+// since whether a row was in the last step cannot be predicted.
 inline double Remaining(double halvings) {
   using internal::kPartsOfHalving;
   constexpr double kEnough = 512;  // to take any float to zero
-  halvings = halvings > 0 ? halvings : 0;
-  const double parts = (halvings < kEnough ? halvings : kEnough) * kPartsOfHalving;
-  const int64_t whole = parts;
-  const double x = (parts - whole) * (M_LN2 / kPartsOfHalving);
-  const uint64_t halved = uint64_t(whole) / kPartsOfHalving, part = whole & (kPartsOfHalving - 1);
-  const double coarse =
-      BitCast<double>(BitCast<uint64_t>(internal::kRemaining[part]) - (halved << 52));
-  return coarse * ((1 - x) + x * x * (0.5 - x * (1.0 / 6)));
+  // Adding this rounds to a whole number of parts, and leaves that number in the lowest bits.
+  constexpr double kRounder = 0x1p52 / kPartsOfHalving;
+  halvings =
+      BitCast<double>(std::min(BitCast<uint64_t>(halvings) << 1 >> 1, BitCast<uint64_t>(kEnough)));
+  const double rounded = halvings + kRounder, rest = halvings - (rounded - kRounder);
+  const uint32_t parts = BitCast<uint64_t>(rounded);
+  const uint64_t coarse = BitCast<uint64_t>(internal::kRemaining[parts % kPartsOfHalving]) -
+                          (uint64_t{parts / kPartsOfHalving} << 52);
+  return BitCast<double>(coarse) * (1 - rest * M_LN2 + rest * rest * (M_LN2 * M_LN2 / 2));
 }
 
 // In double: a factor that was rounded to float would be off in the same direction at every step.
