@@ -63,7 +63,9 @@ TEST_CASE(
   const auto first = NewTable(settings), second = NewTable(settings);
   Table &table = *first, &copy = *second;
   auto change = [](Table& changed, uint64_t position) {
-    position % 10 ? changed.Push(RandomUpdate(position).view()) : void(DecayAndEvict(changed));
+    OwnedUpdate update = RandomUpdate(position);
+    if (position > 25) update.header.halvings.vector = 0.01;  // rows get stamps amid the snapshot
+    position % 10 ? changed.Push(update.view()) : void(DecayAndEvict(changed));
   };
 
   std::mutex write_lock;

@@ -12,6 +12,7 @@ import pytest
 import tf_ps
 from tests.server.history import recovered
 from tests.server.raw import push_request, start
+from tests.servers import Server
 from tests.support import everything
 from tf_ps.optimizers import SGD, Adam, DecayedSum, Ftrl, ShowAdagrad
 from tf_ps.protos import tf_ps_pb2 as pb
@@ -94,6 +95,29 @@ def test_the_bits_depend_on_neither_servers_nor_reads_nor_saves(
     table.save_base(tmp_path / "base")
     assert bits(table) == bits(plain)
     assert table.stats()["steps"] == 40
+
+
+def test_a_killed_server_goes_on_to_the_same_bits(tmp_path):
+    train(plain := decaying(), range(30))
+    with Server(f"--data-dir={tmp_path}") as server, tf_ps.connect(server.address):
+        train(table := decaying(), range(15))
+        table.flush()
+        server.restart()
+        train(table, range(15, 30))
+        assert bits(table) == bits(plain)
+
+
+def test_decay_does_not_begin_where_the_stamps_have_no_room():
+    with Server("--max-memory=32M") as server, tf_ps.connect(server.address):
+        table = tf_ps.Table("t", 1, wide=True, optimizer=SGD(1))
+        with pytest.raises(tf_ps.TableError, match="--max-memory"):
+            for first in range(1, 10**6, 30_000):
+                table.assign(np.arange(first, first + 30_000), np.ones((30_000, 2)))
+        table.optimizer = SGD(1, dense_decay=0.5)
+        with pytest.raises(tf_ps.TableError, match="no room to begin `dense_decay`"):
+            idle(table)
+            table.flush()
+        assert table.lookup([1]).tolist() == [[1, 1]]
 
 
 def test_a_push_in_several_requests_decays_once(on_servers):
