@@ -3,10 +3,12 @@
 import doctest
 import importlib
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
@@ -21,6 +23,43 @@ def test_the_softmax_example_learns_with_each_initialiser():
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()
     assert [line.split()[0] for line in lines] == ["constant", "uniform", "normal"]
     assert min(float(line.split()[-1]) for line in lines) > 0.75
+
+
+@pytest.fixture
+def run_on_ratings(tmp_path, monkeypatch, capsys):
+    """Users rate the items of their own group, whose ids need 64 bits, and like the even ones."""
+    random = np.random.default_rng(0)
+    lines = ["user\titem\trating\ttime"]
+    for user in range(120):
+        for place in random.permutation(24)[:20]:
+            item = 2**60 + 100 * (user % 8) + place
+            lines.append(f"{user}\t{item}\t{2 if place % 2 else 5}\t{random.integers(10**6)}")
+    (file := tmp_path / "ratings.tsv").write_text("\n".join(lines))
+
+    def run(name, *flags):
+        monkeypatch.setattr(sys, "argv", [name, str(file), *flags])
+        names = runpy.run_path(str(REPOSITORY / "examples" / name), run_name="__main__")
+        return names, [float(x) for x in re.findall(r"\d\.\d+", capsys.readouterr().out)]
+
+    return run
+
+
+@pytest.mark.slow
+def test_the_attention_example_learns_both_tasks_with_one_row_for_each_item(run_on_ratings):
+    names, (auc, rmse) = run_on_ratings("attention_over_history.py", "--epochs=5")
+    assert auc > 0.95 and rmse < 0.75
+    assert {table.name: len(table) for table in names["model"].tables} == {
+        "users": 120,
+        "items": 8 * 24,
+    }
+
+
+@pytest.mark.slow
+def test_the_retrieval_example_finds_a_users_own_items_by_their_whole_ids(run_on_ratings):
+    pytest.importorskip("keras_rs")
+    names, recalls = run_on_ratings("two_tower_retrieval.py", "--embedding", "keras", "table")
+    assert len(recalls) == 4 and min(recalls) > 0.9  # at random, 0.11
+    assert all(0 <= best[0] - 2**60 - 100 * (user % 8) < 24 for user, best in names["best"].items())
 
 
 @pytest.mark.parametrize(
