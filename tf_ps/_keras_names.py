@@ -25,7 +25,7 @@ HOMES = {
     "NumericFeatures": "tf_ps.data",
     "SkipGram": "tf_ps.models",
     "SharedOptimizer": "tf_ps.distribute",
-    "SlotFeatures": "tf_ps.online.slot_features",
+    "SlotFeatures": "tf_ps.models.slot_features",
     "SparseEmbedding": "tf_ps.layers",
     "SplitModel": "tf_ps.training.split_model",
     "WideDeep": "tf_ps.models",

@@ -38,7 +38,7 @@ from tf_ps.online.hooks import Hooks
 from tf_ps.online.input.sources import READ_OPTIONS, Awaited, Folders, Source
 from tf_ps.online.output.lock import owning
 from tf_ps.online.phase import Phase
-from tf_ps.online.slot_features import SlotFeatures
+from tf_ps.models.slot_features import SlotFeatures
 from tf_ps.online.trainer import Trainer
 from tf_ps.releases.artefact import Artefact
 from tf_ps.releases.donefiles import Donefiles

@@ -10,7 +10,7 @@ from tf_ps.data.layout import Layout
 from tf_ps.layers.data_norm import DataNorm
 from tf_ps.models.wide_deep import WideDeep
 from tf_ps.online.config.job_keys import Network
-from tf_ps.online.slot_features import SlotFeatures
+from tf_ps.models.slot_features import SlotFeatures
 from tf_ps.table.table import Table
 
 _FIRST_CVM_SCALE = 1e-4  # of the variance

@@ -15,7 +15,7 @@ from tf_ps.data.layout import Layout
 from tf_ps.layers.data_norm import DataNorm
 from tf_ps.layers.table_layer import dense_variables, tables_of
 from tf_ps.online.slot_change import Columns
-from tf_ps.online.slot_features import SlotFeatures
+from tf_ps.models.slot_features import SlotFeatures
 from tf_ps.releases.artefact import Draft, pack
 from tf_ps.table.table import Table
 
