@@ -226,11 +226,12 @@ def measure_training(path: str, _: str) -> dict:
     """Epochs of `tf-ps train`'s model, by turns from the file and from batches in memory."""
     import tf_ps
     from tf_ps import data
-    from tf_ps.models.click_model import ClickModel
+    from tf_ps.config.recipe import Recipe
+    from tf_ps.models.runs import building
 
     warnings.filterwarnings("ignore", "Your input ran out of data")
-    layout, table = detect(path), tf_ps.Table("readers", 16, wide=True)
-    model = ClickModel.build(layout, table, (256, 128, 64), cvm=False, learning_rate=1e-3).model
+    layout = detect(path)
+    model = building.build(Recipe(), layout, tf_ps.embedded(), None).model
     disk = data.read(path, layout, batch_size=BATCH, shuffle_buffer=100_000)
     memory = disk.cache()
     rows = count_rows(memory)

@@ -99,17 +99,16 @@ def quality_worker(args):
         elif args.mode == "parameter_server":
             resolver = tf.distribute.cluster_resolver.TFConfigClusterResolver()
             strategy = tf.distribute.ParameterServerStrategy(resolver)
-        import keras
-
-        from tf_ps.models.click_model import ClickModel
+        from tf_ps.config.recipe import Recipe
+        from tf_ps.models.runs import building
 
         training, validation = args.files
         layout, aucs = tf_ps.data.detect(training), []
         for seed in SEEDS:
-            keras.utils.set_random_seed(seed)
             with strategy.scope() if strategy else contextlib.nullcontext():
-                table = tf_ps.Table(f"seed{seed}", 16, wide=True, seed=seed)
-                click = ClickModel.build(layout, table, (256, 128, 64), 1e-3)
+                recipe = Recipe(table=f"seed{seed}", seed=seed)
+                click = building.build(recipe, layout, job.cluster, None)
+            (table,) = click.tables
             share = {"worker": job.index, "workers": job.workers, "seed": seed}
             batches = tf_ps.data.read(
                 training, layout, batch_size=256, shuffle_buffer=100_000, **share
@@ -119,9 +118,8 @@ def quality_worker(args):
             job.barrier("trained")
             if job.is_chief:
                 click.take_shared_weights()
-                aucs.append(
-                    click.evaluate(tf_ps.data.read(validation, layout, batch_size=4096))["auc"]
-                )
+                held_out = tf_ps.data.read(validation, layout, batch_size=4096)
+                aucs.append(click.evaluate(held_out).result()["auc"])
                 everything = tf_ps.data.read(training, layout, batch_size=4096)
                 ids = (click.model.embed.features(x)["ids"] for x, _ in everything)
                 read, shown = (

@@ -14,6 +14,8 @@ from typing import Any
 
 HOMES = {
     "ClickMetrics": "tf_ps.metrics",
+    "DCN": "tf_ps.models",
+    "DeepFM": "tf_ps.models",
     "DataNorm": "tf_ps.layers",
     "EmbeddingCollection": "tf_ps.layers",
     "FeatureKeys": "tf_ps.layers",
@@ -28,6 +30,7 @@ HOMES = {
     "SlotFeatures": "tf_ps.models.slot_features",
     "SparseEmbedding": "tf_ps.layers",
     "SplitModel": "tf_ps.training.split_model",
+    "TaskLoss": "tf_ps.models",
     "WideDeep": "tf_ps.models",
 }
 

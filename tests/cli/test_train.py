@@ -6,7 +6,7 @@ import pytest
 
 from tests import jobs
 from tests.support import run_cli, run_python
-from tf_ps.models import generated_log
+from tf_ps.models.runs import generated_log
 
 
 def summary(*arguments):

@@ -8,8 +8,9 @@ import pytest
 
 import tf_ps
 from tests.support import everything
-from tf_ps.models import click_model
-from tf_ps.models.click_model import ClickModel
+from tf_ps.config.recipe import Recipe
+from tf_ps.models.runs import building, model_folder
+from tf_ps.models.runs.model_folder import ModelFolder
 from tf_ps.word2vec.checkpoint import Checkpoint, Position
 
 
@@ -21,30 +22,35 @@ def test_a_saved_model_deletes_the_rows_of_the_one_that_it_replaces_and_no_other
     tmp_path, monkeypatch
 ):
     monkeypatch.setattr(
-        click_model, "Snapshots", functools.partial(tf_ps.Snapshots, inline_bytes=0)
+        model_folder, "Snapshots", functools.partial(tf_ps.Snapshots, inline_bytes=0)
     )
-    monkeypatch.setenv("TF_PS_SNAPSHOTS", "")
-    (tmp_path / "log.csv").write_text("click,a\n1,x\n0,y\n")
+    (tmp_path / "log.csv").write_text("click,a,b\n1,x,x\n0,y,y\n")
     layout, out = tf_ps.data.detect(tmp_path / "log.csv"), tmp_path / "out"
 
     def model_on(name):
-        model = ClickModel.build(layout, tf_ps.Table(name, 2, wide=True), [], 0.1)
-        model.model(next(iter(tf_ps.data.read(tmp_path / "log.csv", layout, batch_size=2)))[0])
-        model.table.assign([7], np.ones((1, 3)))
+        recipe = Recipe(table=name, dim=2, column_dim={"b": 1}, tower=[])
+        model = building.build(recipe, layout, tf_ps.embedded(), None)
+        for table in model.tables:
+            table.assign([7], np.ones((1, 1 + table.dim)))
         return model
 
-    model_on("t").save(out)
+    ModelFolder(out).save(model_on("t"), {})
     shutil.move(out / "model.keras", out / "best.keras")
     kept = checkpoints_in(out)
     for model in [model_on("t")] * 2 + [model_on("other")]:
-        model.save(out)
-        assert len(checkpoints_in(out)) == 2 and kept < checkpoints_in(out)
-    assert len(list(out.glob("tables/*/*"))) == 2
+        ModelFolder(out).save(model, {})
+        assert len(checkpoints_in(out)) == 4 and kept < checkpoints_in(out)
+    assert len(list(out.glob("tables/*/*"))) == 4
 
     shutil.copytree(out, tmp_path / "copy")
-    model.save(tmp_path / "copy")
-    assert len(checkpoints_in(tmp_path / "copy")) == 2
-    assert everything(ClickModel.load(out).table) == everything(model.table)
+    ModelFolder(tmp_path / "copy").save(model, {})
+    assert len(checkpoints_in(tmp_path / "copy")) == 4
+    loaded = ModelFolder(out).load()
+    assert list(map(everything, loaded.tables)) == list(map(everything, model.tables))
+
+    shutil.move(out, tmp_path / "moved")
+    loaded = ModelFolder(tmp_path / "moved").load()
+    assert list(map(everything, loaded.tables)) == list(map(everything, model.tables))
 
 
 def test_a_word2vec_checkpoint_whose_record_is_missing_keeps_its_rows(tmp_path):

@@ -89,7 +89,7 @@ def _print(layout: "Layout", report: dict[str, Any]) -> None:
     click.echo(f"\nexamples:    {report['examples']:,}")
     if report["skipped_lines"]:
         click.echo(f"skipped:     {report['skipped_lines']:,} bad lines")
-    click.echo(f"label rate:  {_label_rate(report['label_rate'])}")
+    _print_labels(report["labels"])
     click.echo(f"keys:        {_count(report['keys'], report['keys_is_exact'])}")
     click.echo(f"table:       about {decimal(report['table_bytes'])} at width {report['dim']}")
 
@@ -98,9 +98,18 @@ def _count(count: int, exact: bool) -> str:
     return f"{count:,}" if exact else f"~{count:,}"
 
 
-def _label_rate(rate: float | None) -> str:
-    if rate is None:
-        return "no label was found; name it with --label"
+def _print_labels(labels: list[dict[str, Any]]) -> None:
+    if not labels:
+        click.echo("label rate:  no label was found; name it with --label")
+    for label in labels:
+        name = f" ({label['name']})" if len(labels) > 1 else ""
+        if label["task"] == "binary":
+            click.echo(f"label rate:  {_label_rate(label['mean'])}{name}")
+        else:
+            click.echo(f"label mean:  {label['mean']:.4g}{name}")
+
+
+def _label_rate(rate: float) -> str:
     if rate in (0, 1):
         return f"{rate:.0%}: there is only one class, and training needs both"
     return f"{100 * rate:.4g}%"

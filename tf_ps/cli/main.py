@@ -10,6 +10,8 @@ import click
 
 import tf_ps
 from tf_ps.cli import (
+    demo,
+    evaluate,
     follow,
     inspect,
     launch,
@@ -31,8 +33,9 @@ def commands() -> None:
 
 
 for command in (
-    train.demo,
+    demo.demo,
     train.train,
+    evaluate.evaluate,
     predict.predict,
     predict.export,
     online.online,

@@ -1,53 +1,71 @@
 """`tf-ps predict` and `tf-ps export`."""
 
-import os
+import csv
+import sys
 from collections.abc import Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from tf_ps.cli.options.data_options import DataOptions, data_options
-from tf_ps.cli.output.tensorflow_output import import_tensorflow
+from tf_ps.cli.options.data_options import COLUMNS, DataOptions, data_options
+from tf_ps.cli.options.storage_option import storage_option
+from tf_ps.cli.options.trained_model import model_argument, open_model, with_columns
 
 if TYPE_CHECKING:
-    from tf_ps.models.click_model import ClickModel
-
-_model_folder = click.argument(
-    "folder", metavar="DIR", type=click.Path(exists=True, file_okay=False, path_type=Path)
-)
-
-
-def _load(folder: Path) -> "ClickModel":
-    import_tensorflow()
-    from tf_ps.models.click_model import ClickModel
-
-    os.environ.pop("TF_PS_SERVERS", None)  # the folder's rows are meant, never a live table's
-    return ClickModel.load(folder)
+    from tf_ps.storage.files import StorageOptions
 
 
 @click.command()
-@_model_folder
+@model_argument
 @click.argument("files", nargs=-1, required=True, metavar="FILE...")
+@click.option("--keep", **COLUMNS, help="Print CSV, with these columns before the prediction.")
 @data_options(detects=False, trains=False)
-def predict(folder: Path, files: Sequence[str], data: DataOptions) -> None:
-    """Print the probability of a click for each example of FILE, by the model in DIR."""
-    model = _load(folder)
+def predict(
+    folder: str,
+    phase: str | None,
+    files: Sequence[str],
+    keep: Sequence[str] | None,
+    data: DataOptions,
+) -> None:
+    """Print the prediction for each example of FILE, by the model in DIR.
+
+    DIR is the --out folder of `train`, or an online job's output. With several labels, the output
+    is CSV with a column for each.
+    """
+    model = open_model(folder, phase, data.access["storage_options"])
     from tf_ps.cli.output.training_output import report_skipped
     from tf_ps.data import Progress
 
-    progress = Progress()
-    batches = data.read(files, model.layout, batch_size=4096, labels=False, progress=progress)
-    for probabilities in model.predict(batches):
-        click.echo("\n".join(probabilities.astype(str)))
+    progress, labels = Progress(), model.layout.labels
+    layout, text = with_columns(model.layout, keep or ())
+    batches = data.read(files, layout, batch_size=4096, labels=False, text=text, progress=progress)
+    names = [f"prediction_{name}" for name in labels] if len(labels) > 1 else ["prediction"]
+    header = [[*(keep or ()), *names]] if keep or len(names) > 1 else []
+    out = csv.writer(sys.stdout, lineterminator="\n")
+    for predictions, kept in model.predict(batches):
+        columns = (
+            [[cell.decode(errors="replace") for cell in each] for each in kept.T] if text else []
+        )
+        out.writerows([*header, *zip(*columns, *predictions.T.astype(str).tolist(), strict=True)])
+        header = []
     report_skipped(progress)
 
 
 @click.command()
-@_model_folder
+@model_argument
 @click.argument("destination", metavar="DEST")
 @click.option("--tower-only", is_flag=True, help="Leave the table out; take pooled embeddings.")
-def export(folder: Path, destination: str, tower_only: bool) -> None:
-    """Write the model in DIR as a SavedModel that takes raw columns and needs no tf_ps."""
-    _load(folder).export(destination, tower_only)
+@storage_option
+def export(
+    folder: str,
+    phase: str | None,
+    destination: str,
+    tower_only: bool,
+    storage_options: "StorageOptions",
+) -> None:
+    """Write the model in DIR as a SavedModel that takes raw columns and needs no tf_ps.
+
+    DIR is the --out folder of `train`, or an online job's output.
+    """
+    open_model(folder, phase, storage_options).export(destination, tower_only, storage_options)
     click.echo(f"Exported to {destination}", err=True)

@@ -41,6 +41,7 @@ class Column:
         sequence: A slot keeps this many values, the last of its list, in their order.
         separator: What stands between this column's values, if not the layout's separator.
         brackets: Whether a list is written as `[12, 65]` or `['a', 'b']`.
+        mean, scale: A regression label's mean and standard deviation in the first rows.
     """
 
     name: str
@@ -54,6 +55,8 @@ class Column:
     sequence: int | None = None
     separator: str | None = None
     brackets: bool = False
+    mean: float = 0.0
+    scale: float = 1.0
 
     def __post_init__(self) -> None:
         if self.role not in ROLES:

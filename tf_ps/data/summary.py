@@ -67,7 +67,8 @@ class NumberSummary:
 
 class Summary:
     def __init__(self, layout: Layout) -> None:
-        self.examples = self.positives = 0
+        self.examples = 0
+        self.label_sums = np.zeros(len(layout.labels))
         self.slots = [SlotSummary(n, 0, 0, DistinctCounter(_KEPT_PER_SLOT)) for n in layout.slots]
         self.numbers = [NumberSummary(name) for name in layout.dense + layout.floats]
         # Slot files may use one key in several slots, where it is one row of the table.
@@ -76,7 +77,8 @@ class Summary:
     def add(self, examples: Examples) -> None:
         parts = examples.parts
         self.examples += len(examples)
-        self.positives += int(np.count_nonzero(parts.get("label", 0)))
+        if "label" in parts:
+            self.label_sums += parts["label"].sum(axis=0, dtype=float)
         ids = parts["ids"]
         if not isinstance(ids, Lists):
             ids = Lists(ids[ids != 0], (ids != 0).astype(np.int32))
@@ -96,12 +98,18 @@ class Summary:
 def report(layout: Layout, summary: Summary, progress: Progress, dim: int) -> dict[str, Any]:
     """What `tf-ps inspect --json` prints."""
     examples, keys = summary.examples, summary.keys.count()
+    means = (summary.label_sums / examples).tolist()
+    labels = [
+        {"name": name, "task": task, "mean": mean}
+        for (name, task), mean in zip(layout.tasks.items(), means, strict=True)
+    ]
     return {
         "format": layout.format,
         "label": layout.label,
         "examples": examples,
         "skipped_lines": progress.skipped_lines,
-        "label_rate": None if layout.label is None else summary.positives / examples,
+        "label_rate": next((each["mean"] for each in labels if each["task"] == "binary"), None),
+        "labels": labels,
         "slots": [
             {
                 "name": slot.name,

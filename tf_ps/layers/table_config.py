@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from tf_ps.client.cluster import connection_of, default_cluster
+from tf_ps.client.cluster import Cluster, connection_of, default_cluster
 from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
 from tf_ps.config.snapshots import Snapshots
@@ -73,6 +73,17 @@ def describe(user: keras.Layer, table: Table | None = None) -> dict[str, Any]:
     }
 
 
+def table_of(config: dict[str, Any], cluster: Cluster) -> Table:
+    """Under the config's name, so on servers it has the rows that are there."""
+    settings = TableSettings.from_json(config["settings"])
+    for name, schedule in config["schedules"].items():
+        rate = keras.saving.deserialize_keras_object(schedule)
+        settings = replace(settings, **{name: replace(getattr(settings, name), learning_rate=rate)})
+    table = table_from_settings(config["name"], settings, cluster, config["read_only"])
+    table.snapshots = Snapshots(**config["snapshots"])
+    return table
+
+
 def revive(config: dict[str, Any]) -> Table:
     """Layers that shared a table share its successor, which has rows of its own in a clone."""
     if given := _given.get():
@@ -82,17 +93,12 @@ def revive(config: dict[str, Any]) -> Table:
     if table := _revived_for_a_sibling(config, model):
         return table
 
-    settings = TableSettings.from_json(config["settings"])
-    for name, schedule in config["schedules"].items():
-        rate = keras.saving.deserialize_keras_object(schedule)
-        settings = replace(settings, **{name: replace(getattr(settings, name), learning_rate=rate)})
     name, cluster = config["name"], default_cluster()
     # A read-only table cannot learn, so a fresh one would be of no use.
     trains_on_servers = cluster.addresses and not config["read_only"]
     if trains_on_servers and copies.is_copy(config["id"]):
         name = copies.name_for_copy(name, cluster)
-    table = table_from_settings(name, settings, cluster, config["read_only"])
-    table.snapshots = Snapshots(**config["snapshots"])
+    table = table_of(config | {"name": name}, cluster)
     is_alone = current_job().workers == 1
     if trains_on_servers and is_alone and not private_api.is_opening_a_file() and rows_now(table):
         warnings.warn(

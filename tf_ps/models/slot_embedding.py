@@ -1,13 +1,15 @@
 """All slots of an example, embedded straight into the tower's input."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+import itertools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_ps.layers.feature import Feature
 from tf_ps.layers.table_layer import Groups, SingleTableLayer
+from tf_ps.layers.table_state import TableState
+from tf_ps.models.slot_features import take_slots
 from tf_ps.ops.ids import Ids
 from tf_ps.ops.placement import on_cpu
 from tf_ps.table.table import Table
@@ -21,11 +23,32 @@ class SlotEmbedding(SingleTableLayer):
     """
 
     def __init__(
-        self, table: Table, combiner: str, cvm: bool, slots: int | None, **kwargs: Any
+        self,
+        table: Table,
+        combiner: str,
+        cvm: bool,
+        slots: int | None,
+        slot_tables: Mapping[int, Table] | None = None,
+        **kwargs: Any,
     ) -> None:
         super().__init__(table, cvm, "mean", **kwargs)
         self.combiner, self._slots = combiner, slots
         self.slot_labels: Sequence[int] | None = None
+        given = {} if slot_tables is None else slot_tables
+        if not isinstance(given, Mapping) or not all(
+            isinstance(place, int) and place >= 0 and isinstance(each, Table)
+            for place, each in given.items()
+        ):
+            raise TypeError(f"`slot_tables` must map places to Tables, but is {slot_tables!r}.")
+        self._slot_tables = tuple(sorted(given.items()))
+        if others := [
+            each for each in dict.fromkeys(self.slot_tables.values()) if each is not table
+        ]:
+            self.other_table_states = [TableState.of(each) for each in others]
+
+    @property
+    def slot_tables(self) -> dict[int, Table]:
+        return dict(self._slot_tables)
 
     def _slots_of(self, ids: Ids) -> tuple[int, bool]:
         """The number of slots, and whether each is a list of ids."""
@@ -45,7 +68,27 @@ class SlotEmbedding(SingleTableLayer):
         return slots, len(shape) == 3
 
     def _features(self) -> Sequence[Feature]:
-        return [Feature(self.table, self.combiner, self.cvm, slots=self.slot_labels)]
+        tables = dict.fromkeys([self.table, *self.slot_tables.values()])
+        return [Feature(table, self.combiner, self.cvm, slots=self.slot_labels) for table in tables]
+
+    def _runs(self, slots: int) -> list[tuple[Table, list[int]]]:
+        """Neighbouring slots of one table."""
+        tables = self.slot_tables
+        if max(tables, default=0) >= slots:
+            raise ValueError(f"`slot_tables` names slot {max(tables)}, but there are {slots}.")
+        runs = itertools.groupby(range(slots), lambda place: tables.get(place, self.table))
+        return [(table, list(places)) for table, places in runs]
+
+    def vectors_in(self, deep: tf.Tensor) -> tf.Tensor:
+        """`[batch, slots, dim]` of this layer's output, with narrower vectors padded by zeros."""
+        runs, counts = self._runs(len(self.slot_labels or ())), 2 * self.cvm
+        widest, start, parts = max(table.dim for table, _ in runs), 0, []
+        for table, places in runs:
+            end = start + len(places) * (counts + table.dim)
+            part = tf.reshape(deep[:, start:end], [-1, len(places), counts + table.dim])
+            parts.append(tf.pad(part[..., counts:], [[0, 0], [0, 0], [0, widest - table.dim]]))
+            start = end
+        return tf.concat(parts, axis=1)
 
     def _requests(
         self,
@@ -57,10 +100,18 @@ class SlotEmbedding(SingleTableLayer):
         with on_cpu():
             slots, pooled = self._slots_of(ids)
             extra = None if dense is None else tf.cast(dense, tf.float32)
-        self.slot_labels = self.slot_labels or range(slots)
-        feature = replace(self._features()[0], combiner=self.combiner if pooled else None)
-        more = {"weights": weights, "slots": slots, "extra": extra}
-        return [[self._request(f"Layer '{self.name}'", feature, ids, training, **more)]]
+        if self.slot_labels is None or len(self.slot_labels) != slots:
+            self.slot_labels = range(slots)
+        requests = []
+        for table, places in self._runs(slots):
+            labels = [self.slot_labels[place] for place in places]
+            feature = Feature(table, self.combiner if pooled else None, self.cvm, slots=labels)
+            with on_cpu():
+                own, own_weights = (take_slots(each, places, slots) for each in (ids, weights))
+            more = {"weights": own_weights, "slots": len(places)}
+            more["extra"] = extra if places[-1] == slots - 1 else None
+            requests.append(self._request(f"Layer '{self.name}'", feature, own, training, **more))
+        return [requests]
 
     @tf.autograph.experimental.do_not_convert
     def call(
@@ -72,4 +123,6 @@ class SlotEmbedding(SingleTableLayer):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         (lines,) = self._look_up(ids, weights, dense, training)
         with on_cpu():
-            return tf.cast(lines.deep, self.compute_dtype), lines.wide[0]
+            sums = [each for each in lines.wide if each.shape[1]]
+            wide = tf.add_n(sums) if sums else tf.zeros([tf.shape(lines.deep)[0], 1])
+            return tf.cast(lines.deep, self.compute_dtype), wide

@@ -27,7 +27,10 @@ from tf_ps.data.layout import Layout, listing
 from tf_ps.data.progress import NoExamples
 from tf_ps.distribute.sync.strategies import synchronous_strategy
 from tf_ps.metrics.summed_metrics import ClickMetrics
+from tf_ps.models.runs.building import STEPS_PER_CALL
 from tf_ps.models.slot_embedding import SlotEmbedding
+from tf_ps.models.slot_features import SlotFeatures
+from tf_ps.models.tasks import loss_for, tasks_of
 from tf_ps.online import networks
 from tf_ps.online.config.job_file import JobFile
 from tf_ps.online.config.job_keys import PhaseKeys
@@ -38,7 +41,6 @@ from tf_ps.online.hooks import Hooks
 from tf_ps.online.input.sources import READ_OPTIONS, Awaited, Folders, Source
 from tf_ps.online.output.lock import owning
 from tf_ps.online.phase import Phase
-from tf_ps.models.slot_features import SlotFeatures
 from tf_ps.online.trainer import Trainer
 from tf_ps.releases.artefact import Artefact
 from tf_ps.releases.donefiles import Donefiles
@@ -47,8 +49,6 @@ from tf_ps.releases.store import Store
 from tf_ps.table.table import Table, change_policy, table_from_settings
 
 logger = logging.getLogger("tf_ps")
-
-_STEPS_PER_CALL = 16
 
 
 def run(job_file: str | os.PathLike[str]) -> Pass:
@@ -244,7 +244,9 @@ def _phase(
     slots = keys.slots or file.keys.slots or layout.slots
     with _at(file, f"{key}.slots" if keys.slots else "slots"):
         _places(slots, layout.slots, "The data")
-    features = SlotFeatures(layout.slots, slots, layout.dense + layout.floats, name="features")
+    features = SlotFeatures(
+        layout.slots, slots, layout.dense + layout.floats, layout.sequences, name="features"
+    )
     is_sampled = source.options["negative_rate"] < 1 and not layout.weight
     parts = networks.Parts(
         keys.name, tables, layout, features, shared, "sample_weight" if is_sampled else None
@@ -254,7 +256,10 @@ def _phase(
         if not isinstance(model, keras.Model):
             raise file.refusal((f"{key}.network.function", f"must return a model, not {model!r}."))
     else:
-        model = networks.declared(parts, tables[file.table_of(keys)], network)
+        with _at(file, f"{key}.network.tables"):
+            _places(network.tables, layout.slots, "The data")
+        with _at(file, f"{key}.network"):
+            model = networks.declared(parts, tables[file.table_of(keys)], network)
     layers = private_api.all_layers(model)
     for layer in layers if features in layers else ():
         if isinstance(layer, SlotEmbedding):
@@ -263,9 +268,9 @@ def _phase(
         with _at(file, f"{key}.optimizer"):
             model.compile(
                 _optimizer(keys.optimizer),
-                "binary_crossentropy",
-                weighted_metrics=[ClickMetrics(["auc", "copc"])],
-                steps_per_execution=_STEPS_PER_CALL,
+                loss_for(tasks := tasks_of(layout)),
+                weighted_metrics=[] if tasks else [ClickMetrics(["auc", "copc"])],
+                steps_per_execution=STEPS_PER_CALL,
             )
     return Phase(
         keys.name,
@@ -275,6 +280,7 @@ def _phase(
         update_tables=keys.update_tables,
         publish=keys.publish,
         callbacks=list(_callbacks(file, key, keys, parts)),
+        slot_layers=None if network.function or networks.takes_new_slots(model, network) else [],
     )
 
 
@@ -290,7 +296,7 @@ def _callbacks(
     features, tables = parts.features, parts.tables
     if keys.freeze.slots or keys.freeze.layers:
         with _at(file, f"{key}.freeze.slots"):
-            places = _places(keys.freeze.slots, features.slots, "The phase")
+            places = _places(keys.freeze.slots, features.columns, "The phase")
         yield Freeze(slots=[features.labels[i] for i in places], layers=keys.freeze.layers)
     if rare := keys.rare_items:
         with _at(file, f"{key}.rare_items.slot"):

@@ -14,8 +14,8 @@ from tf_ps.config.checks import integer
 from tf_ps.data.layout import Layout
 from tf_ps.layers.data_norm import DataNorm
 from tf_ps.layers.table_layer import dense_variables, tables_of
-from tf_ps.online.slot_change import Columns
 from tf_ps.models.slot_features import SlotFeatures
+from tf_ps.online.slot_change import Columns
 from tf_ps.releases.artefact import Draft, pack
 from tf_ps.table.table import Table
 
@@ -26,8 +26,8 @@ class Phase:
     """
     Args:
         name: Letters, digits, '_' and '-'. A checkpoint's weights are found by it.
-        model: Compiled. It takes the batches of `data.read`, and its output's last column is the
-            probability of a click. Phases share a table, or any layer, by using the same object.
+        model: Compiled. It takes the batches of `data.read`, and its output ends with a column for
+            each label. Phases share a table, or any layer, by using the same object.
         data: Which of the job's sources it reads, if there are several.
         update_tables: Whether it trains and counts its tables' rows; or the names of those it does.
         publish: Whether bases and deltas carry its network, and its tables.

@@ -13,14 +13,14 @@ from tf_ps.compat import private_api
 from tf_ps.data.layout import Layout
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.layers.table_layer import features_of
-from tf_ps.metrics.summed_metrics import ClickMetrics, over_workers
+from tf_ps.metrics.summed_metrics import over_workers
 from tf_ps.online import heterogeneous
+from tf_ps.online.pass_scores import PassScores
 from tf_ps.online.phase import Phase
 from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.training.model import has_strategy
 
 SCORING_BATCH = 4096
-_THRESHOLDS = 2**16 - 1  # fine enough for rates of a tenth of a percent
 
 
 class RunningPhase:
@@ -52,25 +52,29 @@ class RunningPhase:
                 f"Each worker would train a tower of its own for '{phase.name}'. Use tf_ps.Model "
                 "and compile it after joining the job, or give it a SharedOptimizer."
             )
+        self._tasks = layout.tasks
         with model.distribute_strategy.scope():
             build_by_tracing(self._build, *batches.element_spec)
         phase._describe(layout)
-        self._scores = ClickMetrics(num_thresholds=_THRESHOLDS)
-
-        def add(x: Any, label: Any, weight: Any = None) -> None:
-            self._scores.update_state(label, model(x, training=False), weight)
-
-        self._add = tf.function(add, input_signature=batches.element_spec, autograph=False)
+        self._scores = PassScores(model, layout.tasks, batches.element_spec)
         fixed = [table for table in phase.tables if table not in phase._updated()]
         self._callbacks = [Freeze(tables=fixed)] * bool(fixed) + phase.callbacks
 
     def _build(self, x: Any, label: Any, weight: Any = None) -> None:
         """The metrics too, which a worker that gets no batch must have to add up."""
         output = self.phase.model(x, training=False)
-        if not isinstance(output, tf.Tensor) or output.shape[1:] not in ([], [1], [2]):
+        count = len(self._tasks)
+        is_click = [*self._tasks.values()] == ["binary"]
+        shapes = [[count]] + [[]] * (count == 1) + [[2]] * is_click
+        if not isinstance(output, tf.Tensor) or output.shape[1:] not in shapes:
+            wanted = (
+                "probabilities, [batch, 1] or [batch, 2]"
+                if is_click
+                else f"predictions, [batch, {count}]"
+            )
             raise ValueError(
-                f"The model of '{self.phase.name}' must give one tensor of probabilities, "
-                f"[batch, 1] or [batch, 2], but gives {output}."
+                f"The model of '{self.phase.name}' must give one tensor of {wanted}, but gives "
+                f"{output}."
             )
         private_api.build_compiled_parts(self.phase.model, label, output)
 
@@ -97,19 +101,9 @@ class RunningPhase:
         self._meet()  # or a quick worker's first push would reach a slow one's pull
 
     def score(self) -> dict[str, Any]:
-        self._scores.reset_state()
-        for batch in self._scoring_batches:
-            self._add(*batch)
+        self._scores.gather(self._scoring_batches)
         self._meet()
-        scores: dict[str, Any] = over_workers(self._scores, self._job, name="online scores")
-        if math.isnan(scores["auc"]):
-            raise FloatingPointError(
-                f"The model of '{self.phase.name}' predicts NaN. Look for extreme inputs."
-            )
-        del scores["examples"]  # the sum of their weights, and not their number
-        # It is 0 when no range of predictions had enough clicks to be judged.
-        scores["bucket_error"] = scores["bucket_error"] or None
-        return scores | ({} if 0 < scores["actual_ctr"] < 1 else {"auc": None})
+        return self._scores.over_workers(self._job, self.phase.name)
 
     def train(self) -> dict[str, Any]:
         self.share_the_chiefs_weights()

@@ -22,7 +22,7 @@ from tf_ps.online.output import checkpoints, restoring
 from tf_ps.online.output.lock import owning
 from tf_ps.online.output.publishing import Publisher, delete_oldest
 from tf_ps.online.output.report import Report
-from tf_ps.online.output.tally import HEADLINE, Tally, figures
+from tf_ps.online.output.tally import Tally, figures, headline
 from tf_ps.online.phase import Phase, daily_shifts
 from tf_ps.online.running_phase import SCORING_BATCH, RunningPhase, check_together
 from tf_ps.online.stopping import on_sigterm
@@ -243,7 +243,7 @@ class Trainer:
         self._call("on_pass_end", at, record)
         if self._job.is_chief:
             self._report.add(record, self._passes)
-        self._say("%s: %s", at, figures({name: record.get(name) for name in HEADLINE}))
+        self._say("%s: %s", at, figures(headline(record)))
 
     def _end_day(self) -> None:
         day = self._at

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_ps.client.cluster import Cluster, default_cluster
+from tf_ps.client.cluster import Cluster, default_cluster, embedded
 from tf_ps.config.checks import number
 from tf_ps.data.layout import Layout
 from tf_ps.errors import TableError
@@ -21,6 +21,7 @@ from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.releases.artefact import MANIFEST, unpack
 from tf_ps.serving import networks_table
 from tf_ps.serving.follower import Follower
+from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.json_text import parse_json
 from tf_ps.table.table import Table
 
@@ -139,3 +140,20 @@ class ServingModel:
             model,
             tf.function(predict, input_signature=signature, autograph=False),
         )
+
+
+def newest_release(
+    output: str, phase: str | None, storage_options: StorageOptions
+) -> tuple[str, Layout, keras.Model]:
+    """An online job's newest base with its deltas, as a model in this process that stays so."""
+    follower = Follower(output, cluster=embedded(), storage_options=storage_options)
+    while follower.step():
+        pass
+    if not follower.tables:
+        raise TableError(f"{output} has no base yet. An online job publishes one each midnight.")
+    serving = ServingModel(follower, phase)
+    assert serving._current
+    network, weights = serving._current
+    for variable, value in zip(dense_variables(network.model), weights, strict=True):
+        variable.assign(value)
+    return serving.release, network.layout, network.model

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     import tensorflow as tf
 
     from tf_ps.data import Layout
+    from tf_ps.data.passes import Passes
 
 Command = Callable[..., Any]
 
@@ -57,7 +58,7 @@ def _delimiter(_context: click.Context, _flag: click.Parameter, given: str | Non
     return "\t" if given in ("tab", r"\t") else given
 
 
-_LIST: dict[str, Any] = {"metavar": "COL,...", "multiple": True, "callback": _names}
+COLUMNS: dict[str, Any] = {"metavar": "COL,...", "multiple": True, "callback": _names}
 
 _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
     "--format": {
@@ -65,7 +66,7 @@ _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
         "help": "criteo, csv, tsv, parquet, jsonl, tfrecord, vw, multislot, slot:value, "
         "value:slot, libsvm or libffm. This and the columns' roles are detected unless given.",
     },
-    "--label": {**_LIST, "callback": _labels, "help": "The column or slot of each label."},
+    "--label": {**COLUMNS, "callback": _labels, "help": "The column or slot of each label."},
     "--label-threshold": {
         "metavar": "[COL=]X",
         "multiple": True,
@@ -81,10 +82,13 @@ _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
     "--positive": {"metavar": "VALUE", "help": "The label of a click, if labels are two words."},
     "--weight": {"metavar": "COL", "help": "The column that holds each example's weight."},
     "--id": {"metavar": "COL", "help": "The column that names each example. It is no feature."},
-    "--numeric": {**_LIST, "help": "Columns of numbers. Whole numbers are categories by default."},
-    "--categorical": {**_LIST, "help": "Columns of categories, whatever they look like."},
-    "--ignore": {**_LIST, "help": "Columns to leave out."},
-    "--multi-value": {**_LIST, "help": "Columns with several values in a cell."},
+    "--numeric": {
+        **COLUMNS,
+        "help": "Columns of numbers. Whole numbers are categories by default.",
+    },
+    "--categorical": {**COLUMNS, "help": "Columns of categories, whatever they look like."},
+    "--ignore": {**COLUMNS, "help": "Columns to leave out."},
+    "--multi-value": {**COLUMNS, "help": "Columns with several values in a cell."},
     "--separator": {
         "metavar": "[COL=]TEXT",
         "multiple": True,
@@ -92,7 +96,7 @@ _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
         "help": "What separates those values. Repeat it to give columns their own. [default: |]",
     },
     "--share": {
-        **_LIST,
+        **COLUMNS,
         "callback": _groups,
         "help": "Columns in which a value is one key, as item,history. Repeat for more groups.",
     },
@@ -102,11 +106,11 @@ _LAYOUT_FLAGS: dict[str, dict[str, Any]] = {
         "callback": by_column(click.IntRange(1)),
         "help": "List columns that keep their last LENGTH values in order, and are not pooled.",
     },
-    "--columns": {**_LIST, "help": "All columns, if no header or first example has them."},
-    "--slots": {**_LIST, "help": "The slots of a slot file; for MultiSlot all, in order."},
+    "--columns": {**COLUMNS, "help": "All columns, if no header or first example has them."},
+    "--slots": {**COLUMNS, "help": "The slots of a slot file; for MultiSlot all, in order."},
     "--data-feed": {"metavar": "FILE", "help": "A Paddle .pbtxt that lists the slots."},
     "--prefixes": {
-        **_LIST,
+        **COLUMNS,
         "help": "Text before a MultiSlot line's slots, such as ins_id,content.",
     },
 }
@@ -117,6 +121,7 @@ _DIALECT_FLAGS: dict[str, dict[str, Any]] = {
     "--encoding": {"metavar": "NAME", "help": "The text's encoding, if not UTF or Windows-1252."},
     "--no-quotes": {"is_flag": True, "help": "Quotation marks are ordinary characters."},
 }
+DIALECT = ("delimiter", "decimal", "encoding", "quotes")
 _READING_FLAGS: dict[str, dict[str, Any]] = {
     "--pipe-command": {
         "metavar": "COMMAND",
@@ -153,15 +158,26 @@ class DataOptions:
         """`tf_ps.data.read`. Negatives are downsampled only for `training`."""
         from tf_ps.data import read
 
-        dialect = {"delimiter", "decimal", "encoding", "quotes"} & self.layout.keys()
-        return read(
-            files,
-            dataclasses.replace(layout, **{name: self.layout[name] for name in dialect}),
-            negative_rate=self.negative_rate if training else 1.0,
-            skip_bad_lines=self.skip_bad_lines,
+        rate = self.negative_rate if training else 1.0
+        return read(files, self._in_dialect(layout), **self._reading(rate), **options)
+
+    def passes(self, files: Sequence[str], layout: "Layout", **options: Any) -> "Passes":
+        """What `read` would read for training."""
+        from tf_ps.data.passes import Passes
+
+        reading = self._reading(self.negative_rate)
+        return Passes(files, self._in_dialect(layout), **reading, **options)
+
+    def _in_dialect(self, layout: "Layout") -> "Layout":
+        given = self.layout.keys() & DIALECT
+        return dataclasses.replace(layout, **{name: self.layout[name] for name in given})
+
+    def _reading(self, negative_rate: float) -> dict[str, Any]:
+        return {
+            "negative_rate": negative_rate,
+            "skip_bad_lines": self.skip_bad_lines,
             **self.access,
-            **options,
-        )
+        }
 
 
 def data_options(*, detects: bool = True, trains: bool = True) -> Callable[[Command], Command]:

@@ -1,6 +1,7 @@
 """The progress bar and the closing summary of a training run."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -63,13 +64,38 @@ def report_skipped(reading: Progress) -> None:
         Console(stderr=True).out("\n  ".join(lines), highlight=False)
 
 
+_SCORES = {
+    "auc": "AUC",
+    "group_auc": "AUC within groups",
+    "weighted_group_auc": "AUC within groups, by their size",
+    "groups": "groups with both classes",
+    "log_loss": "log loss",
+    "accuracy": "accuracy",
+    "actual_ctr": "actual rate",
+    "predicted_ctr": "predicted rate",
+    "calibration_error": "calibration error",
+    "rmse": "RMSE",
+    "mae": "mean absolute error",
+    "actual_mean": "actual mean",
+    "predicted_mean": "predicted mean",
+}
+_TOTALS: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "examples": ("Examples", "{:,}".format),
+    "epochs": ("Epochs", str),
+    "examples_per_s": ("Speed", "{:,} examples/s".format),
+    "rows": ("Rows", "{:,}".format),
+    "row_bytes": ("Memory of the rows", filesize.decimal),
+}
+
+
 def print_summary(result: dict[str, Any]) -> None:
     summary = Table.grid(padding=(0, 2))
-    for title, name in (("AUC", "auc"), ("log loss", "log_loss"), ("accuracy", "accuracy")):
-        if result[name] is not None:
-            summary.add_row(f"Validation {title}", f"{result[name]:.4f}")
-    summary.add_row("Examples", f"{result['examples']:,}")
-    summary.add_row("Speed", f"{result['examples_per_s']:,} examples/s")
-    summary.add_row("Rows", f"{result['rows']:,}")
-    summary.add_row("Memory of the rows", filesize.decimal(result["row_bytes"]))
-    Console(highlight=False).print(summary)
+    for label, scores in result.get("labels", {None: result}).items():
+        for name, title in _SCORES.items():
+            if (value := scores.get(name)) is not None:
+                text = f"{value:,}" if isinstance(value, int) else f"{value:#.4g}"
+                summary.add_row(f"Validation {title}" + (f" of {label}" if label else ""), text)
+    for name, (title, as_text) in _TOTALS.items():
+        if name in result:
+            summary.add_row(title, as_text(result[name]))
+    Console(markup=False, emoji=False, highlight=False).print(summary)

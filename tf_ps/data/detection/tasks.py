@@ -1,5 +1,6 @@
 """What is to be learnt from each label."""
 
+import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from tf_ps.data.detection.roles import Found
 from tf_ps.data.formats.labels import find_negative, is_usual_label
 from tf_ps.data.formats.names import Header
+from tf_ps.data.formats.numbers import find_decimal_mark, readings
 from tf_ps.data.layout import Column, listing
 from tf_ps.data.progress import quote
 
@@ -55,7 +57,21 @@ def with_tasks(
     for i in labels:
         least = float(thresholds[i]) if i in thresholds else None
         columns[i] = replace(columns[i], task=tasks.get(i, "binary"), threshold=least)
+        if columns[i].task == "regression":
+            columns[i] = _with_statistics(columns[i], found[i])
     return columns
+
+
+def _with_statistics(column: Column, found: Found) -> Column:
+    cells = [value for row in found.rows for value in row]
+    mark = find_decimal_mark(cells) or "."
+    numbers = [each[mark] for each in map(readings, cells) if mark in each]
+    # Reading refuses the others, with their lines.
+    numbers = [number for number in numbers if abs(number) < 1e38] or [0.0]
+    mean = statistics.fmean(numbers)
+    return replace(
+        column, mean=mean, scale=max(statistics.pstdev(numbers) or abs(mean) or 1.0, 1e-30)
+    )
 
 
 def negative_of(

@@ -171,6 +171,7 @@ def _contradictions(job: JobFile) -> Any:
         yield from among(f"{key}.data", phase.data, keys.data, "data")
         named: dict[str, Any] = {
             "network.table": [network.table],
+            "network.tables": network.tables.values(),
             "rare_items.table": [phase.rare_items and phase.rare_items.table],
             "update_tables": [] if isinstance(phase.update_tables, bool) else phase.update_tables,
             "copy_tables.pairs": sum(phase.copy_tables.pairs, ()) if phase.copy_tables else [],
@@ -193,7 +194,7 @@ def _contradictions(job: JobFile) -> Any:
                 keys.shared,
                 "shared",
             )
-        width: Any = network.cvm, job.table_of(phase), job.source_of(phase), slots
+        width: Any = network.cvm, job.table_of(phase), network.tables, job.source_of(phase), slots
         for layer in network.tower:
             if isinstance(layer, str) and inputs.setdefault(layer, width) != width:
                 advice = "Put a layer of one size before it in every tower."
@@ -202,7 +203,10 @@ def _contradictions(job: JobFile) -> Any:
         if network.table is None and len(keys.tables) > 1:
             yield f"{key}.network.table", f"is missing. Name one of: {', '.join(keys.tables)}."
         elif (table := job.table_of(phase)) in keys.tables and not keys.tables[table].wide:
-            yield f"tables.{table}.wide", "must be true for a declared network, which is wide&deep."
+            yield (
+                f"tables.{table}.wide",
+                "must be true for a declared network, which has a wide part.",
+            )
         for earlier in keys.phases[:place] if network.cvm else ():
             updates = earlier.update_tables
             counts = updates if isinstance(updates, bool) else job.table_of(phase) in updates

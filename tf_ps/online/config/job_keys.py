@@ -167,8 +167,13 @@ class Normalisation(_Section):
 class Network(_Section):
     function: Function | None = None
     arguments: dict[str, Any] = {}
+    model: Literal["wide-deep", "deepfm", "dcn"] = "wide-deep"
     table: str | None = None
+    tables: dict[str, str] = {}
     tower: list[StrictStr | Count] = [256, 128, 64]
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0
+    batch_norm: bool = False
+    experts: Annotated[int, Field(ge=0, le=256, strict=True)] = 0
     cvm: bool = False
     combiner: Literal["sum", "mean", "sqrtn"] = "sum"
     data_norm: Annotated[
@@ -182,6 +187,8 @@ class Network(_Section):
             raise ValueError(
                 f"`function` builds the network, so move `{declared[0]}` into `arguments`."
             )
+        if self.experts and any(isinstance(layer, str) for layer in self.tower):
+            raise ValueError("With `experts`, `tower` takes sizes, and no shared network.")
         if self.arguments and not self.function:
             raise ValueError("`arguments` are for a `function`. Name one, or leave them out.")
 

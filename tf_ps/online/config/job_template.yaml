@@ -14,7 +14,10 @@ data:  # or several sources, each under a name that a phase gives as its `data`
   template: "%Y%m%d/%H%M"  # logs/20240501/0005/ holds that split's files
   marker: _SUCCESS  # the file that says a folder is complete
   # The format and the columns are detected. Correct them as for `tf-ps train`:
-  # label: click
+  # label: [click, rating]
+  # label_threshold: {rating: 4}  # or task: {rating: regression}
+  # share: [item, history]
+  # sequence: {history: 20}
   # numeric: [price]
   # ignore: [timestamp]
   # negative_rate: 0.1
@@ -44,7 +47,7 @@ phases:  # they train on each pass in this order
   # The model that serves. It sees each key's past shows and clicks, so it comes first and leaves
   # the table alone: this pass's clicks are not among them yet.
   - name: join
-    network: {cvm: true, data_norm: true, tower: [256, 128, 64]}
+    network: {cvm: true, data_norm: true, tower: [256, 128, 64]}  # model: deepfm, or dcn
     update_tables: false
     batch_size: 256
     optimizer: {type: adam, learning_rate: 0.001}

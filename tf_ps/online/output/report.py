@@ -18,6 +18,7 @@ LOG = "metrics.jsonl"
 _CHARTS = {
     "auc": "quality/auc",
     "log_loss": "quality/log_loss",
+    "rmse": "quality/rmse",
     "copc": "calibration/copc",
     "bucket_error": "calibration/bucket_error",
     "actual_ctr": "calibration/actual_ctr",
@@ -82,6 +83,8 @@ def _charts(record: dict[str, Any]) -> Iterator[tuple[str, float]]:
     tagged |= {
         f"size/rows_{name}": n for name, n in record["tables"].items() if len(record["tables"]) > 1
     }
+    for label, scores in record.get("labels", {}).items():
+        tagged |= {f"label_{label}/{key}": value for key, value in scores.items()}
     for name, phase in record["phases"].items():
         tagged |= {f"phase_{name}/{key}": phase["before"].get(key) for key in ("auc", "copc")}
         tagged |= {f"phase_{name}/training_{key}": n for key, n in phase["training"].items()}

@@ -10,7 +10,7 @@ from tf_ps.online.phase import Phase
 from tf_ps.releases.schedule import Pass
 from tf_ps.table.table import Table, placed_of
 
-HEADLINE = ("examples", "auc", "log_loss", "copc", "rows", "examples_per_s")
+_HEADLINE = ("examples", "auc", "log_loss", "copc", "rows", "examples_per_s")
 
 
 class Tally:
@@ -53,6 +53,15 @@ class Tally:
             "tables": rows,
             "phases": self.phases,
         }
+
+
+def headline(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a binary label its AUC, and of a regression its RMSE."""
+    shown = {name: record.get(name) for name in _HEADLINE}
+    for label, scores in record.get("labels", {"": record}).items():
+        name = "auc" if "copc" in scores else "rmse"
+        shown[f"{name} of {label}" if label else name] = scores.get(name)
+    return shown
 
 
 def figures(values: Mapping[str, Any]) -> str:

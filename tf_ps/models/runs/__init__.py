@@ -1,0 +1,1 @@
+"""What the commands make of a model: built from flags, trained, saved and applied."""

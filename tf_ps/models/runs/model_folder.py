@@ -1,0 +1,195 @@
+"""The folder that `tf-ps train --out` writes."""
+
+import json
+import logging
+import math
+import os
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import h5py
+import keras
+
+from tf_ps.client.cluster import Cluster, embedded
+from tf_ps.client.job import Job
+from tf_ps.config.snapshots import Snapshots
+from tf_ps.data import Layout
+from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
+from tf_ps.errors import TableError
+from tf_ps.layers import table_config
+from tf_ps.layers.table_state import rewinding
+from tf_ps.models.runs.building import ready_to_train
+from tf_ps.models.runs.click_model import ClickModel
+from tf_ps.storage.folder import Folder
+from tf_ps.storage.json_text import parse_json
+from tf_ps.storage.replacing import check_writable
+from tf_ps.table import snapshots
+from tf_ps.table.table import Table, rows_now
+
+_logger = logging.getLogger("tf_ps")
+
+_MODEL, _LAYOUT, _RUN, _TABLES = "model.keras", "layout.json", "run.json", "tables"
+_RUN_VERSION = 1
+_REFERENCE_BYTES = 1 << 16  # more than a path takes
+
+
+class ModelFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    def holds_a_model(self) -> bool:
+        return (self.path / _MODEL).is_file()
+
+    def check_can_save(self) -> None:
+        for name in (_MODEL, _LAYOUT, _RUN):
+            check_writable(self.path / name, None)
+        if os.path.lexists(self.path / _TABLES):
+            check_writable(self.path / _TABLES / _MODEL, None)
+
+    def save(self, trained: ClickModel, flags: Mapping[str, Any]) -> None:
+        """`flags` are what a later run must not change."""
+        folder, tables = self.path, self.path.resolve() / _TABLES
+        folder.mkdir(parents=True, exist_ok=True)
+        self._keep_here(trained.tables)
+        run = {
+            "version": _RUN_VERSION,
+            "flags": flags,
+            "steps": {table.name: table.stats()["steps"] for table in trained.tables},
+        }
+        # Written aside and moved, so that a failure leaves an earlier model whole.
+        with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
+            trained.model.save(Path(scratch, _MODEL))
+            Path(scratch, _LAYOUT).write_text(trained.layout.to_json(), encoding="utf-8")
+            Path(scratch, _RUN).write_text(json.dumps(run, indent=1), encoding="utf-8")
+            replaced = _checkpoints_of(folder / _MODEL)
+            for name in (_MODEL, _LAYOUT, _RUN):
+                os.replace(Path(scratch, name), folder / name)
+        for name in replaced:
+            _delete(tables, name)
+
+    def layout(self) -> Layout:
+        for name in (_MODEL, _LAYOUT):
+            if not (self.path / name).is_file():
+                raise TableError(
+                    f"{self.path} has no {name}. Name the --out folder of `tf-ps train`."
+                )
+        return Layout.from_json((self.path / _LAYOUT).read_text(encoding="utf-8"))
+
+    def flags(self) -> dict[str, Any]:
+        return self._run().get("flags", {})
+
+    def _run(self) -> dict[str, Any]:
+        """Empty for a folder of the first format."""
+        if not (self.path / _RUN).exists():
+            return {}
+        run = parse_json((self.path / _RUN).read_bytes())
+        if not isinstance(run, dict) or run.get("version") != _RUN_VERSION:
+            raise TableError(f"{self.path / _RUN} is damaged, or needs a newer tf_ps.")
+        return run
+
+    def load(self) -> ClickModel:
+        """To predict with."""
+        layout = self.layout()
+        with table_config.using(self._tables(embedded())):
+            return ClickModel(layout, keras.models.load_model(self.path / _MODEL, compile=False))
+
+    def resume(self, job: Job, learning_rate: float | None, **options: Any) -> ClickModel:
+        """With its tables and its optimiser as they were saved. Every process of the job calls it.
+
+        Args:
+            options: For the model, where they may differ from run to run.
+        """
+        layout, saved = self.layout(), self._config()
+        is_live = self._is_on_the_servers(job.cluster)
+        _meet(job)
+        before = saved["compile_config"]["optimizer"]["config"]["learning_rate"]
+        kind = keras.saving.get_registered_object(saved["registered_name"])
+        with warnings.catch_warnings(), table_config.using(self._tables(job.cluster)):
+            warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
+            model = kind.from_config(saved["config"] | options)
+            resumed = ready_to_train(layout, model, before)
+            with model.distribute_strategy.scope():
+                model.optimizer.build(model.trainable_variables)
+            with rewinding(job.is_chief and not is_live):
+                model.load_weights(self.path / _MODEL)
+        was_shared = saved["compile_config"]["optimizer"]["class_name"] == "SharedOptimizer"
+        if was_shared != bool(shared_optimizer_of(model)) and job.is_chief:
+            _logger.warning(
+                "The tower's optimiser starts afresh: asynchronous workers keep its state on the "
+                "servers, and only one of the two runs had such workers."
+            )
+        model.optimizer.learning_rate = before if learning_rate is None else learning_rate
+        _meet(job)
+        for table in resumed.tables:
+            len(table)  # learns of the chief's load
+        return resumed
+
+    def _table_configs(self) -> dict[str, dict[str, Any]]:
+        model = self._config()["config"]
+        users = model, *model.get("slot_tables", ())
+        return {user["table"]["name"]: user["table"] for user in users}
+
+    def _tables(self, cluster: Cluster) -> dict[str, Table]:
+        configs = self._table_configs().items()
+        tables = {name: table_config.table_of(config, cluster) for name, config in configs}
+        self._keep_here(tables.values())
+        return tables
+
+    def _keep_here(self, tables: Iterable[Table]) -> None:
+        for table in tables:
+            table.snapshots = Snapshots(directory=str(self.path.resolve() / _TABLES))
+
+    def _config(self) -> dict[str, Any]:
+        try:
+            with zipfile.ZipFile(self.path / _MODEL) as archive:
+                return parse_json(archive.read("config.json"))
+        except (KeyError, zipfile.BadZipFile) as error:
+            raise TableError(f"{self.path / _MODEL} is damaged: {error}") from None
+
+    def _is_on_the_servers(self, cluster: Cluster) -> bool:
+        """Servers that outlive a run still have its rows. Any others there must not be lost."""
+        present = self._table_configs().keys() & (cluster.tables() if cluster.addresses else ())
+        tables = [Table.attach(name, cluster=cluster) for name in present]
+        live = {table.name: table.stats()["steps"] for table in tables if rows_now(table)}
+        if live and live != self._run().get("steps"):
+            raise TableError(
+                f"The servers' table '{min(live)}' is not as {self.path} was saved with it, and "
+                "--resume would replace its rows. Use other servers; or, to go back to the saved "
+                f"rows, run `tf-ps tables drop` for {', '.join(sorted(live))}."
+            )
+        return bool(live)
+
+
+def _meet(job: Job) -> None:
+    if job.role == "worker":
+        job.barrier("resume", timeout=math.inf)
+
+
+def _checkpoints_of(model: Path) -> list[str]:
+    """Those that a .keras file refers to. One that cannot be read shows none to be its own."""
+    names: list[str | None] = []
+
+    def visit(path: str, entry: Any) -> None:
+        if path.endswith("/vars/rows") and entry.size <= _REFERENCE_BYTES:
+            names.append(snapshots.checkpoint_named_in(entry[()].tobytes()))
+
+    with (
+        suppress(OSError, KeyError, ValueError, zipfile.BadZipFile),
+        zipfile.ZipFile(model) as archive,
+        h5py.File(archive.open("model.weights.h5")) as weights,
+    ):
+        weights.visititems(visit)
+    return [name for name in names if name]
+
+
+def _delete(tables: Path, name: str) -> None:
+    """The new model is safe by now, so what cannot be deleted is no failure."""
+    with suppress(OSError, TableError):
+        Folder(tables / name).delete()
+        for parent in (tables / name).parents[:2]:
+            parent.rmdir()  # only if it is empty
