@@ -1,0 +1,237 @@
+"""From a first day's file to the next days' work, with the commands run in this process."""
+
+import csv
+import io
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tensorflow as tf
+from click.testing import CliRunner
+
+import tf_ps
+from tests.online import jobs
+from tests.support import everything, opens_a_saved_dense_layer
+from tf_ps.cli.main import commands
+from tf_ps.config.recipe import Recipe
+from tf_ps.data.passes import Passes
+from tf_ps.models.runs import building, small_log
+from tf_ps.models.runs.annealing import fit_annealed
+from tf_ps.models.runs.model_folder import ModelFolder
+
+FLAGS = ["--label=click,rating", "--task=rating=regression", "--share=item,history"]
+FLAGS += ["--sequence=history=2", "--column-dim=item=3", "--dim=2", "--tower=6,4", "--dropout=0.1"]
+FLAGS += ["--batch-size=50", "--learning-rate=0.01"]
+
+
+pytestmark = pytest.mark.filterwarnings("error:A callback sets the learning rate")
+
+
+def run(*arguments):
+    return CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
+
+
+def figures(*arguments):
+    done = run(*arguments, "--json")
+    assert done.exit_code == 0, done.output
+    return json.loads(done.stdout)
+
+
+def write_day(path, seed, examples=1000):
+    random = np.random.default_rng(seed)
+    with path.open("w", newline="") as file:
+        rows = csv.writer(file)
+        rows.writerow(["user", "item", "history", "price", "click", "rating"])
+        for user, item in random.integers(1, 12, (examples, 2)):
+            history = "|".join(map(str, random.integers(1, 12, random.integers(4))))
+            click = int(random.random() < (0.85 if item % 2 else 0.15))
+            rows.writerow(
+                [f'u"{user}, é', item, history, f"{random.random():.2f}", click, 100 * user]
+            )
+    return path
+
+
+@pytest.fixture(scope="module")
+def days(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("days")
+    return [write_day(folder / f"day{n}.csv", n) for n in (1, 2)]
+
+
+@pytest.fixture(scope="module")
+def first_day(days, tmp_path_factory):
+    out = tmp_path_factory.mktemp("first") / "model"
+    scored = ["--validation", days[1], "--group=user"]
+    return out, figures("train", days[0], *FLAGS, "--epochs=3", "--out", out, *scored)
+
+
+def test_inspect_gives_each_labels_mean(days):
+    flags = ["--label=rating,click", "--task=rating=regression"]
+    found, rows = figures("inspect", days[0], *flags), list(csv.DictReader(days[0].open()))
+    rating, click = (np.mean([float(row[name]) for row in rows]) for name in ("rating", "click"))
+    assert [label["mean"] for label in found["labels"]] == [rating, click]
+    assert found["label_rate"] == click
+    assert f"label mean:  {rating:.4g} (rating)" in run("inspect", days[0], *flags).stdout
+
+
+def test_evaluate_gives_the_figures_of_validation_and_draws_them(first_day, days, tmp_path):
+    model, trained = first_day
+    found = figures("evaluate", model, days[1], "--group=User", "--plot", tmp_path / "curves.svg")
+    assert found["labels"] == trained["labels"] and found["auc"] == trained["auc"] > 0.8
+    assert (found["examples"], found["groups"], trained["examples"]) == (1000, 11, 3000)
+    assert found["group_auc"] > 0.8 and found["labels"]["rating"]["rmse"] < 150
+    assert f"click (AUC {found['auc']:.4f})" in (tmp_path / "curves.svg").read_text()
+    assert "RMSE of rating" in run("evaluate", model, days[1]).stdout
+
+
+def test_kept_columns_join_predictions_back_when_lines_are_skipped(first_day, days, tmp_path):
+    model, _ = first_day
+    header, *rows = list(csv.reader(days[1].open()))[:6]
+    numbered = [[f"r{i}", *row[:4]] for i, row in enumerate(rows)]
+    numbered[2][4] = "cheap"
+    with (tmp_path / "new.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["request", *header[:4]], *numbered])
+    done = run("predict", model, tmp_path / "new.csv", "--keep=request,user", "--skip-bad-lines")
+    names, *kept = csv.reader(io.StringIO(done.stdout))
+    assert names == ["request", "user", "prediction_click", "prediction_rating"]
+    assert [row[:2] for row in kept] == [numbered[i][:2] for i in (0, 1, 3, 4)]
+    every = np.loadtxt(
+        io.StringIO(run("predict", model, days[1]).stdout), delimiter=",", skiprows=1
+    )
+    np.testing.assert_allclose(np.float64([row[2:] for row in kept]), every[[0, 1, 3, 4]], 1e-5)
+
+    run("export", model, tmp_path / "exported")
+    exported = tf.saved_model.load(str(tmp_path / "exported"))
+    raw = {name: tf.constant([row[i] for row in rows]) for i, name in enumerate(header[:4])}
+    served = exported.serve(raw | {"price": tf.strings.to_number(raw["price"])})
+    np.testing.assert_allclose(served, every[:5], 1e-5)
+
+
+def state_of(trained):
+    model = trained.model
+    arrays = [v.numpy().tobytes() for v in (*model.tower.weights, *model.optimizer.variables)]
+    return arrays, list(map(everything, trained.tables))
+
+
+def test_resuming_gives_the_bits_of_two_days_in_one_process(first_day, days, tmp_path):
+    shutil.copytree(first_day[0], tmp_path / "model")
+    done = run("train", days[1], *FLAGS, "--resume", tmp_path / "model", "--servers=2")
+    assert done.exit_code == 0 and "replaced" not in done.stderr
+
+    folder = ModelFolder(tmp_path / "model")
+    recipe = Recipe(dim=2, column_dim={"item": 3}, tower=[6, 4], dropout=0.1, learning_rate=0.01)
+    whole = None
+    for day, epochs, decay in ((days[0], 3, 3), (days[1], 1, 0)):
+        examples, _ = small_log.read_head(passes := Passes(day, folder.layout()), 1000)
+        whole = whole or building.build(recipe, folder.layout(), tf_ps.embedded(), examples)
+        log = small_log.SmallLog(examples, passes, 50, 0)
+        fit_annealed(
+            whole, log.batches(np.arange(1000), tf_ps.data.Progress()), 20, epochs, decay, 0
+        )
+    assert state_of(folder.resume(tf_ps.distribute.Job(), None)) == state_of(whole)
+    assert whole.tables[0].stats()["steps"] == 80
+
+
+@pytest.mark.parametrize(
+    "flag", ["--dim=5", "--label-threshold=4", "--model=dcn", "--ignore=price"]
+)
+def test_resuming_refuses_another_model_or_other_columns(first_day, days, flag):
+    done = run("train", days[1], "--resume", first_day[0], flag)
+    assert done.exit_code == 2 and f"Leave out {flag.partition('=')[0]}" in done.stderr
+
+
+@pytest.mark.slow
+def test_resuming_on_lasting_servers_keeps_their_rows_or_is_refused(days, tmp_path, on_servers):
+    cluster, out = on_servers(2), tmp_path / "model"
+    flags = [
+        "--label=click",
+        "--ignore=rating",
+        "--tower=",
+        "--servers",
+        ",".join(cluster.addresses),
+    ]
+    figures("train", days[0], *flags, "--epochs=1", "--out", out)
+    table = tf_ps.Table.attach("features", cluster=cluster)
+    table.assign([5], np.ones((1, 17)))
+    figures("train", days[1], *flags, "--resume", out)
+    assert table.lookup([5]).all() and table.stats()["steps"] == 8
+    assert "is being replaced" in run("train", days[1], *flags, "--out", out).stderr
+    assert table.lookup([5]).min() > 0.999  # a table that has rows gets no decay
+
+    table.push([5], np.ones((1, 17)))
+    before = everything(table)
+    with pytest.raises(tf_ps.TableError, match="would replace its rows"):
+        run("train", days[1], *flags, "--resume", out)
+    assert everything(table) == before
+
+
+@pytest.mark.slow
+def test_the_epochs_are_chosen_by_what_the_file_has_to_teach(tmp_path):
+    random, chosen = np.random.default_rng(0), []
+    a, b = random.integers(0, 4, (2, 2000))
+    for column, click in ((b, (a + b) % 2), (range(2000), random.integers(0, 2, 2000))):
+        lines = [f"{y},{i},{j}\n" for y, i, j in zip(click, a, column, strict=True)]
+        (tmp_path / "log.csv").write_text("".join(["click,a,b\n", *lines]))
+        done = run("train", tmp_path / "log.csv", "--tower=32", "--batch-size=32", "--json")
+        chosen.append(json.loads(done.stdout)["epochs"])
+        assert f"Chose {chosen[-1]} epoch" in done.stderr
+    assert chosen[0] >= 8 and chosen[1] <= 3
+
+
+def test_a_large_log_is_streamed_once_without_decay(days, monkeypatch, tmp_path):
+    monkeypatch.setattr(small_log, "MOST_EXAMPLES", 999)
+    flags = ["--label=rating", "--label-threshold=600", "--tower=", "--validation", days[1]]
+    result = figures("train", days[0], *flags, "--out", tmp_path)
+    assert (result["epochs"], result["examples"]) == (1, 1000) and result["auc"] > 0.9
+    (table,) = ModelFolder(tmp_path).load().tables
+    assert table.stats()["steps"] == 4
+    assert np.array_equal(table.lookup([5]), tf_ps.Table("new", 16, wide=True).lookup([5]))
+
+
+@pytest.mark.parametrize("version", ["model_v1", "model_v2"])
+@opens_a_saved_dense_layer
+def test_a_released_model_folder_predicts_and_resumes(version, tmp_path):
+    folder = shutil.copytree(Path(__file__).parents[1] / "formats" / version, tmp_path / "sample")
+    expected = json.loads((folder / "expected.json").read_text())
+    found = run("predict", folder / "model", folder / "log.csv").stdout
+    np.testing.assert_allclose(np.float64(found.split()), expected["predictions"], atol=1e-6)
+    figures("train", folder / "log.csv", "--resume", folder / "model")
+    resumed = ModelFolder(folder / "model").resume(tf_ps.distribute.Job(), None)
+    steps = resumed.tables[0].stats()["steps"], int(resumed.model.optimizer.iterations)
+    assert steps == (expected["steps"] + 1,) * 2
+
+
+@pytest.mark.slow
+def test_an_online_job_of_several_tasks_is_evaluated_applied_and_exported(tmp_path):
+    for number in (1, 2, 3):
+        folder = jobs.write_pass(tmp_path / "logs", 0, number)
+        day = write_day(folder / "part.csv", number, 600)
+    data = {"root": "logs", "label": ["click", "rating"], "task": {"rating": "regression"}}
+    data |= {"share": ["item", "history"], "sequence": {"history": 2}}
+    network = {"model": "dcn", "tower": [6, 4], "experts": 2, "table": "main", "data_norm": True}
+    network |= {"tables": {"item": "items"}, "dropout": 0.1}
+    phase = {"name": "rank", "network": network, "batch_size": 20, "freeze": {"slots": ["history"]}}
+    phase["optimizer"] = {"type": "adam", "learning_rate": 0.02}
+    keys = jobs.job_keys("", days=1, data=data, slots=None, shared={}, phases=[phase])
+    keys["tables"] = {"main": {"dim": 2}, "items": {"dim": 3}}
+    with tf_ps.embedded():
+        tf_ps.online.run(jobs.write_job(tmp_path, keys))
+    output = tmp_path / "output"
+    first, _, last = jobs.metrics(output)
+    assert last["auc"] > 0.8 and last["tables"]["items"] == 11
+    assert last["labels"]["rating"]["rmse"] < 0.5 * first["labels"]["rating"]["rmse"]
+
+    found = figures("evaluate", output, day)
+    assert found["auc"] > 0.8 and found["labels"]["rating"]["rmse"] < 150
+    rows = list(csv.DictReader(io.StringIO(run("predict", output, day, "--keep=rating").stdout)))
+    errors = [float(row["rating"]) - float(row["prediction_rating"]) for row in rows]
+    assert np.abs(errors).mean() == pytest.approx(found["labels"]["rating"]["mae"], rel=1e-4)
+    run("export", output, tmp_path / "exported")
+    exported, row = (
+        tf.saved_model.load(str(tmp_path / "exported")),
+        next(csv.DictReader(day.open())),
+    )
+    raw = {name: tf.constant([row[name]]) for name in ("user", "item", "history")}
+    served = exported.serve(raw | {"price": tf.constant([float(row["price"])])})
+    assert float(served[0, 0]) == pytest.approx(float(rows[0]["prediction_click"]), abs=1e-5)
