@@ -12,6 +12,7 @@ import tensorflow as tf
 from click.testing import CliRunner
 
 import tf_ps
+from tests import jobs as launched
 from tests.online import jobs
 from tests.support import everything, opens_a_saved_dense_layer
 from tf_ps.cli.main import commands
@@ -139,6 +140,32 @@ def test_resuming_gives_the_bits_of_two_days_in_one_process(first_day, days, tmp
 def test_resuming_refuses_another_model_or_other_columns(first_day, days, flag):
     done = run("train", days[1], "--resume", first_day[0], flag)
     assert done.exit_code == 2 and f"Leave out {flag.partition('=')[0]}" in done.stderr
+
+
+def test_no_second_run_saves_into_a_folder_that_is_being_resumed(first_day, days, monkeypatch):
+    def second_runs(*_):
+        for flag in ("--resume", "--out"):
+            with pytest.raises(tf_ps.TableError, match="Another command is changing"):
+                run("train", days[1], *FLAGS, flag, first_day[0])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(ModelFolder, "resume", second_runs)
+    assert run("train", days[1], "--resume", first_day[0]).stderr.endswith("Aborted!\n")
+    with ModelFolder(first_day[0]).held(is_resumed=True):
+        pass
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("flag", ["--batch-size=50", "--synchronous", "--heter-workers=1"])
+def test_workers_resume_what_one_process_began(first_day, days, tmp_path, flag):
+    model, before = first_day
+    flags = ["--resume", model, "--out", tmp_path, "--workers=2", "--validation", days[1], flag]
+    done = launched.run([*launched.TF_PS, "train", days[1], *flags, "--json"])
+    after = json.loads(done.stdout.splitlines()[-1])
+    assert after["examples"] == 1000 and after["log_loss"] < before["log_loss"]
+    assert after["labels"]["rating"]["rmse"] < 150
+    old, new = (ModelFolder(each).load().tables[0].stats() for each in (model, tmp_path))
+    assert new["show"] == old["show"] * 4 / 3
 
 
 @pytest.mark.slow

@@ -84,7 +84,7 @@ def test_the_demo_learns_and_says_that_its_log_is_generated(monkeypatch):
 @pytest.mark.slow
 def test_criteo_is_learned_alike_on_any_number_of_servers(real_data):
     files = real_data / "criteo/train.tsv", "--validation", real_data / "criteo/test.tsv"
-    results = [summary("train", *files, f"--servers={n}") for n in range(4)]
+    results = [summary("train", *files, "--epochs=2", f"--servers={n}") for n in range(4)]
     assert len({(r["auc"], r["log_loss"], r["rows"], r["examples"]) for r in results}) == 1
     assert results[0]["auc"] >= 0.755
     counts = ",".join(f"I{i}" for i in range(1, 14))

@@ -87,6 +87,7 @@ def test_slots_in_other_tables_keep_their_place_and_train_those(form):
         (DCN, {"dropout": 0.05, "cross_layers": 1, "cross_rank": 4}),
     ],
 )
+@pytest.mark.slow
 def test_several_tasks_are_learnt_saved_and_exported(kind, options, tmp_path):
     keras.utils.set_random_seed(0)
     optimizer = tf_ps.optimizers.Adam(0.02) if "batch_norm" in options else None

@@ -18,6 +18,7 @@ from tests.support import run_python
 REPOSITORY = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 def test_the_softmax_example_learns_with_each_initialiser():
     command = [sys.executable, REPOSITORY / "examples" / "wide_deep_softmax.py", "--servers=2"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout.splitlines()

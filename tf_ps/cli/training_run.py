@@ -55,6 +55,15 @@ class TrainingRun:
 
     def run(self) -> dict[str, Any] | None:
         """The summary, on the chief."""
+        saves = self._out and self._job.is_chief
+        with self._out.held(self._is_in_place) if saves else nullcontext():
+            return self._run()
+
+    @property
+    def _is_in_place(self) -> bool:
+        return bool(self._resumed) and self._out.path.resolve() == self._resumed.path.resolve()
+
+    def _run(self) -> dict[str, Any] | None:
         job = self._job
         if job.is_chief:
             self._check()
@@ -100,11 +109,7 @@ class TrainingRun:
             check_log_dir(options["log_dir"])
         if out:
             out.check_can_save()
-        if (
-            out
-            and out.holds_a_model()
-            and not (self._resumed and out.path.samefile(self._resumed.path))
-        ):
+        if out and out.holds_a_model() and not self._is_in_place:
             _say(
                 f"{out.path} holds a model, which is being replaced when training ends. To go on "
                 f"with that one, use --resume {out.path}."

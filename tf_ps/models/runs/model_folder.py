@@ -1,5 +1,6 @@
 """The folder that `tf-ps train --out` writes."""
 
+import fcntl
 import json
 import logging
 import math
@@ -7,8 +8,8 @@ import os
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from tf_ps.layers import table_config
 from tf_ps.layers.table_state import rewinding
 from tf_ps.models.runs.building import ready_to_train
 from tf_ps.models.runs.click_model import ClickModel
+from tf_ps.storage import locks
 from tf_ps.storage.folder import Folder
 from tf_ps.storage.json_text import parse_json
 from tf_ps.storage.replacing import check_writable
@@ -50,6 +52,20 @@ class ModelFolder:
             check_writable(self.path / name, None)
         if os.path.lexists(self.path / _TABLES):
             check_writable(self.path / _TABLES / _MODEL, None)
+
+    @contextmanager
+    def held(self, is_resumed: bool) -> Iterator[None]:
+        """Until a run has saved here. One that resumes would undo what others wrote meanwhile."""
+        operation = (fcntl.LOCK_EX if is_resumed else fcntl.LOCK_SH) | fcntl.LOCK_NB
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locks.holding(str(self.path / _MODEL), operation))
+            except BlockingIOError:
+                raise TableError(
+                    f"Another command is changing the model in {self.path}. Wait for it to end, "
+                    "or give this run another --out."
+                ) from None
+            yield
 
     def save(self, trained: ClickModel, flags: Mapping[str, Any]) -> None:
         """`flags` are what a later run must not change."""
