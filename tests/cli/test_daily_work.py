@@ -23,8 +23,8 @@ from tf_ps.models.runs.annealing import fit_annealed
 from tf_ps.models.runs.model_folder import ModelFolder
 
 FLAGS = ["--label=click,rating", "--task=rating=regression", "--share=item,history"]
-FLAGS += ["--sequence=history=2", "--column-dim=item=3", "--dim=2", "--tower=6,4", "--dropout=0.1"]
-FLAGS += ["--batch-size=50", "--learning-rate=0.01"]
+FLAGS += ["--sequence=history=2", "--column-dim=item=3", "--dim=4", "--tower=16,8"]
+FLAGS += ["--dropout=0.1", "--batch-size=50", "--learning-rate=0.01"]
 
 
 pytestmark = pytest.mark.filterwarnings("error:A callback sets the learning rate")
@@ -121,7 +121,7 @@ def test_resuming_gives_the_bits_of_two_days_in_one_process(first_day, days, tmp
     assert done.exit_code == 0 and "replaced" not in done.stderr
 
     folder = ModelFolder(tmp_path / "model")
-    recipe = Recipe(dim=2, column_dim={"item": 3}, tower=[6, 4], dropout=0.1, learning_rate=0.01)
+    recipe = Recipe(dim=4, column_dim={"item": 3}, tower=[16, 8], dropout=0.1, learning_rate=0.01)
     whole = None
     for day, epochs, decay in ((days[0], 3, 3), (days[1], 1, 0)):
         examples, _ = small_log.read_head(passes := Passes(day, folder.layout()), 1000)
@@ -143,7 +143,7 @@ def test_resuming_refuses_another_model_or_other_columns(first_day, days, flag):
 
 
 def test_no_second_run_saves_into_a_folder_that_is_being_resumed(first_day, days, monkeypatch):
-    def second_runs(*_):
+    def second_runs(*_, **__):
         for flag in ("--resume", "--out"):
             with pytest.raises(tf_ps.TableError, match="Another command is changing"):
                 run("train", days[1], *FLAGS, flag, first_day[0])
@@ -180,17 +180,55 @@ def test_resuming_on_lasting_servers_keeps_their_rows_or_is_refused(days, tmp_pa
     ]
     figures("train", days[0], *flags, "--epochs=1", "--out", out)
     table = tf_ps.Table.attach("features", cluster=cluster)
-    table.assign([5], np.ones((1, 17)))
     figures("train", days[1], *flags, "--resume", out)
-    assert table.lookup([5]).all() and table.stats()["steps"] == 8
+    assert table.stats()["steps"] == 8
+
+    def is_refused(folder):
+        before = everything(table), (folder / "model.keras").read_bytes()
+        with pytest.raises(tf_ps.TableError, match="would replace its rows"):
+            run("train", days[1], *flags, "--resume", folder)
+        return (everything(table), (folder / "model.keras").read_bytes()) == before
+
+    # Another model, of as many steps and rows.
+    figures("train", days[1], *flags[:3], "--epochs=2", "--out", other := tmp_path / "other")
+    assert ModelFolder(other).load().tables[0].stats()["steps"] == 8 and is_refused(other)
+
+    assert figures("tables", "remove", out, "item=3") == {"removed": 1}
+    assert is_refused(out)
+    assert table.remove(tf_ps.data.keys_of("item", [3])) == 1
+    figures("train", days[1], *flags, "--resume", out)
+
+    table.assign([5], np.ones((1, 17)))
     assert "is being replaced" in run("train", days[1], *flags, "--out", out).stderr
     assert table.lookup([5]).min() > 0.999  # a table that has rows gets no decay
 
-    table.push([5], np.ones((1, 17)))
-    before = everything(table)
-    with pytest.raises(tf_ps.TableError, match="would replace its rows"):
-        run("train", days[1], *flags, "--resume", out)
-    assert everything(table) == before
+    tf_ps.Table.attach("features", cluster=cluster).push([5], np.ones((1, 17)))
+    assert is_refused(out)
+
+
+def test_a_regression_finds_its_unit_beyond_the_first_rows(tmp_path, caplog):
+    lines = ["0,new\n"] * 12_000 + [f"{1000 * (i % 5)},u{i % 5}\n" for i in range(12_000)]
+    (log := tmp_path / "log.csv").write_text("".join(["y,user\n", *lines]))
+    flags = ["--task=regression", "--tower=", "--epochs=2", "--validation", log]
+    assert figures("train", log, *flags)["rmse"] < 300  # the mean alone gives 1,414
+    assert "do not show its scale" in caplog.text
+
+
+@pytest.mark.slow
+def test_a_later_day_may_lack_a_rare_labels_positives_but_not_every_labels(tmp_path):
+    def train(lines, *flags):
+        (tmp_path / "log").write_text(lines)
+        return figures("train", tmp_path / "log", *flags, tmp_path / "model")
+
+    train("click:1 buy:1 user:1\nclick:0 buy:0 user:2\n", "--label=buy,click", "--tower=", "--out")
+    assert train("click:1 buy:0 user:1\nclick:0 buy:0 user:2\n", "--resume")["examples"] == 2
+    with pytest.raises(ValueError, match="both classes"):
+        train("click:0 buy:0 user:1\n", "--resume")
+
+    arguments = tmp_path / "model", tmp_path / "log"
+    assert "No example has a value of usr." in run("predict", *arguments, "--keep=user,usr").stderr
+    with pytest.raises(ValueError, match="column of --group"):
+        run("evaluate", *arguments, "--group=usr")
 
 
 @pytest.mark.slow

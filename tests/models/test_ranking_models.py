@@ -142,3 +142,16 @@ def test_labels_or_slots_that_do_not_fit_are_refused():
         TaskLoss(TASKS)(LABELS[:, :1], LABELS)
     with pytest.raises(ValueError, match="names slot 3, but there are 3"):
         DCN(tf_ps.Table("t", 2), slot_tables={3: tf_ps.Table("u", 2)})(IDS)
+
+
+def test_a_deep_only_slot_neither_adds_nor_trains_its_wide_weight():
+    table = tf_ps.Table("t", 2, wide=True, optimizer=tf_ps.optimizers.SGD(1.0))
+    table.assign([1, 2, 3], [[1, 0, 0], [10, 0, 0], [100, 0, 0]])
+    model, ids = WideDeep(table, tower=[], deep_only=[1]), np.array([[1, 2, 3]])
+    assert model.embed(ids)["wide"].numpy().tolist() == [[101]]
+    table.assign([1, 2, 3], np.zeros((3, 3)))
+    model.compile("sgd", "binary_crossentropy")
+    model.train_on_batch(ids, np.ones((1, 1)))
+    rows = table.lookup([1, 2, 3])
+    assert rows[:, 0].tolist() == [0.5, 0, 0.5] and rows[:, 1:].all()
+    assert WideDeep.from_config(model.get_config()).embed.deep.deep_only == (1,)

@@ -48,8 +48,10 @@ def test_a_saved_model_deletes_the_rows_of_the_one_that_it_replaces_and_no_other
     loaded = ModelFolder(out).load()
     assert list(map(everything, loaded.tables)) == list(map(everything, model.tables))
 
-    shutil.move(out, tmp_path / "moved")
-    loaded = ModelFolder(tmp_path / "moved").load()
+    shutil.copytree(out, tmp_path / "backup")
+    for part in out.glob("tables/**/*.parquet"):
+        part.write_bytes(b"not the backup's")
+    loaded = ModelFolder(tmp_path / "backup").load()
     assert list(map(everything, loaded.tables)) == list(map(everything, model.tables))
 
 

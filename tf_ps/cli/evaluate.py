@@ -26,7 +26,7 @@ def batches_to_score(
     layout: "Layout",
     data: DataOptions,
     group: str | None,
-    progress: "Progress",
+    progress: "Progress | None" = None,
 ) -> "tf.data.Dataset":
     if group and "binary" not in layout.tasks.values():
         raise ValueError("--group gives an AUC, which needs a binary label.")
@@ -64,7 +64,7 @@ def evaluate(
     if plot:
         curves.check_can_draw(plot)
     model = open_model(folder, phase, data.access["storage_options"])
-    from tf_ps.cli.output.training_output import print_summary, report_skipped
+    from tf_ps.cli.output.training_output import print_summary
     from tf_ps.data import Progress
     from tf_ps.metrics.validation_scores import BinaryScores
 
@@ -72,7 +72,6 @@ def evaluate(
         raise ValueError("--plot draws the curves of a binary label, and this model has none.")
     progress = Progress()
     scores = model.evaluate(batches_to_score(files, model.layout, data, group, progress))
-    report_skipped(progress)
     counts = {"examples": progress.examples, "skipped_lines": progress.skipped_lines}
     result = scores.result() | counts
     click.echo(json.dumps(result)) if as_json else print_summary(result)

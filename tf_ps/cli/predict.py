@@ -33,22 +33,23 @@ def predict(
     is CSV with a column for each.
     """
     model = open_model(folder, phase, data.access["storage_options"])
-    from tf_ps.cli.output.training_output import report_skipped
-    from tf_ps.data import Progress
-
-    progress, labels = Progress(), model.layout.labels
+    labels = model.layout.labels
     layout, text = with_columns(model.layout, keep or ())
-    batches = data.read(files, layout, batch_size=4096, labels=False, text=text, progress=progress)
+    batches = data.read(files, layout, batch_size=4096, labels=False, text=text)
     names = [f"prediction_{name}" for name in labels] if len(labels) > 1 else ["prediction"]
     header = [[*(keep or ()), *names]] if keep or len(names) > 1 else []
     out = csv.writer(sys.stdout, lineterminator="\n")
+    empty = list(keep or ())
     for predictions, kept in model.predict(batches):
         columns = (
             [[cell.decode(errors="replace") for cell in each] for each in kept.T] if text else []
         )
         out.writerows([*header, *zip(*columns, *predictions.T.astype(str).tolist(), strict=True)])
         header = []
-    report_skipped(progress)
+        filled = {name for name, cells in zip(keep or (), columns, strict=True) if any(cells)}
+        empty = [name for name in empty if name not in filled]
+    if empty:
+        click.echo(f"No example has a value of {', '.join(empty)}. Check --keep.", err=True)
 
 
 @click.command()

@@ -5,10 +5,12 @@ import time
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from typing import Any
 
 import click
 import numpy as np
+from keras.callbacks import LambdaCallback
 
 import tf_ps
 from tf_ps.cli.evaluate import batches_to_score
@@ -16,7 +18,7 @@ from tf_ps.cli.options.data_options import DataOptions
 from tf_ps.cli.options.model_options import check_unchanged, lasting_flags, recipe_of, was_given
 from tf_ps.cli.options.tower_options import model_options, report_of
 from tf_ps.cli.options.training_options import check_log_dir
-from tf_ps.cli.output.training_output import ProgressBar, report_skipped
+from tf_ps.cli.output.training_output import ProgressBar
 from tf_ps.client.job import Job
 from tf_ps.config.recipe import DECAY
 from tf_ps.data import Progress
@@ -72,8 +74,9 @@ class TrainingRun:
             passes, small_log.MOST_EXAMPLES if self._is_alone else _SAMPLE
         )
         log = None
-        if head and is_all and self._is_alone:
-            passes.progress.require_both_classes()
+        # Each epoch must draw its own negatives.
+        if head and is_all and self._is_alone and self._data.negative_rate == 1:
+            self._check_classes(passes.progress)
             log = small_log.SmallLog(head, passes, self._options["batch_size"], self._recipe.seed)
         with self._scope:
             model = self._model(head)
@@ -85,7 +88,7 @@ class TrainingRun:
         if job.is_chief:
             if self._out:
                 self._out.save(model, self._flags)
-            result |= self._validate(model)
+            result |= model.evaluate(self._held_out()).result()
             stats = [table.stats() for table in model.tables]
             result |= {key: sum(each[key] for each in stats) for key in ("rows", "row_bytes")}
         if self._together:  # TensorFlow takes a worker that has left for one that has failed
@@ -104,7 +107,7 @@ class TrainingRun:
             )
         _say(self._layout.describe())
         if options["validation"]:
-            next(iter(self._held_out(Progress())), None)
+            next(iter(self._held_out()), None)
         if options["log_dir"]:
             check_log_dir(options["log_dir"])
         if out:
@@ -133,6 +136,9 @@ class TrainingRun:
         model: ClickModel = self._resumed.resume(self._job, rate, **options)
         for table in model.tables if recipe.table_learning_rate is not None else ():
             building.set_learning_rate(table, recipe.table_learning_rate or 0.0)
+        if self._job.is_chief:
+            rates = float(model.model.optimizer.learning_rate), model.tables[0].learning_rate
+            _say("Resuming at the learning rate {:g}, and {:g} for the vectors.".format(*rates))
         return model
 
     def _plan(self, model: ClickModel, log: small_log.SmallLog | None) -> tuple[int, float]:
@@ -171,8 +177,10 @@ class TrainingRun:
                 **share,
             )
         report = report_of(self._options)
-        progress, start = ProgressBar(reading, job), time.monotonic()
+        progress, start = ProgressBar(reading), time.monotonic()
         callbacks = [progress, report] if report else [progress]
+        if job.workers == 1:  # a worker's share may well be of one class
+            callbacks.append(LambdaCallback(on_epoch_end=lambda *_: self._check_classes(reading)))
         with progress.bar:
             if count:
                 fit_annealed(
@@ -180,7 +188,6 @@ class TrainingRun:
                 )
             else:
                 model.fit(batches, epochs, callbacks, seed)
-        report_skipped(reading)
         examples, skipped = self._add_up(progress.examples, reading)
         model.take_shared_weights()
         return {
@@ -206,17 +213,19 @@ class TrainingRun:
         if not in_a_pass:
             raise ValueError(f"No examples in {', '.join(self._files)}.")
         by_label = dict(zip(binary, positives, strict=True))
-        Progress(examples=in_a_pass, positives_by_label=by_label).require_both_classes()
+        self._check_classes(Progress(examples=in_a_pass, positives_by_label=by_label))
         return examples, skipped
 
-    def _held_out(self, progress: Progress) -> Any:
-        files, group = self._options["validation"], self._options["group"]
-        return batches_to_score(files, self._layout, self._data, group, progress) if files else []
+    def _check_classes(self, read: Progress) -> None:
+        """A later day may well be without a rare label's positives."""
+        if self._resumed and read.positives_by_label:
+            label, positives = max(read.positives_by_label.items(), key=lambda each: each[1])
+            read = replace(read, positives_by_label={label: positives})
+        read.require_both_classes()
 
-    def _validate(self, model: ClickModel) -> dict[str, Any]:
-        scores = model.evaluate(self._held_out(progress := Progress()))
-        report_skipped(progress)
-        return scores.result()
+    def _held_out(self) -> Any:
+        files, group = self._options["validation"], self._options["group"]
+        return batches_to_score(files, self._layout, self._data, group) if files else []
 
 
 def _say(text: str) -> None:

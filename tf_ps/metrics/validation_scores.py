@@ -132,6 +132,8 @@ class ValidationScores:
         results: dict[str, dict[str, Any]] = {n: each.result() for n, each in self.of_label.items()}
         if self._grouped:
             groups, labels, predictions = map(np.concatenate, zip(*self._grouped, strict=True))
+            if not len(groups):
+                raise ValueError("No example has a value in the column of --group. Check its name.")
             for i, (name, scores) in enumerate(self.of_label.items()):
                 if isinstance(scores, BinaryScores):
                     results[name] |= _group_auc(groups, labels[:, i], predictions[:, i])

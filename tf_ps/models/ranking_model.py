@@ -49,6 +49,7 @@ class RankingModel(SplitModel):
         tasks: Sequence[Task] | None = None,
         experts: int = 0,
         slot_tables: Mapping[int, Table] | None = None,
+        deep_only: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
         chosen = {"combiner": combiner, "wide_mode": wide_mode, "head": head}
@@ -56,9 +57,13 @@ class RankingModel(SplitModel):
             if value not in _CHOICES[name]:
                 raise ValueError(f"`{name}` must be one of {_CHOICES[name]}, but is {value!r}.")
         policy = kwargs.get("dtype")
-        deep = SlotEmbedding(table, combiner, cvm, slots, slot_tables, name="deep", dtype=policy)
+        deep = SlotEmbedding(
+            table, combiner, cvm, slots, slot_tables, deep_only, name="deep", dtype=policy
+        )
         wide = None
         if wide_table is not None:
+            if deep.deep_only:
+                raise ValueError("With a `wide_table`, choose its slots by the input `wide_ids`.")
             wide = SlotEmbedding(wide_table, combiner, False, slots, name="wide", dtype="float32")
             if (
                 any(t.wide for t in (table, wide_table, *deep.slot_tables.values()))
@@ -111,6 +116,7 @@ class RankingModel(SplitModel):
                 {"slots": slots, "table": table_config.describe(embed.deep, table)}
                 for table, slots in places.items()
             ],
+            "deep_only": list(embed.deep.deep_only),
             "tower": serialize(tower.hidden[0]) if tower.sizes is None else list(tower.sizes),
             "normalization": tower.normalization and serialize(tower.normalization),
             "features": embed.features and serialize(embed.features),

@@ -6,6 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from tf_ps.config.checks import integer
 from tf_ps.layers.feature import Feature
 from tf_ps.layers.table_layer import Groups, SingleTableLayer
 from tf_ps.layers.table_state import TableState
@@ -29,10 +30,12 @@ class SlotEmbedding(SingleTableLayer):
         cvm: bool,
         slots: int | None,
         slot_tables: Mapping[int, Table] | None = None,
+        deep_only: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
         super().__init__(table, cvm, "mean", **kwargs)
         self.combiner, self._slots = combiner, slots
+        self.deep_only = tuple(integer("deep_only", place, 0, 2**31) for place in deep_only)
         self.slot_labels: Sequence[int] | None = None
         given = {} if slot_tables is None else slot_tables
         if not isinstance(given, Mapping) or not all(
@@ -72,12 +75,15 @@ class SlotEmbedding(SingleTableLayer):
         return [Feature(table, self.combiner, self.cvm, slots=self.slot_labels) for table in tables]
 
     def _runs(self, slots: int) -> list[tuple[Table, list[int]]]:
-        """Neighbouring slots of one table."""
-        tables = self.slot_tables
-        if max(tables, default=0) >= slots:
-            raise ValueError(f"`slot_tables` names slot {max(tables)}, but there are {slots}.")
-        runs = itertools.groupby(range(slots), lambda place: tables.get(place, self.table))
-        return [(table, list(places)) for table, places in runs]
+        """Neighbouring slots of one table, all with or all without their wide weights."""
+        tables, deep_only = self.slot_tables, set(self.deep_only)
+        for name, places in (("slot_tables", tables), ("deep_only", deep_only)):
+            if max(places, default=0) >= slots:
+                raise ValueError(f"`{name}` names slot {max(places)}, but there are {slots}.")
+        runs = itertools.groupby(
+            range(slots), lambda place: (tables.get(place, self.table), place in deep_only)
+        )
+        return [(table, list(places)) for (table, _), places in runs]
 
     def vectors_in(self, deep: tf.Tensor) -> tf.Tensor:
         """`[batch, slots, dim]` of this layer's output, with narrower vectors padded by zeros."""
@@ -123,6 +129,7 @@ class SlotEmbedding(SingleTableLayer):
     ) -> tuple[tf.Tensor, tf.Tensor]:
         (lines,) = self._look_up(ids, weights, dense, training)
         with on_cpu():
-            sums = [each for each in lines.wide if each.shape[1]]
+            runs = zip(lines.wide, self._runs(len(self.slot_labels or ())), strict=True)
+            sums = [s for s, (_, places) in runs if s.shape[1] and places[0] not in self.deep_only]
             wide = tf.add_n(sums) if sums else tf.zeros([tf.shape(lines.deep)[0], 1])
             return tf.cast(lines.deep, self.compute_dtype), wide

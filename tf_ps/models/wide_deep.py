@@ -43,6 +43,7 @@ class WideDeep(RankingModel):
             for its last size. The tables count the first binary label as the click.
         experts: The shared layers exist so many times, and each task mixes them by a gate (MMoE).
         slot_tables: Other tables, of any width, by the place of their slot along axis 1 of `ids`.
+        deep_only: The places of slots that add no wide weight, such as a history of the items.
 
     Raises:
         ValueError: There is no wide part, or two arguments do not go together.

@@ -9,7 +9,7 @@ import keras
 from tf_ps.data.layout import Layout
 from tf_ps.layers.data_norm import DataNorm
 from tf_ps.models.ranking_model import RankingModel
-from tf_ps.models.runs.building import MODELS, slot_tables
+from tf_ps.models.runs.building import MODELS, deep_only, slot_tables
 from tf_ps.models.slot_features import SlotFeatures
 from tf_ps.models.tasks import tasks_of
 from tf_ps.models.tower import TowerOptions, hidden_layer
@@ -62,6 +62,7 @@ def declared(parts: Parts, table: Table, network: Network) -> RankingModel:
         features=parts.features,
         tasks=tasks_of(parts.layout),
         slot_tables=others,
+        deep_only=deep_only(parts.layout, parts.features),
         show=parts.show,
         name=parts.phase,
     )

@@ -16,7 +16,9 @@ import time
 import warnings
 import weakref
 import zipfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from tf_ps.client.connection import new_id
@@ -30,6 +32,17 @@ logger = logging.getLogger("tf_ps")
 
 _REFERENCE = "reference.json"
 _NAME = re.compile(r"\w[\w.-]*-[0-9a-f]{16}/[0-9a-f]{12}/\d{20}")
+_own_directory: ContextVar[str | None] = ContextVar("snapshots", default=None)
+
+
+@contextmanager
+def found_in(directory: str) -> Iterator[None]:
+    """Looks there first. A copied file still names the checkpoints of its original."""
+    token = _own_directory.set(directory)
+    try:
+        yield
+    finally:
+        _own_directory.reset(token)
 
 
 def _is_small(table: Table) -> bool:
@@ -125,8 +138,11 @@ def _save_beside(table: Table, destination: str) -> tuple[str, str]:
 
 
 def _find(table: Table, reference: dict[str, str]) -> str:
-    moved_to = (os.environ.get("TF_PS_SNAPSHOTS"), table.snapshots.directory)
-    for path in (reference["path"], *(f"{top}/{reference['name']}" for top in moved_to if top)):
+    def within(*tops: str | None) -> list[str]:
+        return [f"{top}/{reference['name']}" for top in tops if top]
+
+    moved = within(os.environ.get("TF_PS_SNAPSHOTS"), table.snapshots.directory)
+    for path in (*within(_own_directory.get()), reference["path"], *moved):
         if table._folder(path).has_manifest():
             return path
     raise TableError(

@@ -49,7 +49,7 @@ def with_columns(layout: "Layout", names: Sequence[str]) -> tuple["Layout", list
     def header() -> Header:
         return Header([column.name for column in layout.columns], "The model's data")
 
-    is_by_name = layout.header and layout.format != "multislot"
+    is_by_name = layout.header and layout.format not in ("multislot", "libsvm")
     for name in names if is_by_name else ():
         if name not in header():
             layout = replace(layout, columns=(*layout.columns, Column(name, "ignored")))

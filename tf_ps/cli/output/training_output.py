@@ -9,7 +9,6 @@ from rich import filesize, progress
 from rich.console import Console
 from rich.table import Table
 
-from tf_ps.client.job import Job
 from tf_ps.data import Progress
 
 _SECONDS_BETWEEN_LINES = 10
@@ -18,9 +17,8 @@ _SECONDS_BETWEEN_LINES = 10
 class ProgressBar(keras.callbacks.Callback):
     """A bar on a terminal, and a line now and then in a log. It also counts the examples."""
 
-    def __init__(self, reading: Progress, job: Job) -> None:
+    def __init__(self, reading: Progress) -> None:
         super().__init__()
-        self._is_alone = job.workers == 1
         self._reading, self._console = reading, Console(stderr=True, highlight=False)
         self.bar = progress.Progress(
             progress.TextColumn("{task.description}"),
@@ -43,8 +41,6 @@ class ProgressBar(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self.examples += self._reading.examples
-        if self._is_alone:  # a worker's share may well be of one class
-            self._reading.require_both_classes()
         self._show(logs, True)
 
     def _show(self, logs: Any, as_line: bool) -> None:
@@ -56,12 +52,6 @@ class ProgressBar(keras.callbacks.Callback):
         if as_line and not self._console.is_terminal:
             self._console.print(f"{self._title}: {status}")
             self._last_line = time.monotonic()
-
-
-def report_skipped(reading: Progress) -> None:
-    if reading.skipped_lines:
-        lines = [f"Skipped {reading.skipped_lines:,} bad lines. The first:", *reading.problems]
-        Console(stderr=True).out("\n  ".join(lines), highlight=False)
 
 
 _SCORES = {

@@ -1,5 +1,6 @@
 """What is to be learnt from each label."""
 
+import logging
 import statistics
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -69,6 +70,13 @@ def _with_statistics(column: Column, found: Found) -> Column:
     # Reading refuses the others, with their lines.
     numbers = [number for number in numbers if abs(number) < 1e38] or [0.0]
     mean = statistics.fmean(numbers)
+    if len(numbers) > 1 and min(numbers) == max(numbers):
+        logging.getLogger("tf_ps").warning(
+            "The label %s is %g in all of the first rows, which therefore do not show its scale. "
+            "If a model's predictions stay near that, put typical rows first.",
+            quote(column.name),
+            mean,
+        )
     return replace(
         column, mean=mean, scale=max(statistics.pstdev(numbers) or abs(mean) or 1.0, 1e-30)
     )

@@ -41,6 +41,7 @@ def build(
 ) -> ClickModel:
     """`sample` shows the scale of the numbers and the labels. `options` are for the model."""
     keras.utils.set_random_seed(recipe.seed)
+    layout = _with_label_units(layout, sample) if sample else layout
     numbers = layout.dense + layout.floats
     scaling = _scaling(sample, len(layout.floats)) if sample and layout.dense else None
     features = SlotFeatures(layout.slots, layout.slots, numbers, layout.sequences, scaling)
@@ -54,6 +55,7 @@ def build(
         tasks=tasks_of(layout),
         experts=recipe.experts,
         slot_tables=slot_tables(layout, features, _own_tables(recipe, layout, cluster)),
+        deep_only=deep_only(layout, features),
         name=recipe.model.replace("-", "_"),
         **options,
     )
@@ -87,6 +89,24 @@ def slot_tables(
         for place, column in enumerate(features.columns)
         if spaces.get(column) in by_space
     }
+
+
+def deep_only(layout: Layout, features: SlotFeatures) -> list[int]:
+    """A key has one wide weight, which cannot mean both "is the item" and "is in the history".
+
+    So of the columns that share keys, one gets it: preferably one of single values.
+    """
+    spaces = dict(zip(layout.slots, layout.key_spaces, strict=True))
+
+    def rank(name: str) -> tuple[bool, bool]:
+        column = layout.column(name)
+        return column.multi_value or bool(column.sequence), name != spaces[name]
+
+    owners: dict[str, str] = {}
+    for name in sorted((name for name in features.columns if name in spaces), key=rank):
+        owners.setdefault(spaces[name], name)
+    columns = enumerate(features.columns)
+    return [place for place, name in columns if name in spaces and owners[spaces[name]] != name]
 
 
 def _own_tables(recipe: Recipe, layout: Layout, cluster: Cluster) -> dict[str, Table]:
@@ -130,6 +150,18 @@ def _scaling(sample: Examples, lists: int) -> list[tuple[float, float]]:
     means, scales = logs.mean(axis=0, dtype=float), logs.std(axis=0, dtype=float)
     found = zip(means.tolist(), np.maximum(scales, _LEAST_SCALE).tolist(), strict=True)
     return [*found, *[(0.0, 1.0)] * lists]
+
+
+def _with_label_units(layout: Layout, sample: Examples) -> Layout:
+    """Detection saw only the first rows, in which a rare amount may always be 0."""
+    labels = dict(zip(layout.labels, sample.parts["label"].T.astype(float), strict=True))
+    columns = [
+        replace(column, mean=float(values.mean()), scale=float(values.std()))
+        if column.task == "regression" and np.ptp(values := labels[column.name]) > 1e-20
+        else column
+        for column in layout.columns
+    ]
+    return replace(layout, columns=tuple(columns))
 
 
 def _start_at_the_base_rates(model: RankingModel, layout: Layout, sample: Examples) -> None:

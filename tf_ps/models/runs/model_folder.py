@@ -8,7 +8,7 @@ import os
 import tempfile
 import warnings
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -30,8 +30,8 @@ from tf_ps.storage import locks
 from tf_ps.storage.folder import Folder
 from tf_ps.storage.json_text import parse_json
 from tf_ps.storage.replacing import check_writable
-from tf_ps.table import snapshots
-from tf_ps.table.table import Table, rows_now
+from tf_ps.table import keras_file, snapshots
+from tf_ps.table.table import Table, placed_of, rows_now
 
 _logger = logging.getLogger("tf_ps")
 
@@ -71,11 +71,12 @@ class ModelFolder:
         """`flags` are what a later run must not change."""
         folder, tables = self.path, self.path.resolve() / _TABLES
         folder.mkdir(parents=True, exist_ok=True)
-        self._keep_here(trained.tables)
+        for table in trained.tables:
+            table.snapshots = Snapshots(directory=str(tables))
         run = {
             "version": _RUN_VERSION,
             "flags": flags,
-            "steps": {table.name: table.stats()["steps"] for table in trained.tables},
+            "table_ids": {table.name: _id_of(table) for table in trained.tables},
         }
         # Written aside and moved, so that a failure leaves an earlier model whole.
         with tempfile.TemporaryDirectory(dir=folder, prefix=".saving-") as scratch:
@@ -111,7 +112,7 @@ class ModelFolder:
     def load(self) -> ClickModel:
         """To predict with."""
         layout = self.layout()
-        with table_config.using(self._tables(embedded())):
+        with self._loading_into(embedded()):
             return ClickModel(layout, keras.models.load_model(self.path / _MODEL, compile=False))
 
     def resume(self, job: Job, learning_rate: float | None, **options: Any) -> ClickModel:
@@ -125,7 +126,7 @@ class ModelFolder:
         _meet(job)
         before = saved["compile_config"]["optimizer"]["config"]["learning_rate"]
         kind = keras.saving.get_registered_object(saved["registered_name"])
-        with warnings.catch_warnings(), table_config.using(self._tables(job.cluster)):
+        with warnings.catch_warnings(), self._loading_into(job.cluster):
             warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
             model = kind.from_config(saved["config"] | options)
             resumed = ready_to_train(layout, model, before)
@@ -150,15 +151,12 @@ class ModelFolder:
         users = model, *model.get("slot_tables", ())
         return {user["table"]["name"]: user["table"] for user in users}
 
-    def _tables(self, cluster: Cluster) -> dict[str, Table]:
+    @contextmanager
+    def _loading_into(self, cluster: Cluster) -> Iterator[None]:
         configs = self._table_configs().items()
         tables = {name: table_config.table_of(config, cluster) for name, config in configs}
-        self._keep_here(tables.values())
-        return tables
-
-    def _keep_here(self, tables: Iterable[Table]) -> None:
-        for table in tables:
-            table.snapshots = Snapshots(directory=str(self.path.resolve() / _TABLES))
+        with table_config.using(tables), snapshots.found_in(str(self.path / _TABLES)):
+            yield
 
     def _config(self) -> dict[str, Any]:
         try:
@@ -170,15 +168,25 @@ class ModelFolder:
     def _is_on_the_servers(self, cluster: Cluster) -> bool:
         """Servers that outlive a run still have its rows. Any others there must not be lost."""
         present = self._table_configs().keys() & (cluster.tables() if cluster.addresses else ())
-        tables = [Table.attach(name, cluster=cluster) for name in present]
-        live = {table.name: table.stats()["steps"] for table in tables if rows_now(table)}
-        if live and live != self._run().get("steps"):
+        tables = {name: Table.attach(name, cluster=cluster) for name in present}
+        if not any(map(rows_now, tables.values())):
+            return False
+        live = {n: (_id_of(t), t.stats()["steps"], rows_now(t)) for n, t in tables.items()}
+        ids = self._run().get("table_ids", {})
+        with keras_file.reading(self.path / _MODEL, self.path / _TABLES) as folders:
+            manifests = [folder.manifest() for folder in folders]
+        saved = {each.table: (ids.get(each.table), each.step, each.rows) for each in manifests}
+        if other := [name for name in self._table_configs() if live.get(name) != saved[name]]:
             raise TableError(
-                f"The servers' table '{min(live)}' is not as {self.path} was saved with it, and "
-                "--resume would replace its rows. Use other servers; or, to go back to the saved "
-                f"rows, run `tf-ps tables drop` for {', '.join(sorted(live))}."
+                f"Table '{other[0]}' is not the same on the servers as in {self.path}, and "
+                "--resume would replace its rows in one of the two. Use other servers; or, to go "
+                f"on from the folder's rows, run `tf-ps tables drop` for {', '.join(sorted(live))}."
             )
-        return bool(live)
+        return True
+
+
+def _id_of(table: Table) -> str:
+    return f"{placed_of(table).id:016x}"
 
 
 def _meet(job: Job) -> None:
