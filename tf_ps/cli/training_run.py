@@ -137,7 +137,7 @@ class TrainingRun:
         for table in model.tables if recipe.table_learning_rate is not None else ():
             building.set_learning_rate(table, recipe.table_learning_rate or 0.0)
         if self._job.is_chief:
-            rates = float(model.model.optimizer.learning_rate), model.tables[0].learning_rate
+            rates = model.learning_rate, model.tables[0].learning_rate
             _say("Resuming at the learning rate {:g}, and {:g} for the vectors.".format(*rates))
         return model
 

@@ -45,7 +45,7 @@ class _Annealing(keras.callbacks.Callback):
         super().__init__()
         self._trained, self._steps, self._total = trained, steps, steps * epochs
         self._per_step = -math.expm1(-min(decay / steps, _MOST_IN_A_STEP))
-        self._rate = float(trained.model.optimizer.learning_rate)
+        self._rate = trained.learning_rate
         self._before = [(table, table.optimizer, table.wide_optimizer) for table in trained.tables]
         self._decay_the_tower(self._per_step * _TOWER_SHARE / self._rate if self._rate else 0)
 

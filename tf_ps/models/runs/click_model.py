@@ -33,6 +33,11 @@ class ClickModel:
     def tables(self) -> list[Table]:
         return tables_of(self.model)
 
+    @property
+    def learning_rate(self) -> float:
+        """Of the tower. A strategy's variables convert only through NumPy."""
+        return float(self.model.optimizer.learning_rate.numpy())
+
     def fit(
         self,
         batches: tf.data.Dataset,
@@ -49,7 +54,8 @@ class ClickModel:
 
     def _seed_dropout(self, seed: int) -> None:
         """Keras does not save these states, so they follow from the steps taken, which it does."""
-        weights, steps = set(map(id, self.model.weights)), int(self.model.optimizer.iterations)
+        weights = set(map(id, self.model.weights))
+        steps = int(self.model.optimizer.iterations.numpy())
         for i, state in enumerate(v for v in self.model.variables if id(v) not in weights):
             digest = hashlib.sha256(repr((seed, steps, current_job().index, i)).encode()).digest()
             state.assign([int.from_bytes(digest[:3], "little"), 0])
