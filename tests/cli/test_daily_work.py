@@ -232,7 +232,7 @@ def test_a_later_day_may_lack_a_rare_labels_positives_but_not_every_labels(tmp_p
 
 
 @pytest.mark.slow
-def test_the_epochs_are_chosen_by_what_the_file_has_to_teach(tmp_path):
+def test_the_epochs_are_chosen_by_what_the_file_has_to_teach(tmp_path, caplog):
     random, chosen = np.random.default_rng(0), []
     a, b = random.integers(0, 4, (2, 2000))
     for column, click in ((b, (a + b) % 2), (range(2000), random.integers(0, 2, 2000))):
@@ -242,6 +242,7 @@ def test_the_epochs_are_chosen_by_what_the_file_has_to_teach(tmp_path):
         chosen.append(json.loads(done.stdout)["epochs"])
         assert f"Chose {chosen[-1]} epoch" in done.stderr
     assert chosen[0] >= 8 and chosen[1] <= 3
+    assert "retracing" not in caplog.text
 
 
 def test_a_large_log_is_streamed_once_without_decay(days, monkeypatch, tmp_path):

@@ -67,9 +67,9 @@ class ClickModel:
     @cached_property
     def _predictor(self) -> Callable[[Any], NDArray[np.float32]]:
         spec, labels = self.layout.feature_spec(), len(self.layout.labels) or 1
-        call = tf.function(
-            lambda x: self.model(x, training=False), input_signature=[spec], autograph=False
-        )
+        # Concrete, or TensorFlow takes a search's many models for one that keeps being retraced.
+        function = tf.function(lambda x: self.model(x, training=False), autograph=False)
+        call = function.get_concrete_function(spec)
 
         def predict(x: Any) -> NDArray[np.float32]:
             output = call({name: x[name] for name in spec}).numpy()
