@@ -122,11 +122,8 @@ class TrainingRun:
         return self._data.passes(self._files, self._layout, seed=self._recipe.seed)
 
     def _model_options(self) -> dict[str, Any]:
-        # A negative that was kept stands for those that were not.
-        is_sampled = self._data.negative_rate < 1 and not self._layout.weight
-        return {"show": "sample_weight" if is_sampled else None} | model_options(
-            self._options, self._job
-        )
+        show = building.show_source(self._layout, self._data.negative_rate)
+        return {"show": show} | model_options(self._options, self._job)
 
     def _model(self, sample: Examples | None) -> ClickModel:
         recipe, options = self._recipe, self._model_options()
@@ -134,8 +131,9 @@ class TrainingRun:
             return building.build(recipe, self._layout, self._job.cluster, sample, **options)
         rate = recipe.learning_rate if was_given("learning_rate") else None
         model: ClickModel = self._resumed.resume(self._job, rate, **options)
-        for table in model.tables if recipe.table_learning_rate is not None else ():
-            building.set_learning_rate(table, recipe.table_learning_rate or 0.0)
+        if recipe.table_learning_rate is not None:
+            for table in model.tables:
+                building.set_learning_rate(table, recipe.table_learning_rate)
         if self._job.is_chief:
             rates = model.learning_rate, model.tables[0].learning_rate
             _say("Resuming at the learning rate {:g}, and {:g} for the vectors.".format(*rates))

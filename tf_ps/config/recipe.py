@@ -2,8 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal, get_args
 
-MODEL_NAMES = ("wide-deep", "deepfm", "dcn")
+ModelName = Literal["wide-deep", "deepfm", "dcn"]
+MODEL_NAMES = get_args(ModelName)
 
 # Chosen on validation splits of four logs; docs/training.md has the method.
 DECAY = 3.0

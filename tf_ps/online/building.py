@@ -27,7 +27,7 @@ from tf_ps.data.layout import Layout, listing
 from tf_ps.data.progress import NoExamples
 from tf_ps.distribute.sync.strategies import synchronous_strategy
 from tf_ps.metrics.summed_metrics import ClickMetrics
-from tf_ps.models.runs.building import STEPS_PER_CALL
+from tf_ps.models.runs.building import STEPS_PER_CALL, show_source
 from tf_ps.models.slot_embedding import SlotEmbedding
 from tf_ps.models.slot_features import SlotFeatures
 from tf_ps.models.tasks import loss_for, tasks_of
@@ -247,10 +247,8 @@ def _phase(
     features = SlotFeatures(
         layout.slots, slots, layout.dense + layout.floats, layout.sequences, name="features"
     )
-    is_sampled = source.options["negative_rate"] < 1 and not layout.weight
-    parts = networks.Parts(
-        keys.name, tables, layout, features, shared, "sample_weight" if is_sampled else None
-    )
+    show = show_source(layout, source.options["negative_rate"])
+    parts = networks.Parts(keys.name, tables, layout, features, shared, show)
     if network.function:
         model = _find(file, network.function)(parts, **network.arguments)
         if not isinstance(model, keras.Model):

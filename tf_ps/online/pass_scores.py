@@ -10,6 +10,7 @@ import tensorflow as tf
 from tf_ps.client.job import Job
 from tf_ps.metrics.summed_metrics import ClickMetrics, over_workers
 from tf_ps.metrics.validation_scores import by_label
+from tf_ps.models.tasks import label_columns
 
 _THRESHOLDS = 2**16 - 1  # fine enough for rates of a tenth of a percent
 
@@ -19,8 +20,7 @@ class PassScores:
         self._metrics = {name: _metrics_for(kind) for name, kind in tasks.items()}
 
         def add(x: Any, label: tf.Tensor, weight: tf.Tensor | None = None) -> None:
-            output = tf.reshape(model(x, training=False), [tf.shape(label)[0], -1])
-            output = output[:, -len(tasks) :]  # a softmax has the click last
+            output = label_columns(model(x, training=False), len(tasks))
             for i, metrics in enumerate(self._metrics.values()):
                 for metric in metrics:
                     metric.update_state(label[:, i, None], output[:, i, None], weight)

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from io import BytesIO
 from pathlib import Path
@@ -21,6 +21,7 @@ from tf_ps.table import snapshots
 
 _WEIGHTS = "model.weights.h5"
 _ROWS = "/vars/rows"  # how the name of a TableState's entry ends
+_REFERENCE_BYTES = 1 << 16  # more than a path takes
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,23 @@ def editing(model: Path, directory: Path) -> Iterator[list[Folder]]:
             packed = _repack(model, Path(scratch), blobs)
             with replacing(model, None, check_unchanged) as stream, packed.open("rb") as source:
                 shutil.copyfileobj(source, stream)
+
+
+def checkpoints_of(model: Path) -> list[str]:
+    """Those that the file refers to. One that cannot be read shows none to be its own."""
+    names: list[str | None] = []
+
+    def visit(name: str, item: Any) -> None:
+        if name.endswith(_ROWS) and item.size <= _REFERENCE_BYTES:
+            names.append(snapshots.checkpoint_named_in(item[()].tobytes()))
+
+    with (
+        suppress(OSError, KeyError, ValueError, zipfile.BadZipFile),
+        zipfile.ZipFile(model) as archive,
+        h5py.File(archive.open(_WEIGHTS)) as weights,
+    ):
+        weights.visititems(visit)
+    return [name for name in names if name]
 
 
 def _stamp(file: Path) -> tuple[int, int]:

@@ -11,6 +11,7 @@ import tensorflow as tf
 from tf_ps.config.optimizers import Optimizer
 from tf_ps.models.runs.building import STEPS_PER_CALL
 from tf_ps.models.runs.click_model import ClickModel
+from tf_ps.table.table import change_policy
 
 # Of the vectors' decay. Without one of its own, the tower would grow to make up for theirs.
 _WIDE_SHARE, _TOWER_SHARE = 1 / 10, 1 / 30
@@ -60,15 +61,18 @@ class _Annealing(keras.callbacks.Callback):
         middle = (batch + min(batch + STEPS_PER_CALL, self._steps)) / 2
         share = max(0.0, 1 - (self._first_step + middle) / self._total)
         for table, vector, wide in self._before:
-            table.optimizer = _at(vector, share, self._per_step)
-            table.wide_optimizer = wide and _at(wide, share, self._per_step * _WIDE_SHARE)
+            change_policy(
+                table,
+                optimizer=_at(vector, share, self._per_step),
+                wide_optimizer=wide and _at(wide, share, self._per_step * _WIDE_SHARE),
+            )
         self._trained.model.optimizer.learning_rate = self._rate * share
 
     def undo(self) -> None:
         self._trained.model.optimizer.learning_rate = self._rate
         self._decay_the_tower(0)
         for table, vector, wide in self._before:
-            table.optimizer, table.wide_optimizer = vector, wide
+            change_policy(table, optimizer=vector, wide_optimizer=wide)
 
 
 def _at(optimizer: Optimizer, share: float, decay: float) -> Optimizer:

@@ -76,6 +76,11 @@ def ready_to_train(layout: Layout, model: RankingModel, learning_rate: float) ->
     return ClickModel(layout, model)
 
 
+def show_source(layout: Layout, negative_rate: float) -> str | None:
+    """A negative that was kept stands for those that were not."""
+    return "sample_weight" if negative_rate < 1 and not layout.weight else None
+
+
 def slot_tables(
     layout: Layout, features: SlotFeatures, by_column: Mapping[str, Table]
 ) -> dict[int, Table]:

@@ -16,6 +16,7 @@ from tf_ps.client.job import current_job
 from tf_ps.data import Layout
 from tf_ps.layers.table_layer import tables_of
 from tf_ps.metrics.validation_scores import ValidationScores
+from tf_ps.models.tasks import label_columns
 from tf_ps.ops.stock.feature_keys import column_salts, feature_keys
 from tf_ps.serving.exporting import export
 from tf_ps.storage.files import StorageOptions
@@ -68,14 +69,10 @@ class ClickModel:
     def _predictor(self) -> Callable[[Any], NDArray[np.float32]]:
         spec, labels = self.layout.feature_spec(), len(self.layout.labels) or 1
         # Concrete, or TensorFlow takes a search's many models for one that keeps being retraced.
-        function = tf.function(lambda x: self.model(x, training=False), autograph=False)
-        call = function.get_concrete_function(spec)
-
-        def predict(x: Any) -> NDArray[np.float32]:
-            output = call({name: x[name] for name in spec}).numpy()
-            return output.reshape(len(output), -1)[:, -labels:]  # a softmax has the click last
-
-        return predict
+        call = tf.function(
+            lambda x: label_columns(self.model(x, training=False), labels), autograph=False
+        ).get_concrete_function(spec)
+        return lambda x: call({name: x[name] for name in spec}).numpy()
 
     def predict(self, batches: Iterable[Any]) -> Iterator[tuple[NDArray[np.float32], Any]]:
         """`[batch, labels]`, and beside it the batch's text if it has any."""

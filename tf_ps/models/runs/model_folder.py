@@ -13,7 +13,6 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import h5py
 import keras
 
 from tf_ps.client.cluster import Cluster, embedded
@@ -37,7 +36,6 @@ _logger = logging.getLogger("tf_ps")
 
 _MODEL, _LAYOUT, _RUN, _TABLES = "model.keras", "layout.json", "run.json", "tables"
 _RUN_VERSION = 1
-_REFERENCE_BYTES = 1 << 16  # more than a path takes
 
 
 class ModelFolder:
@@ -83,7 +81,7 @@ class ModelFolder:
             trained.model.save(Path(scratch, _MODEL))
             Path(scratch, _LAYOUT).write_text(trained.layout.to_json(), encoding="utf-8")
             Path(scratch, _RUN).write_text(json.dumps(run, indent=1), encoding="utf-8")
-            replaced = _checkpoints_of(folder / _MODEL)
+            replaced = keras_file.checkpoints_of(folder / _MODEL)
             for name in (_MODEL, _LAYOUT, _RUN):
                 os.replace(Path(scratch, name), folder / name)
         for name in replaced:
@@ -192,23 +190,6 @@ def _id_of(table: Table) -> str:
 def _meet(job: Job) -> None:
     if job.role == "worker":
         job.barrier("resume", timeout=math.inf)
-
-
-def _checkpoints_of(model: Path) -> list[str]:
-    """Those that a .keras file refers to. One that cannot be read shows none to be its own."""
-    names: list[str | None] = []
-
-    def visit(path: str, entry: Any) -> None:
-        if path.endswith("/vars/rows") and entry.size <= _REFERENCE_BYTES:
-            names.append(snapshots.checkpoint_named_in(entry[()].tobytes()))
-
-    with (
-        suppress(OSError, KeyError, ValueError, zipfile.BadZipFile),
-        zipfile.ZipFile(model) as archive,
-        h5py.File(archive.open("model.weights.h5")) as weights,
-    ):
-        weights.visititems(visit)
-    return [name for name in names if name]
 
 
 def _delete(tables: Path, name: str) -> None:

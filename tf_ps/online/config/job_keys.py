@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, StrictStr, model_validator
 
+from tf_ps.config.recipe import ModelName
 from tf_ps.online.config.job_tables import table_settings
 from tf_ps.online.config.publishing_settings import LiveRows
 from tf_ps.releases.schedule import Late, Schedule
@@ -167,7 +168,7 @@ class Normalisation(_Section):
 class Network(_Section):
     function: Function | None = None
     arguments: dict[str, Any] = {}
-    model: Literal["wide-deep", "deepfm", "dcn"] = "wide-deep"
+    model: ModelName = "wide-deep"
     table: str | None = None
     tables: dict[str, str] = {}
     tower: list[StrictStr | Count] = [256, 128, 64]
