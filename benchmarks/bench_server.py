@@ -14,19 +14,19 @@ import time
 from pathlib import Path
 
 import numpy as np
+import one_server
 import workload as w
-from one_server import one_server
 
 import tf_ps
 
 KEYS, SECONDS, SAMPLES_PER_SECOND = 1_000_000, 2, 200
 
 
-def client(address, size, seed, requests, stop):
+def client(server, size, seed, requests, stop):
     random = np.random.default_rng(seed)
     batches = [w.mix(0, random.choice(KEYS, size, replace=False)) for _ in range(20)]
     gradients = np.ones((size, w.DIM + 1), np.float32)
-    with tf_ps.connect(address):
+    with tf_ps.connect(server.address, **server.credentials):
         table = tf_ps.Table.attach("load")
         while not stop.is_set():
             keys = batches[requests[seed] // 2 % len(batches)]
@@ -52,11 +52,12 @@ def server_cpu(pid):
     return w.clock(pid)[1] - w.clock()[1]
 
 
-def measure(address, pid, clients, size):
+def measure(server, clients, size):
+    pid = server.pid
     spawn = multiprocessing.get_context("spawn")
     requests, stop = spawn.RawArray("q", clients), spawn.Event()
     processes = [
-        spawn.Process(target=client, args=(address, size, i, requests, stop), daemon=True)
+        spawn.Process(target=client, args=(server, size, i, requests, stop), daemon=True)
         for i in range(clients)
     ]
     for process in processes:
@@ -86,10 +87,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=1)
     parser.add_argument("--size", type=int, default=100, help="keys in each request")
-    parser.add_argument("--grpc-only", action="store_true", help="no data connection, as with TLS")
+    one_server.add_options(parser)
     args = parser.parse_args()
     os.environ["TF_PS_THREADS"] = "1"  # no core is spare here
-    with one_server(args.grpc_only) as server:
+    with one_server.one_server(args) as server:
         table = tf_ps.Table("load", w.DIM, wide=True)
         table.assign(w.mix(0, np.arange(KEYS)), np.zeros((KEYS, w.DIM + 1)))
-        print(json.dumps(measure(*server, args.clients, args.size)))
+        print(json.dumps(measure(server, args.clients, args.size)))

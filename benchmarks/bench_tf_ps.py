@@ -10,8 +10,8 @@ import json
 import time
 
 import numpy as np
+import one_server
 import workload as w
-from one_server import one_server
 
 import tf_ps
 
@@ -33,17 +33,17 @@ def build_model(table, args):
     else:
         keys, dense = keras.Input((w.SLOTS,), dtype="int64"), keras.Input((w.DENSE,))
         deep, wide = tf_ps.layers.SparseEmbedding(table, return_wide=True)(keys)
-        x = keras.ops.concatenate([keras.ops.reshape(deep, (-1, w.SLOTS * w.DIM)), dense], 1)
+        x = keras.layers.concatenate([keras.layers.Flatten()(deep), dense])
         for size in w.TOWERS[args.tower]:
             x = keras.layers.Dense(size, "relu")(x)
         logit = keras.layers.Dense(1)(x) + keras.ops.sum(wide, 1)
-        model = keras.Model([keys, dense], keras.activations.sigmoid(logit))
+        model = tf_ps.Model([keys, dense], keras.activations.sigmoid(logit))
     adam = keras.optimizers.Adam(w.DENSE_LR)
     model.compile(adam, "binary_crossentropy", steps_per_execution=args.steps_per_execution)
     return model
 
 
-def timed_fit(model, dataset, steps, pids=(), finish=lambda: None):
+def timed_fit(model, dataset, steps, pids=(), finish=lambda: None, warmup=w.WARMUP):
     """Returns the clock over the steps after the warm-up, and the mean loss of the last ten."""
     import keras
 
@@ -51,15 +51,15 @@ def timed_fit(model, dataset, steps, pids=(), finish=lambda: None):
 
     def after(step, logs):
         done = step + 1
-        if done in (w.WARMUP, w.WARMUP + steps):
+        if done in (warmup, warmup + steps):
             finish()
             marks[done] = w.clock(*pids)
-        if done == w.WARMUP + steps - 10:
+        if done == warmup + steps - 10:
             model.reset_metrics()
 
     callback = keras.callbacks.LambdaCallback(on_train_batch_end=after)
     history = model.fit(dataset, shuffle=False, verbose=0, callbacks=[callback])
-    return marks[w.WARMUP + steps] - marks[w.WARMUP], round(history.history["loss"][0], 4)
+    return marks[warmup + steps] - marks[warmup], round(history.history["loss"][0], 4)
 
 
 def train(args, pids):
@@ -130,12 +130,12 @@ def main():
     parser = w.parser(__doc__, ("embedded", "server", "table"))
     parser.add_argument("--accumulators", choices=OPTIMIZERS, default="per_weight")
     parser.add_argument("--dense-decay", type=float, default=0, help="of the table's optimiser")
-    parser.add_argument("--layers", action="store_true", help="SparseEmbedding in a keras.Model")
+    parser.add_argument("--layers", action="store_true", help="SparseEmbedding in a tf_ps.Model")
     parser.add_argument("--steps-per-execution", type=int, default=1, choices=(1, 5, 10))
     parser.add_argument("--prefetch", type=int, default=0, help="the depth of prefetch_rows")
     parser.add_argument("--delay-ms", type=float, help="added to each pull and push by the server")
     parser.add_argument("--server", action="store_true", help="for `table`")
-    parser.add_argument("--grpc-only", action="store_true", help="no line, as with TLS")
+    one_server.add_options(parser)
     parser.add_argument("--keys", type=int, default=w.TABLE_KEYS, help="for `table`")
     parser.add_argument("--precision", default="float32", help="for `table`")
     parser.add_argument("--short-rows", action="store_true", help="no key earns its vector")
@@ -148,8 +148,8 @@ def main():
             print(run(args, [pid]))
         return
     if args.mode == "server" or args.server:
-        with one_server(args.grpc_only) as (_, pid):
-            print(run(args, [pid]))
+        with one_server.one_server(args) as server:
+            print(run(args, [server.pid]))
         return
     print(run(args, []))
 

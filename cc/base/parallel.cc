@@ -33,15 +33,15 @@ class Helpers {
   }
 
   // False if no helper will ever take it.
-  bool Offer(std::function<void()> task, bool is_loop) {
+  bool Offer(std::function<void()> task, bool never_waits) {
     {
       std::lock_guard lock(mutex_);
       if (running_ + tasks_.size() >= started_ && started_ + 1 < ThreadCount()) TryToStart();
       if (started_ == 0) return false;
-      tasks_.push_back({std::move(task), is_loop});
+      tasks_.push_back({std::move(task), never_waits});
     }
     offered_.notify_one();
-    if (is_loop) loop_or_release_.notify_one();
+    if (never_waits) loop_or_release_.notify_one();
     return true;
   }
 
@@ -49,7 +49,7 @@ class Helpers {
     std::unique_lock lock(mutex_);
     while (held) {
       const auto task =
-          std::find_if(tasks_.begin(), tasks_.end(), [](auto& t) { return t.is_loop; });
+          std::find_if(tasks_.begin(), tasks_.end(), [](auto& t) { return t.never_waits; });
       task == tasks_.end() ? loop_or_release_.wait(lock) : Run(task, lock);
     }
     held = true;
@@ -66,7 +66,7 @@ class Helpers {
  private:
   struct Task {
     std::function<void()> run;
-    bool is_loop;
+    bool never_waits;
   };
 
   void TryToStart() {
@@ -145,6 +145,24 @@ struct Loop {
   std::exception_ptr error;
 };
 
+void RunLoop(size_t count, bool share, bool never_waits, const std::function<void(size_t)>& body) {
+  const size_t threads = share ? std::min(count, ThreadCount()) : 1;
+  if (threads <= 1) {
+    FlushSubnormals flush;
+    for (size_t i = 0; i < count; ++i) body(i);
+    return;
+  }
+  auto loop = std::make_shared<Loop>(count, body);
+  try {
+    for (size_t i = 1; i < threads; ++i)
+      Helpers::Get()->Offer([loop] { loop->Work(); }, never_waits);
+  } catch (const std::bad_alloc&) {
+    // A helper may have begun, and `body` must outlive its work.
+  }
+  loop->Work();
+  loop->Wait();
+}
+
 }  // namespace
 
 size_t ThreadCount() {
@@ -159,20 +177,12 @@ size_t ThreadCount() {
 }
 
 void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& body) {
-  const size_t threads = share ? std::min(count, ThreadCount()) : 1;
-  if (threads <= 1) {
-    FlushSubnormals flush;
-    for (size_t i = 0; i < count; ++i) body(i);
-    return;
-  }
-  auto loop = std::make_shared<Loop>(count, body);
-  try {
-    for (size_t i = 1; i < threads; ++i) Helpers::Get()->Offer([loop] { loop->Work(); }, true);
-  } catch (const std::bad_alloc&) {
-    // A helper may have begun, and `body` must outlive its work.
-  }
-  loop->Work();
-  loop->Wait();
+  RunLoop(count, share, true, body);
+}
+
+// A thread that waits for a HelpingMutex stays out, since it may be the one that `body` waits for.
+void ParallelForWaits(size_t count, bool share, const std::function<void(size_t)>& body) {
+  RunLoop(count, share, false, body);
 }
 
 void HelpingMutex::lock() { Helpers::Get()->Acquire(held_); }

@@ -18,6 +18,9 @@ size_t ThreadCount();
 // error.
 void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& body);
 
+// The same, for a `body` that may wait for other threads.
+void ParallelForWaits(size_t count, bool share, const std::function<void(size_t)>& body);
+
 // A mutex whose waiters take part in any ParallelFor, such as its holder's, instead of sleeping.
 class HelpingMutex {
  public:

@@ -66,6 +66,8 @@ void Vectorised(size_t width, const Body& body) {
       return Vectorised([&] { body(8); });
     case 16:
       return Vectorised([&] { body(16); });
+    case 32:
+      return Vectorised([&] { body(32); });
     default:
       return Vectorised([&] { body(width); });
   }

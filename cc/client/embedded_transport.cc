@@ -10,7 +10,7 @@
 namespace tf_ps {
 namespace {
 
-constexpr size_t kKeysWorthQueueing = 1024, kQueueLength = 4;
+constexpr size_t kKeysWorthQueueing = 128, kQueueLength = 4;
 
 struct FinishedPull : PendingPull {
   FinishedPull(uint64_t generation, int64_t draining)
@@ -24,6 +24,8 @@ struct FinishedPull : PendingPull {
 class EmbeddedTransport : public Transport, public std::enable_shared_from_this<EmbeddedTransport> {
  public:
   explicit EmbeddedTransport(std::shared_ptr<Table> table) : table_(std::move(table)) {}
+
+  bool is_embedded() const override { return true; }
 
   std::unique_ptr<PendingPull> StartPull(const uint64_t* keys, size_t count, PullOptions options,
                                          float* rows) override {

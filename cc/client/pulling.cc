@@ -48,7 +48,7 @@ void CopyFromCoveringBatch(PullTask& task, Progress& progress) {
   progress.prefetched = std::move(batch);
 }
 
-void Start(PullTask& task, Progress& progress) {
+void Prepare(PullTask& task, Progress& progress) {
   TableClient& table = *task.table;
   const KeySet& keys = progress.keys ? *progress.keys : progress.prefetched->keys;
   const PullTask::Outputs out = task.allocate(keys.size());
@@ -65,11 +65,14 @@ void Start(PullTask& task, Progress& progress) {
     if (task.options.with_counts) table.trains_with_counts = true;
     CopyFromCoveringBatch(task, progress);
   }
-  if (progress.prefetched) {
-    ++table.prefetch_hits;
-  } else {
-    progress.pull = table.transport().StartPull(keys.keys(), keys.size(), task.options, out.rows);
-  }
+  if (progress.prefetched) ++table.prefetch_hits;
+}
+
+void Start(const PullTask& task, Progress& progress) {
+  if (progress.prefetched) return;
+  const KeySet& keys = *progress.keys;
+  progress.pull =
+      task.table->transport().StartPull(keys.keys(), keys.size(), task.options, progress.rows);
 }
 
 }  // namespace
@@ -92,8 +95,15 @@ void PullAll(std::vector<PullTask>& tasks) {
   const int64_t dedup = Nanoseconds() - dedup_began;
 
   Bundle bundle;
-  for (size_t i = 0; i < tasks.size(); ++i) Start(tasks[i], progress[i]);
+  std::vector<size_t> embedded;
+  for (size_t i = 0; i < tasks.size(); ++i) {
+    Prepare(tasks[i], progress[i]);
+    tasks[i].table->transport().is_embedded() ? embedded.push_back(i)
+                                              : Start(tasks[i], progress[i]);
+  }
   bundle.Send();
+  ParallelForWaits(embedded.size(), ids >= kIdsWorthSharing,
+                   [&](size_t i) { Start(tasks[embedded[i]], progress[embedded[i]]); });
   int64_t held = 0;
   for (size_t i = 0; i < tasks.size(); ++i) {
     PendingPull& pull = *(progress[i].pull ? progress[i].pull : progress[i].prefetched->pull);

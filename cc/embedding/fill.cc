@@ -13,7 +13,8 @@ namespace tf_ps {
 namespace {
 
 constexpr size_t kValuesWorthSharing = 1 << 18;
-constexpr size_t kLead = 16;  // ids between a row's prefetch and its use
+constexpr size_t kLead = 16;          // ids between a row's prefetch and its use
+constexpr size_t kFloatsAhead = 512;  // in activations, where the hardware stops at every page
 
 // What the combiner multiplies a bag's sum by. A bag with nothing to divide by gives zeros.
 float Normaliser(Combiner combiner, const Bags& bags, size_t start, size_t end) {
@@ -144,6 +145,7 @@ void ForEachGradient(const FillLayout& layout, const Bags& bags, const float* d_
     const float* d_vector = d_deep + line * layout.line_stride() + 2 * layout.cvm;
     const float d_line = layout.wide ? d_wide[line] : 0;
     for (size_t slot = 0; slot < layout.slots; ++slot, ++bag, d_vector += layout.bag_width()) {
+      PrefetchLine(d_vector + kFloatsAhead);
       if (plain) {
         if (bags.index[bag] >= 0) visit(bag, d_vector, d_line, 1.0f);
         continue;
@@ -191,6 +193,7 @@ void Fill(const FillLayout& given, const Bags& given_bags, const float* rows, co
         float* out = deep + line * layout.line_stride();
         float wide_sum = 0;
         for (size_t bag = line * layout.slots; bag < (line + 1) * layout.slots; ++bag) {
+          PrefetchLine(out + kFloatsAhead);
           wide_sum += plain ? CopyRow(layout, bags, bag, rows, dim, out)
                       : max ? PoolMaxima(layout, bags, bag, rows, maxima, out)
                             : PoolBag(layout, bags, bag, rows, dim, out);

@@ -28,6 +28,9 @@ class Transport {
  public:
   virtual ~Transport() = default;
 
+  // Whether StartPull does the work itself, on the calling thread.
+  virtual bool is_embedded() const { return false; }
+
   // `keys` and `rows` must outlive the result.
   virtual std::unique_ptr<PendingPull> StartPull(const uint64_t* keys, size_t count,
                                                  PullOptions options, float* rows) = 0;

@@ -16,11 +16,8 @@ struct Replayable {
 
 // Only the journal's holder changes the table, so the size stays between the two passes.
 nb::bytes SnapshotShard(const Replayable& self, size_t shard) {
-  const size_t size = [&] {
-    nb::gil_scoped_release released;
-    return ShardSnapshotBytes(self.view(), shard);
-  }();
-  return MakeBytes(size, [&](char* out) { WriteShardSnapshot(self.view(), shard, out, size); });
+  const std::string piece = ShardSnapshot(self.view(), shard).NextPiece(~size_t{0});
+  return nb::bytes(piece.data(), piece.size());
 }
 
 nb::list Evictions(const Replayable& self) {
@@ -59,7 +56,7 @@ void BindJournal(nb::module_& module) {
            [](Replayable& self, size_t shard, const nb::bytes& snapshot, uint64_t position) {
              const std::string_view bytes = ViewOf(snapshot);
              nb::gil_scoped_release released;
-             ReadShardSnapshot(self.view(), shard, bytes, position);
+             ReadShardSnapshot(self.view(), shard, bytes, position, false);
            })
       .def("replay_at",
            [](Replayable& self, uint64_t position) { self.view().rows->replaying = position; })
@@ -67,7 +64,7 @@ void BindJournal(nb::module_& module) {
       .def(
           "evict",
           [](Replayable& self, uint64_t round, uint64_t cutoff) {
-            Evict(self.view(), {round, cutoff});
+            Evict(self.view(), {round, cutoff, {}});
           },
           WithoutGil());
 }

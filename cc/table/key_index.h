@@ -60,6 +60,8 @@ class KeyIndex {
 
   const void* BucketOf(uint64_t hash) const { return &At(Home(PositionOf(hash))); }
 
+  void PrefetchPageList() const { PrefetchLine(pages_.data()); }
+
   // The likeliest reference for `hash`, or null. Only good for a prefetch.
   const uint32_t* Guess(uint64_t hash) const {
     const size_t home = Home(PositionOf(hash));

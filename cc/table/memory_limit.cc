@@ -14,18 +14,24 @@ struct Growth {
 
 void Measure(Rows& rows, const void* keys, size_t count, size_t stride,
              const Reservation::StageAfter& stage_after, Growth& growth) {
-  rows.ForShardsOf(keys, count, stride, [&](Shard& shard, const Probe* probes, size_t n) {
-    size_t new_keys = 0, short_rows = 0, full_rows = 0;
+  rows.ForRunsOf(keys, count, stride, [&](Run run) {
+    struct {
+      size_t keys = 0, short_rows = 0, full_rows = 0;
+    } added[kShards];
     auto count_growth = [&](const Probe& probe, uint64_t, const Row* row) {
       const std::optional<Stage> stage = stage_after(probe, row);
       const bool full = stage == Stage::kFull;
       if (!stage || (row && full == (row->stage == Stage::kFull))) return;
-      new_keys += !row;
-      ++(full ? full_rows : short_rows);
+      added[probe.shard].keys += !row;
+      ++(full ? added[probe.shard].full_rows : added[probe.shard].short_rows);
     };
-    shard.Walk(probes, n, sizeof(Row), [](const Probe&) {}, count_growth);
-    growth.rows += short_rows + full_rows;
-    growth.bytes += shard.BytesToAdd(new_keys, short_rows, full_rows);
+    Walk(run, sizeof(Row), [](const Probe&) {}, count_growth);
+    for (size_t i = 0; i < kShards; ++i) {
+      const auto [new_keys, short_rows, full_rows] = added[i];
+      if (short_rows + full_rows == 0) continue;
+      growth.rows += short_rows + full_rows;
+      growth.bytes += run.shards[i].BytesToAdd(new_keys, short_rows, full_rows);
+    }
   });
 }
 

@@ -2,9 +2,9 @@
 
 namespace tf_ps {
 
-std::vector<uint64_t> BeginExport(Table& table) {
+std::vector<uint64_t> BeginExport(Table& table, ShardRange shards) {
   std::vector<uint64_t> deletions;
-  table.view().rows->ForEachShard([&](Shard& shard) {
+  table.view().rows->ForEachShard(shards, [&](Shard& shard) {
     shard.ForEach([](Row& row) { row.marks &= kStoredMarks; });
     shard.deletions_in_export = shard.deletions.size();
     for (const uint64_t key : shard.deletions) {
@@ -37,8 +37,8 @@ bool Selects(const Selection& selection, const Score& score, Row& row,
   return true;
 }
 
-void CommitExport(Table& table) {
-  table.view().rows->ForEachShard([](Shard& shard) {
+void CommitExport(Table& table, ShardRange shards) {
+  table.view().rows->ForEachShard(shards, [](Shard& shard) {
     shard.ForEach([](Row& row) {
       if (row.marks & kUntouched) {
         row.marks &= ~(kChanged | kRewritten);
@@ -65,11 +65,9 @@ std::vector<uint64_t> PendingDeletions(const Table& table) {
 }
 
 void AddPendingDeletions(Table& table, const uint64_t* keys, size_t count) {
-  table.view(true).rows->ForShardsOf(keys, count, sizeof *keys,
-                                     [&](Shard& shard, const Probe* probes, size_t n) {
-                                       for (size_t i = 0; i < n; ++i)
-                                         shard.deletions.push_back(probes[i].key);
-                                     });
+  table.view(true).rows->ForRunsOf(keys, count, sizeof *keys, [](Run run) {
+    for (const Probe& probe : run) run.ShardOf(probe).deletions.push_back(probe.key);
+  });
 }
 
 }  // namespace tf_ps

@@ -23,13 +23,13 @@ struct Selection {
 };
 
 // Forgets any earlier unfinished export, and returns the published keys that were since evicted.
-std::vector<uint64_t> BeginExport(Table& table);
+std::vector<uint64_t> BeginExport(Table& table, ShardRange shards = {});
 
 // For a delta, a published key that is no longer live is added to `withdrawn`.
 bool Selects(const Selection& selection, const Score& score, Row& row,
              std::vector<uint64_t>& withdrawn);
 
-void CommitExport(Table& table);
+void CommitExport(Table& table, ShardRange shards = {});
 
 // The deletions that serving has yet to hear of, which a checkpoint keeps.
 std::vector<uint64_t> PendingDeletions(const Table& table);

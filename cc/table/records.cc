@@ -168,7 +168,7 @@ std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count,
   for (size_t i = 0; i < count; ++i) {
     const uint64_t hash = Mix(keys[i]);
     Shard& shard = now.rows->shards[ShardOf(hash)];
-    std::lock_guard lock(shard.mutex);
+    std::lock_guard lock(shard);
     if (Row* row = shard.Find(hash, keys[i])) AppendRecord(now, *row, format, out);
   }
   return out;
@@ -180,20 +180,21 @@ void WriteRecords(const Table::View& now, const char* records, size_t bytes, Rec
   const size_t stride = RecordBytes(rules, format);
   Require(bytes % stride == 0, bytes, " bytes are not a whole number of records of ", stride);
   for (size_t at = 0; at < bytes; at += stride) CheckRecord(rules, records + at, format, mode);
-  auto write = [&](Shard& shard, const Probe* probes, size_t count) {
+  auto write = [&](Run run) {
     std::vector<float> weights(rules.settings.width());
     const Halvings clock = now.rows->halvings();
     auto record = [&](const Probe& probe) { return records + probe.position * stride; };
-    shard.Walk(
-        probes, count, rules.layout.full_bytes,
+    Walk(
+        run, rules.layout.full_bytes,
         [&](const Probe& probe) { PrefetchBytes(record(probe), stride); },
         [&](const Probe& probe, uint64_t hash, Row* row) {
           const Halvings stamp =
               format.with_stamps ? StampIn(rules, record(probe), format) + behind : clock;
-          WriteRecord(rules, shard, hash, row, record(probe), format, mode, stamp, weights.data());
+          WriteRecord(rules, run.ShardOf(probe), hash, row, record(probe), format, mode, stamp,
+                      weights.data());
         });
   };
-  now.rows->ForShardsOf(records, bytes / stride, stride, write);
+  now.rows->ForRunsOf(records, bytes / stride, stride, write);
 }
 
 void AcceptRecords(const Table::View& now, const char* records, size_t bytes, RecordFormat format,
@@ -211,12 +212,12 @@ void AcceptRecords(const Table::View& now, const char* records, size_t bytes, Re
 
 uint64_t EraseKeys(Table& table, const uint64_t* keys, size_t count) {
   std::atomic<uint64_t> erased = 0;
-  table.view().rows->ForShardsOf(keys, count, sizeof *keys,
-                                 [&](Shard& shard, const Probe* probes, size_t n) {
-                                   for (size_t i = 0; i < n; ++i)
-                                     erased += shard.Erase(probes[i].key);
-                                   shard.Trim();
-                                 });
+  table.view().rows->ForRunsOf(keys, count, sizeof *keys, [&](Run run) {
+    for (const Probe& probe : run) {
+      erased += run.ShardOf(probe).Erase(probe.key);
+      if (&probe + 1 == run.end() || (&probe)[1].shard != probe.shard) run.ShardOf(probe).Trim();
+    }
+  });
   return erased;
 }
 

@@ -5,6 +5,9 @@
 namespace tf_ps {
 namespace {
 
+// The lowest tenth of a shard with this many rows is all but that of its table.
+constexpr size_t kRowsOfFairSample = 4096;
+
 // Rows go in this order: by score, then the longest unseen, then at random.
 uint64_t Worth(const Settings& settings, const Row& row, uint64_t round) {
   const uint32_t bits = BitCast<uint32_t>(settings.score.Of(row.show, row.click));
@@ -17,11 +20,11 @@ uint64_t Worth(const Settings& settings, const Row& row, uint64_t round) {
 // The worth up to which rows must go to free `share` of the bytes. Exact for a small table, and
 // from a sample for a large one. The sample goes by key, so that where rows lie makes no
 // difference.
-uint64_t Cutoff(const Table::View& table, double share, uint64_t round) {
+uint64_t Cutoff(const Table::View& table, ShardRange shards, double share, uint64_t round) {
   constexpr size_t kSampledPerShard = 2048;
   std::vector<std::pair<uint64_t, size_t>> sample;
   double sampled_bytes = 0;
-  table.rows->ForEachShard([&](const Shard& shard) {
+  table.rows->ForEachShard(shards, [&](const Shard& shard) {
     const size_t every = shard.size() / kSampledPerShard + 1;
     const uint64_t highest = ~uint64_t{0} / every, draw = Mix(~round);
     shard.ForEach([&](const Row& row) {
@@ -37,6 +40,24 @@ uint64_t Cutoff(const Table::View& table, double share, uint64_t round) {
     if ((to_free -= bytes) <= 0) return worth;
   }
   return ~uint64_t{0};
+}
+
+Eviction Decide(const Table::View& table, uint64_t budget) {
+  Rows& rows = *table.rows;
+  ShardRange shards;
+  double share = 1 - 0.9 * budget / rows.bytes();
+  if (budget / table.rules->layout.full_bytes >= kShards * kRowsOfFairSample) {
+    const auto fullest =
+        std::max_element(rows.shards.begin(), rows.shards.end(),
+                         [](auto& a, auto& b) { return a.last_bytes() < b.last_bytes(); });
+    shards.first = fullest - rows.shards.begin();
+    shards.end = shards.first + 1;
+    // Shards then range evenly from 5% under their share of the budget to 5% over it.
+    share = 1 - 0.95 * budget / kShards / fullest->last_bytes();
+  }
+  uint64_t round = 0;
+  rows.ForEachShard(shards, [&](const Shard& shard) { round += shard.evicted_for_memory; });
+  return {round, Cutoff(table, shards, share, round), shards};
 }
 
 }  // namespace
@@ -63,18 +84,18 @@ Stats Measure(const Table& table, bool with_totals) {
   return stats;
 }
 
-void Age(Table& table) {
-  table.view().rows->ForEachShard([](Shard& shard) {
+void Age(Table& table, ShardRange shards) {
+  table.view().rows->ForEachShard(shards, [](Shard& shard) {
     shard.ForEach([](Row& row) { row.unseen_days += row.unseen_days != 0xFFFF; });
   });
 }
 
-uint64_t DecayAndEvict(Table& table) {
+uint64_t DecayAndEvict(Table& table, ShardRange shards) {
   const Table::View now = table.view();
   const Settings& settings = now.rules->settings;
   const Retention& retention = settings.retention;
   uint64_t evicted = 0;
-  now.rows->ForEachShard([&](Shard& shard) {
+  now.rows->ForEachShard(shards, [&](Shard& shard) {
     evicted += shard.Sweep([&](Row& row) {
       if (retention.decay != 1) {
         row.show *= retention.decay;
@@ -94,12 +115,8 @@ void EnforceBudget(const Table::View& table) {
   if (budget == Retention().max_bytes || rows.replaying || rows.bytes() <= budget) return;
   std::lock_guard lock(rows.eviction);
   rows.last_evictions.clear();
-  for (size_t bytes; (bytes = rows.bytes()) > budget;) {
-    uint64_t round = 0;
-    rows.ForEachShard([&](const Shard& shard) { round += shard.evicted_for_memory; });
-    rows.last_evictions.push_back({round, Cutoff(table, 1 - 0.9 * budget / bytes, round)});
-    Evict(table, rows.last_evictions.back());
-  }
+  while (rows.bytes() > budget)
+    Evict(table, rows.last_evictions.emplace_back(Decide(table, budget)));
 }
 
 std::vector<Eviction> TakeEvictions(const Table::View& table) {
@@ -108,7 +125,7 @@ std::vector<Eviction> TakeEvictions(const Table::View& table) {
 }
 
 void Evict(const Table::View& table, Eviction eviction) {
-  table.rows->ForEachShard([&](Shard& shard) {
+  table.rows->ForEachShard(eviction.shards, [&](Shard& shard) {
     shard.evicted_for_memory += shard.Sweep([&](const Row& row) {
       return Worth(table.rules->settings, row, eviction.round) > eviction.cutoff;
     });

@@ -19,12 +19,14 @@ struct Stats {
 Stats Measure(const Table& table, bool with_totals);
 
 // Every row has gone unseen for one more day.
-void Age(Table& table);
+void Age(Table& table, ShardRange shards = {});
 
 // Decays the counts, evicts by score and by unseen days, and returns the number evicted.
-uint64_t DecayAndEvict(Table& table);
+uint64_t DecayAndEvict(Table& table, ShardRange shards = {});
 
-// If the rows outgrow their budget, evicts the lowest scores until a tenth of it is free.
+// If the rows outgrow their budget, evicts the lowest scores until a tenth of it is free. A large
+// table instead frees about a tenth of its fullest shard, so that no push waits for a pass over
+// all.
 void EnforceBudget(const Table::View& table);
 
 // What EnforceBudget last decided, once. In a replay it decides nothing, and Evict repeats these.

@@ -48,6 +48,15 @@ class RowArena {
     return reinterpret_cast<Row*>(pages_[ref >> slot_bits_] + slot * row_bytes_);
   }
 
+  // References run from 0 to end(), with gaps that Next skips.
+  uint32_t end() const { return end_; }
+  uint32_t Next(uint32_t ref) const {
+    const uint32_t mask = (1u << slot_bits_) - 1;
+    return (ref & mask) + 1 == RowsOfPage(ref >> slot_bits_) ? (ref | mask) + 1 : ref + 1;
+  }
+
+  void PrefetchPageList() const { PrefetchLine(pages_.data()); }
+
   // Where a row's stamps begin.
   char* StartOf(Row& row) const { return row.At<char>(0) - stamp_bytes_; }
 
@@ -121,11 +130,6 @@ class RowArena {
 
   size_t BytesOfPage(uint32_t rows) const {
     return rows < rows_per_page_ ? rows * row_bytes_ : pool_->page_bytes();
-  }
-
-  uint32_t Next(uint32_t ref) const {
-    const uint32_t mask = (1u << slot_bits_) - 1;
-    return (ref & mask) + 1 == RowsOfPage(ref >> slot_bits_) ? (ref | mask) + 1 : ref + 1;
   }
 
   __attribute__((noinline)) void AddPage() {

@@ -1,8 +1,6 @@
 #include "cc/table/rows.h"
 
-#include <array>
-#include <memory>
-
+#include "cc/base/buffer.h"
 #include "cc/base/parallel.h"
 
 namespace tf_ps {
@@ -10,46 +8,108 @@ namespace {
 
 // Below this, waking a helper costs more than it saves.
 constexpr size_t kKeysWorthSharing = 4096;
+// Prefetches overlap only within a run, so a small request locks many shards at a time.
+constexpr size_t kKeysInRun = 512, kMostShardsInRun = 32;
+
+template <size_t... kNumbers>
+std::array<Shard, kShards> MakeShards(PagePool& pool, const RowLayout& layout, uint64_t salt,
+                                      std::index_sequence<kNumbers...>) {
+  return {Shard(pool, layout, kNumbers, salt)...};
+}
+
+// Calls `visit(i)` for each bit that is set.
+template <class Visit>
+void ForEachBit(uint64_t bits, Visit visit) {
+  for (; bits; bits &= bits - 1) visit(__builtin_ctzll(bits));
+}
 
 }  // namespace
+
+// A request's keys, sorted by shard.
+class Rows::Sorted {
+ public:
+  Sorted(Shard* shards, const void* keys, size_t count, size_t stride)
+      : shards_(shards), probes_(count) {
+    Require(count <= UINT32_MAX, "a request has too many keys; split it");
+    auto key_at = [&](size_t i) {
+      uint64_t key;
+      std::memcpy(&key, static_cast<const char*>(keys) + i * stride, sizeof key);
+      return key;
+    };
+    Buffer<uint8_t> homes(count);
+    for (size_t i = 0; i < count; ++i) ++starts_[(homes[i] = ShardOf(Mix(key_at(i)))) + 1];
+    for (size_t shard = 0; shard < kShards; ++shard) starts_[shard + 1] += starts_[shard];
+    auto next = starts_;
+    for (uint32_t i = 0; i < count; ++i) probes_[next[homes[i]]++] = {key_at(i), i, homes[i]};
+  }
+
+  Run In(ShardRange range) const {
+    const size_t start = starts_[range.first];
+    return {shards_, probes_.data() + start, starts_[range.end] - start};
+  }
+
+ private:
+  Shard* const shards_;
+  Buffer<Probe> probes_;
+  std::array<uint32_t, kShards + 1> starts_{};
+};
 
 Rows::Rows(const RowLayout& layout, uint64_t generation, uint64_t salt)
     : generation(generation),
       salt(salt),
       pool(layout.full_bytes),
-      stamp_bytes_(layout.stamp_bytes) {
-  for (size_t i = 0; i < kShards; ++i) shards.emplace_back(pool, layout, i, salt);
-}
+      shards(MakeShards(pool, layout, salt, std::make_index_sequence<kShards>())),
+      stamp_bytes_(layout.stamp_bytes) {}
 
-void Rows::ForShardsOf(const void* keys, size_t count, size_t stride, const Visit& visit) {
-  auto key_at = [&](size_t i) {
-    uint64_t key;
-    std::memcpy(&key, static_cast<const char*>(keys) + i * stride, sizeof key);
-    return key;
-  };
-  // A counting sort by shard: each lock is then taken once.
-  const std::unique_ptr<uint8_t[]> homes(new uint8_t[count]);
-  std::array<size_t, kShards + 1> starts{};
-  for (size_t i = 0; i < count; ++i) ++starts[(homes[i] = ShardOf(Mix(key_at(i)))) + 1];
-  for (size_t shard = 0; shard < kShards; ++shard) starts[shard + 1] += starts[shard];
-  const std::unique_ptr<Probe[]> probes(new Probe[count]);
-  auto next = starts;
-  for (size_t i = 0; i < count; ++i) probes[next[homes[i]]++] = {key_at(i), i};
-
-  // Requests start at different shards, or they would queue behind each other all the way.
-  const size_t first = count ? homes[count - 1] : 0;
-  ParallelFor(kShards, count >= kKeysWorthSharing, [&](size_t turn) {
-    const size_t shard = (first + turn) % kShards;
-    if (starts[shard] == starts[shard + 1]) return;
-    Visiting(shards[shard], [&](Shard& locked) {
-      visit(locked, &probes[starts[shard]], starts[shard + 1] - starts[shard]);
-    });
+// Shards that are locked are left for the end. Waiting for each in its turn, a request could follow
+// a shrink through the whole table.
+void Rows::ForRunsOf(const void* keys, size_t count, size_t stride, const Visit& visit) {
+  if (count == 0) return;
+  const Sorted sorted(shards.data(), keys, count, stride);
+  const size_t length = std::clamp<size_t>(kKeysInRun * kShards / count, 1, kMostShardsInRun);
+  std::atomic<uint64_t> locked = 0;
+  ParallelFor((kShards + length - 1) / length, count >= kKeysWorthSharing, [&](size_t i) {
+    locked |= VisitFreeShards(sorted, {i * length, std::min((i + 1) * length, kShards)}, visit);
   });
+  const FlushSubnormals as_in_a_parallel_loop;
+  ForEachBit(locked,
+             [&](size_t i) { Visiting(shards[i], [&](Shard&) { visit(sorted.In({i, i + 1})); }); });
 }
 
-size_t Rows::bytes() {
+uint64_t Rows::VisitFreeShards(const Sorted& keys, ShardRange range, const Visit& visit) {
+  struct Held {
+    ~Held() {
+      ForEachBit(set, [&](size_t i) { shards[i].unlock(); });
+    }
+    Shard* shards;
+    uint64_t set = 0;
+  } held{shards.data()};
+
+  uint64_t wanted = 0, locked = 0, skipped = 0;
+  for (size_t i = range.first; i < range.end; ++i) {
+    if (keys.In({i, i + 1}).count == 0) continue;
+    wanted |= uint64_t{1} << i;
+    PrefetchBytes(&shards[i], sizeof(Shard));
+  }
+  ForEachBit(wanted, [&](size_t i) {
+    const uint64_t bit = uint64_t{1} << i;
+    if (!shards[i].try_lock()) return void(locked |= bit);
+    held.set |= bit;
+    shards[i].PrefetchPageLists();
+    if (HoldsReplayedChange(shards[i])) skipped |= bit;
+  });
+  auto visit_up_to = [&](size_t end) {
+    if (const Run run = keys.In({range.first, end}); run.count) visit(run);
+    range.first = end + 1;
+  };
+  ForEachBit(locked | skipped, visit_up_to);
+  if (range.first < range.end) visit_up_to(range.end);
+  return locked;
+}
+
+size_t Rows::bytes() const {
   size_t total = 0;
-  ForEachShard([&](const Shard& shard) { total += shard.bytes(); });
+  for (const Shard& shard : shards) total += shard.last_bytes();
   return total;
 }
 
@@ -68,7 +128,7 @@ void Rows::SetClock(Halvings now) {
   if (now && !halvings()) {
     // Also those that a replay skips: an empty shard's snapshot does not say that it had stamps.
     for (Shard& shard : shards) {
-      std::lock_guard lock(shard.mutex);
+      std::lock_guard lock(shard);
       shard.AddStamps(stamp_bytes_);
     }
   }

@@ -2,15 +2,15 @@
 #ifndef CC_TABLE_ROWS_H_
 #define CC_TABLE_ROWS_H_
 
+#include <array>
 #include <atomic>
-#include <deque>
 #include <functional>
 
 #include "cc/table/dense_decay.h"
 #include "cc/table/initializer.h"
 #include "cc/table/optimizer.h"
 #include "cc/table/precision.h"
-#include "cc/table/shard.h"
+#include "cc/table/walk.h"
 
 namespace tf_ps {
 
@@ -55,16 +55,22 @@ struct Rules {
   const Optimizer optimizer, wide_optimizer;
 };
 
+// The shards from `first` to before `end`.
+struct ShardRange {
+  size_t first = 0, end = kShards;
+};
+
 // One round of eviction for memory: the rows whose worth in `round` is up to `cutoff` go.
 struct Eviction {
   uint64_t round, cutoff;
+  ShardRange shards;
 };
 
 // The rows of one generation. `clear` and `load` start a new one, and a request that is under way
 // finishes on the old, so no request needs a lock on the whole table.
 class Rows {
  public:
-  using Visit = std::function<void(Shard&, const Probe* probes, size_t count)>;
+  using Visit = std::function<void(Run)>;
 
   // The order of a scan follows from `salt`.
   Rows(const RowLayout& layout, uint64_t generation, uint64_t salt);
@@ -72,22 +78,27 @@ class Rows {
   // Calls `visit` with the shard locked, unless it already holds the change that is being replayed.
   template <class VisitShard>
   void Visiting(Shard& shard, VisitShard&& visit) {
-    std::lock_guard lock(shard.mutex);
-    if (replaying && replaying <= shard.snapshot_position) return;
-    visit(shard);
+    std::lock_guard lock(shard);
+    if (!HoldsReplayedChange(shard)) visit(shard);
   }
 
-  // Calls `visit` with each shard locked and the keys that belong there, in the order given. Large
-  // requests use several threads. `keys` are `stride` bytes apart.
-  void ForShardsOf(const void* keys, size_t count, size_t stride, const Visit& visit);
+  // Calls `visit` for runs that together have every key. A shard's keys are in one run, in the
+  // order given. Large requests use several threads. `keys` are `stride` bytes apart.
+  void ForRunsOf(const void* keys, size_t count, size_t stride, const Visit& visit);
 
   // Calls `visit` with each shard locked, one at a time.
   template <class VisitShard>
+  void ForEachShard(ShardRange range, VisitShard visit) {
+    Require(range.first <= range.end && range.end <= kShards, "a table has ", kShards, " shards");
+    for (size_t i = range.first; i < range.end; ++i) Visiting(shards[i], visit);
+  }
+  template <class VisitShard>
   void ForEachShard(VisitShard visit) {
-    for (Shard& shard : shards) Visiting(shard, visit);
+    ForEachShard({}, visit);
   }
 
-  size_t bytes();
+  // It takes no lock, so it leaves out the changes that are under way.
+  size_t bytes() const;
 
   // The clock of dense_decay.h. Once it is not zero, every row has stamps. Read with a shard
   // locked, it is behind none of that shard's stamps.
@@ -98,13 +109,20 @@ class Rows {
 
   const uint64_t generation, salt;
   PagePool pool;
-  std::deque<Shard> shards;
+  std::array<Shard, kShards> shards;
   std::atomic<uint64_t> step{0};       // the highest that a push has carried
   std::atomic<uint64_t> replaying{0};  // the position of a journal's change; see shard_snapshot.h
   std::mutex eviction;
   std::vector<Eviction> last_evictions;  // under `eviction`
 
  private:
+  class Sorted;
+
+  bool HoldsReplayedChange(const Shard& shard) const {
+    return replaying && replaying <= shard.snapshot_position;
+  }
+  // Returns the set of those shards that others had locked.
+  uint64_t VisitFreeShards(const Sorted& keys, ShardRange range, const Visit& visit);
   void SetClock(Halvings now);
 
   const size_t stamp_bytes_;

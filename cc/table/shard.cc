@@ -41,6 +41,7 @@ void Shard::Trim() {
 
 void Shard::AddStamps(size_t bytes) {
   if (stamp_bytes()) return;
+  PreserveAll();
   RowArena others[] = {short_.WithStamps(bytes), full_.WithStamps(bytes)};
   std::swap(short_, others[0]);
   std::swap(full_, others[1]);
@@ -57,7 +58,6 @@ void Shard::Fill(std::string_view short_rows, std::string_view full_rows, std::s
       stamps.remove_prefix(stamps.copy(arena->StartOf(*row), stamp_bytes()));
     }
   }
-  RebuildIndex(2 * size());
 }
 
 std::vector<Row*> Shard::RowsBetween(uint32_t first, uint32_t last) const {

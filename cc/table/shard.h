@@ -1,28 +1,44 @@
 #ifndef CC_TABLE_SHARD_H_
 #define CC_TABLE_SHARD_H_
 
+#include <atomic>
+#include <memory>
 #include <mutex>
 #include <string_view>
 #include <vector>
 
 #include "cc/base/simd.h"
+#include "cc/table/arena_copy.h"
 #include "cc/table/key_index.h"
 #include "cc/table/row_arena.h"
 
 namespace tf_ps {
 
-// A key of a request, and its place there.
-struct Probe {
-  uint64_t key;
-  size_t position;
-};
-
-// The rows of one 64th of a table's keys. Callers hold `mutex` around every use.
+// The rows of one 64th of a table's keys. Callers lock it around every use.
 class alignas(64) Shard {
  public:
   static constexpr size_t kIndexBytesPerRow = 10;  // on average
 
+  struct Guess {
+    Row* row;
+    const char* start;
+    size_t bytes;
+  };
+  // What a snapshot has yet to take.
+  struct Copy {
+    ArenaCopy short_rows, full_rows;
+  };
+
   Shard(PagePool& pool, const RowLayout& layout, size_t number, uint64_t salt);
+
+  void lock() const { mutex_.lock(); }
+  bool try_lock() const { return mutex_.try_lock(); }
+  void unlock() const {
+    last_bytes_.store(bytes(), std::memory_order_relaxed);
+    mutex_.unlock();
+  }
+  // bytes() as of the last unlock. It needs no lock.
+  size_t last_bytes() const { return last_bytes_.load(std::memory_order_relaxed); }
 
   size_t size() const { return short_.size() + full_.size(); }
   size_t full_rows() const { return full_.size(); }
@@ -41,54 +57,15 @@ class alignas(64) Shard {
     return entry ? Get(*entry) : nullptr;
   }
 
-  // Calls `visit(probe, hash, row or null)` for each probe in turn, having fetched the first
-  // `bytes` of the row into the cache. `soon(probe)` can fetch more. `visit` may add and resize
-  // rows.
-  //
-  // Three stages run a few keys apart, so that each finds what the one before it fetched.
-  template <class Soon, class Visit>
-  void Walk(const Probe* probes, size_t count, size_t bytes, Soon soon, Visit visit) const {
-    constexpr size_t kLead = 8, kRing = 4 * kLead;
-    uint64_t hashes[kRing];
-    Row* guesses[kRing];
-    size_t sizes[kRing];
-    // A prefetch holds the processor up until its address is translated, which in a large table is
-    // most of a lookup's cost. Issued back to back, several are translated at once.
-    auto fetch_together = [&](size_t first, auto address_of) {
-      const void* addresses[kLead];
-      for (size_t j = 0; j < kLead; ++j) {
-        addresses[j] = first + j < count ? address_of(first + j) : this;
-      }
-      for (const void* address : addresses) PrefetchLine(address);
-    };
-    auto bucket_of = [&](size_t i) {
-      return index_.BucketOf(hashes[i % kRing] = Mix(probes[i].key));
-    };
-    auto row_of = [&](size_t i) -> const void* {
-      const uint32_t* ref = index_.Guess(hashes[i % kRing]);
-      guesses[i % kRing] = ref ? Get(*ref) : nullptr;
-      if (!ref) return this;
-      sizes[i % kRing] = stamp_bytes() + (*ref & kFullBit ? bytes : short_bytes_);
-      return full_.StartOf(*guesses[i % kRing]);
-    };
-    auto fetch_rest = [&](size_t i) {
-      if (guesses[i % kRing]) PrefetchBytes(full_.StartOf(*guesses[i % kRing]), sizes[i % kRing]);
-      soon(probes[i]);
-    };
-    fetch_together(0, bucket_of);
-    fetch_together(kLead, bucket_of);
-    fetch_together(0, row_of);
-    for (size_t i = 0; i < std::min(count, kLead); ++i) fetch_rest(i);
-    for (size_t i = 0; i < count; ++i) {
-      if (i % kLead == 0) {
-        fetch_together(i + 2 * kLead, bucket_of);
-        fetch_together(i + kLead, row_of);
-      }
-      if (i + kLead < count) fetch_rest(i + kLead);
-      Row* row = guesses[i % kRing];
-      const bool right = row && row->key == probes[i].key && row->stage != Stage::kFree;
-      visit(probes[i], hashes[i % kRing], right ? row : Find(hashes[i % kRing], probes[i].key));
-    }
+  // For prefetches, in the order in which a lookup needs them.
+  void PrefetchPageLists() const { index_.PrefetchPageList(), full_.PrefetchPageList(); }
+  const void* BucketOf(uint64_t hash) const { return index_.BucketOf(hash); }
+  // The likeliest row, if any, and the memory of its stamps and of up to `bytes` of it.
+  Guess GuessRow(uint64_t hash, size_t bytes) const {
+    const uint32_t* ref = index_.Guess(hash);
+    if (!ref) return {nullptr, nullptr, 0};
+    Row* row = Get(*ref);
+    return {row, full_.StartOf(*row), stamp_bytes() + (*ref & kFullBit ? bytes : short_bytes_)};
   }
 
   // A new row of stage kCounted, with room for a vector if `full`. The key must be absent.
@@ -112,8 +89,19 @@ class alignas(64) Shard {
   // Gives each row, present and future, room for its stamps, unless it has that.
   void AddStamps(size_t stamp_bytes);
 
-  // Takes in packed rows, and their stamps if the shard has stamps. The shard must be empty.
+  // Takes in packed rows, and their stamps if the shard has stamps. None can be found before
+  // EndFill.
   void Fill(std::string_view short_rows, std::string_view full_rows, std::string_view stamps);
+  void EndFill() { RebuildIndex(2 * size()); }
+  bool has_index() const { return index_.bucket_count() > 0; }
+
+  // While there is a copy, call Preserve before changing a row in place.
+  void BeginCopy() { copy_.reset(new Copy{ArenaCopy(short_), ArenaCopy(full_)}); }
+  void EndCopy() { copy_.reset(); }
+  Copy* copy() const { return copy_.get(); }
+  void Preserve(uint64_t key) {
+    if (const uint32_t* entry = Entry(Mix(key), key)) PreservePlace(*entry);
+  }
 
   // Short rows first.
   template <class Visit>
@@ -130,6 +118,7 @@ class alignas(64) Shard {
   // Evicts the rows that `keep(row)` refuses, and returns their number.
   template <class Keep>
   size_t Sweep(Keep keep) {
+    PreserveAll();
     const size_t before = size();
     for (RowArena* arena : {&short_, &full_}) {
       arena->Compact([&](Row& row) {
@@ -142,7 +131,6 @@ class alignas(64) Shard {
     return before - size();
   }
 
-  mutable std::mutex mutex;
   std::pmr::vector<uint64_t> deletions;  // of keys that serving still has
   size_t deletions_in_export = 0;        // how many of them, from the front
   uint64_t evicted_for_memory = 0;
@@ -152,8 +140,21 @@ class alignas(64) Shard {
   static constexpr uint32_t kFullBit = 1u << 31;
 
   Row* Get(uint32_t ref) const { return (ref & kFullBit ? full_ : short_).Get(ref & ~kFullBit); }
-  uint32_t Allocate(bool full) { return full ? full_.Allocate() | kFullBit : short_.Allocate(); }
-  void Free(uint32_t ref) { (ref & kFullBit ? full_ : short_).Free(ref & ~kFullBit); }
+  uint32_t Allocate(bool full) {
+    const uint32_t ref = full ? full_.Allocate() | kFullBit : short_.Allocate();
+    PreservePlace(ref);
+    return ref;
+  }
+  void Free(uint32_t ref) {
+    PreservePlace(ref);
+    (ref & kFullBit ? full_ : short_).Free(ref & ~kFullBit);
+  }
+  void PreservePlace(uint32_t ref) {
+    if (copy_) (ref & kFullBit ? copy_->full_rows : copy_->short_rows).Preserve(ref & ~kFullBit);
+  }
+  void PreserveAll() {
+    if (copy_) copy_->short_rows.Advance(), copy_->full_rows.Advance();
+  }
   uint32_t* Entry(uint64_t hash, uint64_t key) const {
     return index_.Find(hash, [&](uint32_t ref) { return Get(ref)->key == key; });
   }
@@ -166,6 +167,9 @@ class alignas(64) Shard {
   }
   __attribute__((noinline)) void RebuildIndex(size_t capacity);
 
+  mutable std::mutex mutex_;
+  mutable std::atomic<size_t> last_bytes_{0};
+  std::unique_ptr<Copy> copy_;
   KeyIndex index_;
   RowArena short_, full_;
   size_t short_bytes_, number_;

@@ -7,10 +7,6 @@ struct Counts {
   uint64_t short_rows, full_rows, deletions, deletions_in_export, evicted_for_memory;
 };
 
-size_t SizeOf(const Shard& shard) {
-  return sizeof(Counts) + 8 * shard.deletions.size() + shard.bytes();
-}
-
 Shard& ShardAt(const Table::View& table, size_t number) {
   Require(number < kShards, "there is no shard ", number);
   return table.rows->shards[number];
@@ -41,36 +37,60 @@ void ClearWide(const RowLayout& layout, char* row) {
 
 }  // namespace
 
-size_t ShardSnapshotBytes(const Table::View& table, size_t number) {
-  const Shard& shard = ShardAt(table, number);
-  std::lock_guard lock(shard.mutex);
-  return SizeOf(shard);
+ShardSnapshot::ShardSnapshot(Table::View table, size_t shard)
+    : table_(std::move(table)), shard_(ShardAt(table_, shard)) {
+  std::lock_guard lock(shard_);
+  Require(!shard_.copy(), "a snapshot of shard ", shard, " is under way already");
+  stamp_bytes_ = shard_.stamp_bytes();
+  deletions_.assign(shard_.deletions.begin(), shard_.deletions.end());
+  deletions_in_export_ = shard_.deletions_in_export;
+  evicted_for_memory_ = shard_.evicted_for_memory;
+  shard_.BeginCopy();
 }
 
-void WriteShardSnapshot(const Table::View& table, size_t number, char* out, size_t size) {
-  const RowLayout& layout = table.rules->layout;
-  const Shard& shard = ShardAt(table, number);
-  std::lock_guard lock(shard.mutex);
-  const Counts counts{shard.size() - shard.full_rows(), shard.full_rows(), shard.deletions.size(),
-                      shard.deletions_in_export, shard.evicted_for_memory};
-  Require(size == SizeOf(shard), "a shard changed while its snapshot was being taken");
-  auto put = [&](const void* from, size_t bytes) {
-    out = std::copy_n(static_cast<const char*>(from), bytes, out);
-  };
-  put(&counts, sizeof counts);
-  put(shard.deletions.data(), 8 * counts.deletions);
-  shard.ForEach([&](const Row& row) {
-    char* const copy = out;
-    put(&row, row.stage == Stage::kFull ? layout.full_bytes : layout.short_bytes);
-    if (row.stage == Stage::kCounted) ClearWide(layout, copy);
-  });
-  if (const size_t bytes = shard.stamp_bytes()) {
-    shard.ForEach([&](Row& row) { put(row.At<char>(0) - bytes, bytes); });
+ShardSnapshot::~ShardSnapshot() {
+  if (done_) return;
+  std::lock_guard lock(shard_);
+  shard_.EndCopy();
+}
+
+std::string ShardSnapshot::NextPiece(size_t bytes) {
+  Require(!done_, "this shard's snapshot has no more pieces");
+  std::string short_rows, full_rows;
+  {
+    std::lock_guard lock(shard_);
+    Shard::Copy& copy = *shard_.copy();
+    copy.short_rows.Advance(bytes), copy.full_rows.Advance(bytes);
+    short_rows = copy.short_rows.Take(), full_rows = copy.full_rows.Take();
+    done_ = copy.short_rows.done() && copy.full_rows.done();
+    if (done_) shard_.EndCopy();
   }
+
+  const RowLayout& layout = table_.rules->layout;
+  const Counts counts{short_rows.size() / (stamp_bytes_ + layout.short_bytes),
+                      full_rows.size() / (stamp_bytes_ + layout.full_bytes), deletions_.size(),
+                      std::exchange(deletions_in_export_, 0),
+                      std::exchange(evicted_for_memory_, 0)};
+  std::string piece, stamps;
+  piece.reserve(sizeof counts + 8 * deletions_.size() + short_rows.size() + full_rows.size());
+  piece.append(reinterpret_cast<const char*>(&counts), sizeof counts);
+  piece.append(reinterpret_cast<const char*>(deletions_.data()), 8 * deletions_.size());
+  deletions_ = {};
+  for (auto [rows, row_bytes] :
+       {std::pair{&short_rows, layout.short_bytes}, {&full_rows, layout.full_bytes}}) {
+    for (size_t at = 0; at < rows->size(); at += stamp_bytes_ + row_bytes) {
+      char* row = rows->data() + at + stamp_bytes_;
+      if (Stage(row[offsetof(Row, stage)]) == Stage::kCounted) ClearWide(layout, row);
+      piece.append(row, row_bytes);
+      if (stamp_bytes_) stamps.append(row - stamp_bytes_, stamp_bytes_);
+    }
+  }
+  piece += stamps;
+  return piece;
 }
 
 void ReadShardSnapshot(const Table::View& table, size_t number, std::string_view snapshot,
-                       uint64_t position) {
+                       uint64_t position, bool more) {
   const RowLayout& layout = table.rules->layout;
   Counts counts;
   std::memcpy(&counts, Take(snapshot, 1, sizeof counts).data(), sizeof counts);
@@ -86,14 +106,16 @@ void ReadShardSnapshot(const Table::View& table, size_t number, std::string_view
   CheckRows(full_rows, layout.full_bytes, true, number);
 
   table.rows->Visiting(ShardAt(table, number), [&](Shard& shard) {
-    Require(shard.size() == 0, "a shard has two snapshots");
-    shard.deletions.resize(counts.deletions);
-    deletions.copy(reinterpret_cast<char*>(shard.deletions.data()), deletions.size());
-    shard.deletions_in_export = counts.deletions_in_export;
-    shard.evicted_for_memory = counts.evicted_for_memory;
+    Require(!shard.has_index(), "a shard has two snapshots");
+    const size_t earlier = shard.deletions.size();
+    shard.deletions.resize(earlier + counts.deletions);
+    deletions.copy(reinterpret_cast<char*>(shard.deletions.data() + earlier), deletions.size());
+    shard.deletions_in_export += counts.deletions_in_export;
+    shard.evicted_for_memory += counts.evicted_for_memory;
     shard.snapshot_position = position;
     if (stamped) shard.AddStamps(layout.stamp_bytes);
     shard.Fill(short_rows, full_rows, stamps);
+    if (!more) shard.EndFill();
   });
 }
 

@@ -5,6 +5,8 @@
 // because what a change does to a shard depends on no other shard. Eviction for memory does, so the
 // journal records its decisions.
 //
+// A shard is one or more pieces, which add up:
+//
 //   counts of short rows, full rows, deletions, deletions in an export, rows evicted: uint64
 //   deletions: uint64[] | short rows | full rows, both as row.h lays them out
 //   the rows' stamps in the same order, if the table decays
@@ -17,14 +19,30 @@
 
 namespace tf_ps {
 
-size_t ShardSnapshotBytes(const Table::View& table, size_t shard);
+// A shard as it is when this is made. Until it is `done`, only pushes may change the shard.
+class ShardSnapshot {
+ public:
+  ShardSnapshot(Table::View table, size_t shard);
+  ShardSnapshot(const ShardSnapshot&) = delete;
+  ~ShardSnapshot();
 
-// Throws if the snapshot no longer has that `size`.
-void WriteShardSnapshot(const Table::View& table, size_t shard, char* out, size_t size);
+  // About `bytes` of rows, and any that pushes have changed since the last piece.
+  std::string NextPiece(size_t bytes);
+  bool done() const { return done_; }
 
-// Fills an empty shard. Throws, and changes nothing, if the snapshot is malformed.
-void ReadShardSnapshot(const Table::View& table, size_t shard, std::string_view snapshot,
-                       uint64_t position);
+ private:
+  const Table::View table_;
+  Shard& shard_;
+  size_t stamp_bytes_;
+  std::vector<uint64_t> deletions_;
+  uint64_t deletions_in_export_, evicted_for_memory_;
+  bool done_ = false;
+};
+
+// Adds a piece to a shard that began empty, and cannot be used while `more` are to come. Throws,
+// and changes nothing, if the piece is malformed.
+void ReadShardSnapshot(const Table::View& table, size_t shard, std::string_view piece,
+                       uint64_t position, bool more);
 
 }  // namespace tf_ps
 

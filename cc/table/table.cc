@@ -3,13 +3,12 @@
 #include "cc/table/admission.h"
 #include "cc/table/memory_limit.h"
 #include "cc/table/retention.h"
-#include "cc/table/shard_update.h"
+#include "cc/table/update.h"
 
 namespace tf_ps {
 namespace {
 
-void PullShard(const Rules& rules, const Shard& shard, const Probe* probes, size_t count,
-               PullOptions options, Halvings now, float* rows) {
+void PullRun(const Rules& rules, Run run, PullOptions options, Halvings now, float* rows) {
   Vectorised(rules.settings.dim, [&](size_t dim) {
     const RowLayout layout = rules.layout;
     const Precision precision = rules.settings.precision;
@@ -21,31 +20,30 @@ void PullShard(const Rules& rules, const Shard& shard, const Probe* probes, size
     auto soon = [&](const Probe& probe) {
       PrefetchBytes(rows + probe.position * stride, stride * sizeof(float));
     };
-    shard.Walk(
-        probes, count, layout.vector_state, soon, [&](const Probe& probe, uint64_t, Row* row) {
-          const uint64_t key = probe.key;
-          const Stage stage = row ? row->stage : Stage::kCounted;
-          float* out = rows + probe.position * stride;
-          if (options.with_counts) {
-            *out++ = row ? row->show : 0;
-            *out++ = row ? row->click : 0;
-          }
-          if (wide && stage != Stage::kCounted) {
-            *out++ = *row->At<float>(layout.wide);
-          } else if (wide) {
-            *out++ = initial ? rules.InitialWide(key) : 0;
-          }
-          if (stage == Stage::kFull) {
-            LoadVector(precision, row->At<char>(layout.vector), dim, out);
-          } else if (initial) {
-            rules.InitialVector(key, dim, out);
-          } else {
-            std::fill_n(out, dim, 0.0f);
-          }
-          if (decays) {
-            DecayFactors(row ? now - StampOf(*row, wide) : now, wide).Apply(out - wide, wide, dim);
-          }
-        });
+    Walk(run, layout.vector_state, soon, [&](const Probe& probe, uint64_t, Row* row) {
+      const uint64_t key = probe.key;
+      const Stage stage = row ? row->stage : Stage::kCounted;
+      float* out = rows + probe.position * stride;
+      if (options.with_counts) {
+        *out++ = row ? row->show : 0;
+        *out++ = row ? row->click : 0;
+      }
+      if (wide && stage != Stage::kCounted) {
+        *out++ = *row->At<float>(layout.wide);
+      } else if (wide) {
+        *out++ = initial ? rules.InitialWide(key) : 0;
+      }
+      if (stage == Stage::kFull) {
+        LoadVector(precision, row->At<char>(layout.vector), dim, out);
+      } else if (initial) {
+        rules.InitialVector(key, dim, out);
+      } else {
+        std::fill_n(out, dim, 0.0f);
+      }
+      if (decays) {
+        DecayFactors(row ? now - StampOf(*row, wide) : now, wide).Apply(out - wide, wide, dim);
+      }
+    });
   });
 }
 
@@ -125,10 +123,9 @@ uint64_t Table::Pull(const uint64_t* keys, size_t count, PullOptions options, fl
   const std::shared_lock open(gate_);
   passing.unlock();
   const View now = view();
-  now.rows->ForShardsOf(
-      keys, count, sizeof *keys, [&](Shard& shard, const Probe* probes, size_t n) {
-        PullShard(*now.rules, shard, probes, n, options, now.rows->halvings(), out);
-      });
+  now.rows->ForRunsOf(keys, count, sizeof *keys, [&](Run run) {
+    PullRun(*now.rules, run, options, now.rows->halvings(), out);
+  });
   return now.rows->generation;
 }
 
@@ -145,11 +142,8 @@ void Table::Push(const Update& update) {
       if (!now.rows->halvings()) CheckRoomForStamps(now);
       now.rows->AdvanceClock(update.header.halvings);
     }
-    now.rows->ForShardsOf(update.keys, update.count, sizeof *update.keys,
-                          [&](Shard& shard, const Probe* probes, size_t count) {
-                            UpdateShard(*now.rules, update, now.rows->halvings(), shard, probes,
-                                        count);
-                          });
+    now.rows->ForRunsOf(update.keys, update.count, sizeof *update.keys,
+                        [&](Run run) { UpdateRun(*now.rules, update, now.rows->halvings(), run); });
   }
   uint64_t step = now.rows->step;
   while (step < update.header.step &&

@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
+from tf_ps.compat.direct_calls import DirectCalls
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of, shared_state_of
 from tf_ps.distribute.chief import gets_ready_to_save, own_callbacks
 from tf_ps.distribute.sync.batch_shares import examples_in
@@ -335,7 +336,8 @@ class Model(keras.Model):
     def _make_function(self, step_function: Callable[[Any], Any]) -> Any:
         if self._has_strategy:
             return replicas.make_function(self, step_function)
-        return super()._make_function(step_function)
+        of_keras = super()._make_function(step_function)
+        return of_keras if self.run_eagerly else DirectCalls(self, step_function, of_keras)
 
     def _maybe_symbolic_build(self, iterator: Any = None, data_batch: Any = None) -> None:
         """Variables that the step's own trace makes would have no values to share or to compile."""

@@ -1,4 +1,4 @@
-#include "cc/table/shard_update.h"
+#include "cc/table/update.h"
 
 #include "cc/table/admission.h"
 
@@ -89,8 +89,7 @@ class Batch {
 
 }  // namespace
 
-void UpdateShard(const Rules& rules, const Update& update, Halvings now, Shard& shard,
-                 const Probe* probes, size_t count) {
+void UpdateRun(const Rules& rules, const Update& update, Halvings now, Run run) {
   const Settings& settings = rules.settings;
   const size_t width = settings.width();
   Batch batch(rules, update.header, now);
@@ -98,12 +97,15 @@ void UpdateShard(const Rules& rules, const Update& update, Halvings now, Shard& 
 
   auto soon = [&](const Probe& probe) {
     PrefetchLine(update.counts + 2 * probe.position);
+    if (update.slots) PrefetchLine(update.slots + probe.position);
     if (update.gradients) PrefetchBytes(update.gradients + probe.position * width, 4 * width);
   };
   auto visit = [&](const Probe& probe, uint64_t hash, Row* row) {
     const size_t i = probe.position;
     const uint64_t key = probe.key;
     const float show = update.counts[2 * i], click = update.counts[2 * i + 1];
+    Shard& shard = run.ShardOf(probe);
+    if (row && shard.copy()) shard.Preserve(key);
     bool trains_vector = true;
     if (!row || row->stage != Stage::kFull) {
       const auto stage = StageAfterPush(settings, key, row, show, click, update.header.step);
@@ -137,7 +139,7 @@ void UpdateShard(const Rules& rules, const Update& update, Halvings now, Shard& 
     batch.Add(*row, update.gradients + i * width, show, trains_vector);
     if (batch.full()) batch.Apply();
   };
-  Vectorised([&] { shard.Walk(probes, count, rules.layout.full_bytes, soon, visit); });
+  Vectorised([&] { Walk(run, rules.layout.full_bytes, soon, visit); });
   batch.Apply();
 }
 
