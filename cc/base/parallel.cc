@@ -9,6 +9,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <numeric>
 #include <system_error>
 #include <thread>
 #include <utility>
@@ -181,8 +182,14 @@ void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& bo
 }
 
 // A thread that waits for a HelpingMutex stays out, since it may be the one that `body` waits for.
-void ParallelForWaits(size_t count, bool share, const std::function<void(size_t)>& body) {
-  RunLoop(count, share, false, body);
+void ParallelForTasks(const std::vector<size_t>& sizes, size_t worth_sharing,
+                      const std::function<void(size_t)>& body) {
+  std::vector<size_t> order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  const bool share = std::accumulate(sizes.begin(), sizes.end(), size_t{0}) >= worth_sharing;
+  if (share)
+    std::sort(order.begin(), order.end(), [&](size_t a, size_t b) { return sizes[a] > sizes[b]; });
+  RunLoop(order.size(), share, false, [&](size_t i) { body(order[i]); });
 }
 
 void HelpingMutex::lock() { Helpers::Get()->Acquire(held_); }

@@ -8,6 +8,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <vector>
 
 namespace tf_ps {
 
@@ -18,8 +19,10 @@ size_t ThreadCount();
 // error.
 void ParallelFor(size_t count, bool share, const std::function<void(size_t)>& body);
 
-// The same, for a `body` that may wait for other threads.
-void ParallelForWaits(size_t count, bool share, const std::function<void(size_t)>& body);
+// The same for tasks of these `sizes`, the largest first, with helpers if they add up to
+// `worth_sharing`. Here `body` may also wait for other threads.
+void ParallelForTasks(const std::vector<size_t>& sizes, size_t worth_sharing,
+                      const std::function<void(size_t)>& body);
 
 // A mutex whose waiters take part in any ParallelFor, such as its holder's, instead of sleeping.
 class HelpingMutex {

@@ -10,13 +10,15 @@ namespace tf_ps {
 namespace {
 
 // Below this, waking a helper costs more than it saves.
-constexpr size_t kIdsWorthSharing = 8192;
+constexpr size_t kIdsWorthSharing = 8192, kKeysWorthSharing = 2048;
 
 struct Progress {
   std::optional<KeySet> keys;  // unless these very ids were prefetched
   std::shared_ptr<PrefetchedBatch> prefetched;
   float* rows = nullptr;
   std::unique_ptr<PendingPull> pull;
+
+  bool is_started() const { return prefetched || pull; }
 };
 
 bool IsCurrent(TableClient& table, const std::shared_ptr<PrefetchedBatch>& batch) {
@@ -69,7 +71,7 @@ void Prepare(PullTask& task, Progress& progress) {
 }
 
 void Start(const PullTask& task, Progress& progress) {
-  if (progress.prefetched) return;
+  if (progress.is_started()) return;
   const KeySet& keys = *progress.keys;
   progress.pull =
       task.table->transport().StartPull(keys.keys(), keys.size(), task.options, progress.rows);
@@ -80,30 +82,30 @@ void Start(const PullTask& task, Progress& progress) {
 void PullAll(std::vector<PullTask>& tasks) {
   const int64_t began = Nanoseconds();
   std::vector<Progress> progress(tasks.size());
-  size_t ids = 0;
+  std::vector<size_t> ids;
   for (size_t i = 0; i < tasks.size(); ++i) {
     tasks[i].table->transport().RaiseFailedPush();
     if (tasks[i].options.training) TakeExactBatch(tasks[i], progress[i]);
-    ids += tasks[i].count;
+    ids.push_back(tasks[i].count);
   }
 
   const int64_t dedup_began = Nanoseconds();
-  ParallelFor(tasks.size(), ids >= kIdsWorthSharing, [&](size_t i) {
+  ParallelForTasks(ids, kIdsWorthSharing, [&](size_t i) {
     if (progress[i].prefetched) return;
     progress[i].keys = tasks[i].table->Distinct(tasks[i].ids, tasks[i].count, tasks[i].index);
   });
   const int64_t dedup = Nanoseconds() - dedup_began;
 
   Bundle bundle;
-  std::vector<size_t> embedded;
+  std::vector<size_t> embedded_keys(tasks.size());
   for (size_t i = 0; i < tasks.size(); ++i) {
     Prepare(tasks[i], progress[i]);
-    tasks[i].table->transport().is_embedded() ? embedded.push_back(i)
-                                              : Start(tasks[i], progress[i]);
+    if (!tasks[i].table->transport().is_embedded()) Start(tasks[i], progress[i]);
+    if (!progress[i].is_started()) embedded_keys[i] = progress[i].keys->size();
   }
   bundle.Send();
-  ParallelForWaits(embedded.size(), ids >= kIdsWorthSharing,
-                   [&](size_t i) { Start(tasks[embedded[i]], progress[embedded[i]]); });
+  ParallelForTasks(embedded_keys, kKeysWorthSharing,
+                   [&](size_t i) { Start(tasks[i], progress[i]); });
   int64_t held = 0;
   for (size_t i = 0; i < tasks.size(); ++i) {
     PendingPull& pull = *(progress[i].pull ? progress[i].pull : progress[i].prefetched->pull);

@@ -93,15 +93,16 @@ void TableClient::Push(const std::vector<Contribution>& parts, const PushOptions
 }
 
 void TableClient::PushAll(const std::vector<PushTask>& tasks) {
-  size_t keys = 0;
+  std::vector<size_t> keys;
   for (const PushTask& task : tasks) {
+    keys.push_back(0);
     task.table->transport_->RaiseFailedPush();
-    for (const Contribution& part : task.parts) keys += part.count;
+    for (const Contribution& part : task.parts) keys.back() += part.count;
   }
   const Timed timed(Meter::kPush);
   std::vector<std::shared_ptr<OwnedUpdate>> updates(tasks.size());
   std::atomic<bool> is_finite = true;
-  ParallelFor(tasks.size(), keys >= kKeysWorthSharing, [&](size_t i) {
+  ParallelForTasks(keys, kKeysWorthSharing, [&](size_t i) {
     updates[i] = std::make_shared<MeteredUpdate>();
     if (!tasks[i].table->Prepare(tasks[i], *updates[i])) is_finite = false;
   });

@@ -13,8 +13,7 @@ namespace tf_ps {
 namespace {
 
 constexpr size_t kValuesWorthSharing = 1 << 18;
-constexpr size_t kLead = 16;          // ids between a row's prefetch and its use
-constexpr size_t kFloatsAhead = 512;  // in activations, where the hardware stops at every page
+constexpr size_t kLead = 16;  // ids between a row's prefetch and its use
 
 // What the combiner multiplies a bag's sum by. A bag with nothing to divide by gives zeros.
 float Normaliser(Combiner combiner, const Bags& bags, size_t start, size_t end) {
@@ -28,12 +27,20 @@ float Normaliser(Combiner combiner, const Bags& bags, size_t start, size_t end) 
   return 1 / (combiner == Combiner::kMean ? total : std::sqrt(total));
 }
 
+// The hardware's own prefetch stops at every page, and so at nearly every line of activations.
+void PrefetchBagAhead(const FillLayout& layout, const float* bag) {
+  const float* ahead = bag + (layout.slots > 4 ? 2 : 8) * layout.line_stride();
+  PrefetchLine(ahead);
+  PrefetchLine(ahead + layout.dim - 1);
+}
+
 bool IsPlainGather(const Bags& bags) { return !bags.splits && bags.length == 1 && !bags.weights; }
 
 void PrefetchRow(const Bags& bags, size_t i, const float* rows, size_t width) {
   if (i >= bags.ids) return;
   const float* row = rows + std::max(bags.index[i], 0) * width;
   PrefetchLine(row);
+  if (width > 17) PrefetchLine(row + 16);
   PrefetchLine(row + width - 1);
 }
 
@@ -48,9 +55,9 @@ float PoolBag(const FillLayout& layout, const Bags& bags, size_t bag, const floa
   const size_t start = bags.Start(bag), end = bags.Start(bag + 1), width = layout.row_width();
   float show = 0, click = 0, wide = 0;
   // A sum of known width stays in registers.
-  float local[16];
+  float local[32];
   float* const vector = out + 2 * layout.cvm;
-  float* sum = dim <= 16 ? local : vector;
+  float* sum = dim <= 32 ? local : vector;
   std::fill_n(sum, dim, 0.0f);
   for (size_t i = start; i < end; ++i) {
     PrefetchRow(bags, i + kLead, rows, width);
@@ -136,6 +143,28 @@ float CopyRow(const FillLayout& layout, const Bags& bags, size_t i, const float*
   return layout.wide ? weights[-1] : 0;
 }
 
+void FillLines(const FillTask& task, size_t first, size_t end) {
+  Vectorised(task.layout.dim, [&](size_t dim) {
+    // Copies, which the stores to the output cannot alias.
+    const auto [layout, bags, rows, extra, deep, wide] = task;
+    const bool plain = IsPlainGather(bags), max = layout.combiner == Combiner::kMax;
+    std::vector<float> maxima(max ? layout.wide + dim : 0);
+    for (size_t line = first; line < end; ++line) {
+      float* out = deep + line * layout.line_stride();
+      float wide_sum = 0;
+      for (size_t bag = line * layout.slots; bag < (line + 1) * layout.slots; ++bag) {
+        PrefetchBagAhead(layout, out);
+        wide_sum += plain ? CopyRow(layout, bags, bag, rows, dim, out)
+                    : max ? PoolMaxima(layout, bags, bag, rows, maxima, out)
+                          : PoolBag(layout, bags, bag, rows, dim, out);
+        out += layout.bag_width();
+      }
+      if (layout.extra) std::copy_n(extra + line * layout.extra, layout.extra, out);
+      if (layout.wide) wide[line] = wide_sum;
+    }
+  });
+}
+
 // Calls `visit(i, d_vector, d_wide, factor)` for each id that is not padding, in order.
 template <class Visit>
 void ForEachGradient(const FillLayout& layout, const Bags& bags, const float* d_deep,
@@ -145,7 +174,7 @@ void ForEachGradient(const FillLayout& layout, const Bags& bags, const float* d_
     const float* d_vector = d_deep + line * layout.line_stride() + 2 * layout.cvm;
     const float d_line = layout.wide ? d_wide[line] : 0;
     for (size_t slot = 0; slot < layout.slots; ++slot, ++bag, d_vector += layout.bag_width()) {
-      PrefetchLine(d_vector + kFloatsAhead);
+      PrefetchBagAhead(layout, d_vector);
       if (plain) {
         if (bags.index[bag] >= 0) visit(bag, d_vector, d_line, 1.0f);
         continue;
@@ -177,32 +206,17 @@ void Bags::Check(size_t rows) const {
           " rows");
 }
 
-void Fill(const FillLayout& given, const Bags& given_bags, const float* rows, const float* extra,
-          float* deep, float* wide) {
-  const size_t lines = given_bags.count / given.slots;
-  const bool share = (given_bags.ids + given_bags.count) * given.dim >= kValuesWorthSharing;
+void Fill(const std::vector<FillTask>& tasks) {
+  size_t values = 0;
+  for (const FillTask& task : tasks) values += (task.bags.ids + task.bags.count) * task.layout.dim;
+  const bool share = values >= kValuesWorthSharing;
   const size_t pieces = share ? 8 * ThreadCount() : 1;
+  // By lines and not by features, which may lie side by side in one cache line.
   ParallelFor(pieces, share, [&](size_t piece) {
-    Vectorised(given.dim, [&](size_t dim) {
-      // Copies, which the stores to the output cannot alias.
-      const FillLayout layout = given;
-      const Bags bags = given_bags;
-      const bool plain = IsPlainGather(bags), max = layout.combiner == Combiner::kMax;
-      std::vector<float> maxima(max ? layout.wide + dim : 0);
-      for (size_t line = lines * piece / pieces; line < lines * (piece + 1) / pieces; ++line) {
-        float* out = deep + line * layout.line_stride();
-        float wide_sum = 0;
-        for (size_t bag = line * layout.slots; bag < (line + 1) * layout.slots; ++bag) {
-          PrefetchLine(out + kFloatsAhead);
-          wide_sum += plain ? CopyRow(layout, bags, bag, rows, dim, out)
-                      : max ? PoolMaxima(layout, bags, bag, rows, maxima, out)
-                            : PoolBag(layout, bags, bag, rows, dim, out);
-          out += layout.bag_width();
-        }
-        if (layout.extra) std::copy_n(extra + line * layout.extra, layout.extra, out);
-        if (layout.wide) wide[line] = wide_sum;
-      }
-    });
+    for (const FillTask& task : tasks) {
+      const size_t lines = task.bags.count / task.layout.slots;
+      FillLines(task, lines * piece / pieces, lines * (piece + 1) / pieces);
+    }
   });
 }
 

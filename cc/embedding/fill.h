@@ -4,6 +4,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <vector>
 
 namespace tf_ps {
 
@@ -43,9 +44,15 @@ struct FillLayout {
   size_t line_stride() const { return stride ? stride : line_width(); }
 };
 
-// `wide` is written only if the layout has a wide weight.
-void Fill(const FillLayout& layout, const Bags& bags, const float* rows, const float* extra,
-          float* deep, float* wide);
+// One feature's activations. `wide` is written only if the layout has a wide weight.
+struct FillTask {
+  FillLayout layout;
+  Bags bags;
+  const float *rows, *extra;
+  float *deep, *wide;
+};
+
+void Fill(const std::vector<FillTask>& tasks);
 
 // The gradient for `row_count` rows. Counts are constants, so theirs is zero. Each sum runs in the
 // order of the ids, whatever the number of threads. Ids that share a maximum share its gradient.

@@ -29,8 +29,8 @@ void ForEachScaled(const Settings& settings, const Contribution& part, float los
   });
 }
 
-template <class T>
-void CopyInto(Buffer<T>& buffer, const T* values, size_t count) {
+template <class T, class From>
+void CopyInto(Buffer<T>& buffer, const From* values, size_t count) {
   buffer.resize(count);
   std::copy_n(values, count, buffer.data());
 }
@@ -78,8 +78,8 @@ void Sum(const Settings& settings, const std::vector<Contribution>& parts, float
     }
     index += part.count;
   }
-  out.gradients.assign(gradients.begin(), gradients.end());
-  out.counts.assign(counts.begin(), counts.end());
+  CopyInto(out.gradients, gradients.data(), gradients.size());
+  CopyInto(out.counts, counts.data(), counts.size());
 }
 
 // As Keras does for a variable: the norm is that of the whole step's gradient for these columns.

@@ -1,4 +1,4 @@
-// FillCvm, its gradients, and the count of shows and clicks: adapters over client/fill.h.
+// FillCvm, its gradients, and the count of shows and clicks: adapters over embedding/fill.h.
 
 #include <algorithm>
 
@@ -48,8 +48,8 @@ struct FillCvm : FillKernel {
   void Compute(Call& call) const {
     const Timed timed(Meter::kFill);
     const Inputs in = Read(call);
-    Fill(in.layout, in.bags, in.rows.data, in.extra, call.Output<float>(0, in.deep).data,
-         call.Output<float>(1, in.wide).data);
+    Fill({{in.layout, in.bags, in.rows.data, in.extra, call.Output<float>(0, in.deep).data,
+           call.Output<float>(1, in.wide).data}});
   }
 };
 

@@ -16,6 +16,13 @@ class Status {
   std::unique_ptr<TF_Status, void (*)(TF_Status*)> status_{TF_NewStatus(), TF_DeleteStatus};
 };
 
+// An op on many features would otherwise allocate hundreds at each step.
+const Status& StatusOfThread() {
+  thread_local const Status status;
+  TF_SetStatus(status, TF_Code{}, "");
+  return status;
+}
+
 using ShapeHandle = std::unique_ptr<TF_ShapeHandle, void (*)(TF_ShapeHandle*)>;
 
 ShapeHandle Own(TF_ShapeHandle* handle) { return {handle, TF_DeleteShapeHandle}; }
@@ -71,7 +78,7 @@ std::vector<std::string> Attributes::Lines(const char* name) const {
 }
 
 TF_Tensor* Call::GetInput(int index) {
-  Status status;
+  const Status& status = StatusOfThread();
   TF_Tensor* tensor = nullptr;
   TF_GetInput(context_, index, &tensor, status);
   status.Check();
@@ -81,7 +88,7 @@ TF_Tensor* Call::GetInput(int index) {
 TF_Tensor* Call::AllocateOutput(int index, const Shape& shape, size_t element_bytes) {
   size_t bytes = element_bytes;
   for (int64_t size : shape) bytes *= size;
-  Status status;
+  const Status& status = StatusOfThread();
   TF_Tensor* tensor = TF_AllocateOutput(context_, index, TF_ExpectedOutputDataType(context_, index),
                                         shape.data(), shape.size(), bytes, status);
   status.Check();

@@ -57,7 +57,6 @@ class FeatureKernel {
     std::vector<Filling::Inputs> inputs;
     std::vector<size_t> offsets;
     std::vector<Shape> deep;
-    bool worth_sharing = false;
   };
 
   // Inputs and outputs come in lists of one for each feature.
@@ -67,7 +66,7 @@ class FeatureKernel {
   Batch Check(Call& call, const std::vector<Tensor<const float>>& rows,
               const std::vector<Tensor<const int32_t>>& indexes, int first) const {
     Batch batch{{}, {}, std::vector<Shape>(outputs_, Shape{kUnknown, 0})};
-    size_t values = 0;
+    batch.inputs.reserve(features_.size());
     for (size_t i = 0; i < features_.size(); ++i) {
       const Feature& feature = features_[i];
       try {
@@ -79,7 +78,6 @@ class FeatureKernel {
                 " examples, and those before it have ", deep[0]);
         batch.offsets.push_back(deep[1]);
         deep = {in.deep[0], deep[1] + in.deep[1]};
-        values += in.bags.ids * in.layout.dim;
       } catch (const Error& error) {
         Fail(error.code(), feature.name, ": ", error.what());
       }
@@ -87,7 +85,6 @@ class FeatureKernel {
     for (size_t i = 0; i < features_.size(); ++i) {
       batch.inputs[i].layout.stride = batch.deep[features_[i].output][1];
     }
-    batch.worth_sharing = values >= kValuesWorthSharing;
     return batch;
   }
 
@@ -105,6 +102,7 @@ class Lookup : public FeatureKernel {
     std::vector<Tensor<const float>> rows(count);
     std::vector<Tensor<const int32_t>> indexes;
     std::vector<PullTask> tasks;
+    tasks.reserve(count);
     for (size_t i = 0; i < count; ++i) {
       const Feature& feature = features_[i];
       const auto ids = call.Input<uint64_t>(At(kIds, i));
@@ -124,20 +122,20 @@ class Lookup : public FeatureKernel {
 
     const Timed timed(Meter::kFill);
     const Batch batch = Check(call, rows, indexes, kSplits);
-    std::vector<float*> deep, wide;
+    std::vector<float*> deep;
     for (size_t i = 0; i < outputs_; ++i) {
       deep.push_back(call.Output<float>(At(kDeep, i), batch.deep[i]).data);
     }
+    std::vector<FillTask> fills;
     for (size_t i = 0; i < count; ++i) {
+      const Filling::Inputs& in = batch.inputs[i];
       call.Output<uint64_t>(At(kGenerations, i), {})[0] = tasks[i].generation;
-      wide.push_back(call.Output<float>(At(kWide, i), batch.inputs[i].wide).data);
+      fills.push_back({in.layout, in.bags, in.rows.data, in.extra,
+                       deep[features_[i].output] + batch.offsets[i],
+                       call.Output<float>(At(kWide, i), in.wide).data});
       tasks[i].table->prefetch_hits += is_ahead_;
     }
-    ParallelFor(count, batch.worth_sharing, [&](size_t i) {
-      const Filling::Inputs& in = batch.inputs[i];
-      float* const out = deep[features_[i].output] + batch.offsets[i];
-      Fill(in.layout, in.bags, in.rows.data, in.extra, out, wide[i]);
-    });
+    Fill(fills);
   }
 
  private:
@@ -162,6 +160,7 @@ class LookupGrad : public FeatureKernel {
     const Batch batch = Check(call, rows, indexes, kSplits);
     std::vector<const float*> d_deep, d_wide;
     std::vector<float*> d_rows;
+    std::vector<size_t> values;
     for (size_t i = 0; i < outputs_; ++i) {
       d_deep.push_back(GradientOf(call, At(kDeepGradients, i), batch.deep[i]));
     }
@@ -169,8 +168,9 @@ class LookupGrad : public FeatureKernel {
       const Filling::Inputs& in = batch.inputs[i];
       d_wide.push_back(in.layout.wide ? GradientOf(call, At(kWideGradients, i), in.wide) : nullptr);
       d_rows.push_back(call.Output<float>(i, rows[i].shape).data);
+      values.push_back(in.bags.ids * in.layout.dim);
     }
-    ParallelFor(count, batch.worth_sharing, [&](size_t i) {
+    ParallelForTasks(values, kValuesWorthSharing, [&](size_t i) {
       const Filling::Inputs& in = batch.inputs[i];
       FillGradient(in.layout, in.bags, in.rows.data, d_deep[features_[i].output] + batch.offsets[i],
                    d_wide[i], in.rows.shape[0], d_rows[i]);

@@ -27,8 +27,8 @@ struct SlotsOfKeys {
     bags.Check(keys);
     const auto slots = call.Output<int32_t>(0, {keys});
     std::fill_n(slots.data, slots.size, -1);
-    for (size_t bag = 0, slot = 0; bag < bags.count; ++bag) {
-      for (size_t i = bags.Start(bag); i < bags.Start(bag + 1); ++i) {
+    for (size_t bag = 0, slot = 0, i = 0; bag < bags.count; ++bag) {
+      for (const size_t end = bags.Start(bag + 1); i < end; ++i) {
         if (index[i] >= 0) slots[index[i]] = labels[slot];
       }
       if (++slot == labels.size) slot = 0;
