@@ -1,4 +1,7 @@
-"""A real table server that waits before each pull, push and bundle, as a distant one seems to."""
+"""A real table server that waits before each pull, push and bundle, as a distant one seems to.
+
+It serves gRPC alone.
+"""
 
 import asyncio
 import os
@@ -20,7 +23,7 @@ def delayed_server(pull_seconds, push_seconds=None, pushes_queue=False):
 
 
 def main(pull_seconds, push_seconds, pushes_queue):
-    from tf_ps import _native
+    from tf_ps.protos.tf_ps_pb2 import BundleRequest
     from tf_ps.server.calls.handlers import Handlers
     from tf_ps.server.serve import serve
     from tf_ps.server.service import Service
@@ -28,27 +31,25 @@ def main(pull_seconds, push_seconds, pushes_queue):
     turn = asyncio.Lock() if pushes_queue else nullcontext()
 
     class Delayed(Handlers):
-        async def pull(self, *request):
-            await asyncio.sleep(pull_seconds)
-            return await super().pull(*request)
-
-        async def push(self, message):
-            async with turn:
-                await asyncio.sleep(push_seconds)
-            return await super().push(message)
-
-        async def bundle(self, message, right):
-            if _native.read_bundle(message)[0]:
+        async def step(self, method, right, message):
+            bundled = method == "Bundle" and BundleRequest.FromString(message).pushes
+            if method == "Push" or bundled:
                 async with turn:
                     await asyncio.sleep(push_seconds)
             else:
                 await asyncio.sleep(pull_seconds)
-            return await super().bundle(message, right)
+            return await super().step(method, right, message)
 
     def announce(address):
         print(address, flush=True)
 
-    serve(Delayed(Service()), "127.0.0.1:0", parent_pid=os.getppid(), on_ready=announce)
+    serve(
+        Delayed(Service()),
+        "127.0.0.1:0",
+        data_port=None,
+        parent_pid=os.getppid(),
+        on_ready=announce,
+    )
 
 
 if __name__ == "__main__":

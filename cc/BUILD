@@ -14,8 +14,13 @@ package(default_visibility = ["//visibility:public"])
         "base": [],
         "table": [":base"],
         "embedding": [":table"],
-        "net": [":embedding"],
+        "socket": [":base"],
+        "net": [
+            ":embedding",
+            ":socket",
+        ],
         "client": [":net"],
+        "server": [":net"],
         "parsers": [":base"],
         "word2vec": [
             ":embedding",
@@ -26,9 +31,11 @@ package(default_visibility = ["//visibility:public"])
 
 cc_library(
     name = "core",
+    linkopts = ["-ldl"],
     deps = [
         ":client",
         ":parsers",
+        ":server",
         ":word2vec",
     ],
 )

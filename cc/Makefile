@@ -13,7 +13,7 @@ LINK = $(CXX) -pthread $(CXXFLAGS) $(LDFLAGS)
 WITH_CORE = -L$(OUT) -ltf_ps_core -Wl,-rpath,'$$ORIGIN'
 
 objects = $(patsubst %.cc,$(OUT)/%.o,$(wildcard $(1)))
-CORE = $(call objects,$(addsuffix /*.cc,base table embedding net client parsers word2vec))
+CORE = $(call objects,$(addsuffix /*.cc,base table embedding socket net client server parsers word2vec))
 OPS = $(call objects,ops/*.cc)
 BINDINGS = $(call objects,python/*.cc) $(OUT)/nanobind.o
 TESTS = $(patsubst ../%.cc,$(OUT)/%.o,$(wildcard ../tests/cc/*.cc))
@@ -26,7 +26,7 @@ test: $(OUT)/tests/run
 	TF_PS_SIMD=portable $<
 
 $(OUT)/libtf_ps_core.so: $(CORE)
-	@$(LINK) -shared -Wl,-soname,libtf_ps_core.so $^ -o $@
+	@$(LINK) -shared -Wl,-soname,libtf_ps_core.so $^ -ldl -o $@
 
 # Linking against an empty library of TensorFlow's name records the need for it without its symbol
 # versions, which differ between releases.
@@ -45,7 +45,7 @@ $(OUT)/nanobind.o:
 	@$(CXX) $(FLAGS) -w -c $(OUT)/nanobind/src/nb_combined.cpp -o $@
 
 $(OUT)/tests/run: $(TESTS) $(CORE)
-	$(LINK) $^ -o $@
+	$(LINK) $^ -ldl -o $@
 
 $(OUT)/tests/%.o: ../tests/%.cc Makefile
 	@mkdir -p $(@D)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,6 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import tf_ps
 
@@ -72,6 +74,17 @@ class Server:
 
     def __exit__(self, *_):
         self.kill()
+
+
+def certify(folder, name):
+    if not shutil.which("openssl"):
+        pytest.skip("making a certificate needs openssl")
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
+        f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.pem"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder / f"{name}.pem"
 
 
 def newest(directory, kind):

@@ -9,6 +9,14 @@ class ServerUnavailableError(TableError, ConnectionError):
     """A server did not answer in time."""
 
 
+class PostponedError(ServerUnavailableError):
+    """A healthy server has sent a request back untouched, for a `Reason` of protos/tf_ps.proto."""
+
+    def __init__(self, message: str, reason: int = 0) -> None:
+        super().__init__(message)
+        self.reason = reason
+
+
 class AllocationError(TableError):
     """Memory ran out in the middle of a change, so only part of it was made."""
 

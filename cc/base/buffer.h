@@ -2,6 +2,7 @@
 #define CC_BASE_BUFFER_H_
 
 #include <memory>
+#include <string_view>
 #include <vector>
 
 namespace tf_ps {
@@ -23,6 +24,19 @@ struct LeaveUninitialized : std::allocator<T> {
 // A vector of numbers that does not zero megabytes which are about to be overwritten.
 template <class T>
 using Buffer = std::vector<T, LeaveUninitialized<T>>;
+
+inline std::string_view ViewOf(const Buffer<char>& bytes) { return {bytes.data(), bytes.size()}; }
+
+inline void Append(Buffer<char>& buffer, std::string_view bytes) {
+  buffer.resize(buffer.size() + bytes.size());
+  bytes.copy(buffer.data() + buffer.size() - bytes.size(), bytes.size());
+}
+
+inline Buffer<char> CopyOf(std::string_view bytes) {
+  Buffer<char> copy;
+  Append(copy, bytes);
+  return copy;
+}
 
 }  // namespace tf_ps
 

@@ -13,6 +13,7 @@ enum class Code : int {
   kInvalidArgument = 3,
   kDeadlineExceeded = 4,
   kNotFound = 5,
+  kPermissionDenied = 7,
   kResourceExhausted = 8,
   kFailedPrecondition = 9,
   kAborted = 10,
@@ -20,13 +21,19 @@ enum class Code : int {
   kUnavailable = 14,
 };
 
+// Why a healthy server says kUnavailable. As in protos/tf_ps.proto.
+enum class Reason : int { kNone, kLoading, kRecovering, kBusy, kMissingPart };
+
 class Error : public std::runtime_error {
  public:
-  Error(Code code, const std::string& message) : std::runtime_error(message), code_(code) {}
+  Error(Code code, const std::string& message, Reason reason = Reason::kNone)
+      : std::runtime_error(message), code_(code), reason_(reason) {}
   Code code() const { return code_; }
+  Reason reason() const { return reason_; }
 
  private:
   Code code_;
+  Reason reason_;
 };
 
 template <class... Parts>

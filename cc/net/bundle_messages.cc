@@ -1,5 +1,7 @@
 #include "cc/net/bundle_messages.h"
 
+#include "cc/base/parallel.h"
+
 namespace tf_ps {
 namespace {
 
@@ -10,22 +12,18 @@ namespace response {
 enum : uint32_t { kOutcomes = 1, kReceipt };
 }
 namespace outcome {
-enum : uint32_t { kCode = 1, kMessage, kResponse };
+enum : uint32_t { kCode = 1, kMessage, kResponse, kReason };
 }
 // The rest of the largest message is for the errors.
 constexpr size_t kMostPulledBytes = 60 << 20;
-
-// The status that a Pull on its own would end with.
-Status StatusOf(const Error& error) {
-  const bool kept = error.code() == Code::kInvalidArgument || error.code() == Code::kUnavailable;
-  return {int(kept ? error.code() : Code::kFailedPrecondition), error.what()};
-}
+constexpr size_t kBytesWorthSharing = 256 << 10;
 
 Outcome ReadOutcome(std::string_view message) {
   Outcome read;
   for (protobuf::Reader reader(message); reader.Next();) {
     if (reader.field() == outcome::kCode) read.status.code = reader.Varint();
     if (reader.field() == outcome::kMessage) read.status.message = reader.Bytes();
+    if (reader.field() == outcome::kReason) read.status.reason = Reason(reader.Varint());
     if (reader.field() == outcome::kResponse) read.response = reader.Bytes();
   }
   return read;
@@ -63,34 +61,32 @@ ReceivedBundle::ReceivedBundle(std::string_view message) {
   }
 }
 
-void BundleResponse::Add(const ReceivedPull& pull, const Table& table) {
-  try {
-    const size_t size = pull.ResponseSize(table);
+void BundleResponse::Add(const ReceivedPull& pull, std::shared_ptr<const Table> table) {
+  size_t size = 0;
+  const Status status = Attempt([&] {
+    size = pull.ResponseSize(*table);
     Require(pulled_bytes_ + size <= kMostPulledBytes, "the pulls of a bundle may ask for ",
             kMostPulledBytes, " bytes of rows; split it");
-    pulled_bytes_ += size;
-    items_.push_back({{}, &pull, &table, size});
-  } catch (const Error& error) {
-    Add(StatusOf(error));
-  }
+  });
+  if (!status.ok()) return Add(status);
+  pulled_bytes_ += size;
+  items_.push_back({{}, &pull, std::move(table), size});
 }
 
-// Calls `fill(index, room)` for each pull that is to be read, unless it only measures.
-template <class Fill>
-size_t BundleResponse::LayOut(char* out, Fill fill) const {
+// Writes all but the pulls' responses, and notes the room for those. Without `out`, it measures.
+size_t BundleResponse::LayOut(char* out) {
   protobuf::Writer writer(out);
   writer.String(response::kReceipt, lsn_);
-  for (size_t index = 0; index < items_.size(); ++index) {
-    const Item& item = items_[index];
+  for (Item& item : items_) {
     auto write = [&](char* room) {
       protobuf::Writer inner(room);
-      if (item.status.code) {
+      item.room = nullptr;
+      if (!item.status.ok()) {
         inner.Varint(outcome::kCode, item.status.code);
         inner.String(outcome::kMessage, item.status.message);
+        inner.Varint(outcome::kReason, int(item.status.reason));
       } else if (item.pull) {
-        if (char* rows = inner.Payload(outcome::kResponse, item.size, kPaddingField)) {
-          fill(index, rows);
-        }
+        item.room = inner.Payload(outcome::kResponse, item.size, kPaddingField);
       }
       return inner.size();
     };
@@ -101,22 +97,23 @@ size_t BundleResponse::LayOut(char* out, Fill fill) const {
   return writer.size();
 }
 
-size_t BundleResponse::size() const {
-  return LayOut(nullptr, [](size_t, char*) {});
-}
-
-bool BundleResponse::Write(char* out) {
-  bool whole = true;
-  LayOut(out, [&](size_t index, char* room) {
-    Item& item = items_[index];
-    try {
-      item.pull->Respond(*item.table, servers_, room);
-    } catch (const Error& error) {
-      item.status = StatusOf(error);
-      whole = false;
-    }
-  });
-  return whole;
+Buffer<char> BundleResponse::Write() {
+  std::vector<size_t> sizes;
+  for (const Item& item : items_) sizes.push_back(item.size);
+  Buffer<char> message;
+  // A pull that fails changes the layout, so the others are then read again.
+  for (std::atomic<bool> is_whole = false; !is_whole;) {
+    message.resize(LayOut(nullptr));
+    LayOut(message.data());
+    is_whole = true;
+    ParallelForTasks(sizes, kBytesWorthSharing, [&](size_t i) {
+      Item& item = items_[i];
+      if (!item.room) return;
+      item.status = Attempt([&] { item.pull->Respond(*item.table, servers_, item.room); });
+      if (!item.status.ok()) is_whole = false;
+    });
+  }
+  return message;
 }
 
 }  // namespace tf_ps

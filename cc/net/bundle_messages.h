@@ -2,17 +2,13 @@
 #ifndef CC_NET_BUNDLE_MESSAGES_H_
 #define CC_NET_BUNDLE_MESSAGES_H_
 
+#include "cc/base/status.h"
 #include "cc/net/messages.h"
 #include "cc/net/protobuf.h"
 
 namespace tf_ps {
 
 constexpr size_t kMostInBundle = 1024;
-
-struct Status {
-  int code = 0;  // gRPC's
-  std::string message;
-};
 
 struct Outcome {
   Status status;
@@ -39,23 +35,21 @@ class BundleResponse {
 
   // One call for each request, in order: a push or a failed pull, or a pull that is to be read.
   void Add(Status status) { items_.push_back({std::move(status)}); }
-  void Add(const ReceivedPull& pull, const Table& table);
+  void Add(const ReceivedPull& pull, std::shared_ptr<const Table> table);
 
-  size_t size() const;
-  // `out` is 8-byte aligned. False if a pull failed: then the size has changed, so write it again.
-  bool Write(char* out);
+  Buffer<char> Write();
   int code(size_t index) const { return items_.at(index).status.code; }
 
  private:
   struct Item {
     Status status;
     const ReceivedPull* pull = nullptr;
-    const Table* table = nullptr;
+    std::shared_ptr<const Table> table = nullptr;
     size_t size = 0;
+    char* room = nullptr;
   };
 
-  template <class Fill>
-  size_t LayOut(char* out, Fill fill) const;
+  size_t LayOut(char* out);
 
   const uint32_t servers_;
   const std::string lsn_;

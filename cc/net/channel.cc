@@ -92,9 +92,11 @@ void Channel::Send(std::vector<std::shared_ptr<Rpc>> rpcs, uint64_t seen) {
   window.requests += pushes;
   const uint64_t first = window.sent + 1;
   for (const auto& rpc : rpcs) Number(window, *rpc, first);
-  if (connections_.Send(request)) return;
+  const bool is_queued = connections_.Queue(request);
   lock.unlock();
-  Enqueue(std::move(request));
+  if (!is_queued) return Enqueue(std::move(request));
+  auto can_wait = [](const auto& rpc) { return rpc->can_wait(); };
+  connections_.Send(request->envelope.server, std::all_of(rpcs.begin(), rpcs.end(), can_wait));
 }
 
 void Channel::Settle(const Envelope& envelope) {
@@ -111,6 +113,7 @@ void Channel::Settle(const Envelope& envelope) {
 
 void Channel::Drain(uint64_t table_id) {
   CheckProcess();
+  for (size_t server = 0; server < servers(); ++server) connections_.Send(server);
   std::unique_lock lock(mutex_);
   const uint64_t seen = interruptions_;
   for (const Window& window : windows_) {

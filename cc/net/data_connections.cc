@@ -1,157 +1,160 @@
 #include "cc/net/data_connections.h"
 
-#include <poll.h>
-#include <sys/eventfd.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
-#include <cstring>
-
 #include "cc/base/meters.h"
+#include "cc/base/parallel.h"
 
 namespace tf_ps {
+namespace {
+
+// A small push costs less to apply than to send alone, so it waits for the step's next pull. A
+// larger one leaves at once: the server then applies it while the worker prepares that pull.
+constexpr size_t kMostLingeringBytes = 32 << 10, kMostLingering = 4;
+constexpr double kLingerSeconds = 0.002;
+// Up to this, writing takes the caller less time than waking another thread for it would.
+constexpr size_t kMostBytesOfCaller = 256 << 10;
+
+}  // namespace
 
 DataConnections::DataConnections(size_t servers, GiveBack give_back)
-    : give_back_(std::move(give_back)),
-      wake_(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)),
-      connections_(servers) {
-  if (wake_ < 0) Fail(Code::kFailedPrecondition, "cannot connect: ", std::strerror(errno));
-}
+    : give_back_(std::move(give_back)), links_(servers) {}
 
-DataConnections::~DataConnections() { close(wake_); }
-
-bool DataConnections::Send(const std::shared_ptr<Rpc>& rpc) {
-  {
-    std::lock_guard lock(mutex_);
-    Connection& connection = connections_[rpc->envelope.server];
-    if (connection.socket < 0) return false;
-    rpc->on_connection_since = Nanoseconds();
-    connection.under_way[++connection.queued] = rpc;
-    if (std::exchange(woken_, true)) return true;
-  }
-  Wake();
+bool DataConnections::Queue(const std::shared_ptr<Rpc>& rpc) {
+  const size_t bytes = rpc->Write(nullptr);
+  std::lock_guard lock(mutex_);
+  Link& link = links_[rpc->envelope.server];
+  if (!link.connection) return false;
+  rpc->on_connection_since = Nanoseconds();
+  link.under_way[++link.queued] = rpc;
+  link.unwritten_bytes += bytes;
   return true;
 }
 
-void DataConnections::Open(size_t server, int socket) {
+void DataConnections::Send(size_t server, bool linger) {
+  Link& link = links_[server];
+  std::unique_lock lock(mutex_);
+  if (link.written == link.queued) return;
+  if (linger && link.unwritten_bytes <= kMostLingeringBytes &&
+      link.queued - link.written < kMostLingering) {
+    if (!std::exchange(is_lingering_, true)) linger_timer_->After(kLingerSeconds);
+    return;
+  }
+  const bool is_small = link.unwritten_bytes <= kMostBytesOfCaller;
+  lock.unlock();
+  if (is_small) {
+    if (std::unique_lock writing(link.writing, std::try_to_lock); writing) return Write(link);
+  }
+  loop_->Post([this, &link] {
+    std::lock_guard writing(link.writing);
+    Write(link);
+  });
+}
+
+void DataConnections::EndLinger() {
+  {
+    std::lock_guard lock(mutex_);
+    is_lingering_ = false;
+  }
+  for (size_t server = 0; server < links_.size(); ++server) Send(server);
+}
+
+void DataConnections::Write(Link& link) {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Connection> connection = link.connection;
+  while (link.written < link.queued) {
+    const uint64_t id = link.written + 1;
+    const std::shared_ptr<Rpc> rpc = link.under_way.at(id);
+    lock.unlock();
+    Buffer<char> body;
+    try {
+      body.resize(rpc->Write(nullptr));
+    } catch (const std::bad_alloc&) {
+      return connection->Close();
+    }
+    rpc->Write(body.data());
+    lock.lock();
+    link.written = id;
+    link.unwritten_bytes -= body.size();
+    const bool more = link.written < link.queued && body.size() <= kMostLingeringBytes;
+    lock.unlock();
+    connection->Send(id, rpc->kind(), std::move(body), more);
+    lock.lock();
+  }
+}
+
+void DataConnections::OnFrame(Link& link, Frame frame) {
+  const bool answered = frame.header.kind == FrameHeader::kAnswer;
+  std::unique_lock lock(mutex_);
+  const auto found = link.under_way.find(frame.header.id);
+  Require(found != link.under_way.end() && found->first <= link.written, "an answer to nothing");
+  const std::shared_ptr<Rpc> rpc = found->second;
+  if (answered) {
+    const std::string_view lsn = rpc->LsnIn(ViewOf(frame.body));
+    if (!lsn.empty()) link.lsn = lsn;
+  }
+  link.under_way.erase(found);
+  lock.unlock();
+  if (answered) rpc->Succeed(ViewOf(frame.body));
+  if (!answered || rpc->has_failed_items()) give_back_(rpc);
+}
+
+void DataConnections::End(Link& link) {
+  std::lock_guard writing(link.writing);
+  std::unique_lock lock(mutex_);
+  // The data connection stays open meanwhile, or a later request could pass those that it has to
+  // wait for.
+  while (!link.under_way.empty()) {
+    auto unanswered = std::exchange(link.under_way, {});
+    lock.unlock();
+    for (auto& [id, rpc] : unanswered) give_back_(std::move(rpc));
+    lock.lock();
+  }
+  link.written = link.queued;
+  link.unwritten_bytes = 0;
+  link.connection = nullptr;
+}
+
+void DataConnections::Open(size_t server, std::unique_ptr<Stream> stream) {
   std::lock_guard lock(mutex_);
-  if (closed_ || connections_.at(server).socket >= 0) return void(close(socket));
-  connections_[server].socket = socket;
-  Wake();
+  Link& link = links_.at(server);
+  if (closed_ || link.connection) return;
+  if (!loop_) loop_ = EventLoop::Make(std::max<size_t>(ThreadCount(), 2));
+  if (!linger_timer_) linger_timer_.emplace(*loop_, [this] { EndLinger(); });
+  auto connection = std::make_shared<Connection>(loop_, std::move(stream), Connection::Options());
+  connection->Start([this, &link](Frame frame) { OnFrame(link, std::move(frame)); },
+                    [this, &link] { End(link); });
+  link.connection = std::move(connection);
 }
 
 void DataConnections::Drop(size_t server) {
-  std::lock_guard lock(mutex_);
-  if (connections_.at(server).socket >= 0) shutdown(connections_[server].socket, SHUT_RDWR);
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<Connection> connection = links_.at(server).connection;
+  lock.unlock();
+  if (connection) connection->Close();
 }
 
 bool DataConnections::IsOpen(size_t server) {
   std::lock_guard lock(mutex_);
-  return connections_.at(server).socket >= 0;
+  return links_.at(server).connection != nullptr;
 }
 
 int64_t DataConnections::LongestWait(size_t server) {
   std::lock_guard lock(mutex_);
-  const auto& under_way = connections_.at(server).under_way;
+  const auto& under_way = links_.at(server).under_way;
   return under_way.empty() ? 0 : Nanoseconds() - under_way.begin()->second->on_connection_since;
 }
 
 std::string DataConnections::Lsn(size_t server) {
   std::lock_guard lock(mutex_);
-  return connections_.at(server).lsn;
+  return links_.at(server).lsn;
 }
 
 void DataConnections::Close() {
-  std::lock_guard lock(mutex_);
-  closed_ = true;
-  Wake();
-}
-
-void DataConnections::Wake() { eventfd_write(wake_, 1); }
-
-void DataConnections::Run() {
-  std::vector<pollfd> sockets(connections_.size() + 1, {wake_, POLLIN, 0});
-  for (;;) {
-    {
-      std::lock_guard lock(mutex_);
-      if (closed_) break;
-      woken_ = false;
-      for (size_t i = 0; i < connections_.size(); ++i) {
-        const Connection& connection = connections_[i];
-        const bool writes =
-            connection.written < connection.queued || !connection.traffic.outgoing.empty();
-        sockets[i] = {connection.socket, short(writes ? POLLIN | POLLOUT : POLLIN), 0};
-      }
-    }
-    if (poll(sockets.data(), sockets.size(), -1) < 0) continue;
-    if (eventfd_t count; sockets.back().revents) eventfd_read(wake_, &count);
-    for (size_t i = 0; i < connections_.size(); ++i) {
-      try {
-        if (sockets[i].revents & ~POLLOUT) Read(connections_[i], sockets[i].fd);
-        if (sockets[i].revents & POLLOUT) Write(connections_[i], sockets[i].fd);
-      } catch (const std::exception&) {
-        End(connections_[i]);
-      }
-    }
+  {
+    std::lock_guard lock(mutex_);
+    if (std::exchange(closed_, true) || !loop_) return;
   }
-  for (Connection& connection : connections_) End(connection);
-}
-
-// One frame a turn, so that the servers get their first pieces together.
-void DataConnections::Write(Connection& connection, int socket) {
-  Buffer<char>& frame = connection.traffic.outgoing;
-  if (frame.empty()) {
-    std::unique_lock lock(mutex_);
-    const uint64_t id = ++connection.written;
-    const std::shared_ptr<Rpc> rpc = connection.under_way.at(id);
-    lock.unlock();
-    const FrameHeader header{id, rpc->kind(), static_cast<uint32_t>(rpc->Write(nullptr))};
-    frame.resize(sizeof header + header.size);
-    std::memcpy(frame.data(), &header, sizeof header);
-    rpc->Write(frame.data() + sizeof header);
-    connection.traffic.sent = 0;
-  }
-  if (SendRest(socket, frame.data(), frame.size(), connection.traffic.sent)) frame = Buffer<char>();
-}
-
-void DataConnections::Read(Connection& connection, int socket) {
-  FrameReader& reader = connection.traffic.reader;
-  if (!reader.ReadHeader(socket)) return;
-  const FrameHeader header = reader.header();
-  connection.traffic.incoming.resize(header.size);
-  if (!reader.ReadBody(socket, connection.traffic.incoming.data())) return;
-  const Buffer<char> body = std::exchange(connection.traffic.incoming, {});
-  const bool answered = header.kind == FrameHeader::kAnswer;
-
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Rpc> rpc = connection.under_way.at(header.id);
-  const std::string_view response(body.data(), body.size());
-  if (answered) {
-    const std::string_view lsn = rpc->LsnIn(response);
-    if (!lsn.empty()) connection.lsn = lsn;
-  }
-  connection.under_way.erase(header.id);
-  lock.unlock();
-  if (answered) rpc->Succeed(response);
-  if (!answered || rpc->has_failed_items()) give_back_(rpc);
-}
-
-void DataConnections::End(Connection& connection) {
-  std::unique_lock lock(mutex_);
-  if (connection.socket < 0) return;
-  // The data connection stays open meanwhile, or a later request could pass those that it has to
-  // wait for.
-  while (!connection.under_way.empty()) {
-    auto unanswered = std::exchange(connection.under_way, {});
-    lock.unlock();
-    for (auto& [id, rpc] : unanswered) give_back_(std::move(rpc));
-    lock.lock();
-  }
-  // A forked child may hold a copy of the socket, which closing alone would leave connected.
-  shutdown(connection.socket, SHUT_RDWR);
-  close(std::exchange(connection.socket, -1));
-  connection.written = connection.queued;
-  connection.traffic = {};
+  loop_->Stop();
+  for (Link& link : links_) End(link);
 }
 
 }  // namespace tf_ps

@@ -1,14 +1,14 @@
 #ifndef CC_NET_DATA_CONNECTIONS_H_
 #define CC_NET_DATA_CONNECTIONS_H_
 
-#include <functional>
+#include <map>
 #include <string>
 
 #include "cc/net/rpc.h"
 
 namespace tf_ps {
 
-// Carries requests over one plain connection to each server, all on the thread that calls Run.
+// Carries requests over one connection to each server. Thread-safe.
 //
 // What a server declines, what fails in a bundle, and all that is under way when a data connection
 // ends, is given back, to go through gRPC, which has the retries and the errors. That is safe
@@ -18,14 +18,15 @@ class DataConnections {
   using GiveBack = std::function<void(std::shared_ptr<Rpc>)>;
 
   DataConnections(size_t servers, GiveBack give_back);
-  ~DataConnections();
+  ~DataConnections() { Close(); }
 
-  // False if its server has no data connection.
-  bool Send(const std::shared_ptr<Rpc>& rpc);
+  // False if its server has no data connection. Requests leave in this order, once Send is called.
+  bool Queue(const std::shared_ptr<Rpc>& rpc);
+  // With `linger`, small requests wait a moment for the next one, to leave with it.
+  void Send(size_t server, bool linger = false);
 
-  // Takes over a connected socket. It is closed at once if the server has a data connection
-  // already.
-  void Open(size_t server, int socket);
+  // The stream is closed at once if the server has a data connection already.
+  void Open(size_t server, std::unique_ptr<Stream> stream);
   void Drop(size_t server);
   bool IsOpen(size_t server);
   // For how many nanoseconds the oldest request on the data connection has gone without an answer.
@@ -33,35 +34,30 @@ class DataConnections {
   // What came with the answer to the latest push, also on a data connection that has ended since.
   std::string Lsn(size_t server);
 
-  // Returns after Close, when everything has been given back.
-  void Run();
+  // Returns when everything has been given back.
   void Close();
 
  private:
-  // What only Run's thread touches.
-  struct Traffic {
-    FrameReader reader;
-    Buffer<char> incoming, outgoing;
-    size_t sent = 0;
-  };
-  struct Connection {
-    int socket = -1;  // closed by Run's thread alone, so that its number is not reused under it
+  struct Link {
+    std::mutex writing;  // before `mutex_`. Nothing is given back while it is being encoded.
+    std::shared_ptr<Connection> connection;
     uint64_t queued = 0, written = 0;
+    size_t unwritten_bytes = 0;
     std::map<uint64_t, std::shared_ptr<Rpc>> under_way;
     std::string lsn;
-    Traffic traffic;
   };
 
-  void Write(Connection& connection, int socket);
-  void Read(Connection& connection, int socket);
-  void End(Connection& connection);
-  void Wake();
+  void Write(Link& link);
+  void OnFrame(Link& link, Frame frame);
+  void End(Link& link);
+  void EndLinger();
 
   const GiveBack give_back_;
-  const int wake_;
   std::mutex mutex_;
-  std::vector<Connection> connections_;
-  bool woken_ = false, closed_ = false;
+  std::vector<Link> links_;
+  std::shared_ptr<EventLoop> loop_;  // from the first connection on
+  std::optional<Timer> linger_timer_;
+  bool is_lingering_ = false, closed_ = false;
 };
 
 }  // namespace tf_ps

@@ -49,7 +49,7 @@ void WriteEnvelope(protobuf::Writer& writer, const Envelope& envelope) {
 
 void ReadEnvelopeField(const protobuf::Reader& reader, Envelope& envelope, std::string_view& keys) {
   if (reader.field() == request::kTableId) envelope.table_id = reader.Fixed64();
-  if (reader.field() == request::kTableName) envelope.table_name = reader.Bytes().substr(0, 256);
+  if (reader.field() == request::kTableName) envelope.table_name = reader.Bytes().substr(0, 512);
   if (reader.field() == request::kServer) envelope.server = reader.Varint();
   if (reader.field() == request::kSession) envelope.session = reader.Fixed64();
   if (reader.field() == request::kSequence) envelope.sequence = reader.Varint();
@@ -200,7 +200,7 @@ void ReceivedPull::Respond(const Table& table, uint32_t servers, char* out) cons
   writer.Fixed64(response::kHeld, held);
 }
 
-ReceivedPush::ReceivedPush(std::string_view message) {
+ReceivedPush::ReceivedPush(std::string_view message) : message(message) {
   for (protobuf::Reader reader(message); reader.Next();) {
     ReadEnvelopeField(reader, envelope, keys_);
     if (reader.field() == request::kGradients) gradients_ = reader.Bytes();

@@ -76,6 +76,7 @@ class ReceivedPush : public ReceivedRequest {
   // The one update that the parts of a synchronous step make together.
   static OwnedUpdate Sum(const std::vector<const ReceivedPush*>& parts, const Table& table);
 
+  std::string_view message;
   ReplicaPart replica;
 
  private:

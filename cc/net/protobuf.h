@@ -1,4 +1,4 @@
-// Just enough of protobuf's wire format for Pull, Push and Bundle.
+// Just enough of protobuf's wire format for Pull, Push, Bundle and their journal entries.
 //
 // libprotobuf would clash with the copy inside TensorFlow, and would copy each payload twice more.
 #ifndef CC_NET_PROTOBUF_H_
@@ -56,6 +56,17 @@ class Writer {
   char* out_;
   size_t size_ = 0;
 };
+
+// The message that `write(Writer&)` makes.
+template <class Write>
+std::string Encode(Write write) {
+  Writer measuring(nullptr);
+  write(measuring);
+  std::string message(measuring.size(), 0);
+  Writer writer(message.data());
+  write(writer);
+  return message;
+}
 
 // Steps through a message's fields. Throws if it is malformed, and never reads past its end.
 class Reader {

@@ -227,6 +227,7 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     uint32_t number() const { return replica_.piece; }
     size_t keys() const { return piece_.count; }
     FrameHeader::Kind kind() const override { return FrameHeader::kPush; }
+    bool can_wait() const override { return replica_.size <= 1; }
     size_t Write(char* out) const override {
       Update update = update_->view();
       if (number() > 0) update.header.halvings = {};  // a server's first piece has brought them

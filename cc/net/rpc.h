@@ -4,7 +4,7 @@
 #include <string_view>
 
 #include "cc/net/bundle_messages.h"
-#include "cc/net/frames.h"
+#include "cc/socket/connection.h"
 
 namespace tf_ps {
 
@@ -17,6 +17,8 @@ class Rpc {
   virtual ~Rpc() = default;
   virtual FrameHeader::Kind kind() const = 0;
   bool is_push() const { return kind() == FrameHeader::kPush; }
+  // Whether nobody waits for it just now.
+  virtual bool can_wait() const { return false; }
   // Returns the request's size, and writes it if `out` is not null.
   virtual size_t Write(char* out) const = 0;
   // The log sequence number in a response that came on a data connection, if there is one.

@@ -20,8 +20,6 @@ struct Frames {
   int64_t next_length = 0;
 };
 
-uint32_t Crc32c(std::string_view bytes);
-
 // `bytes` begins with a record, and may end anywhere.
 Frames FindFrames(std::string_view bytes);
 

@@ -11,6 +11,7 @@
 #include <string_view>
 
 #include "cc/base/error.h"
+#include "cc/socket/stream.h"
 #include "cc/table/settings.h"
 
 namespace tf_ps::python {
@@ -60,11 +61,25 @@ nb::bytes MakeBytes(size_t size, Write write) {
   return bytes;
 }
 
+inline nb::bytes BytesOf(std::string_view view) {
+  return MakeBytes(view.size(), [&](char* out) { view.copy(out, view.size()); });
+}
+
+// A connection whose handshake is done, for one owner to take.
+struct Dialled {
+  std::unique_ptr<Stream> Take() {
+    Require(stream != nullptr, "this connection has been taken already");
+    return std::move(stream);
+  }
+  std::unique_ptr<Stream> stream;
+};
+
 // From the dictionary of TableSettings.to_native().
 Settings ToSettings(const nb::dict& fields);
 
 void BindTable(nb::module_& module);
-void BindRequests(nb::module_& module);
+void BindSockets(nb::module_& module);
+void BindServer(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindJournal(nb::module_& module);
 void BindInterrupts(nb::module_& module);

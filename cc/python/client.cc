@@ -77,7 +77,8 @@ BundleRpc& AsBundle(Shared<Rpc>& rpc) {
 nb::list ItemsOf(Shared<Rpc>& bundle) {
   nb::list items;
   for (const auto& [rpc, status] : AsBundle(bundle).items()) {
-    items.append(nb::make_tuple(Shared<Rpc>{rpc}, status.code, TextOf(status.message)));
+    items.append(
+        nb::make_tuple(Shared<Rpc>{rpc}, status.code, TextOf(status.message), int(status.reason)));
   }
   return items;
 }
@@ -126,12 +127,14 @@ void BindChannel(nb::module_& module) {
             return std::nullopt;
           },
           WithoutGil())
+      .def("open_connection",
+           [](Shared<Channel>& self, size_t server, Dialled& dialled) {
+             self->connections().Open(server, dialled.Take());
+           })
       .def(
-          "run_connections", [](Shared<Channel>& self) { self->connections().Run(); }, WithoutGil())
-      .def("open_connection", [](Shared<Channel>& self, size_t server,
-                                 int socket) { self->connections().Open(server, socket); })
-      .def("drop_connection",
-           [](Shared<Channel>& self, size_t server) { self->connections().Drop(server); })
+          "drop_connection",
+          [](Shared<Channel>& self, size_t server) { self->connections().Drop(server); },
+          WithoutGil())
       .def("has_connection",
            [](Shared<Channel>& self, size_t server) { return self->connections().IsOpen(server); })
       .def("longest_wait_on_connection",

@@ -1,7 +1,12 @@
-// What a server's journal needs: shard snapshots, replay, and room on the disk.
+// A server's journal, and what its snapshots and its recovery need of a table.
 
-#include <fcntl.h>
+#include "cc/server/journal.h"
 
+#include <nanobind/stl/vector.h>
+
+#include <system_error>
+
+#include "cc/base/crc32c.h"
 #include "cc/python/bindings.h"
 #include "cc/table/retention.h"
 #include "cc/table/shard_snapshot.h"
@@ -9,38 +14,119 @@
 namespace tf_ps::python {
 namespace {
 
+using BytesList = std::vector<nb::bytes>;
+
+Parts ViewsOf(const BytesList& list) {
+  Parts parts;
+  for (const nb::bytes& bytes : list) parts.push_back(ViewOf(bytes));
+  return parts;
+}
+
+size_t WriteFrame(int descriptor, uint64_t position, const BytesList& list, uint64_t safe) {
+  const Parts parts = ViewsOf(list);
+  try {
+    nb::gil_scoped_release released;
+    WriteFrames(descriptor, position, {parts}, safe);
+  } catch (const std::system_error& error) {
+    errno = error.code().value();
+    PyErr_SetFromErrno(PyExc_OSError);
+    throw nb::python_error();
+  }
+  return FrameBytes(parts);
+}
+
+// Looked up each time, so that no native object holds one of Python's.
+void Report(const char* event, const std::string& message) {
+  nb::gil_scoped_acquire gil;
+  nb::module_::import_("tf_ps.server.logs").attr("report")(event, TextOf(message));
+}
+
+void BindLog(nb::module_& module) {
+  nb::class_<FairMutex>(module, "FairLock")
+      .def(nb::init<>())
+      .def("__enter__", &FairMutex::lock, WithoutGil())
+      .def("__exit__", [](FairMutex& self, const nb::args&) { self.unlock(); });
+
+  using Self = Shared<Journal>;
+  nb::class_<Self>(module, "Journal")
+      .def("__init__",
+           [](Self* self, Shared<HostedTables>& tables, const nb::bytes& directory, bool sync) {
+             new (self) Self{std::make_shared<Journal>(
+                 tables.pointer, std::string(ViewOf(directory)), sync, Report)};
+           })
+      .def_prop_ro("write_lock", [](Self& self) -> FairMutex& { return self->write_lock; })
+      .def(
+          "reserve", [](Self& self, size_t bytes) { self->Reserve(bytes); }, WithoutGil())
+      .def("append",
+           [](Self& self, const nb::bytes& entry, const BytesList& payloads) {
+             Journal::Entry whole{std::string(ViewOf(entry)), ViewsOf(payloads)};
+             nb::gil_scoped_release released;
+             self->Append({std::move(whole)});
+           })
+      .def(
+          "commit", [](Self& self) { self->Commit(); }, WithoutGil())
+      .def(
+          "flush", [](Self& self) { self->Flush(); }, WithoutGil())
+      .def("halt", [](Self& self, const std::string& cause) { self->Halt(cause); })
+      .def("check_lsn",
+           [](Self& self, uint64_t run, uint64_t position) { self->CheckLsn(run, position); })
+      .def("restore",
+           [](Self& self, const nb::bytes& state, const BytesList& pieces) {
+             self->Restore(ViewOf(state), ViewsOf(pieces));
+           })
+      .def("note",
+           [](Self& self, uint64_t position, const nb::bytes& entry, const BytesList& payloads) {
+             self->Note(position, ViewOf(entry), ViewsOf(payloads));
+           })
+      .def("session_state",
+           [](Self& self) {
+             const auto [state, pieces] = self->WithSessionState([](const SessionState& state) {
+               const Parts held = state.pieces();
+               return std::pair{state.Save(), std::vector<std::string>(held.begin(), held.end())};
+             });
+             BytesList list;
+             for (const std::string& piece : pieces) list.push_back(BytesOf(piece));
+             return std::pair{BytesOf(state), list};
+           })
+      .def(
+          "switch_to",
+          [](Self& self, int descriptor, uint64_t position) {
+            const LogFile::Closed old = self->SwitchTo(descriptor, position);
+            return std::pair{old.descriptor, old.size};
+          },
+          WithoutGil())
+      .def("stop", [](Self& self) { self->Stop(); })
+      .def("check_not_stopping", [](Self& self) { self->CheckNotStopping(); })
+      .def("add_work", [](Self& self, int64_t work) { self->work += work; })
+      .def_prop_ro("work", [](Self& self) { return self->work.load(); })
+      .def_prop_ro("position", [](Self& self) { return self->position(); })
+      .def_prop_ro("flushes", [](Self& self) { return self->flushes(); })
+      .def_prop_ro("lsn", [](Self& self) { return self->lsn(); });
+}
+
 struct Replayable {
   Table::View view() const { return table->view(true); }
   std::shared_ptr<Table> table;
 };
 
-// Only the journal's holder changes the table, so the size stays between the two passes.
-nb::bytes SnapshotShard(const Replayable& self, size_t shard) {
-  const std::string piece = ShardSnapshot(self.view(), shard).NextPiece(~size_t{0});
-  return nb::bytes(piece.data(), piece.size());
-}
-
-nb::list Evictions(const Replayable& self) {
-  nb::list rounds;
-  for (const Eviction& eviction : TakeEvictions(self.view())) {
-    rounds.append(nb::make_tuple(eviction.round, eviction.cutoff));
-  }
-  return rounds;
-}
-
-// Returns errno, or 0. Unlike os.posix_fallocate it leaves the file's length, which marks its end.
-int ReserveDisk(int descriptor, off_t offset, off_t size) {
-  while (fallocate(descriptor, FALLOC_FL_KEEP_SIZE, offset, size) != 0) {
-    if (errno != EINTR) return errno;
-  }
-  return 0;
-}
-
 }  // namespace
 
 void BindJournal(nb::module_& module) {
   module.attr("SHARDS") = kShards;
-  module.def("reserve_disk", ReserveDisk, WithoutGil());
+  module.def("write_frame", WriteFrame);
+  module.def("crc32c", [](const nb::bytes& given, uint32_t earlier) {
+    const std::string_view bytes = ViewOf(given);
+    return WithoutGilIfLarge(bytes.size(), [&] { return Crc32c(bytes, earlier); });
+  });
+  BindLog(module);
+
+  nb::class_<Shared<ShardSnapshot>>(module, "ShardSnapshot")
+      .def_prop_ro("done", [](Shared<ShardSnapshot>& self) { return self->done(); })
+      .def(
+          "close", [](Shared<ShardSnapshot>& self) { self.pointer.reset(); }, WithoutGil())
+      .def("next_piece", [](Shared<ShardSnapshot>& self, size_t bytes) {
+        return BytesOf(WithoutGilIfLarge(bytes, [&] { return self->NextPiece(bytes); }));
+      });
   nb::class_<Replayable>(module, "Replayable")
       .def("__init__",
            [](Replayable* self, Shared<Table>& table) { new (self) Replayable{table.pointer}; })
@@ -51,20 +137,26 @@ void BindJournal(nb::module_& module) {
               double halvings) {
              self.table->Reset(generation, true, {wide_halvings, halvings}, salt);
            })
-      .def("snapshot_shard", SnapshotShard)
-      .def("restore_shard",
-           [](Replayable& self, size_t shard, const nb::bytes& snapshot, uint64_t position) {
-             const std::string_view bytes = ViewOf(snapshot);
-             nb::gil_scoped_release released;
-             ReadShardSnapshot(self.view(), shard, bytes, position, false);
-           })
+      .def(
+          "snapshot_shard",
+          [](Replayable& self, size_t shard) {
+            return Shared<ShardSnapshot>{std::make_shared<ShardSnapshot>(self.view(), shard)};
+          },
+          WithoutGil())
+      .def(
+          "restore_shard",
+          [](Replayable& self, size_t shard, const nb::bytes& piece, uint64_t position, bool more) {
+            const std::string_view bytes = ViewOf(piece);
+            nb::gil_scoped_release released;
+            ReadShardSnapshot(self.view(), shard, bytes, position, more);
+          })
       .def("replay_at",
            [](Replayable& self, uint64_t position) { self.view().rows->replaying = position; })
-      .def("take_evictions", Evictions)
+      .def("forget_evictions", [](Replayable& self) { TakeEvictions(self.view()); })
       .def(
           "evict",
-          [](Replayable& self, uint64_t round, uint64_t cutoff) {
-            Evict(self.view(), {round, cutoff, {}});
+          [](Replayable& self, uint64_t round, uint64_t cutoff, size_t first, size_t end) {
+            Evict(self.view(), {round, cutoff, {first, end}});
           },
           WithoutGil());
 }

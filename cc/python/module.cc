@@ -19,14 +19,18 @@ void TranslateError(const std::exception_ptr& thrown, void*) {
   } catch (const Error& error) {
     // A wait that Ctrl-C ended: the signal's own exception is the one to raise.
     if (error.code() == Code::kCancelled && PyErr_CheckSignals() < 0) return;
+    const nb::object errors = nb::module_::import_("tf_ps.errors");
+    if (error.reason() != Reason::kNone) {
+      const nb::object type = errors.attr("PostponedError");
+      return PyErr_SetObject(type.ptr(), type(TextOf(error.what()), int(error.reason())).ptr());
+    }
     const bool late = error.code() == Code::kUnavailable || error.code() == Code::kDeadlineExceeded;
     const char* name = late                                       ? "ServerUnavailableError"
                        : error.code() == Code::kResourceExhausted ? "AllocationError"
                                                                   : "TableError";
-    const nb::object type = error.code() == Code::kInvalidArgument
-                                ? nb::borrow(PyExc_ValueError)
-                                : nb::module_::import_("tf_ps.errors").attr(name);
-    PyErr_SetString(type.ptr(), error.what());
+    const nb::object type =
+        error.code() == Code::kInvalidArgument ? nb::borrow(PyExc_ValueError) : errors.attr(name);
+    PyErr_SetObject(type.ptr(), TextOf(error.what()).ptr());
   }
 }
 
@@ -74,9 +78,10 @@ NB_MODULE(_native, module) {
       },
       WithoutGil());
   BindTable(module);
-  BindRequests(module);
+  BindSockets(module);
   BindClient(module);
   BindJournal(module);
+  BindServer(module);
   BindInterrupts(module);
   BindTfRecord(module);
   BindWords(module);

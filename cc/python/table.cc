@@ -110,9 +110,12 @@ void BindTable(nb::module_& module) {
           [](Self& self, bool complete, uint64_t step) { self->EndLoad(complete, step); },
           WithoutGil())
       .def(
-          "age", [](Self& self) { return Age(*self); }, WithoutGil())
+          "age", [](Self& self, size_t first, size_t end) { return Age(*self, {first, end}); },
+          WithoutGil())
       .def(
-          "decay_and_evict", [](Self& self) { return DecayAndEvict(*self); }, WithoutGil())
+          "decay_and_evict",
+          [](Self& self, size_t first, size_t end) { return DecayAndEvict(*self, {first, end}); },
+          WithoutGil())
       .def("scan", ScanRecords)
       .def("read",
            [](Self& self, Keys keys, bool with_state, bool with_stamps) {
@@ -138,9 +141,14 @@ void BindTable(nb::module_& module) {
             (replace ? SwapRows : MergeRows)(*self, *source, generation);
           },
           WithoutGil())
-      .def("begin_export", [](Self& self) { return Pack([&] { return BeginExport(*self); }); })
+      .def("begin_export",
+           [](Self& self, size_t first, size_t end) {
+             return Pack([&] { return BeginExport(*self, {first, end}); });
+           })
       .def(
-          "commit_export", [](Self& self) { return CommitExport(*self); }, WithoutGil())
+          "commit_export",
+          [](Self& self, size_t first, size_t end) { return CommitExport(*self, {first, end}); },
+          WithoutGil())
       .def("pending_deletions",
            [](Self& self) { return Pack([&] { return PendingDeletions(*self); }); })
       .def(

@@ -46,7 +46,8 @@ Eviction Decide(const Table::View& table, uint64_t budget) {
   Rows& rows = *table.rows;
   ShardRange shards;
   double share = 1 - 0.9 * budget / rows.bytes();
-  if (budget / table.rules->layout.full_bytes >= kShards * kRowsOfFairSample) {
+  const bool is_large = budget / table.rules->layout.full_bytes >= kShards * kRowsOfFairSample;
+  if (is_large && rows.bytes() < 1.05 * budget) {
     const auto fullest =
         std::max_element(rows.shards.begin(), rows.shards.end(),
                          [](auto& a, auto& b) { return a.last_bytes() < b.last_bytes(); });

@@ -25,8 +25,8 @@ void Age(Table& table, ShardRange shards = {});
 uint64_t DecayAndEvict(Table& table, ShardRange shards = {});
 
 // If the rows outgrow their budget, evicts the lowest scores until a tenth of it is free. A large
-// table instead frees about a tenth of its fullest shard, so that no push waits for a pass over
-// all.
+// table that is just over it instead frees about a tenth of its fullest shard, so that no push
+// waits for a pass over all.
 void EnforceBudget(const Table::View& table);
 
 // What EnforceBudget last decided, once. In a replay it decides nothing, and Evict repeats these.

@@ -97,7 +97,9 @@ Table::State Table::state() const {
 Table::View Table::view(bool any_state) const {
   std::lock_guard lock(mutex_);
   if (any_state || state_ == State::kReady) return view_;
-  if (state_ == State::kLoading) Fail(Code::kUnavailable, "table '", name_, "' is being loaded");
+  if (state_ == State::kLoading) {
+    throw Error(Code::kUnavailable, "table '" + name_ + "' is being loaded", Reason::kLoading);
+  }
   Fail(Code::kFailedPrecondition, "a load of table '", name_,
        "' failed half way. Load it again, or clear it.");
 }

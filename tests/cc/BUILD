@@ -2,7 +2,10 @@
 cc_library(
     name = "cases",
     testonly = True,
-    srcs = glob(["*.cc"]),
+    srcs = glob([
+        "*.cc",
+        "*.h",
+    ]),
     deps = ["//cc:core"],
     alwayslink = True,
 )

@@ -1,6 +1,4 @@
 #include <doctest/doctest.h>
-#include <sys/socket.h>
-#include <unistd.h>
 
 #include <map>
 #include <random>
@@ -9,53 +7,14 @@
 #include "cc/client/embedded_transport.h"
 #include "cc/client/pulling.h"
 #include "cc/client/table_client.h"
+#include "cc/embedding/fill.h"
 #include "cc/net/bundle.h"
 #include "cc/net/bundle_rpc.h"
 #include "cc/net/remote_transport.h"
+#include "tests/cc/clients.h"
 
 namespace tf_ps {
 namespace {
-
-Settings OneWeight() {
-  Settings settings;
-  settings.dim = 1;
-  return settings;
-}
-
-std::string Encode(const Rpc& rpc) {
-  std::string message(rpc.Write(nullptr), '\0');
-  rpc.Write(message.data());
-  return message;
-}
-
-void AddOne(TableClient& client, const std::vector<uint64_t>& keys) {
-  const std::vector<float> gradients(keys.size(), -1), counts(2 * keys.size(), 1);
-  client.Push({{keys.size(), keys.data(), gradients.data(), 1, counts.data()}}, {});
-}
-
-// Each of three threads adds one to its own keys, and must read that back at once.
-void CheckThatWritesAreRead(std::shared_ptr<Transport> transport) {
-  const auto shared = std::make_shared<TableClient>("t", OneWeight(), transport);
-  TableClient& client = *shared;
-  client.SetPolicy(OneWeight(), {1, 0}, {1, 0});
-  std::atomic<int> wrong = 0;
-  std::vector<std::thread> threads;
-  for (uint64_t thread = 0; thread < 3; ++thread) {
-    threads.emplace_back([&, thread] {
-      std::vector<uint64_t> keys(5000);
-      for (size_t i = 0; i < keys.size(); ++i) keys[i] = 3 * i + thread + 1;
-      std::vector<float> rows(keys.size());
-      for (int step = 1; step <= 8; ++step) {
-        PrefetchAll({{shared, keys.data(), keys.size()}}, 0);  // abandoned while under way
-        AddOne(client, keys);
-        client.Lookup(keys.data(), keys.size(), {}, rows.data());
-        wrong += rows != std::vector<float>(keys.size(), step);
-      }
-    });
-  }
-  for (std::thread& thread : threads) thread.join();
-  CHECK(wrong == 0);
-}
 
 TEST_CASE("keys are numbered in order of appearance, through growth, without padding") {
   std::mt19937_64 random(1);
@@ -138,11 +97,10 @@ std::string AnswerBundle(std::string_view message, Table* tables) {
     response.Add({});
   }
   const std::vector<ReceivedPull> pulls(bundle.pulls.begin(), bundle.pulls.end());
-  for (const ReceivedPull& pull : pulls) response.Add(pull, tables[pull.envelope.table_id % 2]);
-  std::string answer;
-  do answer.resize(response.size());
-  while (!response.Write(answer.data()));
-  return answer;
+  for (const ReceivedPull& pull : pulls) {
+    response.Add(pull, {&tables[pull.envelope.table_id % 2], [](const Table*) {}});
+  }
+  return std::string(ViewOf(response.Write()));
 }
 
 struct TwoTables {
@@ -240,66 +198,24 @@ TEST_CASE_FIXTURE(TwoTables,
   CHECK(refused < 20000);
 }
 
-TEST_CASE("what a data connection declines, or holds when it ends, comes back to the queue") {
-  const auto channel = Channel::Make(1);
-  Table table("t", OneWeight());
-  std::mutex mutex;
-  std::condition_variable applied_one;
-  uint64_t applied = 0;
-  auto serve = [&](bool is_push, const std::string& message) {
-    std::unique_lock lock(mutex);
-    if (is_push) {
-      const ReceivedPush push(message);
-      applied_one.wait(lock, [&] { return applied + 1 >= push.envelope.sequence; });
-      if (applied < push.envelope.sequence) push.Apply(table, 1), ++applied;
-      applied_one.notify_all();
-      return std::string();
-    }
-    const ReceivedPull pull(message);
-    applied_one.wait(lock, [&] { return applied >= pull.envelope.sequence; });
-    std::string response(pull.ResponseSize(table), '\0');
-    pull.Respond(table, 1, response.data());
-    return response;
-  };
-
-  int ends[2];
-  REQUIRE(socketpair(AF_UNIX, SOCK_STREAM, 0, ends) == 0);
-  channel->connections().Open(0, ends[0]);
-  std::atomic<int> queued = 0;
-  std::vector<std::thread> threads;
-  threads.emplace_back([&] { channel->connections().Run(); });
-  threads.emplace_back([&] {
-    FrameReader reader;
-    for (int frames = 0; frames < 40; ++frames) {
-      while (!reader.ReadHeader(ends[1])) std::this_thread::yield();
-      FrameHeader header = reader.header();
-      std::string body(header.size, '\0');
-      while (!reader.ReadBody(ends[1], body.data())) std::this_thread::yield();
-      const bool declines = frames % 3 == 2;
-      body = declines ? "" : serve(header.kind == FrameHeader::kPush, body);
-      header.kind = declines ? FrameHeader::kDeclined : FrameHeader::kAnswer;
-      header.size = body.size();
-      body.insert(0, reinterpret_cast<const char*>(&header), sizeof header);
-      for (size_t sent = 0; !SendRest(ends[1], body.data(), body.size(), sent);) {
-        std::this_thread::yield();
-      }
-    }
-    close(ends[1]);
-  });
-  for (int i = 0; i < 40; ++i) {  // enough that the request which the others wait for gets one
-    threads.emplace_back([&] {
-      while (const auto rpc = channel->Take()) {
-        ++queued;
-        rpc->Succeed(serve(rpc->is_push(), Encode(*rpc)));
-      }
-    });
+TEST_CASE("many features are filled on several threads as each is alone") {
+  constexpr size_t kFeatures = 6, kLines = 2000, kDim = 16, kLength = 3, kRows = 50;
+  std::mt19937 random(1);
+  std::vector<float> rows(kRows * kDim), together(kLines * kFeatures * kDim), alone = together;
+  for (float& value : rows) value = Unit(random());
+  std::vector<int32_t> index(kFeatures * kLines * kLength);
+  for (int32_t& row : index) row = int32_t(random() % (kRows + 1)) - 1;
+  std::vector<FillTask> tasks;
+  for (size_t i = 0; i < kFeatures; ++i) {
+    FillLayout layout;
+    layout.dim = kDim, layout.stride = kFeatures * kDim, layout.combiner = Combiner(i % 4);
+    const Bags bags{
+        &index[i * kLines * kLength], nullptr, kLines * kLength, kLines, nullptr, kLength};
+    Fill({{layout, bags, rows.data(), nullptr, &alone[i * kDim], nullptr}});
+    tasks.push_back({layout, bags, rows.data(), nullptr, &together[i * kDim], nullptr});
   }
-  CheckThatWritesAreRead(MakeRemoteTransport(channel, 1, "t", 1));
-  channel->Close();
-  for (std::thread& thread : threads) thread.join();
-  CHECK(applied == 24);
-  CHECK(queued > 13);
-  CHECK(queued < 72);
+  Fill(tasks);
+  CHECK(together == alone);
 }
 
 }  // namespace

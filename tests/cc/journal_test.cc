@@ -44,9 +44,7 @@ OwnedUpdate RandomUpdate(uint64_t seed, size_t count = 500) {
 }
 
 std::string SnapshotOf(const Table& table, size_t shard) {
-  std::string snapshot(ShardSnapshotBytes(table.view(), shard), 0);
-  WriteShardSnapshot(table.view(), shard, snapshot.data(), snapshot.size());
-  return snapshot;
+  return ShardSnapshot(table.view(), shard).NextPiece(~size_t{0});
 }
 
 std::string Contents(const Table& table) {
@@ -97,8 +95,15 @@ TEST_CASE(
   };
   for (size_t shard = 0; shard < kShards; ++shard) {
     change_once();
-    std::lock_guard lock(write_lock);
-    ReadShardSnapshot(copy.view(), shard, SnapshotOf(table, shard), journal.size());
+    std::unique_lock lock(write_lock);
+    ShardSnapshot snapshot(table.view(), shard);
+    const uint64_t position = journal.size();
+    lock.unlock();
+    while (!snapshot.done()) {
+      const std::string piece = snapshot.NextPiece(1000);
+      ReadShardSnapshot(copy.view(), shard, piece, position, !snapshot.done());
+      change_once();
+    }
   }
   done = true;
   for (std::thread& thread : threads) thread.join();
@@ -121,15 +126,15 @@ TEST_CASE(
   for (uint64_t seed = 0; seed < 4; ++seed) table.Push(RandomUpdate(seed).view());
   const std::string snapshot = SnapshotOf(table, 0);
   for (size_t size = 0; size < snapshot.size(); ++size) {
-    REQUIRE_THROWS_AS(ReadShardSnapshot(copy.view(), 0, snapshot.substr(0, size), 1), Error);
+    REQUIRE_THROWS_AS(ReadShardSnapshot(copy.view(), 0, snapshot.substr(0, size), 1, false), Error);
   }
   for (size_t at = 0; at < 32; ++at) {
     std::string wrong = snapshot;
     wrong[at] ^= 0x40;
-    REQUIRE_THROWS_AS(ReadShardSnapshot(copy.view(), 0, wrong, 1), Error);
+    REQUIRE_THROWS_AS(ReadShardSnapshot(copy.view(), 0, wrong, 1, false), Error);
   }
-  CHECK_THROWS_AS(ReadShardSnapshot(copy.view(), 1, snapshot, 1), Error);
-  CHECK_THROWS_AS(ReadShardSnapshot(copy.view(), kShards, snapshot, 1), Error);
+  CHECK_THROWS_AS(ReadShardSnapshot(copy.view(), 1, snapshot, 1, false), Error);
+  CHECK_THROWS_AS(ReadShardSnapshot(copy.view(), kShards, snapshot, 1, false), Error);
   CHECK(Measure(copy, false).rows == 0);
 }
 

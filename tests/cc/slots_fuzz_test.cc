@@ -8,6 +8,7 @@
 #include <random>
 #include <string>
 
+#include "cc/base/crc32c.h"
 #include "cc/parsers/cell_text.h"
 #include "cc/parsers/numbers.h"
 #include "cc/parsers/plain_rows.h"

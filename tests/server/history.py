@@ -1,5 +1,7 @@
 """Seeded changes of every kind, as the requests that a server gets."""
 
+import asyncio
+import itertools
 import json
 
 import numpy as np
@@ -7,11 +9,14 @@ import numpy as np
 import tf_ps
 from tf_ps import _native
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.rpc.credentials import Right
+from tf_ps.server.calls.handlers import Handlers
 from tf_ps.server.wal.directory import Directory
 from tf_ps.server.wal.service import JournaledService
 from tf_ps.storage.records import record_type
 
 IDENTITY = pb.Identity(cluster_id=7, count=1, complete=True)
+_SESSIONS = itertools.count(1000)
 _STAGED = {
     "dim": 3,
     "wide": True,
@@ -26,7 +31,7 @@ def recovered(path, **options):
     directory = Directory(path)
     service = JournaledService(directory, **{"compact_after": 1 << 60, **options})
     try:
-        service.journal.recover()
+        service.recover()
     except BaseException:
         directory.close()
         raise
@@ -38,10 +43,8 @@ def perform(service, method, request):
     try:
         if method != "Push":
             answer = service.call(method, type(request).FromString(request.SerializeToString()))
-        elif isinstance(service, JournaledService):
-            return service.record_push(request.SerializeToString(), [])
         else:
-            return service.apply(_native.ReceivedPush(request.SerializeToString()))
+            return push(service, request)
     except (ValueError, tf_ps.TableError) as error:
         return str(error)
     if method == "ReadRows":
@@ -53,6 +56,22 @@ def perform(service, method, request):
     if isinstance(answer, pb.TableInfo):
         answer.ClearField("allocated_bytes")
     return answer
+
+
+def push(service, request):
+    """Through the native dispatcher, as the first push of a client of its own."""
+
+    async def serve():
+        handlers = Handlers(service)
+        handlers.open()
+        try:
+            await handlers.step("Push", Right.WRITE, message)
+        finally:
+            handlers.close()
+
+    message = request.SerializeToString()
+    message += pb.PushRequest(session=next(_SESSIONS), sequence=1).SerializeToString()
+    asyncio.run(serve())
 
 
 def in_order(packed, size):
@@ -71,7 +90,7 @@ def contents(service):
             perform(service, "DescribeTable", pb.DescribeTableRequest(table=ref)),
             perform(service, "ReadRows", scan),
             perform(service, "ReadDeletions", pb.ReadDeletionsRequest(table=ref)),
-            (table.export_under_way, in_order(table.deletions, 8)),
+            (table.export_under_way, in_order(b"".join(table.deletions), 8)),
         ]
     return seen
 

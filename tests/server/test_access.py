@@ -2,9 +2,7 @@
 
 import os
 import pickle
-import shutil
 import ssl
-import subprocess
 import urllib.error
 import urllib.request
 import zipfile
@@ -18,7 +16,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import tf_ps
 from tests import jobs
 from tests.server.raw import push_request, start
-from tests.servers import KEYS, ONES, Server, counting_table
+from tests.servers import KEYS, ONES, Server, certify, counting_table
 from tests.support import everything, run_cli
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.credentials import Tokens, find_tokens
@@ -27,17 +25,6 @@ from tf_ps.server.roots import Roots
 
 WRITE, NEXT, READ = "write-5f1c09a7e3", "next-77b2d0c4a1", "read-c3a98e1b64"
 Code = grpc.StatusCode
-
-
-def certify(folder, name):
-    if not shutil.which("openssl"):
-        pytest.skip("making a certificate needs openssl")
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 2 "
-        f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.pem"
-    )
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return folder / f"{name}.pem"
 
 
 @pytest.fixture(scope="module")
@@ -207,9 +194,9 @@ def test_no_token_is_in_a_graph_a_saved_file_or_the_data_directory(table, home, 
     assert not any(WRITE.encode() in text for text in (*texts, *map(Path.read_bytes, files)))
 
 
-def test_a_server_with_tls_offers_no_data_connection(channel):
+def test_a_server_with_tls_offers_no_plain_data_connection(channel):
     call = start(channel, "OpenLine", b"", {"authorization": f"Bearer {WRITE}"})
-    assert pb.LineOffer.FromString(call.result()) == pb.LineOffer()
+    assert pb.LineOffer.FromString(call.result()).port == 0
 
 
 def test_metrics_count_what_happened_and_need_a_token(table, server, home):

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import os
 import random
 from itertools import pairwise
 
@@ -19,8 +18,8 @@ from tests.servers import Server, counting_table
 from tests.support import everything, train_randomly
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.credentials import Right
-from tf_ps.server.calls import replicas
 from tf_ps.server.calls.handlers import Handlers
+from tf_ps.server.limits import Limits
 
 Code = grpc.StatusCode
 OK, INVALID, REFUSED, UNAVAILABLE = 0, 3, 9, 14
@@ -118,11 +117,13 @@ def test_malformed_requests_in_bundles_are_all_refused_and_change_nothing(server
 
 
 class Journaled:
-    """A server's handlers with `tables` tables of one weight, which count the disk's flushes."""
+    """A server's handlers with `tables` tables of one weight."""
 
-    def __init__(self, path, monkeypatch, tables=26):
+    def __init__(self, path, hold_seconds, tables=26):
         self.service, self.ids = recovered(path, sync=True), range(1, tables + 1)
-        self.handlers, self.flushes = Handlers(self.service), []
+        self.service.limits = Limits(hold_seconds=hold_seconds)
+        self.handlers = Handlers(self.service)
+        self.handlers.open()
         self.service.call("Claim", IDENTITY)
         settings = {
             "dim": 1,
@@ -132,8 +133,10 @@ class Journaled:
         for i in self.ids:
             table = {"name": f"t{i}", "create": True, "id": i, "settings": json.dumps(settings)}
             self.service.call("OpenTable", pb.OpenTableRequest(identity=IDENTITY, **table))
-        flush = os.fdatasync
-        monkeypatch.setattr(os, "fdatasync", lambda fd: (self.flushes.append(fd), flush(fd)))
+
+    def close(self):
+        self.handlers.close()
+        self.service.journal.close()
 
     def pushes(self, session, size=1, step=1):
         """Each adds `session` to the row."""
@@ -153,35 +156,35 @@ class Journaled:
 
     async def send(self, pushes=(), pulls=()):
         message = pb.BundleRequest(pushes=pushes, pulls=pulls).SerializeToString()
-        return outcomes((await self.handlers.bundle(message, Right.WRITE))[0])
+        return outcomes(await self.handlers.step("Bundle", Right.WRITE, message))
 
     async def values(self):
         return [row[0] for row in await self.send(pulls=[pull_request(i) for i in self.ids])]
 
 
 @pytest.fixture
-def journaled(tmp_path, monkeypatch):
+def journaled(tmp_path):
     """`journaled()` starts the server, or starts it again."""
     started = []
 
-    async def start():
+    async def start(hold_seconds=60):
         if started:
-            started.pop().service.journal.close()
-        started.append(server := Journaled(tmp_path, monkeypatch))
-        server.handlers.sessions.restore(server.service.journal.session_state.sessions.values())
+            started.pop().close()
+        started.append(server := Journaled(tmp_path, hold_seconds))
         return server
 
     yield start
-    started.pop().service.journal.close()
+    started.pop().close()
 
 
 @pytest.mark.parametrize("workers", [1, 3])
 def test_all_tables_of_a_step_share_one_flush(journaled, workers):
     async def step():
         server = await journaled()
+        before = server.service.journal.native.flushes
         bundles = [server.send(server.pushes(rank + 1, workers)) for rank in range(workers)]
         assert await asyncio.gather(*bundles) == [[OK] * 26] * workers
-        assert len(server.flushes) == 1
+        assert server.service.journal.native.flushes == before + 1
         assert await server.values() == [sum(range(workers + 1))] * 26
 
     asyncio.run(step())
@@ -209,11 +212,9 @@ def test_workers_that_split_their_steps_differently_get_the_same_outcomes_after_
     asyncio.run(twice())
 
 
-def test_parts_that_lack_another_workers_are_sent_back_together(journaled, monkeypatch):
-    monkeypatch.setattr(replicas, "HOLD_SECONDS", 0.01)
-
+def test_parts_that_lack_another_workers_are_sent_back_together(journaled):
     async def step():
-        server = await journaled()
+        server = await journaled(hold_seconds=0.5)
         first, second = server.pushes(1, 2), server.pushes(2, 2)
         pulls = [pull_request(i, session=1, after_push=i) for i in (3, 4)]
         early, _ = await asyncio.gather(server.send(first, pulls), server.send(second[:3]))
@@ -222,3 +223,45 @@ def test_parts_that_lack_another_workers_are_sent_back_together(journaled, monke
         assert await server.values() == [3] * 26
 
     asyncio.run(step())
+
+
+def test_a_repeat_takes_over_from_an_original_that_ends_without_effect(journaled):
+    async def step():
+        server = await journaled(hold_seconds=0.5)
+        mine, other = server.pushes(1, 2)[:1], server.pushes(2, 2)[:1]
+        twice = [asyncio.create_task(server.send(mine)) for _ in range(2)]
+        (original,), (repeat,) = await asyncio.wait(twice, return_when=asyncio.FIRST_COMPLETED)
+        assert original.result() == [UNAVAILABLE]
+        assert await asyncio.gather(repeat, server.send(other)) == [[OK], [OK]]
+        assert (await server.send(mine), (await server.values())[0]) == ([OK], 3)
+
+    asyncio.run(step())
+
+
+def test_a_held_piece_outlasts_a_snapshot_and_a_restart(journaled):
+    async def step():
+        server = await journaled()
+        first, last = (server.pushes(1, 2)[0] for _ in range(2))
+        first.replica.more, last.replica.piece, last.sequence = True, 1, 2
+        assert await server.send([first]) == [OK]
+        for compacts in (False, True):
+            if compacts:
+                server.service.journal.compact()
+            server = await journaled()
+        both = server.send([last]), server.send(server.pushes(2, 2)[:1])
+        assert await asyncio.gather(*both) == [[OK], [OK]]
+        assert (await server.values())[0] == 4
+
+    asyncio.run(step())
+
+
+def test_a_request_that_is_sent_back_says_why_by_a_number(channel):
+    table, loading = counting_table(), counting_table("loading")
+    reset = pb.ResetRequest(table=loading._placed.ref(0), epoch=1, loading=True)
+    start(channel, "Reset", reset).result()
+    pulls = [pull_request(each._placed.id) for each in (table, loading)]
+    alone = start(channel, "Pull", pulls[1])
+    assert dict(alone.trailing_metadata())["tf-ps-reason"] == str(pb.LOADING)
+    bundle = start(channel, "Bundle", pb.BundleRequest(pulls=pulls)).result()
+    reasons = [each.reason for each in pb.BundleResponse.FromString(bundle).outcomes]
+    assert reasons == [pb.NO_REASON, pb.LOADING]

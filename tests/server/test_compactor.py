@@ -11,9 +11,9 @@ from tf_ps.server.wal.compactor import Compactor
     ids=["twice the rows", "the floor", "most rows have gone"],
 )
 def test_a_snapshot_is_due_one_byte_past_the_longest_journal(rows, snapshot, longest_journal):
-    compactor = Compactor(lambda: None, lambda: rows, floor=100)
+    work = longest_journal
+    compactor = Compactor(lambda: None, lambda: work, lambda: rows, floor=100)
     compactor.snapshot_bytes = snapshot
-    compactor.add(longest_journal)
     assert not compactor._is_due()
-    compactor.add(1)
+    work += 1
     assert compactor._is_due()

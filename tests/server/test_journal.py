@@ -1,5 +1,6 @@
 """A service that keeps being restarted from its directory, beside one that never is."""
 
+import itertools
 import json
 import os
 import shutil
@@ -12,6 +13,8 @@ import pytest
 import tf_ps
 from tests.server.history import IDENTITY, History, contents, perform, recovered
 from tests.servers import newest
+from tf_ps import _native
+from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.service import Service
 from tf_ps.server.wal import frames
@@ -31,6 +34,9 @@ class Pair:
             assert perform(self.service, method, request) == answer
             self.made[method] += not isinstance(answer, str)
 
+    def both(self, method, request):
+        assert perform(self.service, method, request) == perform(self.twin, method, request)
+
     def restart(self):
         self.service.journal.close()
         self.service = recovered(self.path)
@@ -38,7 +44,7 @@ class Pair:
 
 
 def meanwhile(monkeypatch, work):
-    """Runs `work` between any two shards of a snapshot."""
+    """Runs `work` between any two pieces of a snapshot."""
     shards = Snapshot._shards
 
     def interleaved(*arguments):
@@ -53,6 +59,8 @@ def meanwhile(monkeypatch, work):
     "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))]
 )
 def test_any_changes_come_back_to_the_bit_also_from_amid_a_snapshot(tmp_path, monkeypatch, seed):
+    if seed % 2:  # passes then take several entries
+        monkeypatch.setattr("tf_ps.server.wal.service.PASS_BYTES", 10_000)
     pair, random = Pair(tmp_path, seed), np.random.default_rng(seed)
     meanwhile(monkeypatch, lambda: pair.change(int(random.random() < 0.4), across_tables=False))
     for _ in range(12):
@@ -69,9 +77,7 @@ def test_any_changes_come_back_to_the_bit_also_from_amid_a_snapshot(tmp_path, mo
 def test_a_large_table_evicts_the_same_rows_however_they_came_to_lie(tmp_path):
     """Its cutoff is from a sample, and a snapshot closes the gaps that erased rows left."""
     pair, ref = Pair(tmp_path, 0), pb.TableRef(id=1)
-
-    def both(method, request):
-        assert perform(pair.service, method, request) == perform(pair.twin, method, request)
+    both = pair.both
 
     def push(first, last):
         counts = np.random.default_rng(first).random((last - first, 2), np.float32)
@@ -141,7 +147,7 @@ def test_a_torn_tail_is_dropped_and_the_journal_goes_on(tmp_path, written, caplo
     data = journal.read_bytes()
     cuts = [data[:at] for at in (whole + 1, whole + 43, whole + 44, whole + 50, end - 1)]
     blank = [data[:at].ljust(end, b"\0") for at in (whole, whole - whole % 512 + 512)]
-    for torn in (*cuts, *blank, data[:whole] + b"TFPS" * 30):
+    for torn in (*cuts, *blank, data[:whole] + b"TFP2TFPS" * 15):
         journal.write_bytes(torn)
         service = recovered(tmp_path)
         assert contents(service) == written[whole]
@@ -178,9 +184,9 @@ def test_damage_anywhere_else_is_refused_by_name_and_left_as_it_is(tmp_path, wri
         (lambda path: (path / "format.json").write_text("[]"), "format.json is damaged"),
         (
             lambda path: (path / "format.json").write_text(
-                '{"format": "tf_ps data directory", "version": 2}'
+                '{"format": "tf_ps data directory", "version": 3}'
             ),
-            "of version 2, and this tf_ps reads version 1",
+            "of version 3, and this tf_ps reads up to version 2",
         ),
     ],
 )
@@ -205,7 +211,7 @@ def test_after_a_power_loss_a_hole_among_changes_not_yet_flushed_is_a_torn_tail(
     for last_flushed, torn in ((1, True), (2, False)):
         with (path := tmp_path / "journal").open("wb") as file:
             for position, safe in ((1, 0), (2, 1), (3, last_flushed)):
-                size = frames.write(file.fileno(), position, [b"change"], safe)
+                size = _native.write_frame(file.fileno(), position, [b"change"], safe)
             os.pwrite(file.fileno(), bytes(size), size)
         with pytest.raises(frames.Damage) as caught:
             list(frames.read(path))
@@ -213,23 +219,108 @@ def test_after_a_power_loss_a_hole_among_changes_not_yet_flushed_is_a_torn_tail(
 
 
 @pytest.mark.parametrize("sync", [False, True])
-def test_only_sync_flushes_each_change_before_its_answer(tmp_path, monkeypatch, sync):
-    service, flushed, flush = recovered(tmp_path, sync=sync), [], os.fdatasync
-    monkeypatch.setattr(os, "fdatasync", lambda file: (flush(file), flushed.append(os.fstat(file))))
+def test_only_sync_flushes_each_change_before_its_answer(tmp_path, sync):
+    service = recovered(tmp_path, sync=sync)
     service.call("Claim", IDENTITY)
-    size = newest(tmp_path, "journal").stat().st_size
-    assert [status.st_size for status in flushed] == [size] * sync
+    assert service.journal.native.flushes == sync
     service.journal.close()
 
 
-def test_a_directory_of_version_1_opens(tmp_path):
+def filled(path, rows, **settings):
+    """A pair whose table 1 has been shown so many keys, each up to twice."""
+    pair = Pair(path, 0)
+    pair.both("Claim", IDENTITY)
+    table = {"name": "t", "create": True, "id": 1, "settings": json.dumps({"dim": 1, **settings})}
+    pair.both("OpenTable", pb.OpenTableRequest(identity=IDENTITY, **table))
+    pair.both("Push", showing(range(1, rows + 1), 0))
+    return pair
+
+
+def showing(keys, seed, **fields):
+    counts = np.zeros((len(keys), 2), np.float32)
+    counts[:, 0] = 2 * np.random.default_rng(seed).random(len(keys))
+    keys, ones = np.uint64(keys).tobytes(), np.ones(len(keys), np.float32).tobytes()
+    fields = {"gradients": ones, "learning_rate": 0.1, "step": seed, **fields}
+    return pb.PushRequest(table_id=1, keys=keys, counts=counts.tobytes(), **fields)
+
+
+def test_pushes_between_the_pieces_of_a_shard_do_not_show_in_its_snapshot(tmp_path, monkeypatch):
+    """They change rows, add some, fill gaps, earn vectors, evict, and begin a decay."""
+    admission, retention = {"type": "Count", "shows": 2}, {"max_bytes": 150_000}
+    pair = filled(tmp_path, 3000, admission=admission, retention=retention)
+    gaps = np.arange(1, 3000, 5, dtype=np.uint64).tobytes()
+    pair.both("EraseRows", pb.EraseRowsRequest(table=pb.TableRef(id=1), keys=gaps))
+    random, seeds = np.random.default_rng(0), itertools.count(1)
+
+    def push():
+        seed, keys = next(seeds), np.unique(random.integers(1, 6000, 100))
+        pair.both("Push", showing(keys, seed, halvings=0.01 * (seed > 100)))
+
+    monkeypatch.setattr("tf_ps.server.wal.snapshot.PIECE_BYTES", 400)
+    meanwhile(monkeypatch, push)
+    pair.service.journal.compact()
+    assert next(seeds) > 3 * _native.SHARDS
+    assert pair.twin.hosted.tables[1].info().evicted_for_memory > 0
+    pair.restart()
+    pair.service.journal.close()
+
+
+@pytest.mark.parametrize("with_snapshot", [False, True])
+def test_a_shrink_that_a_stop_cuts_short_is_finished_once_and_its_answer_kept(
+    tmp_path, monkeypatch, with_snapshot
+):
+    pair = filled(tmp_path, 3000, retention={"decay": 0.5, "min_score": 0.05})
+    request = pb.ShrinkRequest(table=pb.TableRef(id=1), age=True, evict=True)
+    recording, entries = pair.service.journal.recording, itertools.count()
+
+    def stopping_midway(*arguments):
+        if next(entries) == 20:
+            if with_snapshot:
+                pair.service.journal.compact()
+            pair.service.journal.stop()
+        return recording(*arguments)
+
+    monkeypatch.setattr("tf_ps.server.wal.service.PASS_BYTES", 1)
+    monkeypatch.setattr(pair.service.journal, "recording", stopping_midway)
+    with pytest.raises(tf_ps.ServerUnavailableError, match="stopping"):
+        pair.service.call("Shrink", request, "the call")
+    evicted = pair.twin.call("Shrink", request)
+    assert 3000 - evicted.count < pair.service.hosted.tables[1].info().rows < 3000
+    for _ in range(2):
+        pair.restart()
+        assert pair.service.journal.calls.answers["the call"] == evicted.SerializeToString()
+    pair.service.journal.close()
+
+
+def test_a_table_with_a_large_budget_evicts_from_one_shard_at_a_time_also_in_a_replay(tmp_path):
+    rows = 270_000
+    pair = filled(tmp_path, rows, retention={"max_bytes": 44 * rows})
+    pair.both("Push", showing(range(rows + 1, rows + 11), 1))
+    table = pair.twin.hosted.tables[1]
+    assert 0 < table.info().evicted_for_memory < rows / _native.SHARDS / 5
+    for seed in range(2, 32):
+        pair.both("Push", showing(range(seed * rows, seed * rows + 3000), seed))
+        assert 0.99 * rows < table.info().rows <= rows
+    kept = table.native.read(np.arange(1, rows, dtype=np.uint64), False, False)
+    shows = np.frombuffer(kept, record_type(table.settings, False))["show"]
+    # A quarter of all keys have gone, and their shows were spread evenly from 0 to 2.
+    assert (shows.min() > 0.3, (shows > 0.7).sum()) == (True, pytest.approx(0.65 * rows, 0.01))
+    pair.restart()
+    pair.service.journal.close()
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_directory_of_each_version_opens(tmp_path, version):
     """Its snapshot was taken amid changes, and its journal has changes of many kinds."""
-    sample = Path(__file__).parents[1] / "formats" / "journal_v1"
+    sample = Path(__file__).parents[1] / "formats" / f"journal_v{version}"
     expected = json.loads((sample / "expected.json").read_text())
-    service = recovered(shutil.copytree(sample / "data", tmp_path / "data"))
-    state = service.journal.session_state
-    assert {str(key): s.done for key, s in state.sessions.items()} == expected["sessions"]
-    assert {call: answer.hex() for call, answer in state.answers.items()} == expected["answers"]
+    recovered(shutil.copytree(sample / "data", tmp_path / "data")).journal.close()
+    assert json.loads((tmp_path / "data" / "format.json").read_text())["version"] == 2
+    service = recovered(tmp_path / "data")
+    sessions = jb.State.FromString(service.journal.native.session_state()[0]).sessions
+    answers = service.journal.calls.answers
+    assert {str(session.id): session.done for session in sessions} == expected["sessions"]
+    assert {call: answer.hex() for call, answer in answers.items()} == expected["answers"]
     assert [table.name for table in service.hosted.tables.values()] == list(expected["tables"])
     for table in service.hosted.tables.values():
         wanted, info = expected["tables"][table.name], table.info()
@@ -239,4 +330,9 @@ def test_a_directory_of_version_1_opens(tmp_path):
         rows = np.frombuffer(packed, record_type(table.settings, True))
         for name, values in wanted["rows"].items():
             np.testing.assert_allclose(rows[name], values, rtol=1e-6)
+    service.call("DropTable", pb.TableRef(id=table.id))  # a new frame after the old ones
+    before = contents(service)
+    service.journal.close()
+    service = recovered(tmp_path / "data")
+    assert contents(service) == before
     service.journal.close()

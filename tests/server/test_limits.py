@@ -1,12 +1,14 @@
 """Requests that ask too much, or make no sense."""
 
 import json
+import re
 from collections import Counter
 from contextlib import suppress
 
 import grpc
 import numpy as np
 import pytest
+from google.protobuf.message import DecodeError
 
 import tf_ps
 from tests.jobs import wait_until
@@ -14,7 +16,6 @@ from tests.server.malformed import Malformer
 from tests.server.raw import push_request, start
 from tests.servers import KEYS, ONES, Server, counting_table
 from tests.support import everything, train_randomly
-from tf_ps import _native
 from tf_ps.protos import tf_ps_pb2 as pb
 
 Code = grpc.StatusCode
@@ -117,9 +118,13 @@ def test_malformed_requests_are_all_refused_and_change_nothing(tmp_path, count):
 
 def would_wait(method, message):
     """For an earlier push that nobody sends."""
-    with suppress(KeyError, ValueError):
-        kind, first = {"Pull": (_native.ReceivedPull, 0), "Push": (_native.ReceivedPush, 1)}[method]
-        return kind(message).envelope[4] > first
+    kinds = {"Pull": (pb.PullRequest, "after_push", 0), "Push": (pb.PushRequest, "sequence", 1)}
+    with suppress(KeyError):
+        kind, field, first = kinds[method]
+        try:
+            return getattr(kind.FromString(message), field) > first
+        except DecodeError:  # such as for a name that is no text, which the server lets pass
+            return bool(re.search(rb"\x28[^\x00\x01]", message))
     return False
 
 

@@ -1,13 +1,17 @@
-"""Pulls and pushes on the plain connection beside gRPC."""
+"""Pulls and pushes on the data connection beside gRPC."""
 
+import hashlib
 import os
 import shutil
 import signal
 import socket
+import ssl
+import struct
 import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
@@ -15,10 +19,12 @@ import pytest
 import tf_ps
 from tests.jobs import wait_until
 from tests.server.raw import ask, push_request
-from tests.servers import KEYS, ONES, Server, counting_table, cutting_proxy
+from tests.servers import KEYS, ONES, Server, certify, counting_table, cutting_proxy
 from tests.support import everything, run_cli, train_randomly
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.calls.data_connections import ANSWER, DECLINED, HEADER, PULL, PUSH
+
+HEADER = struct.Struct("<QII")
+PULL, PUSH, ANSWER, DECLINED = 1, 2, 3, 4
 
 
 def peer_of(table):
@@ -290,6 +296,134 @@ def test_a_bad_data_port_is_explained():
         for flags, message in (
             ([f"--line-port={taken.getsockname()[1]}"], "Address already in use"),
             (["--line-port=no"], "neither a port nor `off`"),
-            (["--line-port=7", "--tls-cert=a", "--tls-key=b"], "does not go with TLS"),
         ):
             assert message in run_cli("server", "--listen=127.0.0.1:0", *flags, check=False).stderr
+
+
+@pytest.fixture(scope="module")
+def secure(tmp_path_factory):
+    """A server with TLS, a token and a journal, and how to connect to it."""
+    home = tmp_path_factory.mktemp("secure")
+    pem = certify(home, "server")
+    flags = f"--tls-cert={pem}", f"--tls-key={home}/server.key", f"--data-dir={home}/data"
+    with Server(*flags, environment={"TF_PS_TOKEN": "secret"}) as server:
+        yield server, {"token": "secret", "tls_ca": pem}
+
+
+def test_two_clients_train_on_data_connections_with_tls_through_a_kill(secure, grpc_calls):
+    (server, how), keys = secure, np.arange(1, 100_001)
+    with tf_ps.connect(server.address, **how) as one, tf_ps.connect(server.address, **how) as other:
+        tables = [counting_table("both", cluster=cluster) for cluster in (one, other)]
+
+        def train(table):
+            for size in (1, 100, len(keys)) * 4:
+                table.push(keys[:size], -np.ones((size, 1)))
+                table.lookup(keys[:size])
+
+        for rounds in (1, 2):
+            calls = [grpc_calls(on_a_data_connection(table)) for table in tables]
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(train, tables))
+            assert calls == [[], []]
+            server.restart()
+            counts = tables[0].lookup([1, 2, len(keys)]).ravel()
+            assert counts.tolist() == [24 * rounds, 16 * rounds, 8 * rounds]
+            wait_until(lambda: not peer_of(tables[1]).data_connection.is_open)
+
+
+def test_the_secure_port_shows_the_certificate_and_serves_only_those_with_the_key(secure):
+    server, how = secure
+    with tf_ps.connect(server.address, **how):
+        table = counting_table("guarded")
+        offer, push = peer_of(table).call("OpenLine", pb.Empty()), push_request(table, 1)
+        frame = HEADER.pack(1, PUSH, push.ByteSize()) + push.SerializeToString()
+        assert offer.port == 0  # or a released client would send its key in the clear
+        context = ssl.create_default_context(cafile=how["tls_ca"])
+
+        def first_bytes(sent, tls=True):
+            connection = socket.create_connection(("127.0.0.1", offer.tls_port), 60)
+            if tls:
+                connection = context.wrap_socket(connection, server_hostname="127.0.0.1")
+                assert hashlib.sha256(connection.getpeercert(True)).digest() == offer.fingerprint
+                assert connection.recv(16) == offer.greeting
+            with connection, suppress(OSError):
+                connection.sendall(sent)
+                return connection.recv(HEADER.size)
+            return b""
+
+        assert len(first_bytes(offer.key + frame, tls=False)) < HEADER.size
+        assert (first_bytes(bytes(16) + frame), len(table)) == (b"", 0)
+        assert (HEADER.unpack(first_bytes(offer.key + frame))[:2], len(table)) == ((1, ANSWER), 1)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"fingerprint": bytes(32)}, {"fingerprint": b"", "tls_port": 0, "port": 1}],
+    ids=["another certificate", "no TLS"],
+)
+def test_a_client_with_tls_takes_no_other_data_connection(secure, monkeypatch, caplog, change):
+    server, how = secure
+    with tf_ps.connect(server.address, **how):
+        table = counting_table("trusting")
+        offer = peer_of(table).call("OpenLine", pb.Empty())
+        for name, value in change.items():
+            setattr(offer, name, value)
+        monkeypatch.setattr(peer_of(table), "_ask_for_data_connection", lambda: offer)
+        table.lookup(KEYS)
+        wait_until(lambda: peer_of(table).data_connection._next_dial)
+        assert not peer_of(table).data_connection.is_open
+        assert ("another program answers" in caplog.text) == bool(offer.tls_port)
+        assert ("Cannot reach" in caplog.text) == bool(offer.tls_port)
+
+
+def test_a_small_push_arrives_though_no_pull_follows_it(on_servers):
+    table = on_a_data_connection(counting_table(cluster=(cluster := on_servers(1))))
+    table.push([1], [[-1]])
+    with RawConnection(cluster.addresses[0]) as other:
+
+        def read():
+            other.send(1, PULL, pull_request(table))
+            return pb.PullResponse.FromString(other.receive()[2]).rows
+
+        wait_until(lambda: read() == np.float32(1).tobytes())
+
+
+def test_half_sent_and_abandoned_requests_change_nothing_and_keep_no_place():
+    with Server("--max-requests=2") as server, tf_ps.connect(server.address):
+        table = on_a_data_connection(counting_table())
+        push = push_request(table, 1).SerializeToString()
+        with RawConnection(server.address) as half, RawConnection(server.address) as waiting:
+            half.socket.sendall(HEADER.pack(1, PUSH, len(push) + 1) + push)
+            assert len(table) == 0
+            for number in (1, 2, 3):
+                waiting.send(number, PUSH, push_request(table, 5, session=number))
+            assert waiting.receive() == (3, DECLINED, b"")
+        table.push(KEYS, -ONES)
+        assert (table.lookup(KEYS) == 1).all()
+
+
+def test_idle_connections_leave_a_server_the_descriptors_for_a_save(tmp_path):
+    flags = f"--data-dir={tmp_path}/data", f"--root={tmp_path}", "--metrics=127.0.0.1:0"
+    with ExitStack() as stack:
+        server = stack.enter_context(Server(*flags, wrapper=["prlimit", "--nofile=256"]))
+        cluster = stack.enter_context(tf_ps.connect(server.address))
+        table = on_a_data_connection(counting_table())
+        table.push(KEYS, -ONES)
+        offer = peer_of(table).call("OpenLine", pb.Empty())
+        metrics = urlsplit(wait_until(lambda: server.events("metrics"))[0]["url"]).port
+        for port, first_words in (
+            (offer.port, offer.key),
+            (offer.port, b""),
+            (offer.grpc_port, b""),
+            (metrics, b""),
+        ):
+            for _ in range(30 if port == metrics else 125):
+                idle = stack.enter_context(socket.create_connection(("127.0.0.1", port), 60))
+                idle.sendall(first_words)
+                if port != metrics:
+                    with suppress(ConnectionError):
+                        idle.recv(1)  # once it has been greeted, or turned away
+        assert 150 < len(os.listdir(f"/proc/{server.process.pid}/fd")) < 245
+        table.save(tmp_path / "saved")
+        cluster.purge()
+        assert (table.lookup(KEYS) == 1).all()

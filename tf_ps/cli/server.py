@@ -44,7 +44,7 @@ def port_or_off(value: str) -> int | None:
     type=port_or_off,
     default="0",
     metavar="PORT|off",
-    help="A second port, on which pulls and pushes cost less than through gRPC. Not with TLS.  "
+    help="A second port, on which pulls and pushes cost less than through gRPC.  "
     "[default: a free one]",
 )
 @click.option(
@@ -142,10 +142,6 @@ def server(
 
     if (tls_cert is None) != (tls_key is None):
         raise click.UsageError("--tls-cert and --tls-key go together.")
-    if tls_cert and data_port:
-        raise click.UsageError(
-            "A data connection is not encrypted, so --line-port does not go with TLS."
-        )
     if data_dir is None and sync:
         raise click.UsageError("--sync needs --data-dir.")
     if data_dir is not None and (not data_dir or "://" in data_dir):

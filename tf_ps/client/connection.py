@@ -54,6 +54,7 @@ class Connection(ABC):
     addresses: tuple[str, ...] = ()
     cluster_id = 0
     servers = 1
+    has_tls = False
 
     @abstractmethod
     def call(self, server: int, method: str, request: Message) -> Any:

@@ -1,14 +1,13 @@
 """The client's end of one data connection. The native `DataConnections` carries its traffic."""
 
-import hmac
 import logging
 import socket
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from tf_ps import _native
+from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos.tf_ps_pb2 import LineOffer
 from tf_ps.rpc.addresses import split_address
 
@@ -19,9 +18,9 @@ _SHORT_PAUSE, _LONG_PAUSE = 1.0, 60.0
 
 
 class DataConnection:
-    def __init__(self, channel: _native.Channel, server: int, address: str) -> None:
+    def __init__(self, channel: _native.Channel, server: int, address: str, has_tls: bool) -> None:
         self._channel, self._server, self._address = channel, server, address
-        self._dialling = threading.Lock()
+        self._has_tls, self._dialling = has_tls, threading.Lock()
         self._next_dial, self._has_warned = 0.0, False
         self._pause_after_failure = _LONG_PAUSE
 
@@ -55,22 +54,18 @@ class DataConnection:
     def _dial(self, offer: LineOffer) -> float:
         """Returns the seconds before another attempt is worth making."""
         host, port = split_address(self._address)
+        offered = offer.tls_port if self._has_tls else offer.port
         # Behind a proxy or a mapped port, the offered port of this host is not the server's.
-        if not offer.port or offer.grpc_port != port:
+        if not offered or offer.grpc_port != port or (self._has_tls and not _native.has_tls()):
             return _LONG_PAUSE
         try:
-            with socket.create_connection((host, offer.port), DIAL_SECONDS) as connection:
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                greeting = b""
-                with suppress(OSError):  # the server is busy, or has just gone
-                    greeting = connection.recv(len(offer.greeting))
-                if not greeting:
-                    return _SHORT_PAUSE
-                if not hmac.compare_digest(greeting, offer.greeting):
-                    raise OSError("another program answers there")
-                connection.sendall(offer.key)
-                self._channel.open_connection(self._server, connection.detach())
-        except OSError as error:
+            connection = socket.create_connection((host, offered), DIAL_SECONDS)
+            secret = offer.greeting, offer.key, offer.fingerprint
+            dialled = _native.dial(connection.detach(), *secret, DIAL_SECONDS)
+            self._channel.open_connection(self._server, dialled)
+        except ServerUnavailableError:  # the server is busy, or has just gone
+            return _SHORT_PAUSE
+        except (OSError, TableError) as error:
             # If it has worked before, the server may have moved, and a cache of names not know yet.
             if (pause := self._pause_after_failure) < _LONG_PAUSE:
                 self._pause_after_failure *= 2
@@ -79,7 +74,7 @@ class DataConnection:
                 logger.warning(
                     "Cannot reach port %d of the table server at %s (%s), so pulls and pushes go "
                     "through gRPC, which is slower. Give the server a --line-port that is open.",
-                    *(offer.port, self._address, error),
+                    *(offered, self._address, error),
                 )
             self._has_warned = True
             return _LONG_PAUSE

@@ -40,7 +40,7 @@ class EmbeddedConnection(Connection):
         hosted = self._service.hosted
         table = hosted.add(new_id(), name, settings)
         placed = PlacedTable(self, table.info(), _native.Transport.embedded(table.native))
-        weakref.finalize(placed, hosted.tables.pop, table.id, None).atexit = False
+        weakref.finalize(placed, hosted.drop, table.id).atexit = False
         self._placed[table.id] = placed
         return placed
 

@@ -26,6 +26,7 @@ from tf_ps.rpc.protocol import (
     LONGEST_WAIT,
     LSN,
     MESSAGE_OPTIONS,
+    REASON,
     SERVICE,
     STEP_CALLS,
 )
@@ -52,8 +53,13 @@ _GLANCE = 0.1
 
 _Code = grpc.StatusCode
 _CODES = {code.value[0]: code for code in _Code}
-_AT_WORK = ("is being loaded", "is recovering")
-_MISSING_PART = "lacks the part of worker"
+# A server before protocol 4 gives no reason but by these.
+_REASONS_IN_WORDS = {
+    "is being loaded": pb.LOADING,
+    "is recovering": pb.RECOVERING,
+    "is busy": pb.BUSY,
+    "lacks the part of worker": pb.MISSING_PART,
+}
 _BAD_TLS = ("certificate_verify_failed", "wrong_version_number", "verification check failed")
 
 
@@ -63,8 +69,12 @@ T = TypeVar("T")
 class _FailureInBundle(grpc.RpcError):
     """Stands for the call that the request would have been on its own."""
 
-    def __init__(self, code: int, details: str) -> None:
+    def __init__(self, code: int, details: str, reason: int) -> None:
         self._code, self._details = _CODES.get(code, _Code.UNKNOWN), details
+        self._reason = reason
+
+    def trailing_metadata(self) -> tuple[tuple[str, str], ...]:
+        return ((REASON, str(self._reason)),) if self._reason else ()
 
     def code(self) -> grpc.StatusCode:
         return self._code
@@ -83,7 +93,8 @@ class Peer:
         server: int,
     ) -> None:
         self.address, self._timeout = address, timeout
-        self.data_connection = DataConnection(channel, server, address)
+        self._has_tls = credentials.authorities is not None
+        self.data_connection = DataConnection(channel, server, address, self._has_tls)
         self.waits = Waits(address, self.data_connection, timeout)
         self._set_takes_bundles = partial(channel.set_takes_bundles, server)
         # A connection that has gone silent is replaced half way through the timeout.
@@ -102,7 +113,6 @@ class Peer:
             ("grpc.http2.ping_timeout_ms", 2 * ping_ms),
             ("grpc.http2.max_pings_without_data", 0),
         )
-        self._has_tls = credentials.authorities is not None
         if self._has_tls:
             trust = grpc.ssl_channel_credentials(credentials.authorities)
             self._channel = RenewableChannel(lambda: grpc.secure_channel(address, trust, options))
@@ -138,8 +148,7 @@ class Peer:
         self.waits.note_answer()
 
     def open_data_connection_if_due(self) -> None:
-        if not self._has_tls:
-            self.data_connection.open_if_due(self._ask_for_data_connection)
+        self.data_connection.open_if_due(self._ask_for_data_connection)
 
     def close(self) -> None:
         self._channel.close()
@@ -206,8 +215,8 @@ class Peer:
 
     def _attempt_bundle(self, bundle: _native.Rpc, seconds: float, extra: dict[str, str]) -> None:
         bundle.succeed(self._attempt("Bundle", bundle.request(), seconds, extra))
-        for item, code, details in bundle.items():
-            if not _may_pass(failure := _FailureInBundle(code, details)):
+        for item, code, details, reason in bundle.items():
+            if not _may_pass(failure := _FailureInBundle(code, details, reason)):
                 bundle.remove(item)
                 fail(item, self._explain(failure))
         if postponed := bundle.items():
@@ -224,7 +233,7 @@ class Peer:
             raise self._explain(error) from None
         if not _is_answer(error):
             self._channel.renew()
-        if details.endswith(_AT_WORK) and not self.waits.impatient:
+        if _reason_of(error) in (pb.LOADING, pb.RECOVERING) and not self.waits.impatient:
             longest = wait.since + _TIMEOUTS_WHILE_AT_WORK * self._timeout
             wait.deadline = min(now + self._timeout, longest)
         # With jitter, or all workers would come back to a restarted server at the same instant.
@@ -248,12 +257,12 @@ class Peer:
                 f"TLS with {self.address} failed ({details}). The server needs --tls-cert, signed "
                 f"by the authority in `tls_ca` or {TLS_CA}, for the very host in this address."
             )
-        if details.endswith("is being loaded"):
+        if _reason_of(error) == pb.LOADING:
             return ServerUnavailableError(
                 f"On {self.address}, {details} still. If the process that was loading it has died, "
                 "load it again or clear it."
             )
-        if code == _Code.UNAVAILABLE and _MISSING_PART in details:
+        if _reason_of(error) == pb.MISSING_PART:
             return TableError(f"{details}, and {self.address} timed out waiting for it.")
         if _may_pass(error):
             hung_up = code == _Code.UNAVAILABLE and "refused" not in details
@@ -287,10 +296,18 @@ def _has_ended(call: grpc.Future) -> bool:
     return True
 
 
+def _reason_of(error: grpc.RpcError) -> int:
+    if error.code() != _Code.UNAVAILABLE:
+        return pb.NO_REASON
+    if (given := dict(error.trailing_metadata() or ()).get(REASON)) is not None:
+        return int(given)
+    details = error.details() or ""
+    return next((r for words, r in _REASONS_IN_WORDS.items() if words in details), pb.NO_REASON)
+
+
 def _is_answer(error: grpc.RpcError) -> bool:
     """Whether the server itself said "not now", so that it is alive and did nothing."""
-    details = error.details() or ""
-    return details.endswith((*_AT_WORK, "is busy")) or _MISSING_PART in details
+    return _reason_of(error) != pb.NO_REASON
 
 
 def _is_bad_tls(details: str) -> bool:

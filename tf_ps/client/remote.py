@@ -26,6 +26,7 @@ logger = logging.getLogger("tf_ps")
 class RemoteConnection(Connection):
     def __init__(self, addresses: Sequence[str], timeout: float, credentials: Credentials) -> None:
         self.addresses, self.servers = tuple(addresses), len(addresses)
+        self.has_tls = credentials.authorities is not None
         if not addresses:
             raise ValueError('Name at least one server, as in "host:port,host:port".')
         if len({split_address(address) for address in addresses}) < len(addresses):

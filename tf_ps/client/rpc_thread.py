@@ -1,4 +1,4 @@
-"""Carries the native client's pulls, pushes and bundles, on data connections and over grpcio."""
+"""Carries the native client's pulls, pushes and bundles over grpcio."""
 
 import threading
 from collections.abc import Sequence
@@ -13,9 +13,9 @@ _THREADS_PER_SERVER = 24
 
 
 class RpcThreads:
-    """One thread for the data connections, and others that each block on one gRPC call.
+    """Threads that each block on one gRPC call.
 
-    One more of those starts whenever none is idle. Blocking calls cost grpcio less than futures do,
+    One more starts whenever none is idle. Blocking calls cost grpcio less than futures do,
     for which it starts a thread each time.
     """
 
@@ -30,10 +30,6 @@ class RpcThreads:
         self._idle = 0
         self._closed = False
         self._watch = Watch([peer.waits for peer in peers], self.channel.interrupt)
-        self._on_connections = threading.Thread(
-            target=channel.run_connections, name="tf_ps_data_connections", daemon=True
-        )
-        self._on_connections.start()
         with self._lock:
             self._start_thread()
 
@@ -44,7 +40,7 @@ class RpcThreads:
         self.channel.close()
         for peer in self.peers:
             peer.close()
-        for thread in (self._on_connections, *self._threads):
+        for thread in self._threads:
             thread.join()
 
     def _start_thread(self) -> None:
@@ -92,7 +88,7 @@ def _send_bundle(peer: Peer, bundle: _native.Rpc) -> None:
         pass
     # An older server has taken its place. In the queue these could be left without a thread, by
     # later requests that wait for them.
-    for item, _, _ in bundle.items():
+    for item, *_ in bundle.items():
         try:
             _send(peer, item)
         except ServerUnavailableError:  # the others need not time out too

@@ -84,11 +84,15 @@ class Certificate:
     chain: str
     key: str
 
+    @property
+    def paths(self) -> tuple[str, str]:
+        return os.path.expanduser(self.chain), os.path.expanduser(self.key)
+
     def context(self) -> ssl.SSLContext:
         """Also finds what gRPC would report only as a port that cannot be bound."""
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         try:
-            context.load_cert_chain(self.chain, self.key, password="")
+            context.load_cert_chain(*self.paths, password="")
         except OSError as error:
             raise ValueError(
                 f"{self.chain} and {self.key} must be a PEM certificate and its unencrypted "

@@ -6,10 +6,11 @@ SERVICE = tf_ps_pb2.DESCRIPTOR.services_by_name["TableService"]
 COORDINATOR = meeting_pb2.DESCRIPTOR.services_by_name["Meeting"]
 
 BUNDLES_SINCE = 2
-DECAY_SINCE = PROTOCOL = 3
+DECAY_SINCE = 3
+PROTOCOL = 4
 STEP_CALLS = ("Pull", "Push", "Bundle")
 # Keys of gRPC's metadata. An LSN is a log sequence number.
-CALL_ID, LSN = "tf-ps-call", "tf-ps-receipt"
+CALL_ID, LSN, REASON = "tf-ps-call", "tf-ps-receipt", "tf-ps-reason"
 LONGEST_WAIT = 5.0  # seconds, of a call to the coordinator
 
 MAX_MESSAGE_BYTES = 65 << 20

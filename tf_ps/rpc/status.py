@@ -5,8 +5,8 @@ import logging
 import grpc
 from google.protobuf.message import DecodeError
 
-from tf_ps.errors import ServerUnavailableError, TableError
-from tf_ps.rpc.credentials import Denied
+from tf_ps.errors import PostponedError, ServerUnavailableError, TableError
+from tf_ps.rpc.credentials import Denied, Right
 
 logger = logging.getLogger("tf_ps")
 
@@ -21,6 +21,17 @@ def status_of(error: BaseException) -> grpc.StatusCode:
     if isinstance(error, TableError | OSError):
         return grpc.StatusCode.FAILED_PRECONDITION
     return grpc.StatusCode.INTERNAL
+
+
+def error_of(code: int, details: str, reason: int) -> Exception:
+    """The reverse, for an outcome of native code."""
+    errors = [
+        Denied(Right.READ, "Push"),
+        ValueError(details),
+        PostponedError(details, reason),
+        TableError(details),
+    ]
+    return next((e for e in errors if status_of(e).value[0] == code), RuntimeError(details))
 
 
 def details_of(error: BaseException) -> str:

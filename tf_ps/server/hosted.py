@@ -3,7 +3,7 @@
 import json
 import logging
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tf_ps import _native
 from tf_ps.config.table_settings import TableSettings
@@ -12,8 +12,6 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.maintenance import MaintenanceLock
 
 logger = logging.getLogger("tf_ps")
-
-RESTARTED = "It was restarted or replaced without its --data-dir, and its rows are gone"
 
 
 @dataclass
@@ -27,7 +25,9 @@ class HostedTable:
     last_export: str = ""
     last_applied: str = ""
     export_under_way: str = ""
-    deletions: bytes = b""  # the list that ReadDeletions is paging through
+    # The list that ReadDeletions is paging through, in the pieces that BeginExport found.
+    deletions: list[bytes] = field(default_factory=list)
+    changing: threading.Lock = field(default_factory=threading.Lock)  # for journaled changes
     evictions_reported: int = 0
     evicted_by_shrink: int = 0  # since the process began
 
@@ -75,14 +75,26 @@ class HostedTable:
 
 class Hosted:
     def __init__(self) -> None:
-        self.identity = pb.Identity()
+        self.native, self._identity = _native.HostedTables(), pb.Identity()
         self.tables: dict[int, HostedTable] = {}
         self.lock = threading.Lock()
+
+    @property
+    def identity(self) -> pb.Identity:
+        return self._identity
+
+    @identity.setter
+    def identity(self, identity: pb.Identity) -> None:
+        self._identity = identity
+        self.native.set_place(identity.index, identity.count)
 
     def check_identity(self, expected: pb.Identity) -> None:
         mine = self.identity
         if not mine.cluster_id:
-            raise TableError(f"This server belongs to no cluster. {RESTARTED}.")
+            raise TableError(
+                "This server belongs to no cluster. It was restarted or replaced without its "
+                "--data-dir, and its rows are gone."
+            )
         if (mine.cluster_id, mine.index) != (expected.cluster_id, expected.index):
             raise TableError("Another server than before now answers at this address.")
 
@@ -91,17 +103,15 @@ class Hosted:
         native = _native.Table(name, settings.to_native(self.identity.count), salt)
         table = HostedTable(table_id, name, settings, native, MaintenanceLock(name))
         self.tables[table_id] = table
+        self.native.add(table_id, native)
         return table
 
-    def find(self, table_id: int, name: str, server: int) -> HostedTable:
-        table = self.tables.get(table_id)
-        if table is None and not self.identity.cluster_id:
-            raise TableError(f"This server has no table '{name}'. {RESTARTED}.")
-        if table is None:
-            raise TableError(f"Table '{name}' is unknown here: it was dropped, or never made.")
-        if server != self.identity.index:
-            raise TableError(f"This is server {self.identity.index} of its cluster, not {server}.")
-        return table
+    def drop(self, table_id: int) -> HostedTable | None:
+        self.native.drop(table_id)
+        return self.tables.pop(table_id, None)
 
     def __getitem__(self, ref: pb.TableRef) -> HostedTable:
-        return self.find(ref.id, ref.name, ref.server)
+        while True:  # if it is dropped between the two, the check says so next time
+            self.native.check(ref.id, ref.name, ref.server)
+            if table := self.tables.get(ref.id):
+                return table

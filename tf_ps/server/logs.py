@@ -27,3 +27,9 @@ def formatter(kind: str) -> logging.Formatter:
     if kind == "json":
         return JsonFormatter()
     return logging.Formatter("%(asctime)s %(levelname)s %(message)s")
+
+
+def report(event: str, message: str) -> None:
+    """For native code."""
+    level = logging.CRITICAL if event == "halted" else logging.ERROR
+    logging.getLogger("tf_ps").log(level, "%s", message, extra={"event": event})

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.errors import PostponedError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 
 LONGEST_LEASE = 60.0
@@ -54,7 +54,7 @@ class MaintenanceLock:
                 if len(self._leases) >= _MOST_WAITING:
                     self._remove_expired(clean_up)
                 if len(self._leases) >= _MOST_WAITING:
-                    raise ServerUnavailableError(f"The lock of table '{self._table}' is busy")
+                    raise PostponedError(f"The lock of table '{self._table}' is busy", pb.BUSY)
                 self._leases[holder] = _Lease(request.purpose[:100], request.seconds)
             self._leases[holder].renew()
             if not request.renewal:
@@ -81,8 +81,8 @@ class MaintenanceLock:
         with self._mutex:
             self._remove_expired(clean_up)
             for lease in self._leases.values():
-                raise ServerUnavailableError(
-                    f"With another client's {lease.purpose}, table '{self._table}' is busy"
+                raise PostponedError(
+                    f"With another client's {lease.purpose}, table '{self._table}' is busy", pb.BUSY
                 )
 
     @contextmanager

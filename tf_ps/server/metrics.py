@@ -2,23 +2,28 @@
 
 import socket
 import threading
-from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import accumulate
 from typing import Any
 from wsgiref.simple_server import WSGIRequestHandler
 
 import grpc
 import prometheus_client as prometheus
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.registry import Collector
 
 from tf_ps import _native
 from tf_ps.rpc.credentials import Certificate, Tokens
-from tf_ps.server.calls.data_connections import DataConnections
 from tf_ps.server.calls.handlers import Handlers
 
-_SECONDS = [factor * 10.0**power for power in range(-4, 2) for factor in (1, 2.5, 5)]
+_MOST_SCRAPES = 16  # at once, so that idle connections here use up no descriptors
+_BOUNDS = [*map(str, _native.LATENCY_BOUNDS), "+Inf"]
 _STATUSES = {status.value[0]: status.name for status in grpc.StatusCode}
 _OF_TABLES = (
     (GaugeMetricFamily, "rows", "rows", "Rows."),
@@ -29,43 +34,18 @@ _OF_TABLES = (
 
 
 class Metrics(Collector):
-    def __init__(self, handlers: Handlers, data_connections: DataConnections | None) -> None:
-        self.serving = False
-        self._handlers, self._data_connections = handlers, data_connections
-        self.registry = registry = prometheus.CollectorRegistry()
-        self._requests = prometheus.Counter(
-            "tf_ps_requests", "Requests that have ended.", ["method", "status"], registry=registry
-        )
-        self._bundled = prometheus.Counter(
-            "tf_ps_bundled_requests",
-            "Pulls and pushes that came in bundles.",
-            ["method", "status"],
-            registry=registry,
-        )
-        self._latency = prometheus.Histogram(
-            "tf_ps_request_seconds",
-            "From a request's arrival to its answer.",
-            ["method"],
-            buckets=[round(bound, 6) for bound in _SECONDS],
-            registry=registry,
-        )
-        prometheus.ProcessCollector(registry=registry)
-        registry.register(self)
-
-    def observe(self, method: str, status: str, seconds: float) -> None:
-        self._requests.labels(method, status).inc()
-        self._latency.labels(method).observe(seconds)
-
-    def count_bundled(self, method: str, codes: list[int]) -> None:
-        for code, count in Counter(codes).items():
-            self._bundled.labels(method, _STATUSES[code]).inc(count)
+    def __init__(self, handlers: Handlers) -> None:
+        self._handlers, self.registry = handlers, prometheus.CollectorRegistry()
+        prometheus.ProcessCollector(registry=self.registry)
+        self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        yield GaugeMetricFamily("tf_ps_serving", "0 during recovery.", self.serving)
-        yield GaugeMetricFamily("tf_ps_sessions", "Clients known.", len(self._handlers.sessions))
-        yield GaugeMetricFamily(
-            "tf_ps_lines", "Clients with a data connection.", len(self._data_connections or ())
-        )
+        server = self._handlers.steps.native if self._handlers.is_open else None
+        sessions, connections = (server.sessions, server.connections) if server else (0, 0)
+        yield GaugeMetricFamily("tf_ps_serving", "0 during recovery.", server is not None)
+        yield GaugeMetricFamily("tf_ps_sessions", "Clients known.", sessions)
+        yield GaugeMetricFamily("tf_ps_lines", "Clients with a data connection.", connections)
+        yield from self._of_requests()
         in_use = _native.memory_in_use()
         yield GaugeMetricFamily("tf_ps_memory_bytes", "What --max-memory limits.", in_use)
         if journal := self._handlers.journal:
@@ -75,8 +55,25 @@ class Metrics(Collector):
             done, failed = journal.compactor.done, journal.compactor.failed
             yield CounterMetricFamily("tf_ps_snapshots", "Snapshots written.", done)
             yield CounterMetricFamily("tf_ps_snapshot_failures", "Snapshots not written.", failed)
-        if self.serving:
+        if server:
             yield from self._of_tables()
+
+    def _of_requests(self) -> Iterator[Metric]:
+        labels = ["method", "status"]
+        alone = CounterMetricFamily("tf_ps_requests", "Requests that have ended.", labels=labels)
+        bundled = CounterMetricFamily(
+            "tf_ps_bundled_requests", "Pulls and pushes that came in bundles.", labels=labels
+        )
+        latency = HistogramMetricFamily(
+            "tf_ps_request_seconds", "From a request's arrival to its answer.", labels=["method"]
+        )
+        for method, counts in self._handlers.stats.read().items():
+            for family, by_code in ((alone, counts.alone), (bundled, counts.bundled)):
+                for code, count in by_code.items():
+                    family.add_metric([method, _STATUSES[code]], count)
+            buckets = list(zip(_BOUNDS, accumulate(counts.buckets), strict=True))
+            latency.add_metric([method], buckets, counts.seconds)
+        yield from (alone, bundled, latency)
 
     def _of_tables(self) -> Iterator[Metric]:
         tables = list(self._handlers.service.hosted.tables.values())
@@ -107,6 +104,7 @@ class Endpoint(ThreadingWSGIServer):
     def __init__(
         self, host: str, port: int, metrics: Metrics, tokens: Tokens, tls: Certificate | None
     ) -> None:
+        self._places = threading.Semaphore(_MOST_SCRAPES)
         self.address_family = socket.AF_INET6 if host.startswith("[") else socket.AF_INET
         try:
             super().__init__((host.strip("[]"), port), _Handler)
@@ -135,6 +133,15 @@ class Endpoint(ThreadingWSGIServer):
         self.server_address = self.socket.getsockname()
         self.server_name, self.server_port = str(self.server_address[0]), self.server_address[1]
         self.setup_environ()
+
+    def verify_request(self, request: Any, client_address: Any) -> bool:
+        return self._places.acquire(blocking=False)
+
+    def process_request_thread(self, request: Any, client_address: Any) -> None:
+        try:
+            super().process_request_thread(request, client_address)
+        finally:
+            self._places.release()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """A failed handshake or a silent client is no news."""

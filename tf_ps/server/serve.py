@@ -22,7 +22,7 @@ from tf_ps.rpc.protocol import COORDINATOR, MESSAGE_OPTIONS, SERVICE
 from tf_ps.server.calls.data_connections import DataConnections
 from tf_ps.server.calls.gate import Gate
 from tf_ps.server.calls.handlers import Handlers
-from tf_ps.server.limits import default_memory
+from tf_ps.server.limits import default_memory, most_connections, raise_descriptor_limit
 
 logger = logging.getLogger("tf_ps")
 
@@ -36,6 +36,7 @@ _OPTIONS = (
     # A worker whose machine has gone closes no connection, and its job should not wait for it.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.server_handshake_timeout_ms", 10_000),
 )
 _GRACE_SECONDS = 5
 
@@ -74,39 +75,43 @@ def serve(
     """Returns after SIGTERM or SIGINT, or when `parent_pid` is no longer this process's parent.
 
     With `exit_after_job`, also when the workers that joined it have finished. A `data_port` of 0
-    picks a free one, and None offers no data_connections.
+    picks a free one, and None offers no data connections.
     """
 
     def is_needed() -> bool:
         job_is_over = exit_after_job and handlers.coordinator.jobs_are_over
         return parent_pid in (None, os.getppid()) and not job_is_over
 
-    def announce(bound: str) -> None:
-        # Only now: a lower limit than before must not keep a server from recovering.
-        _native.set_memory_limit(memory or default_memory())
-        if metrics:
-            metrics.serving = True
-        on_ready(bound)
-
-    tokens, metrics = tokens or Tokens(), None
+    tokens = tokens or Tokens()
     may_be_public = insecure or bool(tokens and tls)
     host, port = _bindable(address, may_be_public)
     with ExitStack() as stack:
         if handlers.journal:
             stack.callback(handlers.journal.close)
-        # A data connection is not encrypted.
-        data_connections = None if tls or data_port is None else DataConnections(host, data_port)
+        raise_descriptor_limit()
+        data_connections = DataConnections(host, data_port, tls)
         if metrics_address:
             from tf_ps.server.metrics import Endpoint, Metrics
 
-            metrics = Metrics(handlers, data_connections)
+            metrics = Metrics(handlers)
             endpoint = Endpoint(*_bindable(metrics_address, may_be_public), metrics, tokens, tls)
             stack.callback(endpoint.shutdown)
             fields = {"event": "metrics", "url": endpoint.url}
             logger.info("Metrics are at %s", endpoint.url, extra=fields)
         _native.keep_freed_memory()
-        gate = Gate(handlers, tokens, metrics, data_connections)
-        asyncio.run(_serve(handlers, gate, host, port, tls, is_needed, announce))
+        asyncio.run(
+            _serve(
+                handlers,
+                tokens,
+                data_connections,
+                host,
+                port,
+                tls,
+                memory or default_memory(),
+                is_needed,
+                on_ready,
+            )
+        )
 
 
 def _bind(server: grpc.aio.Server, host: str, port: int, tls: Certificate | None) -> int:
@@ -125,14 +130,17 @@ def _bind(server: grpc.aio.Server, host: str, port: int, tls: Certificate | None
 
 async def _serve(
     handlers: Handlers,
-    gate: Gate,
+    tokens: Tokens,
+    data_connections: DataConnections,
     host: str,
     port: int,
     tls: Certificate | None,
+    memory: int,
     is_needed: Callable[[], bool],
     on_ready: Callable[[str], None],
 ) -> None:
-    server = grpc.aio.server(handlers=[gate], options=_OPTIONS)
+    options = *_OPTIONS, ("grpc.max_allowed_incoming_connections", most_connections())
+    server = grpc.aio.server(handlers=[Gate(handlers, tokens, data_connections)], options=options)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     services = (
@@ -153,10 +161,7 @@ async def _serve(
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     await report(health_pb2.HealthCheckResponse.NOT_SERVING)
     await server.start()
-    accepting = None
     try:
-        if gate.data_connections is not None:  # its keys are not given out before the gate opens
-            accepting = gate.data_connections.listen(gate.serve_data_connection, port)
         recovery, stopped = (
             asyncio.create_task(handlers.recover()),
             asyncio.create_task(stop.wait()),
@@ -170,8 +175,11 @@ async def _serve(
             return
         await recovery
         await report(health_pb2.HealthCheckResponse.SERVING)
+        # Only now: a lower limit than before must not keep a server from recovering.
+        _native.set_memory_limit(memory)
+        handlers.open()
+        data_connections.listen(handlers.steps.native, port)
         on_ready(f"{host}:{port}")
-        gate.is_open = True
 
         while not stop.is_set() and is_needed():
             await asyncio.wait([stopped], timeout=1)
@@ -180,6 +188,5 @@ async def _serve(
         handlers.coordinator.close()
         await checks.enter_graceful_shutdown()
         await server.stop(_GRACE_SECONDS)
-        if accepting:
-            accepting.cancel()
+        handlers.close()
     logger.info("Stopped.", extra={"event": "stopped"})

@@ -26,6 +26,9 @@ _EXPORTS = (pb.Selection.BASE, pb.Selection.DELTA)
 _READS = {"Identify", "ListTables", "DescribeTable", "ReadDeletions"}
 # These change a table only by way of the others, if at all.
 INDIRECT_CALLS = {"CanReach", "SavePart", "VerifyPart", "LoadPart", "Lock", "Unlock", "Purge"}
+# These go over every row of their table, and can be given some shards at a time, in order.
+PASSES = {"Shrink", "BeginExport", "CommitExport"}
+_ALL_SHARDS = range(_native.SHARDS)
 # From a client that takes no locks, these are refused while another client holds the table's.
 _EXCLUSIVE = {"Shrink", "Reset", "EraseRows", "TakeRows", "BeginExport", "DropTable"}
 
@@ -43,7 +46,7 @@ class Service:
 
     def call(self, method: str, request: Any, call_id: str = "") -> Any:
         """Makes a client's call, if the table's maintenance lock allows it."""
-        ref = _table_of(request)
+        ref = table_of(request)
         table = self.hosted.tables.get(ref.id)
         if table is None or method in ("Lock", "Unlock"):
             return self.make(method, request, call_id)
@@ -92,9 +95,6 @@ class Service:
         if method == "ReadRows":
             return bool(request.keys) or request.selection.kind not in _EXPORTS
         return method in _READS
-
-    def apply(self, push: _native.ReceivedPush) -> None:
-        push.apply(self.hosted.find(*push.envelope[:3]).native, self.hosted.identity.count)
 
     def Identify(self, _: pb.Empty) -> pb.Identity:
         answer = pb.Identity()
@@ -162,7 +162,7 @@ class Service:
 
     def DropTable(self, request: pb.TableRef) -> pb.Empty:
         with self.hosted.lock:
-            dropped = self.hosted.tables.pop(request.id, None)
+            dropped = self.hosted.drop(request.id)
         if dropped:
             fields = {"event": "dropped", "table": dropped.name}
             logger.info("Dropped table '%s'.", dropped.name, extra=fields)
@@ -178,11 +178,11 @@ class Service:
             table.lock.release(request.holder)
         return pb.Empty()
 
-    def Shrink(self, request: pb.ShrinkRequest) -> pb.Count:
+    def Shrink(self, request: pb.ShrinkRequest, shards: range = _ALL_SHARDS) -> pb.Count:
         table = self.hosted[request.table]
         if request.age:
-            table.native.age()
-        evicted = table.native.decay_and_evict() if request.evict else 0
+            table.native.age(shards.start, shards.stop)
+        evicted = table.native.decay_and_evict(shards.start, shards.stop) if request.evict else 0
         table.evicted_by_shrink += evicted
         return pb.Count(count=evicted)
 
@@ -247,23 +247,26 @@ class Service:
         swap_rows(self.hosted, request)
         return pb.Empty()
 
-    def BeginExport(self, request: pb.ExportRequest) -> pb.Empty:
+    def BeginExport(self, request: pb.ExportRequest, shards: range = _ALL_SHARDS) -> pb.Empty:
         table = self.hosted[request.table]
-        table.deletions, table.export_under_way = table.native.begin_export(), request.id
+        found = table.native.begin_export(shards.start, shards.stop)
+        table.deletions = [*table.deletions, found] if shards.start else [found]
+        table.export_under_way = request.id
         return pb.Empty()
 
-    def CommitExport(self, request: pb.ExportRequest) -> pb.Empty:
+    def CommitExport(self, request: pb.ExportRequest, shards: range = _ALL_SHARDS) -> pb.Empty:
         table = self.hosted[request.table]
         table.check_export(request.id)
-        table.native.commit_export()
-        table.last_export, table.export_under_way, table.deletions = request.id, "", b""
+        table.native.commit_export(shards.start, shards.stop)
+        if shards.stop == _native.SHARDS:
+            table.last_export, table.export_under_way, table.deletions = request.id, "", []
         return pb.Empty()
 
     def ReadDeletions(self, request: pb.ReadDeletionsRequest) -> pb.ReadDeletionsResponse:
         table = self.hosted[request.table]
         if request.export_id:
             table.check_export(request.export_id)
-        keys = table.deletions if request.export_id else table.native.pending_deletions()
+        keys = b"".join(table.deletions) if request.export_id else table.native.pending_deletions()
         start = 8 * request.offset
         return pb.ReadDeletionsResponse(keys=keys[start : start + 4 * records.BLOCK_BYTES])
 
@@ -304,7 +307,7 @@ def parse_request(method: str, message: bytes) -> Any:
     return getattr(pb, SERVICE.methods_by_name[method].input_type.name).FromString(message)
 
 
-def _table_of(request: Any) -> pb.TableRef:
+def table_of(request: Any) -> pb.TableRef:
     if isinstance(request, pb.SavePartRequest):
         return request.scan.table
     if isinstance(request, pb.PartRequest):

@@ -8,7 +8,7 @@ from tf_ps.errors import ServerUnavailableError
 
 logger = logging.getLogger("tf_ps")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_GLANCE, _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0, 60.0
 # A longer journal takes less of the machine for snapshots, but more disk and a longer recovery.
 JOURNAL_TO_ROWS = 2
 
@@ -19,23 +19,23 @@ class Compactor:
     So a byte of journal costs a bounded share of a snapshot, and the directory follows the rows.
     """
 
-    def __init__(self, compact: Callable[[], None], live_bytes: Callable[[], int], floor: int):
-        self.work = 0  # of a replay, in bytes or their worth
+    def __init__(
+        self,
+        compact: Callable[[], None],
+        work: Callable[[], int],
+        live_bytes: Callable[[], int],
+        floor: int,
+    ) -> None:
+        """`work` gives that of a replay of the journal, in bytes or their worth."""
         self.state_bytes = 0  # of the snapshot: what is not rows, and so did not go with them
         self.snapshot_bytes = self.done = self.failed = 0
         self._compact, self._live_bytes, self._floor = compact, live_bytes, floor
-        self._wake, self._stop = threading.Event(), threading.Event()
+        self._work, self._stop = work, threading.Event()
         self._compacting = threading.Lock()
         self._thread = threading.Thread(target=self._run, name="tf_ps_compactor", daemon=True)
 
     def start(self) -> None:
-        self._wake.set()
         self._thread.start()
-
-    def add(self, work: int) -> None:
-        self.work += work
-        if self._is_due():
-            self._wake.set()
 
     def compact_now(self) -> None:
         """Not content with one that is under way, which may have copied rows that have now gone."""
@@ -45,21 +45,19 @@ class Compactor:
 
     def close(self) -> None:
         self._stop.set()
-        self._wake.set()
         if self._thread.is_alive():
             self._thread.join()
         with self._compacting:  # waits for a client's purge
             pass
 
     def _is_due(self) -> bool:
-        live = self._live_bytes()
+        work, live = self._work(), self._live_bytes()
         shrunk = self.snapshot_bytes - self.state_bytes > 2 * live + self._floor
-        return self.work > max(self._floor, JOURNAL_TO_ROWS * live) or (shrunk and self.work > 0)
+        return work > max(self._floor, JOURNAL_TO_ROWS * live) or (shrunk and work > 0)
 
     def _run(self) -> None:
         pause = _FIRST_PAUSE
-        while self._wake.wait() and not self._stop.is_set():
-            self._wake.clear()
+        while not self._stop.wait(_GLANCE):
             if not self._is_due():
                 continue
             try:
@@ -76,6 +74,5 @@ class Compactor:
                 )
                 self._stop.wait(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
-                self._wake.set()
             else:
                 pause = _FIRST_PAUSE

@@ -13,7 +13,7 @@ from tf_ps.storage import files, locks
 from tf_ps.storage.filesystem import resolve
 from tf_ps.storage.json_text import MAX_BYTES, parse_json
 
-VERSION = 1
+VERSION = 2
 _FORMAT = "tf_ps data directory"
 _MARKER, _LOCK = "format.json", "lock"
 
@@ -66,6 +66,11 @@ class Directory:
                 if position < first_needed:
                     self.file(kind, position).unlink()
 
+    def upgrade(self) -> None:
+        """Call it before writing anything: an older release would misread the new entries."""
+        if self._version != VERSION:
+            self._write_marker()
+
     def sync(self) -> None:
         os.fsync(self._descriptor)
 
@@ -92,14 +97,17 @@ class Directory:
                 f"Another server is using {self.path}. Give each server a --data-dir of its own."
             ) from None
 
+    def _write_marker(self) -> None:
+        with self.draft.open("w") as file:
+            print(json.dumps({"format": _FORMAT, "version": VERSION}), file=file, flush=True)
+            os.fsync(file.fileno())
+        self.draft.rename(self.path / _MARKER)
+        self.sync()
+
     def _check_format(self) -> None:
         marker = self.path / _MARKER
         if not marker.exists():
-            with self.draft.open("w") as file:
-                print(json.dumps({"format": _FORMAT, "version": VERSION}), file=file, flush=True)
-                os.fsync(file.fileno())
-            self.draft.rename(marker)
-            self.sync()
+            self._write_marker()
             with suppress(PermissionError):
                 files.sync(*resolve(self.path.parent))
         try:
@@ -107,8 +115,9 @@ class Directory:
             name, version = fields["format"], fields["version"]
         except (ValueError, KeyError, TypeError) as error:
             raise TableError(f"{marker} is damaged: {error!r}.") from None
-        if (name, version) != (_FORMAT, VERSION):
+        if name != _FORMAT or version not in range(1, VERSION + 1):
             raise TableError(
-                f"{self.path} is a {name} of version {version}, and this tf_ps reads version "
+                f"{self.path} is a {name} of version {version}, and this tf_ps reads up to version "
                 f"{VERSION}. Use the release that wrote it, or a later one."
             )
+        self._version = version

@@ -1,9 +1,10 @@
 """The checksummed frames that journals and snapshots consist of.
 
-    "TFPS" | position, safe position, body's length, body's checksum: uint64 | checksum of all that
+    "TFP2" | position, safe position, body's length, body's checksum: uint64 | checksum of all that
     body: count of parts, and each one's length: uint64 | the parts
 
-Numbers are little-endian, and checksums are 64-bit XXH3.
+Numbers are little-endian, and checksums are CRC-32C. cc/server/log_file.cc writes them. Frames of
+version 1 begin with "TFPS", and their checksums are 64-bit XXH3.
 """
 
 import mmap
@@ -11,17 +12,18 @@ import os
 import struct
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from pathlib import Path
 
 import xxhash
 
+from tf_ps import _native
 from tf_ps.errors import TableError
 
-_MAGIC = b"TFPS"
+_MAGIC, _MAGIC_OF_VERSION_1 = b"TFP", b"TFPS"
 _FIELDS = struct.Struct("<4s4Q")
 HEADER_BYTES = _FIELDS.size + 8
 _SECTOR = 512
-_PARTS_A_WRITE = 512  # the kernel takes 1024
 
 
 class Damage(TableError):
@@ -34,27 +36,6 @@ class Damage(TableError):
 class Frame:
     position: int
     parts: list[bytes]
-
-
-def size_of(parts: Sequence[bytes]) -> int:
-    return HEADER_BYTES + 8 + sum(8 + len(part) for part in parts)
-
-
-def write(descriptor: int, position: int, parts: Sequence[bytes], safe: int = 0) -> int:
-    """Returns the bytes written. `safe`: the frames up to this position must be whole by now."""
-    body = [struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts)), *parts]
-    digest, size = xxhash.xxh3_64(), size_of(parts)
-    for piece in body:
-        digest.update(piece)
-    fields = _FIELDS.pack(_MAGIC, position, safe, size - HEADER_BYTES, digest.intdigest())
-    left = [memoryview(piece) for piece in (fields + _checksum(fields), *body) if piece]
-    while left:
-        written = os.writev(descriptor, left[:_PARTS_A_WRITE])
-        while left and written >= len(left[0]):
-            written -= len(left.pop(0))
-        if written:
-            left[0] = left[0][written:]
-    return size
 
 
 def read(path: Path) -> Iterator[Frame]:
@@ -72,10 +53,8 @@ def read(path: Path) -> Iterator[Frame]:
             lengths = struct.unpack_from(f"<{count}Q", table, 8)
             if len(table) + sum(lengths) != header.length:
                 raise Damage(path, offset)
-            parts, digest = [file.read(length) for length in lengths], xxhash.xxh3_64(table)
-            for part in parts:
-                digest.update(part)
-            if digest.intdigest() != header.checksum:
+            parts = [file.read(length) for length in lengths]
+            if _checksum(header.magic, [table, *parts]) != header.checksum:
                 raise Damage(path, offset)
             yield Frame(header.position, parts)
 
@@ -115,6 +94,7 @@ def _lacks_only_its_header(data: mmap.mmap, at: int) -> bool:
 
 @dataclass
 class _Header:
+    magic: bytes
     position: int
     safe: int
     length: int
@@ -122,11 +102,17 @@ class _Header:
 
 
 def _parse(data: bytes) -> _Header | None:
-    fields = data[: _FIELDS.size]
-    if len(data) < HEADER_BYTES or data[_FIELDS.size :] != _checksum(fields):
+    fields, checksum = data[: _FIELDS.size], int.from_bytes(data[_FIELDS.size :], "little")
+    if len(data) < HEADER_BYTES or not data.startswith(_MAGIC):
         return None
-    return _Header(*_FIELDS.unpack(fields)[1:])
+    header = _Header(*_FIELDS.unpack(fields))
+    return header if checksum == _checksum(header.magic, [fields]) else None
 
 
-def _checksum(data: bytes) -> bytes:
-    return xxhash.xxh3_64_intdigest(data).to_bytes(8, "little")
+def _checksum(magic: bytes, parts: Sequence[bytes]) -> int:
+    if magic != _MAGIC_OF_VERSION_1:
+        return reduce(lambda earlier, part: _native.crc32c(part, earlier), parts, 0)
+    digest = xxhash.xxh3_64()
+    for part in parts:
+        digest.update(part)
+    return digest.intdigest()

@@ -1,20 +1,24 @@
 """The service of a server that has a data directory."""
 
-from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from tf_ps import _native
+from tf_ps.errors import TableError
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.service import INDIRECT_CALLS, Service
+from tf_ps.server.hosted import HostedTable
+from tf_ps.server.service import INDIRECT_CALLS, PASSES, Service, parse_request, table_of
 from tf_ps.server.wal.directory import Directory
 from tf_ps.server.wal.journal import Journal
 
 COMPACT_AFTER = 64 << 20
+# Of a table, that a pass takes under the write lock at a time; but at least one shard.
+PASS_BYTES = 16 << 20
 
 
 class JournaledService(Service):
-    """Call `journal.recover()` before anything else."""
+    """Call `recover` before anything else."""
 
     def __init__(
         self,
@@ -26,49 +30,78 @@ class JournaledService(Service):
         super().__init__(*arguments)
         self.journal = Journal(self, directory, sync, compact_after)
 
+    def recover(self) -> None:
+        self.journal.recover()
+        for table_id in list(self.journal.calls.passes):
+            with suppress(TableError):  # the disk is full; the table's next change tries again
+                self._finish_pass(self.hosted.tables[table_id])
+        self.journal.native.commit()
+
     def make(self, method: str, request: Any, call_id: str = "") -> Any:
-        make = getattr(self, method)
         if method in INDIRECT_CALLS or self.only_reads(method, request):
-            return make(request)
+            return getattr(self, method)(request)
+        table = self.hosted.tables.get(table_of(request).id)
+        try:
+            # Only pushes come between the entries of a pass.
+            with table.changing if table else nullcontext():
+                return self._make_change(table, method, request, call_id)
+        finally:
+            self.journal.native.commit()
+
+    def _make_change(
+        self, table: HostedTable | None, method: str, request: Any, call_id: str
+    ) -> Any:
+        if table and (unfinished := self.journal.calls.passes.get(table.id)):
+            response = self._finish_pass(table)
+            if call_id and call_id == unfinished.entry.answer.call:
+                return response
+        if method == "TakeRows" and request.source.id in self.journal.calls.passes:
+            raise TableError(f"Table '{request.source.name}' is being shrunk or exported.")
+        if method in PASSES:
+            return self._pass(self.hosted[request.table], method, request, jb.Answer(call=call_id))
         ref = getattr(request, "table", pb.TableRef())
         entry, payloads = jb.Entry(method=method, table_id=ref.id), [request.SerializeToString()]
-        extra = len(self.hosted[ref].native.pending_deletions()) if method == "BeginExport" else 0
-        with self.journal.committing(), self.journal.recording(entry, payloads, extra):
-            response = make(request)
+        with self.journal.recording(entry, payloads):
+            response = getattr(self, method)(request)
             if method == "ReadRows":  # it has marked the rows that it passed
                 marked = pb.ReadRowsRequest.FromString(payloads[0])
                 marked.end = response.cursor
                 payloads[0] = marked.SerializeToString()
             elif call_id:
                 entry.answer.call, entry.answer.response = call_id, response.SerializeToString()
-            if method == "BeginExport":
-                payloads.append(self.hosted[ref].deletions)
+        return response
+
+    def _finish_pass(self, table: HostedTable) -> Any:
+        unfinished = self.journal.calls.passes[table.id]
+        last = unfinished.entry
+        request = parse_request(last.method, unfinished.request)
+        return self._pass(table, last.method, request, last.answer, last.shards.end)
+
+    def _pass(
+        self, table: HostedTable, method: str, request: Any, so_far: jb.Answer, start: int = 0
+    ) -> Any:
+        """Lets pushes in between its entries. Once begun it is finished, even after a restart."""
+        at_once = max(_native.SHARDS * PASS_BYTES // (table.native.allocated_bytes + 1), 1)
+        extra = len(table.native.pending_deletions()) if method == "BeginExport" else 0
+        for first in range(start, _native.SHARDS, at_once):
+            shards = range(first, min(first + at_once, _native.SHARDS))
+            entry = jb.Entry(method=method, table_id=table.id, answer=so_far)
+            entry.shards.first, entry.shards.end = shards.start, shards.stop
+            payloads = [request.SerializeToString()]
+            with self.journal.recording(entry, payloads, extra):
+                response = getattr(self, method)(request, shards)
+                if method == "Shrink":
+                    response.count += pb.Count.FromString(so_far.response).count
+                if method == "BeginExport":
+                    payloads.append(table.deletions[-1])
+                entry.answer.response = response.SerializeToString()
+            so_far = entry.answer
         return response
 
     def Purge(self, _: pb.Empty) -> pb.Empty:
         self.journal.compactor.compact_now()
         self.journal.directory.sync()  # or a power loss could bring the deleted files back
         return pb.Empty()
-
-    def record_push(self, message: bytes, sessions: Sequence[jb.Session]) -> None:
-        with self.journal.committing():
-            self.append_push(_native.ReceivedPush(message), sessions)
-
-    def append_push(
-        self, push: _native.ReceivedPush, sessions: Sequence[jb.Session], group: int = 0
-    ) -> None:
-        """Applies a push, or the sum of a `group`'s step, which settles those sessions' pushes.
-
-        Use it inside `journal.committing`.
-        """
-        entry = jb.Entry(method="Push", table_id=push.envelope[0], sessions=sessions, group=group)
-        with self.journal.recording(entry, [push.message]):
-            self.apply(push)
-
-    def record_piece(self, message: bytes, session: jb.Session) -> None:
-        entry = jb.Entry(method="Piece", sessions=[session])
-        with self.journal.committing(), self.journal.recording(entry, [message]):
-            pass
 
     def _load_block(self, write: pb.WriteRowsRequest, block: bytes) -> None:
         """The rows themselves are journaled, so a recovery never needs the checkpoint's files."""

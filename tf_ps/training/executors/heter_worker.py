@@ -3,16 +3,15 @@
 import atexit
 import functools
 import itertools
-import logging
 import math
 import queue
 import threading
 import time
+import weakref
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 import keras
-import tensorflow as tf
 
 from tf_ps.client.cluster import connection_of
 from tf_ps.client.job import Job
@@ -29,55 +28,61 @@ from tf_ps.training.hooks import Hooks, Plan
 from tf_ps.training.pipeline import Pipeline
 from tf_ps.training.step import Looked, TrainingStep
 
-logger = logging.getLogger("tf_ps")
-
-REQUESTS = "requests"
 _ROSTER_SECONDS, _FAREWELL_SECONDS = 0.5, 60
 _GONE = ("lost", "failed", "finished")
 
 
 def address_of(index: int) -> str:
+    """What it announces: its host, a space, and the offer of its data connections."""
     return f"address of heterogeneous worker {index}"
 
 
 class _Request(NamedTuple):
     message: Message
     arrived: float
+    sender: Mailbox
 
 
 class _Host:
-    """The server, and a thread that receives. One for each process: a server cannot be stopped."""
+    """Takes the connections of all fits of this process, and has a thread receive from each."""
 
     def __init__(self, job: Job) -> None:
-        self._server = mailbox.start_server(job.host)
-        self.target = self._server.target
         self.requests: queue.SimpleQueue[_Request | Exception] = queue.SimpleQueue()
-        self.past_mailboxes: set[str] = set()  # of fits that are over
+        self.past: weakref.WeakSet[Mailbox] = weakref.WeakSet()  # of fits that are over
         self.fits = itertools.count()
-        self._box = Mailbox(self.target, REQUESTS)
-        self._thread = threading.Thread(target=self._receive, name="tf_ps_receive", daemon=True)
-        self._thread.start()
+        self._listener = mailbox.Listener(job.host, connection_of(job.cluster).has_tls)
+        self._receivers: dict[Mailbox, threading.Thread] = {}
+        self._accepting = threading.Thread(target=self._accept, name="tf_ps_accept", daemon=True)
+        self._accepting.start()
         atexit.register(self._end)
-        port = self.target.rpartition(":")[2]
-        logger.warning(
-            "TensorFlow listens on port %s of every interface, and runs graphs for anyone who "
-            "reaches it. Keep this machine on a network that you trust.",
-            port,
-        )
-        job.announce(address_of(job.index), f"{job.host}:{port}".encode())
+        offer = self._listener.offer.SerializeToString()
+        job.announce(address_of(job.index), f"{job.host} ".encode() + offer)
 
-    def _receive(self) -> None:
+    def _accept(self) -> None:
+        while box := self._listener.accept():
+            self._receivers = {
+                b: thread for b, thread in self._receivers.items() if thread.is_alive()
+            }
+            self._receivers[box] = threading.Thread(
+                target=self._receive, args=[box], name="tf_ps_receive", daemon=True
+            )
+            self._receivers[box].start()
+
+    def _receive(self, box: Mailbox) -> None:
         try:
-            while True:
-                parts = self._box.take()
+            while (packed := box.take()) is not None:
                 arrived = time.perf_counter()
-                self.requests.put(_Request(mailbox.unpack(parts), arrived))
+                self.requests.put(_Request(mailbox.unpack(packed), arrived, box))
+            box.close()
         except Exception as error:
             self.requests.put(error)
 
     def _end(self) -> None:
-        self._box.shut()
-        self._thread.join()
+        self._listener.close()
+        self._accepting.join()
+        for box, thread in self._receivers.items():
+            box.close()
+            thread.join()
 
 
 _host_of = functools.cache(_Host)
@@ -93,7 +98,7 @@ class _Serving:
             functools.partial(_trace, model, options, self._device)
         )
         self._workers = range(job.index, job.workers, job.heter_workers)
-        self._boxes: dict[int, tuple[str, Mailbox]] = {}
+        self._boxes: dict[int, Mailbox] = {}
         self._done: set[int] = set()
         self._states = dict.fromkeys(self._workers, "present")
         self._looked = self._heard = time.monotonic()
@@ -146,19 +151,19 @@ class _Serving:
         if isinstance(request, Exception):
             raise request
         header = request.message.header
-        worker, name = header["worker"], header["mailbox"]
-        if name in self._host.past_mailboxes:
+        worker, box = header["worker"], request.sender
+        if box in self._host.past:
             return
-        if worker not in self._boxes or self._boxes[worker][0] != name:  # also after its restart
-            self._boxes[worker] = name, Mailbox(self._host.target, name)
+        if self._boxes.get(worker) is not box:  # also after its restart
+            self._boxes[worker] = box
             self._done.discard(worker)
             self._states[worker] = "present"
             self._held = [one for one in self._held if one.message.header["worker"] != worker]
         if header["kind"] in ("finish", "leave"):
             self._done.add(worker)
         if header["kind"] == "leave":
-            self._host.past_mailboxes.add(name)
-            self._boxes.pop(worker)[1].close()
+            self._host.past.add(box)
+            self._boxes.pop(worker).close()
         elif self._x_specs is None:
             self._held.append(request)
         else:
@@ -237,12 +242,7 @@ class _Serving:
     def _reply(self, worker: int, message: Message) -> None:
         if worker not in self._boxes:
             return
-        box = self._boxes[worker][1]
-
-        def send() -> None:
-            with suppress(tf.errors.CancelledError, RuntimeError):  # it has left
-                box.send(message)
-
+        send = functools.partial(self._boxes[worker].send, message)
         self._last_reply = self._threads.submit("reply", send, fatal=True)
 
     def _finish(self) -> None:
@@ -271,9 +271,9 @@ class _Serving:
                 self._threads.wait(self._last_reply)
         self._threads.close()
         deadline = time.monotonic() + _FAREWELL_SECONDS
-        for worker, (name, box) in self._boxes.items():
-            self._host.past_mailboxes.add(name)
-            while not box.is_shut() and time.monotonic() < deadline:
+        for worker, box in self._boxes.items():
+            self._host.past.add(box)
+            while not box.is_closed and time.monotonic() < deadline:
                 self._look_at_roster()
                 if self._states[worker] != "present":
                     break

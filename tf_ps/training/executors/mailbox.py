@@ -1,20 +1,22 @@
-"""Carries tensors between processes, through queues in TensorFlow's cluster runtime."""
+"""Carries tensors between a CPU worker and its heterogeneous worker, on a data connection."""
 
 import functools
+import itertools
 import json
-import threading
-from collections.abc import Callable
-from contextlib import suppress
+import secrets
+import socket
 from typing import Any, NamedTuple
 
-import numpy as np
 import tensorflow as tf
 
+from tf_ps import _native
 from tf_ps.compat import private_api
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.tracing import tensors_in
+from tf_ps.protos.tf_ps_pb2 import LineOffer
+from tf_ps.rpc.listening import SECRET_BYTES, listening_socket
 
-_CAPACITY = 2**20  # never reached: each sender bounds its own messages
+_MOST_HANDSHAKES = 64
 _SECONDS_TO_CLOSE = 2.0
 
 
@@ -24,77 +26,77 @@ class Message(NamedTuple):
     body: Any = None  # a nest of tensors
 
 
-def start_server(host: str) -> tf.distribute.Server:
-    """On a free port. TensorFlow listens on every interface, whatever the host, until exit."""
-    return tf.distribute.Server({"heter": [f"{host}:0"]}, protocol="grpc", config=_config())
-
-
-def _config() -> Any:
-    return tf.compat.v1.ConfigProto(device_count={"GPU": 0})
-
-
 class Mailbox:
-    """A named queue on a server. Its calls block without a limit, and raise tf.errors.OpError.
+    """One end of the connection. `take` has no time limit, so others watch for a silent peer."""
 
-    A receive that timed out could lose its message, so others watch for a silent peer.
-    """
-
-    def __init__(self, target: str, name: str) -> None:
-        with tf.Graph().as_default() as graph:
-            queue = tf.queue.FIFOQueue(_CAPACITY, [tf.string], shared_name=name)
-            self._parts = tf.compat.v1.placeholder(tf.string, [None])
-            self._put, self._get = queue.enqueue([self._parts]), queue.dequeue()
-            self._shut, self._is_shut = queue.close(), queue.is_closed()
-        self._session = tf.compat.v1.Session(target, graph, _config())
+    def __init__(self, pipe: _native.Pipe) -> None:
+        self._pipe, self.is_closed = pipe, False
 
     def send(self, message: Message) -> None:
+        """Only queues it. After the end, it is dropped."""
         with on_cpu():
             tensors = [tf.io.serialize_tensor(one).numpy() for one in tensors_in(message.body)]
-        parts = [json.dumps(message.header).encode(), message.specs, *tensors]
-        self._session.run(self._put, {self._parts: np.array(parts, object)})
+        parts = [message.specs, *tensors]
+        first_line = json.dumps([message.header, [len(part) for part in parts]]) + "\n"
+        self._pipe.send([first_line.encode(), *parts])
 
-    def take(self) -> Any:
-        """The next message, still packed."""
-        return self._session.run(self._get)
-
-    def is_shut(self) -> bool:
-        return bool(self._session.run(self._is_shut))
-
-    def shut(self) -> None:
-        """Takes no more messages. Whoever waits for one then gets OutOfRangeError."""
-        self._session.run(self._shut)
+    def take(self) -> bytes | None:
+        """The next message, still packed. None once either end has closed."""
+        return self._pipe.receive()
 
     def close(self) -> None:
-        """Leaves the queue to others."""
-        without_hanging(self._session.close)
+        self.is_closed = True
+        self._pipe.close(_SECONDS_TO_CLOSE)
 
 
-def unpack(parts: Any) -> Message:
-    header, encoded, *tensors = parts
-    if not encoded:
-        return Message(json.loads(header))
-    specs, given = specs_in(encoded), iter(tensors)
+class Listener:
+    """Admits those who show the key in its `offer`. With `tls`, it makes a certificate for that."""
+
+    def __init__(self, host: str, tls: bool) -> None:
+        greeting, key = (secrets.token_bytes(SECRET_BYTES) for _ in range(2))
+        certificate = _native.Tls.self_signed() if tls else None
+        listening = listening_socket(host, 0)
+        port = listening.getsockname()[1]
+        self.offer = LineOffer(greeting=greeting, key=key)
+        if certificate:
+            self.offer.tls_port, self.offer.fingerprint = port, certificate.fingerprint
+        else:
+            self.offer.port = port
+        settings = _native.ListenerSettings(greeting, [key], certificate, _MOST_HANDSHAKES)
+        self._native = _native.PipeListener(listening.detach(), settings)
+
+    def accept(self) -> Mailbox | None:
+        """None after `close`."""
+        pipe = self._native.accept()
+        return None if pipe is None else Mailbox(pipe)
+
+    def close(self) -> None:
+        self._native.close()
+
+
+def dial(host: str, offer: LineOffer, seconds: float) -> Mailbox:
+    """Raises OSError or TableError."""
+    connection = socket.create_connection((host.strip("[]"), offer.tls_port or offer.port), seconds)
+    secret = offer.greeting, offer.key, offer.fingerprint
+    return Mailbox(_native.Pipe(_native.dial(connection.detach(), *secret, seconds)))
+
+
+def unpack(packed: bytes) -> Message:
+    start = packed.index(b"\n") + 1
+    header, sizes = json.loads(packed[:start])
+    bounds = itertools.accumulate(sizes, initial=start)
+    parts = (packed[first:end] for first, end in itertools.pairwise(bounds))
+    if not (encoded := next(parts)):
+        return Message(header)
+    specs = specs_in(encoded)
     with on_cpu():
         flat = [
-            spec and tf.io.parse_tensor(next(given), spec.dtype)
+            spec and tf.io.parse_tensor(next(parts), spec.dtype)
             for spec in tf.nest.flatten(specs, expand_composites=True)
         ]
-    body = tf.nest.pack_sequence_as(specs, flat, expand_composites=True)
-    return Message(json.loads(header), encoded, body)
+    return Message(header, encoded, tf.nest.pack_sequence_as(specs, flat, expand_composites=True))
 
 
 @functools.lru_cache(64)
 def specs_in(encoded: bytes) -> Any:
     return private_api.decode_specs(encoded)
-
-
-def without_hanging(call: Callable[[], object]) -> None:
-    """For a farewell to a peer that may be gone, or frozen."""
-
-    def attempt() -> None:
-        with suppress(tf.errors.OpError, RuntimeError):
-            call()
-
-    thread = threading.Thread(target=attempt, name="tf_ps_farewell", daemon=True)
-    thread.start()
-    thread.join(_SECONDS_TO_CLOSE)

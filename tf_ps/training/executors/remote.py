@@ -8,18 +8,17 @@ from typing import Any
 
 import keras
 import numpy as np
-import tensorflow as tf
 
-from tf_ps.client.connection import new_id
 from tf_ps.client.job import Job
 from tf_ps.compat import private_api
 from tf_ps.distribute.sync.feed import Shares
 from tf_ps.errors import TableError
 from tf_ps.ops.step import statistics
+from tf_ps.protos.tf_ps_pb2 import LineOffer
 from tf_ps.training.activations import Activations
 from tf_ps.training.executors import heter_worker, mailbox, stages, tower_state
 from tf_ps.training.executors.local import Executor, InFlight
-from tf_ps.training.executors.mailbox import Mailbox, Message
+from tf_ps.training.executors.mailbox import Message
 from tf_ps.training.executors.stage_threads import Future, StageThreads
 from tf_ps.training.executors.stages import Stages, Trained
 from tf_ps.training.executors.tracing import specs_of
@@ -41,27 +40,28 @@ class _Link:
     def __init__(self, job: Job, threads: StageThreads) -> None:
         index = job.index % job.heter_workers
         self._job, self._member = job, job.workers + index
-        address = job.wait_for(heter_worker.address_of(index), sender=self._member).decode()
-        self.name = f"Heterogeneous worker {index} at {address}"
-        replies = f"replies-{new_id():x}"
-        self._sender = {"worker": job.index, "mailbox": replies}
-        self._requests = Mailbox(f"grpc://{address}", heter_worker.REQUESTS)
-        self._replies = Mailbox(f"grpc://{address}", replies)
+        announced = job.wait_for(heter_worker.address_of(index), sender=self._member)
+        host, _, encoded = announced.partition(b" ")
+        offer = LineOffer.FromString(encoded)
+        self.name = (
+            f"Heterogeneous worker {index} at {host.decode()}:{offer.tls_port or offer.port}"
+        )
+        try:
+            self._box = mailbox.dial(host.decode(), offer, job.timeout)
+        except (OSError, TableError) as error:
+            raise self._out_of_reach(error) from None
         self._closed = threading.Event()
         threading.Thread(
             target=self._watch, args=[threads], name="tf_ps_watch", daemon=True
         ).start()
 
     def send(self, message: Message) -> None:
-        with self._naming_the_peer():
-            self._requests.send(message._replace(header={**message.header, **self._sender}))
+        self._box.send(message._replace(header={**message.header, "worker": self._job.index}))
 
-    def take(self) -> Any:
-        with self._naming_the_peer():
-            return self._replies.take()
-
-    def unpack(self, parts: Any) -> Message:
-        reply = mailbox.unpack(parts)
+    def take(self) -> Message:
+        if (packed := self._box.take()) is None:
+            raise self._out_of_reach("the connection has ended")
+        reply = mailbox.unpack(packed)
         if "error" in reply.header:
             raise TableError(f"{self.name} failed: {reply.header['error']}")
         return reply
@@ -70,24 +70,12 @@ class _Link:
         if self._closed.is_set():
             return
         self._closed.set()
+        if abruptly:
+            self.send(Message({"kind": "leave"}))
+        self._box.close()
 
-        def leave() -> None:
-            if abruptly:
-                with suppress(TableError):
-                    self.send(Message({"kind": "leave"}))
-            self._replies.shut()  # which tells it that nothing is on its way any more
-            self._requests.close()
-            self._replies.close()
-
-        mailbox.without_hanging(leave)
-
-    @contextmanager
-    def _naming_the_peer(self) -> Iterator[None]:
-        try:
-            yield
-        except tf.errors.OpError as error:
-            cause = error.message.partition("\n")[0]
-            raise TableError(f"{self.name} cannot be reached, and may have died: {cause}") from None
+    def _out_of_reach(self, cause: object) -> TableError:
+        return TableError(f"{self.name} cannot be reached, and may have died: {cause}")
 
     def _watch(self, threads: StageThreads) -> None:
         """A peer that is frozen or cut off ends no call."""
@@ -172,7 +160,7 @@ class RemoteExecutor(Executor):
     def _receive(self, sent: tuple[InFlight, float]) -> InFlight:
         (batch, sent_at), clock = sent, self._threads.clock
         start = max(sent_at, time.perf_counter())
-        reply = self._link.unpack(self._link.take())
+        reply = self._link.take()
         # Of the wait, what the other process did not account for was spent on the way back.
         there = reply.header["seconds_held"] - (start - sent_at)
         clock.add("copy_back", max(time.perf_counter() - start - max(there, 0), 0))
@@ -190,7 +178,7 @@ class RemoteExecutor(Executor):
         """For the tower as it is after all that was sent."""
         link, threads = self._link, self._threads
         sent = threads.submit("send", lambda: link.send(Message({"kind": kind})))
-        reply = threads.wait(threads.submit("receive", lambda _: link.unpack(link.take()), sent))
+        reply = threads.wait(threads.submit("receive", lambda _: link.take(), sent))
         if reply.body is not None and not (self._weights_are_new and self._has_sent_weights):
             rate = self._model.optimizer.learning_rate
             tower_state.assign(self._model, self._job, reply, "/CPU:0", keep=rate)
