@@ -1,4 +1,4 @@
-"""Workload W2: ragged slots with 0 to 20 ids each, sum-pooled, under a one-unit tower.
+"""Ragged slots with 0 to 20 ids each, sum-pooled, under a one-unit tower.
 
 tf_ps   WideDeep under model.fit
 stock   a hand-written step on 2^22 hashed rows: one unique, gather and sparse segment sum for all

@@ -7,7 +7,6 @@ remote  as raw, with the tables in one ps process
 pss     ParameterServerStrategy: coordinator + 1 worker + 1 ps, every variable on the ps
 """
 
-import importlib
 import itertools
 
 import keras
@@ -198,12 +197,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--xla", action="store_true", help="compile the tower with XLA (not for pss)"
     )
-    parser.add_argument(
-        "--keep-freed-memory", action="store_true", help="tune malloc as tf_ps does"
-    )
     args = parser.parse_args()
-    if args.keep_freed_memory:
-        importlib.import_module("tf_ps._native").keep_freed_memory()
     args.peer = ("floor" if args.mode == "floor" else "stock_" + args.mode) + "_xla" * args.xla
     keras.utils.set_random_seed(0)
     modes[args.mode](args)

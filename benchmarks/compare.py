@@ -1,4 +1,6 @@
-"""Runs tf_ps and its peers in turn, several times over, and prints the medians and their ratios.
+"""Runs tf_ps and its peers in turn, several times over, and prints medians and ratios.
+
+A ratio is the median of the rounds' own. Every peer gets tf_ps's allocator setting.
 
 Peers get environments of their own under --venvs, made with Python 3.11. Those with servers need
 `unshare` and `ip`: they listen on every interface, so they run in a private network namespace.
@@ -17,30 +19,37 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 
 
+# What making a table sets in tf_ps's own process.
+ALLOCATOR = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(128 << 20),
+    "MALLOC_TOP_PAD_": str(64 << 20),
+}
+PEERS = ("fbgemm", "paddle", "stock", "tfra")
+
+
 def w1(tower):
+    ours = "--accumulators per_row"  # the default, and what FBGEMM has
     runs = {
+        "fbgemm": "fbgemm w1",
+        "embedded": f"tf_ps embedded {ours}",
+        "layers": f"tf_ps embedded {ours} --layers",
+        "best": f"tf_ps embedded {ours} --prefetch 1 --steps-per-execution 10",
+        "server": f"tf_ps server {ours}",
+        "journal": f"tf_ps server {ours} --journal",
+        "secure": f"tf_ps server {ours} --journal --secure",
+        "grpc_only": f"tf_ps server {ours} --grpc-only",
+        "per_weight": "tf_ps embedded",
         "floor": "stock floor",
-        "floor_same_malloc": "stock floor --keep-freed-memory",
-        "embedded": "tf_ps embedded",
         "stock_raw": "stock raw",
-        "server": "tf_ps server",
         "stock_remote": "stock remote",
-        "grpc_only": "tf_ps server --grpc-only",
-        "layers": "tf_ps embedded --layers",
-        "best": "tf_ps embedded --accumulators per_row --prefetch 1 --steps-per-execution 10",
         "paddle": "paddle train",
         "tfra": "tfra local",
     }
-    pairs = [
-        (ours, peer) for ours in ("embedded", "layers", "best") for peer in ("floor", "stock_raw")
-    ]
-    pairs += [("embedded", "tfra")]
-    pairs += [
-        (ours, peer)
-        for ours in ("server", "grpc_only")
-        for peer in ("floor", "stock_remote", "paddle")
-    ]
-    pairs += [(ours, "floor_same_malloc") for ours in ("embedded", "server")]
+    pairs = [(label, "fbgemm") for label in runs if label != "fbgemm"]
+    pairs += [(label, "server") for label in ("journal", "secure", "grpc_only")]
+    pairs += [("per_weight", "stock_raw"), ("per_weight", "tfra")]
+    pairs += [("server", "stock_remote"), ("server", "paddle")]
     return {name: f"{run} --tower {tower}" for name, run in runs.items()}, pairs
 
 
@@ -48,6 +57,16 @@ def w1(tower):
 SUITES = {
     "thin": w1("thin"),
     "full": w1("full"),
+    "w2": (
+        {
+            "fbgemm": "fbgemm w2",
+            "embedded": "w2 embedded",
+            "layers": "w2 embedded --layers",
+            "server": "w2 server",
+        },
+        [(label, "fbgemm") for label in ("embedded", "layers", "server")],
+    ),
+    "stalls": ({"20M": "stalls"}, []),
     "delay": (
         {
             "undelayed": "tf_ps server",
@@ -100,7 +119,8 @@ SUITES = {
         | {
             f"4x{size}_grpc_only": f"server --clients 4 --size {size} --grpc-only"
             for size in (100, 26000)
-        },
+        }
+        | {"8x100_replayed": "server --clients 8 --replay"},
         [],
     ),
 }
@@ -108,7 +128,7 @@ SUITES = {
 
 def interpreter(script, venvs):
     """Stock TensorFlow runs in tf_ps's own environment, so that both have the same version."""
-    if script not in ("paddle", "tfra"):
+    if script not in PEERS or script == "stock":
         return sys.executable
     venv = venvs / script
     if not (venv / "bin/python").exists():
@@ -125,7 +145,11 @@ def interpreter(script, venvs):
 def run(line, venvs):
     script, *arguments = line.split()
     command = [interpreter(script, venvs), HERE / f"bench_{script}.py", *arguments]
-    environment = {**os.environ, "TF_CPP_MIN_LOG_LEVEL": "2"}
+    environment = {
+        **os.environ,
+        "TF_CPP_MIN_LOG_LEVEL": "2",
+        **(ALLOCATOR if script in PEERS else {}),
+    }
     done = subprocess.run(command, env=environment, capture_output=True, text=True)
     results = [line for line in done.stdout.splitlines() if line.startswith("{")]
     if not results:
@@ -150,16 +174,11 @@ def compare(name, rounds, venvs, without):
     for label, values in medians.items():
         print(f"  {label:20}", *(f"{key}={value:g}" for key, value in values.items()))
     for a, b in pairs:
-        speeds = [
-            key
-            for key in medians.get(a, ())
-            if key.endswith("_per_s") and key in medians.get(b, ())
-        ]
-        if speeds:
-            print(
-                f"  {a} / {b}:",
-                *(f"{key}={medians[a][key] / medians[b][key]:.2f}" for key in speeds),
-            )
+        for key in figures.get(a, ()):
+            if key.endswith("_per_s") and key in figures.get(b, ()):
+                ratios = [x / y for x, y in zip(figures[a][key], figures[b][key], strict=True)]
+                spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
+                print(f"  {a} / {b}: {key}={statistics.median(ratios):.2f}", spread)
 
 
 if __name__ == "__main__":

@@ -55,8 +55,9 @@ class Journal {
     return use(session_state_);
   }
 
-  // As LogFile's. Hold the write lock.
+  // As LogFile's.
   LogFile::Closed SwitchTo(int descriptor, uint64_t position);
+  void WriteBehind() { file_.WriteBehind(); }
   uint64_t position() const { return file_.position(); }
   uint64_t flushes() const { return file_.flushes(); }
 

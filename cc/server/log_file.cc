@@ -20,6 +20,7 @@ namespace {
 constexpr std::string_view kMagic = "TFP2";
 constexpr size_t kHeaderBytes = kMagic.size() + 5 * 8;
 constexpr size_t kReservedAtOnce = 16 << 20;
+constexpr off_t kBehindBytes = 4 << 20;
 
 [[noreturn]] void FailWith(int error) { throw std::system_error(error, std::generic_category()); }
 
@@ -113,6 +114,18 @@ void LogFile::Append(const std::vector<Parts>& frames) {
   WriteFrames(descriptor_, position_ + 1, frames, synchronous_ ? synced_ : position_);
   for (const Parts& parts : frames) end_ += FrameBytes(parts);
   position_ += frames.size();
+}
+
+void LogFile::WriteBehind() {
+  std::unique_lock lock(syncing_);
+  const int copy = fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
+  lock.unlock();
+  if (copy < 0) return;
+  // Not the end, which the next append would have to read back.
+  if (const off_t settled = lseek(copy, 0, SEEK_END) / kBehindBytes * kBehindBytes; settled > 0) {
+    posix_fadvise(copy, 0, settled, POSIX_FADV_DONTNEED);
+  }
+  close(copy);
 }
 
 void LogFile::Sync(uint64_t position) {

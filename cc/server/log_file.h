@@ -19,8 +19,8 @@ size_t FrameBytes(const Parts& parts);
 void WriteFrames(int descriptor, uint64_t position, const std::vector<Parts>& frames,
                  uint64_t safe);
 
-// The file that a journal is appended to. Callers hold the write lock, except at Sync and flushes.
-// Failures throw std::system_error.
+// The file that a journal is appended to. Callers hold the write lock, except at Sync and
+// WriteBehind. Failures throw std::system_error.
 class LogFile {
  public:
   struct Closed {
@@ -38,6 +38,10 @@ class LogFile {
   void Append(const std::vector<Parts>& frames);
   // Those who wait here together share one flush of the disk.
   void Sync(uint64_t position);
+
+  // Has the kernel write the file out, and take back the pages that it has written. Appends then
+  // reuse those, which is cheaper than fresh ones, and never meet gigabytes of dirty pages.
+  void WriteBehind();
 
   uint64_t position() const { return position_; }
   uint64_t flushes() const { return flushes_; }

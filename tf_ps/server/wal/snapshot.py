@@ -59,6 +59,7 @@ class Snapshot:
                     unsynced += _native.write_frame(descriptor, position, parts, 0)
                     if unsynced > _SYNC_BYTES:
                         os.fdatasync(descriptor)
+                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
                         unsynced = 0
             os.fsync(descriptor)
         finally:
