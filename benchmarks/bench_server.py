@@ -45,7 +45,7 @@ def client(server, size, seed, requests, stop):
 
 
 def replaying_client(server, size, seed, requests, stop):
-    """Sends the same requests from their bytes, several steps ahead, and so costs next to nothing."""
+    """Sends the same requests from their bytes, several steps ahead, which costs little."""
     with grpc.insecure_channel(server.address) as channel, tf_ps.connect(server.address):
         offer = pb.LineOffer.FromString(channel.unary_unary("/tf_ps.v1.TableService/OpenLine")(b""))
         mine = {"table_id": tf_ps.Table.attach("load")._placed.id, "session": seed + 1}
@@ -130,7 +130,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--clients", type=int, default=1)
     parser.add_argument("--size", type=int, default=100, help="keys in each request")
-    parser.add_argument("--replay", action="store_true", help="clients that cost next to nothing")
+    parser.add_argument("--replay", action="store_true", help="clients that cost little")
     one_server.add_options(parser)
     args = parser.parse_args()
     os.environ["TF_PS_THREADS"] = "1"  # no core is spare here

@@ -5,9 +5,9 @@ from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.service import PASSES, Service, parse_request
 
-# What these do to a shard depends on no other shard or table, so they may happen between the shards of a
-# snapshot (see cc/table/shard_snapshot.h). Any other change waits for its end, and is replayed on the whole
-# state.
+# What these do to a shard depends on no other shard or table, so they may happen between the shards
+# of a snapshot (see cc/table/shard_snapshot.h). Any other change waits for its end, and is replayed
+# on the whole state.
 SHARD_BY_SHARD = {
     *("Push", "Piece", "Claim", "OpenTable", "SetPolicy", "DropTable", "Shrink", "Reset"),
     *("EndLoad", "ReadRows", "WriteRows", "EraseRows", "BeginExport", "CommitExport"),
