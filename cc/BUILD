@@ -13,6 +13,7 @@ package(default_visibility = ["//visibility:public"])
     for name, deps in {
         "base": [],
         "table": [":base"],
+        "serving": [":table"],
         "embedding": [":table"],
         "socket": [":base"],
         "net": [
@@ -36,6 +37,7 @@ cc_library(
         ":client",
         ":parsers",
         ":server",
+        ":serving",
         ":word2vec",
     ],
 )

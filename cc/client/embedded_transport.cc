@@ -75,7 +75,29 @@ class EmbeddedTransport : public Transport, public std::enable_shared_from_this<
   std::deque<std::shared_ptr<const OwnedUpdate>> queue_;
 };
 
+class ReadOnlyTransport : public Transport {
+ public:
+  explicit ReadOnlyTransport(std::shared_ptr<const RowSource> rows) : rows_(std::move(rows)) {}
+
+  bool is_embedded() const override { return true; }
+  std::unique_ptr<PendingPull> StartPull(const uint64_t* keys, size_t count, PullOptions options,
+                                         float* rows) override {
+    return std::make_unique<FinishedPull>(rows_->Pull(keys, count, options, rows), 0);
+  }
+  void Push(std::shared_ptr<const OwnedUpdate>) override {
+    Fail(Code::kFailedPrecondition, "these rows can only be read");
+  }
+  void Drain() override {}
+
+ private:
+  const std::shared_ptr<const RowSource> rows_;
+};
+
 }  // namespace
+
+std::shared_ptr<Transport> MakeReadOnlyTransport(std::shared_ptr<const RowSource> rows) {
+  return std::make_shared<ReadOnlyTransport>(std::move(rows));
+}
 
 std::shared_ptr<Transport> MakeEmbeddedTransport(std::shared_ptr<Table> table) {
   return std::make_shared<EmbeddedTransport>(std::move(table));

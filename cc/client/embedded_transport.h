@@ -9,6 +9,9 @@ namespace tf_ps {
 // finishes its step.
 std::shared_ptr<Transport> MakeEmbeddedTransport(std::shared_ptr<Table> table);
 
+// Refuses pushes.
+std::shared_ptr<Transport> MakeReadOnlyTransport(std::shared_ptr<const RowSource> rows);
+
 }  // namespace tf_ps
 
 #endif  // CC_CLIENT_EMBEDDED_TRANSPORT_H_

@@ -61,7 +61,7 @@ ReceivedBundle::ReceivedBundle(std::string_view message) {
   }
 }
 
-void BundleResponse::Add(const ReceivedPull& pull, std::shared_ptr<const Table> table) {
+void BundleResponse::Add(const ReceivedPull& pull, std::shared_ptr<const RowSource> table) {
   size_t size = 0;
   const Status status = Attempt([&] {
     size = pull.ResponseSize(*table);

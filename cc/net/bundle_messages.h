@@ -35,7 +35,7 @@ class BundleResponse {
 
   // One call for each request, in order: a push or a failed pull, or a pull that is to be read.
   void Add(Status status) { items_.push_back({std::move(status)}); }
-  void Add(const ReceivedPull& pull, std::shared_ptr<const Table> table);
+  void Add(const ReceivedPull& pull, std::shared_ptr<const RowSource> table);
 
   Buffer<char> Write();
   int code(size_t index) const { return items_.at(index).status.code; }
@@ -44,7 +44,7 @@ class BundleResponse {
   struct Item {
     Status status;
     const ReceivedPull* pull = nullptr;
-    std::shared_ptr<const Table> table = nullptr;
+    std::shared_ptr<const RowSource> table = nullptr;
     size_t size = 0;
     char* room = nullptr;
   };

@@ -174,11 +174,11 @@ ReceivedPull::ReceivedPull(std::string_view message) : received_(Nanoseconds()) 
   }
 }
 
-size_t ReceivedPull::RowBytes(const Table& table) const {
-  return keys_.size() / 8 * (table.settings().width() + 2 * options_.with_counts) * sizeof(float);
+size_t ReceivedPull::RowBytes(const RowSource& table) const {
+  return keys_.size() / 8 * (table.width() + 2 * options_.with_counts) * sizeof(float);
 }
 
-size_t ReceivedPull::ResponseSize(const Table& table) const {
+size_t ReceivedPull::ResponseSize(const RowSource& table) const {
   Require(RowBytes(table) <= kLargestResponse, "a pull may ask for ", kLargestResponse,
           " bytes of rows, not ", RowBytes(table), "; split it");
   protobuf::Writer writer(nullptr);
@@ -188,7 +188,7 @@ size_t ReceivedPull::ResponseSize(const Table& table) const {
   return writer.size();
 }
 
-void ReceivedPull::Respond(const Table& table, uint32_t servers, char* out) const {
+void ReceivedPull::Respond(const RowSource& table, uint32_t servers, char* out) const {
   const int64_t held = envelope.sequence > envelope.settled ? Nanoseconds() - received_ : 0;
   const size_t count = keys_.size() / 8;
   const Column<uint64_t> keys(keys_, count, "keys");

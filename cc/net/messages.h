@@ -57,12 +57,12 @@ class ReceivedRequest {
 class ReceivedPull : public ReceivedRequest {
  public:
   explicit ReceivedPull(std::string_view message);
-  size_t ResponseSize(const Table& table) const;
+  size_t ResponseSize(const RowSource& table) const;
   // `out` is 8-byte aligned.
-  void Respond(const Table& table, uint32_t servers, char* out) const;
+  void Respond(const RowSource& table, uint32_t servers, char* out) const;
 
  private:
-  size_t RowBytes(const Table& table) const;
+  size_t RowBytes(const RowSource& table) const;
   PullOptions options_;
   int64_t received_;
 };

@@ -84,6 +84,7 @@ void BindClient(nb::module_& module);
 void BindJournal(nb::module_& module);
 void BindInterrupts(nb::module_& module);
 void BindTfRecord(nb::module_& module);
+void BindServing(nb::module_& module);
 void BindWords(nb::module_& module);
 
 }  // namespace tf_ps::python

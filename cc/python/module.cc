@@ -82,6 +82,7 @@ NB_MODULE(_native, module) {
   BindClient(module);
   BindJournal(module);
   BindServer(module);
+  BindServing(module);
   BindInterrupts(module);
   BindTfRecord(module);
   BindWords(module);

@@ -106,7 +106,7 @@ bool Dispatcher::AwaitPushes(const RequestPtr& request) {
 Buffer<char> Dispatcher::Respond(Request& request) {
   if (request.kind == FrameHeader::kBundle) return RespondToBundle(request);
   const ReceivedPull& pull = request.pulls[0];
-  const std::shared_ptr<Table> table = tables_->Find(pull.envelope);
+  const auto table = tables_->FindToPull(pull.envelope);
   Buffer<char> response(pull.ResponseSize(*table));
   pull.Respond(*table, tables_->servers(), response.data());
   return response;
@@ -116,8 +116,8 @@ Buffer<char> Dispatcher::RespondToBundle(const Request& request) {
   BundleResponse response(tables_->servers(), request.pushes.empty() ? "" : lsn());
   for (const Status& outcome : request.outcomes) response.Add(outcome);
   for (const ReceivedPull& pull : request.pulls) {
-    std::shared_ptr<Table> table;
-    Status status = Attempt([&] { table = tables_->Find(pull.envelope); });
+    std::shared_ptr<const RowSource> table;
+    Status status = Attempt([&] { table = tables_->FindToPull(pull.envelope); });
     if (status.ok() && request.is_postponed() && !sessions_.IsReady(pull.envelope, nullptr)) {
       status = request.outcomes.back();
     }

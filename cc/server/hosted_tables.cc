@@ -18,6 +18,28 @@ void HostedTables::Drop(uint64_t id) {
   lock.unlock();
 }
 
+void HostedTables::AddServingRows(uint64_t id, std::shared_ptr<const RowSource> rows) {
+  std::lock_guard lock(mutex_);
+  serving_rows_.emplace(id, std::move(rows));
+}
+
+void HostedTables::DropServingRows(uint64_t id) {
+  std::unique_lock lock(mutex_);
+  const auto freed_without_the_lock = serving_rows_.extract(id);
+  lock.unlock();
+}
+
+std::shared_ptr<const RowSource> HostedTables::FindToPull(const Envelope& envelope) const {
+  std::unique_lock lock(mutex_);
+  // A table first, so that serving rows of its id cannot stand in for it.
+  if (!tables_.count(envelope.table_id) && envelope.server == index_) {
+    const auto found = serving_rows_.find(envelope.table_id);
+    if (found != serving_rows_.end()) return found->second;
+  }
+  lock.unlock();
+  return Find(envelope);
+}
+
 std::shared_ptr<Table> HostedTables::Get(uint64_t id) const {
   std::lock_guard lock(mutex_);
   const auto found = tables_.find(id);

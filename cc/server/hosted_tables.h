@@ -16,15 +16,20 @@ class HostedTables {
 
   void Add(uint64_t id, std::shared_ptr<Table> table);
   void Drop(uint64_t id);
+  void AddServingRows(uint64_t id, std::shared_ptr<const RowSource> rows);
+  void DropServingRows(uint64_t id);
 
   // Null if there is none.
   std::shared_ptr<Table> Get(uint64_t id) const;
   // Throws if there is none, or the request is meant for another server.
   std::shared_ptr<Table> Find(const Envelope& envelope) const;
+  // The same, but it also finds serving rows.
+  std::shared_ptr<const RowSource> FindToPull(const Envelope& envelope) const;
 
  private:
   mutable std::mutex mutex_;
   std::unordered_map<uint64_t, std::shared_ptr<Table>> tables_;
+  std::unordered_map<uint64_t, std::shared_ptr<const RowSource>> serving_rows_;
   std::atomic<uint32_t> index_{0}, servers_{0};
 };
 

@@ -39,6 +39,14 @@ void Measure(Rows& rows, const void* keys, size_t count, size_t stride,
 
 void SetMemoryLimit(uint64_t bytes) { memory_limit = bytes; }
 
+void CheckRoom(uint64_t bytes) {
+  const uint64_t limit = memory_limit, held = PagePool::held_by_all();
+  if (held + bytes <= limit) return;
+  Fail(Code::kFailedPrecondition, "there is no room for ", bytes,
+       " more bytes within this server's --max-memory of ", limit, " bytes, of which ", held,
+       " are in use. Use more servers.");
+}
+
 void CheckRoomForStamps(const Table::View& table) {
   const uint64_t limit = memory_limit, held = PagePool::held_by_all();
   uint64_t bytes = 0;

@@ -14,6 +14,9 @@ namespace tf_ps {
 // There is none until this is called.
 void SetMemoryLimit(uint64_t bytes);
 
+// Throws if so many more bytes would pass the limit.
+void CheckRoom(uint64_t bytes);
+
 // Throws if giving every row its stamps would pass the limit.
 void CheckRoomForStamps(const Table::View& table);
 

@@ -46,9 +46,19 @@ void CheckHalvings(Halvings halvings, const std::string& table);
 // Throws unless the learning rates, halvings, shows and clicks are finite and not negative.
 void CheckRatesAndCounts(const Update& update, const std::string& table);
 
+// What a pull can read. Thread-safe.
+class RowSource {
+ public:
+  virtual ~RowSource() = default;
+  virtual size_t width() const = 0;
+  // Writes [count, 2 * with_counts + width] floats, changes nothing, and returns the generation.
+  virtual uint64_t Pull(const uint64_t* keys, size_t count, PullOptions options,
+                        float* out) const = 0;
+};
+
 // A collision-free table of rows under uint64 keys. Every method is thread-safe, and a row is never
 // seen half updated.
-class Table {
+class Table final : public RowSource {
  public:
   enum class State { kReady, kLoading, kIncomplete };
 
@@ -68,8 +78,8 @@ class Table {
   // The schema must stay the same.
   void SetPolicy(const Settings& settings);
 
-  // Writes [count, 2 * with_counts + width] floats, changes nothing, and returns the generation.
-  uint64_t Pull(const uint64_t* keys, size_t count, PullOptions options, float* out) const;
+  size_t width() const override { return settings().width(); }
+  uint64_t Pull(const uint64_t* keys, size_t count, PullOptions options, float* out) const override;
 
   // Throws, and changes nothing, if the update is from another generation.
   void Push(const Update& update);

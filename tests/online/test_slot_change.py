@@ -51,7 +51,7 @@ def test_added_and_reordered_slots_leave_predictions_as_they_were(
     follower = tf_ps.online.Follower(output)
     follower.step()
     assert follower.tables["features"].stats()["rows_by_slot"][3] == 3
-    network, weights = tf_ps.online.ServingModel(follower)._current
+    *_, network, weights = tf_ps.online.ServingModel(follower)._current
     assert network.model.embed.features.slots[:4] == tuple(slots)
     assert np.abs(weights[3][4:8]).max() > 0
 

@@ -34,7 +34,7 @@ class Malformer:
 
     def __init__(self, table, root, seed):
         self._random, self._root = random.Random(seed), root
-        self._ref, self._identity = table._placed.ref(0), table._placed.connection._identity(0)
+        self._ref, self._identity = table._placed.ref(0), table._placed.connection.identity(0)
         self._dtype = record_type(table._settings, False)
         self.methods = list(self._valid())
 

@@ -74,7 +74,7 @@ def channel(server, home):
 
 def every_call(table, home):
     """A request of each kind that the right token would get carried out."""
-    ref, identity = table._placed.ref(0), table._placed.connection._identity(0)
+    ref, identity = table._placed.ref(0), table._placed.connection.identity(0)
     scan = pb.ReadRowsRequest(table=ref, end=2**38)
     special = {
         "Pull": pb.PullRequest(table_id=ref.id, keys=KEYS.tobytes()),
@@ -256,7 +256,7 @@ def test_no_spelling_of_a_path_leads_out_of_a_root(tmp_path):
 
 @pytest.mark.parametrize("name", ["../t", "/t", "a/b", ".", "t\n", "t\0", "", "t" * 129])
 def test_a_tables_name_is_never_a_path(table, channel, name):
-    identity = table._placed.connection._identity(0)
+    identity = table._placed.connection.identity(0)
     request = pb.OpenTableRequest(
         identity=identity, name=name, id=5, create=True, settings='{"dim": 1}'
     )

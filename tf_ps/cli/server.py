@@ -2,32 +2,16 @@
 
 import logging
 import os
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import click
 
+from tf_ps.cli.options import listening
 from tf_ps.cli.options.storage_option import storage_option
 
 if TYPE_CHECKING:
     from tf_ps.storage.files import StorageOptions
-
-
-def size(value: str) -> int:
-    match = re.fullmatch(r"([0-9]{1,15}(?:\.[0-9]+)?) ?(?:([KMGT])I?)?B?", str(value).upper())
-    count = match and int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
-    if not count or count >= 2**63:
-        raise click.BadParameter(f"{value!r} is not a size such as 4096, 512M or 1.5G.")
-    return count
-
-
-def port_or_off(value: str) -> int | None:
-    if value == "off":
-        return None
-    if not re.fullmatch(r"[0-9]{1,5}", value) or int(value) > 65535:
-        raise click.BadParameter(f"{value!r} is neither a port nor `off`.")
-    return int(value)
 
 
 @click.command()
@@ -41,7 +25,7 @@ def port_or_off(value: str) -> int | None:
 @click.option(
     "--line-port",
     "data_port",
-    type=port_or_off,
+    type=listening.port_or_off,
     default="0",
     metavar="PORT|off",
     help="A second port, on which pulls and pushes cost less than through gRPC.  "
@@ -56,26 +40,12 @@ def port_or_off(value: str) -> int | None:
 @click.option("--sync", is_flag=True, help="Flush each change to the disk, against power loss.")
 @click.option(
     "--compact-after",
-    type=size,
+    type=listening.size,
     default="64M",
     show_default=True,
     help="Write a snapshot when the journal is larger than this, and than twice the rows.",
 )
-@click.option(
-    "--token-file",
-    metavar="FILE",
-    help="Read-write tokens, one a line.  [default: TF_PS_TOKEN, or TF_PS_TOKEN_FILE]",
-)
-@click.option(
-    "--read-token-file",
-    metavar="FILE",
-    help="Read-only tokens.  [default: TF_PS_READ_TOKEN, or TF_PS_READ_TOKEN_FILE]",
-)
-@click.option("--tls-cert", metavar="FILE", envvar="TF_PS_TLS_CERT", show_envvar=True, help="PEM.")
-@click.option("--tls-key", metavar="FILE", envvar="TF_PS_TLS_KEY", show_envvar=True, help="PEM.")
-@click.option(
-    "--insecure", is_flag=True, help="Listen beyond loopback without both TLS and a token."
-)
+@listening.security_options
 @click.option(
     "--root",
     "roots",
@@ -87,7 +57,7 @@ def port_or_off(value: str) -> int | None:
 @storage_option
 @click.option(
     "--max-memory",
-    type=size,
+    type=listening.size,
     help="Refuse new rows beyond this.  [default: 80% of the machine's or the container's]",
 )
 @click.option("--max-tables", type=click.IntRange(1), default=1024, show_default=True)
@@ -140,8 +110,7 @@ def server(
     from tf_ps.server.wal.directory import Directory
     from tf_ps.server.wal.service import JournaledService
 
-    if (tls_cert is None) != (tls_key is None):
-        raise click.UsageError("--tls-cert and --tls-key go together.")
+    tls = listening.certificate_of(tls_cert, tls_key)
     if data_dir is None and sync:
         raise click.UsageError("--sync needs --data-dir.")
     if data_dir is not None and (not data_dir or "://" in data_dir):
@@ -151,7 +120,7 @@ def server(
     logger.handlers[0].setFormatter(logs.formatter(log_format))
 
     sources = {credentials.TOKEN: token_file, credentials.READ_TOKEN: read_token_file}
-    tokens = credentials.Tokens(*(credentials.find_tokens(*source) for source in sources.items()))
+    tokens = listening.tokens_of(token_file, read_token_file)
     token_files = [file or os.environ.get(f"{name}_FILE") for name, file in sources.items()]
     private = filter(None, (data_dir, tls_cert, tls_key, *token_files))
     arguments = Roots(roots, private), storage_options, Limits(max_tables, max_requests)
@@ -165,9 +134,7 @@ def server(
         listen,
         insecure=insecure,
         tokens=tokens,
-        tls=None
-        if tls_cert is None or tls_key is None
-        else credentials.Certificate(tls_cert, tls_key),
+        tls=tls,
         data_port=data_port,
         metrics_address=metrics,
         memory=max_memory,

@@ -68,11 +68,18 @@ class Connection(ABC):
     def tables(self) -> list["PlacedTable"]: ...
 
     @abstractmethod
+    def serving_transport(self, rows_id: int, name: str, width: int) -> _native.Transport:
+        """To serving rows that are held."""
+
+    @abstractmethod
     def close(self) -> None: ...
 
     @abstractmethod
     def flush(self) -> None:
         """Waits for this process's pushes to all tables, and raises if one failed."""
+
+    def identity(self, server: int) -> pb.Identity:
+        return pb.Identity(cluster_id=self.cluster_id, index=server, count=self.servers)
 
     def each(self, method: str, request: Callable[[int], Message]) -> list[Any]:
         """Calls all servers at once."""

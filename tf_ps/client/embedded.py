@@ -48,6 +48,12 @@ class EmbeddedConnection(Connection):
         hosted = self._service.hosted.tables
         return [table for table in self._placed.values() if table.id in hosted]
 
+    def identity(self, server: int) -> pb.Identity:
+        return self._service.hosted.identity
+
+    def serving_transport(self, rows_id: int, name: str, width: int) -> _native.Transport:
+        return self._service.serving.rows[rows_id].transport()
+
     def after_flush(self, table: PlacedTable) -> None:
         self._service.hosted[table.ref(0)].report_evictions()
 

@@ -51,7 +51,7 @@ class RemoteConnection(Connection):
     def open(self, name: str, settings: TableSettings | None) -> PlacedTable:
         def open_on(server: int, table_id: int, create: bool, text: str) -> pb.TableInfo:
             request = pb.OpenTableRequest(
-                identity=self._identity(server),
+                identity=self.identity(server),
                 name=name,
                 create=create,
                 id=table_id,
@@ -81,7 +81,7 @@ class RemoteConnection(Connection):
         return table
 
     def tables(self) -> list[PlacedTable]:
-        lists = self.each("ListTables", lambda i: pb.ListTablesRequest(identity=self._identity(i)))
+        lists = self.each("ListTables", lambda i: pb.ListTablesRequest(identity=self.identity(i)))
         infos = {info.id: info for listed in lists for info in listed.tables}
         return [self._place(info) for info in infos.values()]
 
@@ -108,8 +108,8 @@ class RemoteConnection(Connection):
             for table in self._placed.values():
                 steps.callback(table.transport.flush)
 
-    def _identity(self, server: int) -> pb.Identity:
-        return pb.Identity(cluster_id=self.cluster_id, index=server, count=self.servers)
+    def serving_transport(self, rows_id: int, name: str, width: int) -> _native.Transport:
+        return _native.Transport.remote(self._rpc_threads.channel, rows_id, name, width)
 
     def _place(self, info: pb.TableInfo) -> PlacedTable:
         with self._lock:

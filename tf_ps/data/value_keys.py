@@ -1,7 +1,6 @@
 """The keys under which a table holds the rows of raw values."""
 
 import numbers
-import re
 from typing import Any
 
 import numpy as np
@@ -10,13 +9,10 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tf_ps.data.formats.cells import Cells, is_list
-from tf_ps.data.formats.tabular import TabularFeatures
+from tf_ps.data.formats.tabular import TabularFeatures, whole_ids
 from tf_ps.data.layout import Column, Layout, listing
-from tf_ps.data.progress import quote
 from tf_ps.ops.stock.feature_keys import column_salts, feature_keys
 from tf_ps.table.arrays import as_keys
-
-_LIBSVM_ZERO_KEY = 2**63  # kLibsvmZeroKey of cc/parsers/slot_parser.h
 
 
 def keys_of(column: str, values: Any, layout: Layout | None = None) -> NDArray[np.uint64]:
@@ -57,7 +53,7 @@ def keys_of(column: str, values: Any, layout: Layout | None = None) -> NDArray[n
             alone = Column(column, key_space=layout.column(column).key_space)
             keys = TabularFeatures(Layout("csv", (alone,)))(cells)["ids"][:, 0]
         else:
-            keys = _slot_ids(column, cells, layout)
+            keys = whole_ids(cells.single(column), layout)
     if cells.problems:
         place = min(cells.problems)
         raise ValueError(f"In value {place + 1}, {cells.problems[place]}.")
@@ -91,16 +87,3 @@ def _feature_keys(column: str, cells: Cells) -> NDArray[Any]:
         )
     texts = tf.constant(values.text().to_pylist(), tf.string)
     return feature_keys(texts, column_salts([column])[0]).numpy()
-
-
-def _slot_ids(column: str, cells: Cells, layout: Layout) -> NDArray[Any]:
-    # The formats of weighted ids may count from 0, which elsewhere is padding.
-    zero, ids = _LIBSVM_ZERO_KEY * ("id_weights" in layout.feature_spec()), []
-    for text in cells.single(column).text().to_pylist():
-        if not re.fullmatch(rb"(-?[0-9]+)?", text):
-            raise ValueError(
-                f"The ids of slot {quote(column)} are whole numbers, but one is "
-                f"{quote(text.decode(errors='replace'))}."
-            )
-        ids.append((int(text) or zero) if text else 0)
-    return as_keys(ids)

@@ -90,7 +90,12 @@ class EmbeddingCollection(TableLayer):
             with _naming(name):
                 given = (weights or {}).get(name)
                 request = self._request(
-                    f"Feature '{name}'", feature, ids[name], training, weights=given
+                    f"Feature '{name}'",
+                    feature,
+                    ids[name],
+                    training,
+                    weights=given,
+                    features=[name],
                 )
                 check_poolable(request.ids, feature.combiner, given)
                 if given is not None:

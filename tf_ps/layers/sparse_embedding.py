@@ -56,7 +56,9 @@ class SparseEmbedding(SingleTableLayer):
 
     def _requests(self, ids: Ids, weights: Any = None, training: bool | None = None) -> Groups:
         name, (feature,) = f"Layer '{self.name}'", self._features()
-        return [[self._request(name, feature, ids, training, weights=weights)]]
+        return [
+            [self._request(name, feature, ids, training, weights=weights, features=[self.name])]
+        ]
 
     @tf.autograph.experimental.do_not_convert
     def call(self, ids: Ids, weights: Any = None, training: bool | None = None) -> Any:

@@ -3,7 +3,7 @@
 import base64
 import warnings
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -19,6 +19,7 @@ from tf_ps.table.table import Table, handle_of, placed_of
 
 _states: weakref.WeakValueDictionary[int, "TableState"] = weakref.WeakValueDictionary()
 _rewinds: ContextVar[bool | None] = ContextVar("rewinds", default=None)
+_taker: ContextVar[Callable[[Table, bytes], None] | None] = ContextVar("taker", default=None)
 
 
 class TableState(keras.Layer):
@@ -56,7 +57,7 @@ class TableState(keras.Layer):
             raise ValueError(self._failure or f"This file has no rows for '{self.table.name}'.")
         self._failure = ""
         try:
-            load_rows(self.table, np.asarray(store["rows"]).tobytes())
+            (_taker.get() or load_rows)(self.table, np.asarray(store["rows"]).tobytes())
         except (OSError, TableError, ValueError) as error:
             self._failure = str(error)
             raise
@@ -70,6 +71,16 @@ def rewinding(allowed: bool) -> Iterator[None]:
         yield
     finally:
         _rewinds.reset(token)
+
+
+@contextmanager
+def handing_rows_to(take: Callable[[Table, bytes], None]) -> Iterator[None]:
+    """A model that is loaded meanwhile keeps empty tables, and `take` gets their saved rows."""
+    token = _taker.set(take)
+    try:
+        yield
+    finally:
+        _taker.reset(token)
 
 
 def _may_rewind(table: Table) -> bool:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from tf_ps.layers.table_layer import Call, call_together
 from tf_ps.models.slot_embedding import SlotEmbedding
+from tf_ps.models.slot_features import SlotFeatures
 
 _INPUTS = ("ids", "dense", "wide_ids", "id_weights", "wide_id_weights")
 
@@ -29,6 +30,8 @@ class Embed(keras.Layer):
         super().__init__(autocast=False, **kwargs)
         self.features, self.deep, self.wide = features, deep, wide
         self._with_vectors = with_vectors
+        if isinstance(features, SlotFeatures):
+            deep.slot_names = features.columns
 
     def build(self, input_shape: Any) -> None:
         """Its layers size themselves when they are called."""

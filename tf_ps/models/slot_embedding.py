@@ -37,6 +37,7 @@ class SlotEmbedding(SingleTableLayer):
         self.combiner, self._slots = combiner, slots
         self.deep_only = tuple(integer("deep_only", place, 0, 2**31) for place in deep_only)
         self.slot_labels: Sequence[int] | None = None
+        self.slot_names: Sequence[str] = ()
         given = {} if slot_tables is None else slot_tables
         if not isinstance(given, Mapping) or not all(
             isinstance(place, int) and place >= 0 and isinstance(each, Table)
@@ -108,13 +109,14 @@ class SlotEmbedding(SingleTableLayer):
             extra = None if dense is None else tf.cast(dense, tf.float32)
         if self.slot_labels is None or len(self.slot_labels) != slots:
             self.slot_labels = range(slots)
-        requests = []
+        requests, names = [], self.slot_names or [f"{self.name} {place}" for place in range(slots)]
         for table, places in self._runs(slots):
             labels = [self.slot_labels[place] for place in places]
             feature = Feature(table, self.combiner if pooled else None, self.cvm, slots=labels)
             with on_cpu():
                 own, own_weights = (take_slots(each, places, slots) for each in (ids, weights))
             more = {"weights": own_weights, "slots": len(places)}
+            more["features"] = [names[place] for place in places]
             more["extra"] = extra if places[-1] == slots - 1 else None
             requests.append(self._request(f"Layer '{self.name}'", feature, own, training, **more))
         return [requests]

@@ -64,11 +64,6 @@ def tasks_of(layout: Layout) -> tuple[Task, ...] | None:
     return tuple(Task(c.name, c.task, mean=c.mean, scale=c.scale) for c in columns)
 
 
-def label_columns(output: tf.Tensor, labels: int) -> tf.Tensor:
-    """`[batch, labels]` of any model's output. A softmax has the click last."""
-    return tf.reshape(output, [tf.shape(output)[0], -1])[:, -labels:]
-
-
 def loss_for(tasks: Sequence[Task] | None) -> "str | TaskLoss":
     return "binary_crossentropy" if tasks is None else TaskLoss(tasks)
 

@@ -1,18 +1,13 @@
 """Makes a trainer of a job file, and runs it."""
 
-import functools
 import hashlib
-import importlib
-import importlib.util
 import inspect
 import json
 import logging
 import os
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import ModuleType
 from typing import Any
 
 import keras
@@ -22,6 +17,7 @@ from tf_ps.callbacks import CopyTables, Dump, Freeze, StopOnNaN, WeighRareItems
 from tf_ps.client.job import Job, current_job
 from tf_ps.compat import private_api
 from tf_ps.config.table_settings import TableSettings
+from tf_ps.config.user_code import module_named
 from tf_ps.data.detection.detect import detect
 from tf_ps.data.layout import Layout, listing
 from tf_ps.data.progress import NoExamples
@@ -122,9 +118,10 @@ def _at(file: JobFile, key: str) -> Iterator[None]:
 
 def _find(file: JobFile, name: str) -> Callable[..., Any]:
     where, _, attribute = name.rpartition(":")
-    module = (
-        _module_at(file.resolve(where)) if where.endswith(".py") else importlib.import_module(where)
-    )
+    path = file.resolve(where) if where.endswith(".py") else None
+    if path and not os.path.isfile(path):
+        raise ValueError(f"{path} does not exist. Paths are relative to the job file.")
+    module = module_named(path or where)
     if not callable(found := getattr(module, attribute, None)):
         raise ValueError(f"{where} has no function or class `{attribute}`. Check its name.")
     return found
@@ -138,17 +135,6 @@ def _check_call(
     except TypeError as error:
         call = ", ".join([*given, *(f"{key}=..." for key in arguments)])
         raise ValueError(f"{name} must accept the call ({call}): {error}.") from None
-
-
-@functools.cache
-def _module_at(path: str) -> ModuleType:
-    if not os.path.isfile(path):
-        raise ValueError(f"{path} does not exist. Paths are relative to the job file.")
-    spec = importlib.util.spec_from_file_location(f"tf_ps_job_{len(sys.modules)}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    return module
 
 
 def _hooks(file: JobFile, place: int) -> Hooks:

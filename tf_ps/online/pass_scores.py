@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_ps.client.job import Job
 from tf_ps.metrics.summed_metrics import ClickMetrics, over_workers
 from tf_ps.metrics.validation_scores import by_label
-from tf_ps.models.tasks import label_columns
+from tf_ps.serving.network import label_columns
 
 _THRESHOLDS = 2**16 - 1  # fine enough for rates of a tenth of a percent
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
+from tf_ps.ops import unknown_keys
 from tf_ps.ops.filling import check_poolable, weights_gradient
 from tf_ps.ops.ids import Ids, no_splits, pooling_splits, values_of, weights_like, with_values
 from tf_ps.ops.library import native_ops
@@ -29,6 +30,7 @@ class Request(NamedTuple):
     extra: tf.Tensor | None = None  # further columns for each line
     training: bool = False  # an unknown key reads as its first values
     learner: Learner | None = None  # if its gradient trains the table
+    features: Sequence[str] = ()  # what metrics call each of the `slots`
 
     @property
     def width(self) -> int:
@@ -71,6 +73,8 @@ def lookup(groups: Sequence[Sequence[Request]]) -> list[Lines]:
         learning = []
         for i, request in enumerate(requests):
             found.wide[i].set_shape([None, int(request.table.wide)])
+            if request.features:
+                unknown_keys.note(request.features, request.ids, found.rows[i], found.index[i])
             if request.learner:
                 found.index[i].set_shape(ids[i].shape)
                 index, rows = with_values(request.ids, found.index[i]), found.rows[i]

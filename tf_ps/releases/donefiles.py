@@ -13,6 +13,7 @@ FILES = {
     "base": "xbox_base_done.txt",
     "delta": "xbox_patch_done.txt",
 }
+LOCK_FILE = ".trainer"  # beside them, while a job writes there
 
 
 class Entry(NamedTuple):

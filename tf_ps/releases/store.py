@@ -45,6 +45,10 @@ class Store:
     def exists(self, name: str = "") -> bool:
         return self._filesystem.get_file_info(self._in(name)).type != fs.FileType.NotFound
 
+    def modified(self, name: str) -> float:
+        """Seconds since the epoch."""
+        return (self._filesystem.get_file_info(self._in(name)).mtime_ns or 0) / 1e9
+
     def names(self, folder: str = "") -> list[str]:
         selector = fs.FileSelector(self._in(folder), allow_not_found=True)
         return sorted(info.base_name for info in self._filesystem.get_file_info(selector))

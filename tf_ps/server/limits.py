@@ -26,11 +26,6 @@ def default_memory() -> int:
     return min(machine, _native.cgroup_memory() or machine) * 4 // 5
 
 
-def raise_descriptor_limit() -> None:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
 def most_connections() -> int:
     """For each of gRPC's port and the data port. That leaves a quarter of the descriptors."""
     return min(resource.getrlimit(resource.RLIMIT_NOFILE)[0], 1 << 20) * 3 // 8

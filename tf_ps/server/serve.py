@@ -1,11 +1,9 @@
 """Runs a table server until it is told to stop."""
 
 import asyncio
-import ipaddress
 import logging
 import os
 import signal
-import socket
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -16,13 +14,13 @@ from grpc_reflection.v1alpha import reflection
 
 from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError
-from tf_ps.rpc.addresses import split_address
-from tf_ps.rpc.credentials import Certificate, Tokens, read_file
+from tf_ps.rpc.binding import bind, bindable, raise_descriptor_limit
+from tf_ps.rpc.credentials import Certificate, Tokens
 from tf_ps.rpc.protocol import COORDINATOR, MESSAGE_OPTIONS, SERVICE
 from tf_ps.server.calls.data_connections import DataConnections
 from tf_ps.server.calls.gate import Gate
 from tf_ps.server.calls.handlers import Handlers
-from tf_ps.server.limits import default_memory, most_connections, raise_descriptor_limit
+from tf_ps.server.limits import default_memory, most_connections
 
 logger = logging.getLogger("tf_ps")
 
@@ -39,23 +37,6 @@ _OPTIONS = (
     ("grpc.server_handshake_timeout_ms", 10_000),
 )
 _GRACE_SECONDS = 5
-
-
-def _bindable(address: str, may_be_public: bool) -> tuple[str, int]:
-    """One numeric address: given a name, gRPC is content to bind any one of its addresses."""
-    host, port = split_address(address)
-    try:
-        found = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
-    except OSError as error:
-        raise OSError(f"Cannot listen on {address}: {error.strerror}.") from None
-    ip = ipaddress.ip_address(found[4][0])
-    if not ip.is_loopback and not may_be_public:
-        raise ValueError(
-            f"{address} can be reached from other machines, so it needs both TLS (--tls-cert and "
-            "--tls-key) and a token (--token-file or TF_PS_TOKEN). Or add --insecure if the "
-            "network is trusted."
-        )
-    return (f"[{ip}]" if ip.version == 6 else str(ip)), port
 
 
 def serve(
@@ -84,7 +65,7 @@ def serve(
 
     tokens = tokens or Tokens()
     may_be_public = insecure or bool(tokens and tls)
-    host, port = _bindable(address, may_be_public)
+    host, port = bindable(address, may_be_public)
     with ExitStack() as stack:
         if handlers.journal:
             stack.callback(handlers.journal.close)
@@ -94,7 +75,7 @@ def serve(
             from tf_ps.server.metrics import Endpoint, Metrics
 
             metrics = Metrics(handlers)
-            endpoint = Endpoint(*_bindable(metrics_address, may_be_public), metrics, tokens, tls)
+            endpoint = Endpoint(*bindable(metrics_address, may_be_public), metrics, tokens, tls)
             stack.callback(endpoint.shutdown)
             fields = {"event": "metrics", "url": endpoint.url}
             logger.info("Metrics are at %s", endpoint.url, extra=fields)
@@ -112,20 +93,6 @@ def serve(
                 on_ready,
             )
         )
-
-
-def _bind(server: grpc.aio.Server, host: str, port: int, tls: Certificate | None) -> int:
-    try:
-        if tls is None:
-            return server.add_insecure_port(f"{host}:{port}")
-        tls.context()
-        pair = read_file(tls.key, tls.key), read_file(tls.chain, tls.chain)
-        return server.add_secure_port(f"{host}:{port}", grpc.ssl_server_credentials([pair]))
-    except RuntimeError:
-        raise OSError(
-            f"Cannot listen on {host}:{port}: the port is in use, or the address is not this "
-            "machine's. Choose another with --listen; port 0 picks a free one."
-        ) from None
 
 
 async def _serve(
@@ -150,7 +117,7 @@ async def _serve(
         reflection.SERVICE_NAME,
     )
     reflection.enable_server_reflection(services, server)
-    port = _bind(server, host, port, tls)
+    port = bind(server, host, port, tls, "--listen")
 
     async def report(status: Any) -> None:
         for name in ("", SERVICE.full_name):

@@ -14,6 +14,7 @@ from tf_ps.rpc.protocol import PROTOCOL, SERVICE, staging_name
 from tf_ps.server.hosted import Hosted, HostedTable
 from tf_ps.server.limits import Limits
 from tf_ps.server.roots import Roots
+from tf_ps.server.serving_rows import HostedServingRows
 from tf_ps.server.swap_rows import swap_rows
 from tf_ps.storage import parts, records, streaming
 from tf_ps.storage.files import StorageOptions
@@ -26,6 +27,7 @@ _EXPORTS = (pb.Selection.BASE, pb.Selection.DELTA)
 _READS = {"Identify", "ListTables", "DescribeTable", "ReadDeletions"}
 # These change a table only by way of the others, if at all.
 INDIRECT_CALLS = {"CanReach", "SavePart", "VerifyPart", "LoadPart", "Lock", "Unlock", "Purge"}
+INDIRECT_CALLS |= {"HoldServingRows", "WriteServingRows"}
 # These go over every row of their table, and can be given some shards at a time, in order.
 PASSES = {"Shrink", "BeginExport", "CommitExport"}
 _ALL_SHARDS = range(_native.SHARDS)
@@ -41,6 +43,7 @@ class Service:
         limits: Limits | None = None,
     ) -> None:
         self.hosted, self.limits = Hosted(), limits or Limits()
+        self.serving = HostedServingRows(self.hosted.native)
         self._roots = roots or Roots()
         self._storage_options = storage_options
 
@@ -70,6 +73,7 @@ class Service:
         return getattr(self, method)(request)
 
     def clean_up_after_dead_clients(self) -> None:
+        self.serving.forget_expired()
         for table in list(self.hosted.tables.values()):
             table.lock.if_expired(partial(self._clean_up, table))
 
@@ -293,6 +297,15 @@ class Service:
         for block in parts.read(path, table.settings, write.with_state, options, write.with_stamps):
             mine = records.select(block, records.servers_of(block["key"], me.count) == me.index)
             self._load_block(write, mine.tobytes())
+        return pb.Empty()
+
+    def HoldServingRows(self, request: pb.HoldServingRowsRequest) -> pb.HoldServingRowsResponse:
+        self.hosted.check_identity(request.identity)
+        return self.serving.hold(request)
+
+    def WriteServingRows(self, request: pb.WriteServingRowsRequest) -> pb.Empty:
+        self.hosted.check_identity(request.identity)
+        self.serving.write(request, self.hosted.identity.count)
         return pb.Empty()
 
     def _load_block(self, write: pb.WriteRowsRequest, block: bytes) -> None:

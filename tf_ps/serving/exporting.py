@@ -43,7 +43,12 @@ def export(
     """
     if isinstance(model, keras.Model) and not gets_ready_to_save(model, path):
         return
-    inputs = _inputs_of(model) if input_signature is None else input_signature
+    inputs = signatures.inputs_of(model) if input_signature is None else input_signature
+    if inputs is None:
+        raise ValueError(
+            f"The inputs of '{model.name}' are not known. Pass `input_signature`, such as "
+            'tf.TensorSpec([None, 26], tf.int64, "ids"), in the structure that the model takes.'
+        )
     if isinstance(inputs, list) and len(inputs) == 1:  # as Keras writes a signature
         (inputs,) = inputs
     specs = keras.tree.map_structure(signatures.spec_of, inputs)
@@ -74,17 +79,6 @@ def export(
     _save(module, _by_name(predict, specs, _names(inputs)), path, storage_options)
 
 
-def _inputs_of(model: keras.Model) -> Any:
-    if record := signatures.inputs_seen(model):
-        return record.specs
-    if not getattr(model, "inputs", None):
-        raise ValueError(
-            f"The inputs of '{model.name}' are not known. Pass `input_signature`, such as "
-            'tf.TensorSpec([None, 26], tf.int64, "ids"), in the structure that the model takes.'
-        )
-    return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
-
-
 def _lookup_tables(model: keras.Model) -> list[Any]:
     """Such as a StringLookup's."""
     parts = tf.train.TrackableView(model).descendants()
@@ -102,16 +96,8 @@ def _check_stock(graph: tf.Graph) -> None:
 
 
 def _names(inputs: Any) -> list[str]:
-    flat = tf.nest.flatten(inputs)
-    if isinstance(inputs, Mapping) and len(inputs) == len(flat):
-        names = sorted(inputs)
-    else:
-        unnamed = ["inputs"] if len(flat) == 1 else [f"inputs_{i}" for i in range(len(flat))]
-        names = [
-            getattr(one, "name", None) or name for one, name in zip(flat, unnamed, strict=True)
-        ]
     # TensorFlow takes only identifiers here, and columns are called all sorts of things.
-    names = [re.sub(r"\W", "_", name, flags=re.ASCII) for name in names]
+    names = [re.sub(r"\W", "_", name, flags=re.ASCII) for name in signatures.names_of(inputs)]
     names = [name if name[:1].isalpha() else f"x{name}" for name in names]
     return names if len(set(names)) == len(names) else [f"{n}_{i}" for i, n in enumerate(names)]
 

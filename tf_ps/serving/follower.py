@@ -16,6 +16,7 @@ from tf_ps.client.cluster import Cluster, default_cluster
 from tf_ps.config.checks import number
 from tf_ps.config.optimizers import SGD
 from tf_ps.config.retention import Retention
+from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.releases.artefact import MANIFEST, Artefact
 from tf_ps.releases.donefiles import Donefiles, Entry
@@ -145,14 +146,7 @@ class Follower:
         raise _Unreadable(f"Something else changed table '{name}', so it needs the base again.")
 
     def _table(self, name: str, manifest: Manifest) -> Table:
-        # Without an optimiser's state, and without a policy that would drop rows.
-        settings = replace(
-            manifest.settings,
-            optimizer=SGD(),
-            wide_optimizer=None,
-            admission=None,
-            retention=Retention(),
-        )
+        settings = serving_settings(manifest.settings)
         if name not in self.tables or settings.schema_difference(settings_of(self.tables[name])):
             try:
                 table = table_from_settings(name, settings, self._cluster, read_only=True)
@@ -164,6 +158,13 @@ class Follower:
                 )
             self.tables[name] = table
         return self.tables[name]
+
+
+def serving_settings(trained: TableSettings) -> TableSettings:
+    """Without an optimiser's state, and without a policy that would drop rows."""
+    return replace(
+        trained, optimizer=SGD(), wide_optimizer=None, admission=None, retention=Retention()
+    )
 
 
 _OWN_SERVERS = "A follower replaces its tables' rows, so give it other servers than the trainer's."

@@ -119,3 +119,21 @@ def note_inputs(model: keras.Model, inputs: Any) -> None:
 
 def inputs_seen(model: keras.Model) -> InputRecord | None:
     return getattr(model, _RECORD, None)
+
+
+def inputs_of(model: keras.Model) -> Any:
+    """Specs or Keras' tensors, in the structure that the model takes. None if unknown."""
+    if record := inputs_seen(model):
+        return record.specs
+    if not getattr(model, "inputs", None):
+        return None
+    return model.inputs[0] if isinstance(model, keras.Sequential) else model.input
+
+
+def names_of(inputs: Any) -> list[str]:
+    """In the order of `tf.nest.flatten`."""
+    flat = tf.nest.flatten(inputs)
+    if isinstance(inputs, Mapping) and len(inputs) == len(flat):
+        return sorted(inputs)
+    unnamed = ["inputs"] if len(flat) == 1 else [f"inputs_{i}" for i in range(len(flat))]
+    return [getattr(one, "name", None) or name for one, name in zip(flat, unnamed, strict=True)]

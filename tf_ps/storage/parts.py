@@ -12,6 +12,8 @@ from tf_ps.protos.tf_ps_pb2 import Part
 from tf_ps.storage import files, records
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve
+from tf_ps.storage.folder import Folder
+from tf_ps.storage.manifest import Manifest
 from tf_ps.storage.records import Records
 
 
@@ -78,6 +80,15 @@ def read(
             for batch in table.to_batches(records.BLOCK_BYTES // dtype.itemsize * 2):
                 if len(batch):
                     yield records.from_arrow(batch, dtype)
+
+
+def read_all(folder: Folder, manifest: Manifest) -> Iterator[Records]:
+    """Without the optimisers' state. Each part is verified first."""
+    for file in manifest.parts:
+        path = folder.file(file.name)
+        part = Part(path=path, rows=file.rows, bytes=file.bytes, sha256=file.sha256)
+        verify(part, manifest.settings, False, folder.options)
+        yield from read(path, manifest.settings, False, folder.options)
 
 
 def rewrite(

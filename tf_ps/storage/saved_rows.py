@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from tf_ps.errors import TableError
-from tf_ps.protos.tf_ps_pb2 import Part, Selection
+from tf_ps.protos.tf_ps_pb2 import Selection
 from tf_ps.storage import parts, records
 from tf_ps.storage.folder import Folder
 from tf_ps.storage.records import Keys, Records
@@ -63,12 +63,7 @@ class SavedRows:
         )
 
     def _blocks(self) -> Iterator[Records]:
-        settings, options = self.manifest.settings, self._folder.options
-        for file in self.manifest.parts:
-            path = self._folder.file(file.name)
-            part = Part(path=path, rows=file.rows, bytes=file.bytes, sha256=file.sha256)
-            parts.verify(part, settings, False, options)
-            yield from parts.read(path, settings, False, options)
+        return parts.read_all(self._folder, self.manifest)
 
     def stats(self) -> dict[str, Any]:
         return self._answer(self._stats)

@@ -17,7 +17,7 @@ import warnings
 import weakref
 import zipfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
@@ -74,16 +74,26 @@ def pack_reference(path: str, name: str) -> bytes:
 
 
 def unpack(table: Table, blob: bytes) -> None:
-    try:
-        with zipfile.ZipFile(io.BytesIO(blob)) as archive:
-            if _REFERENCE in archive.namelist():
-                restore(table, _find(table, parse_json(archive.read(_REFERENCE))))
-                return
-            with tempfile.TemporaryDirectory(prefix="tf_ps-") as scratch:
-                archive.extractall(scratch)
-                restore(table, scratch)
-    except zipfile.BadZipFile as error:
-        raise TableError(f"The saved rows of table '{table.name}' are damaged: {error}") from None
+    with checkpoint_in(table, blob) as path:
+        restore(table, path)
+
+
+@contextmanager
+def checkpoint_in(table: Table, blob: bytes) -> Iterator[str]:
+    """The path of the one that the blob refers to, or of a copy of the one that it holds."""
+    with ExitStack() as stack:
+        try:
+            with zipfile.ZipFile(io.BytesIO(blob)) as archive:
+                if _REFERENCE in archive.namelist():
+                    path = _find(table, parse_json(archive.read(_REFERENCE)))
+                else:
+                    path = stack.enter_context(tempfile.TemporaryDirectory(prefix="tf_ps-"))
+                    archive.extractall(path)
+        except zipfile.BadZipFile as error:
+            message = f"The saved rows of table '{table.name}' are damaged: {error}"
+            raise TableError(message) from None
+        del archive, blob  # the caller may keep the checkpoint for long
+        yield path
 
 
 def restore(table: Table, path: str) -> None:

@@ -23,16 +23,23 @@ def model_argument(command: Callable[..., None]) -> Callable[..., None]:
     return click.argument("folder", metavar="DIR")(phase(command))
 
 
+def is_online_output(folder: str) -> bool:
+    """Also of a job that has started, and has yet to write anything."""
+    from tf_ps.releases.donefiles import FILES, LOCK_FILE
+
+    names = *FILES.values(), LOCK_FILE
+    return "://" in folder or any(os.path.exists(os.path.join(folder, name)) for name in names)
+
+
 def open_model(folder: str, phase: str | None, storage_options: "StorageOptions") -> "ClickModel":
     if "://" not in folder and not os.path.isdir(folder):
         raise click.BadParameter(f"Directory {folder!r} does not exist.", param_hint="'DIR'")
     import_tensorflow()
     from tf_ps.models.runs.click_model import ClickModel
     from tf_ps.models.runs.model_folder import ModelFolder
-    from tf_ps.releases.donefiles import FILES
     from tf_ps.serving.serving_model import newest_release
 
-    if "://" in folder or any(Path(folder, name).exists() for name in FILES.values()):
+    if is_online_output(folder):
         release, layout, model = newest_release(folder, phase, storage_options)
         click.echo(f"Using the release {release}.", err=True)
         return ClickModel(layout, model)

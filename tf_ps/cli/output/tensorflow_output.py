@@ -2,7 +2,6 @@
 
 import importlib
 import os
-import re
 import sys
 import tempfile
 
@@ -40,10 +39,9 @@ def message_of(error: Exception) -> str | None:
     tensorflow = sys.modules.get("tensorflow")
     if tensorflow and isinstance(error, tensorflow.errors.OpError):
         from tf_ps.data import error_message
+        from tf_ps.ops.errors import last_message
 
-        # Before it comes the stack of the op's definition, and after it the op's name.
-        last = re.search(r"([^\n]+)\n\s*\[\[", error.message)
-        return error_message(error) or (last[1] if last else error.message).strip()
+        return error_message(error) or last_message(error)
     return (
         str(error)
         if isinstance(error, ValueError | OSError | TableError | FloatingPointError)

@@ -1,5 +1,6 @@
 """Turns the cells of a table into features."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,6 +16,8 @@ from tf_ps.data.layout import Column, Layout
 from tf_ps.data.progress import quote
 from tf_ps.data.raw_inputs import WEIGHTED_FORMATS, WEIGHTED_VALUE
 from tf_ps.ops.stock.feature_keys import PADDING_KEY, column_salts
+
+_LIBSVM_ZERO_KEY = 2**63  # kLibsvmZeroKey of cc/parsers/slot_parser.h
 
 
 class TabularFeatures:
@@ -52,6 +55,8 @@ class TabularFeatures:
         return {name: _by_example(each, slots, len(cells), present) for name, each in flat.items()}
 
     def _keys(self, slots: Sequence[Values]) -> Array:
+        if not self._layout.tabular:
+            return np.concatenate([whole_ids(slot, self._layout) for slot in slots])
         texts = [slot.text() for slot in slots]
         sizes = np.array([len(text) for text in texts], np.int32)
         joined = pa.concat_arrays(texts)
@@ -84,6 +89,25 @@ class TabularFeatures:
         dense = np.full((len(cells), column.width), np.nan, np.float32)
         dense[whole] = numbers[np.repeat(whole, counts)].reshape(-1, column.width)
         return dense.T
+
+
+def whole_ids(slot: Values, layout: Layout) -> Array:
+    """The keys of a slot file's ids, which are the ids themselves."""
+    # The formats of weighted ids may count from 0, which elsewhere is padding.
+    zero = _LIBSVM_ZERO_KEY if layout.format in WEIGHTED_FORMATS else PADDING_KEY
+    if pa.types.is_integer(slot.array.type) and zero == PADDING_KEY:
+        return slot.array.fill_null(0).to_numpy().astype(np.int64)
+    texts = slot.text().to_pylist()
+    ids = np.zeros(len(texts), np.uint64)
+    bad = []
+    for i, text in enumerate(texts):
+        if re.fullmatch(rb"-?[0-9]{1,20}", text) and -(2**63) <= int(text) < 2**64:
+            ids[i] = int(text) % 2**64 or zero
+        elif text:
+            bad.append(i)
+    problem = "has ids that are 64-bit whole numbers, but one is "
+    slot.refuse(bad, lambda i: problem + quote(texts[i].decode(errors="replace")))
+    return ids.view(np.int64)
 
 
 def _take_weights(slot: Values) -> Array:

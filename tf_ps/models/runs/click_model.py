@@ -16,9 +16,9 @@ from tf_ps.client.job import current_job
 from tf_ps.data import Layout
 from tf_ps.layers.table_layer import tables_of
 from tf_ps.metrics.validation_scores import ValidationScores
-from tf_ps.models.tasks import label_columns
 from tf_ps.ops.stock.feature_keys import column_salts, feature_keys
 from tf_ps.serving.exporting import export
+from tf_ps.serving.network import label_columns
 from tf_ps.storage.files import StorageOptions
 from tf_ps.table.table import Table
 from tf_ps.training.asynchronous import fetch_weights

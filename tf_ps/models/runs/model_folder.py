@@ -41,15 +41,16 @@ _RUN_VERSION = 1
 class ModelFolder:
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.model_file, self.tables_directory = path / _MODEL, path / _TABLES
 
     def holds_a_model(self) -> bool:
-        return (self.path / _MODEL).is_file()
+        return self.model_file.is_file()
 
     def check_can_save(self) -> None:
         for name in (_MODEL, _LAYOUT, _RUN):
             check_writable(self.path / name, None)
-        if os.path.lexists(self.path / _TABLES):
-            check_writable(self.path / _TABLES / _MODEL, None)
+        if os.path.lexists(self.tables_directory):
+            check_writable(self.tables_directory / _MODEL, None)
 
     @contextmanager
     def held(self, is_resumed: bool) -> Iterator[None]:
@@ -57,7 +58,7 @@ class ModelFolder:
         operation = (fcntl.LOCK_EX if is_resumed else fcntl.LOCK_SH) | fcntl.LOCK_NB
         with ExitStack() as stack:
             try:
-                stack.enter_context(locks.holding(str(self.path / _MODEL), operation))
+                stack.enter_context(locks.holding(str(self.model_file), operation))
             except BlockingIOError:
                 raise TableError(
                     f"Another command is changing the model in {self.path}. Wait for it to end, "
@@ -111,7 +112,7 @@ class ModelFolder:
         """To predict with."""
         layout = self.layout()
         with self._loading_into(embedded()):
-            return ClickModel(layout, keras.models.load_model(self.path / _MODEL, compile=False))
+            return ClickModel(layout, keras.models.load_model(self.model_file, compile=False))
 
     def resume(self, job: Job, learning_rate: float | None, **options: Any) -> ClickModel:
         """With its tables and its optimiser as they were saved. Every process of the job calls it.
@@ -131,7 +132,7 @@ class ModelFolder:
             with model.distribute_strategy.scope():
                 model.optimizer.build(model.trainable_variables)
             with rewinding(job.is_chief and not is_live):
-                model.load_weights(self.path / _MODEL)
+                model.load_weights(self.model_file)
         was_shared = saved["compile_config"]["optimizer"]["class_name"] == "SharedOptimizer"
         if was_shared != bool(shared_optimizer_of(model)) and job.is_chief:
             _logger.warning(
@@ -153,15 +154,15 @@ class ModelFolder:
     def _loading_into(self, cluster: Cluster) -> Iterator[None]:
         configs = self._table_configs().items()
         tables = {name: table_config.table_of(config, cluster) for name, config in configs}
-        with table_config.using(tables), snapshots.found_in(str(self.path / _TABLES)):
+        with table_config.using(tables), snapshots.found_in(str(self.tables_directory)):
             yield
 
     def _config(self) -> dict[str, Any]:
         try:
-            with zipfile.ZipFile(self.path / _MODEL) as archive:
+            with zipfile.ZipFile(self.model_file) as archive:
                 return parse_json(archive.read("config.json"))
         except (KeyError, zipfile.BadZipFile) as error:
-            raise TableError(f"{self.path / _MODEL} is damaged: {error}") from None
+            raise TableError(f"{self.model_file} is damaged: {error}") from None
 
     def _is_on_the_servers(self, cluster: Cluster) -> bool:
         """Servers that outlive a run still have its rows. Any others there must not be lost."""
@@ -171,7 +172,7 @@ class ModelFolder:
             return False
         live = {n: (_id_of(t), t.stats()["steps"], rows_now(t)) for n, t in tables.items()}
         ids = self._run().get("table_ids", {})
-        with keras_file.reading(self.path / _MODEL, self.path / _TABLES) as folders:
+        with keras_file.reading(self.model_file, self.tables_directory) as folders:
             manifests = [folder.manifest() for folder in folders]
         saved = {each.table: (ids.get(each.table), each.step, each.rows) for each in manifests}
         if other := [name for name in self._table_configs() if live.get(name) != saved[name]]:

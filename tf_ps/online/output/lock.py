@@ -14,7 +14,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from tf_ps.client.job import Job
 from tf_ps.errors import TableError
-from tf_ps.releases.donefiles import FILES, Donefiles
+from tf_ps.releases.donefiles import FILES, LOCK_FILE, Donefiles
 from tf_ps.releases.store import Store
 from tf_ps.storage import locks
 from tf_ps.storage.json_text import parse_json
@@ -22,7 +22,6 @@ from tf_ps.storage.json_text import parse_json
 logger = logging.getLogger("tf_ps")
 
 LEASE_SECONDS = 30.0
-_FILE = ".trainer"
 _MAX_BYTES = 4096
 _RENEWALS = 10  # within one lease
 
@@ -63,7 +62,7 @@ def locked(store: Store) -> Iterator[Callable[[], None]]:
             stack.enter_context(_Lease(store, claim))
             check = claim.check
         # A trainer that stalled after its last check can then no longer put its draft in place.
-        store.guarded(check).delete_drafts("", {_FILE, *FILES.values()}.__contains__)
+        store.guarded(check).delete_drafts("", {LOCK_FILE, *FILES.values()}.__contains__)
         check()
         yield check
 
@@ -87,7 +86,7 @@ class _Claim:
 @contextmanager
 def _file_lock(store: Store, claim: _Claim) -> Iterator[Callable[[], None] | None]:
     """Gives its check, or None where the file system has no locks."""
-    path, text = store.path(_FILE), claim.text()
+    path, text = store.path(LOCK_FILE), claim.text()
     os.makedirs(store.root, exist_ok=True)
     with ExitStack() as stack:
         try:
@@ -118,7 +117,7 @@ def _file_lock(store: Store, claim: _Claim) -> Iterator[Callable[[], None] | Non
 
 def _field(store: Store, name: str) -> str | None:
     with suppress(ValueError, AttributeError):
-        return parse_json(store.read(_FILE, _MAX_BYTES)).get(name)
+        return parse_json(store.read(LOCK_FILE, _MAX_BYTES)).get(name)
     return None
 
 
@@ -142,10 +141,10 @@ class _Lease:
         self._renewer = threading.Thread(target=self._renew, name="tf_ps lease", daemon=True)
 
     def __enter__(self) -> None:
-        found = self._store.read(_FILE, _MAX_BYTES)
+        found = self._store.read(LOCK_FILE, _MAX_BYTES)
 
         def is_still_there() -> bool:
-            if (now := self._store.read(_FILE, _MAX_BYTES)) not in (found, b""):
+            if (now := self._store.read(LOCK_FILE, _MAX_BYTES)) not in (found, b""):
                 raise _refusal(self._store)
             return bool(now)
 
@@ -155,7 +154,7 @@ class _Lease:
                 time.sleep(self._beat)
                 if not is_still_there():
                     break
-        self._store.guarded(is_still_there).write(_FILE, self._claim.text())
+        self._store.guarded(is_still_there).write(LOCK_FILE, self._claim.text())
         time.sleep(self._beat)
         self._claim.check()
         self._renewer.start()
@@ -164,9 +163,9 @@ class _Lease:
         self._ended.set()
         self._renewer.join()
         with suppress(OSError, TableError):
-            self._held.delete(_FILE)
+            self._held.delete(LOCK_FILE)
 
     def _renew(self) -> None:
         while not self._ended.wait(self._beat):
             with suppress(OSError, TableError):  # the claim's check tells the trainer
-                self._held.write(_FILE, self._claim.text())
+                self._held.write(LOCK_FILE, self._claim.text())

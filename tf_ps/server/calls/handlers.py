@@ -115,4 +115,5 @@ _ACTIONS = {
     "Claim": "the first connection to fresh servers",
     "Reset": "clearing or loading",
     "EraseRows": "removing rows",
+    "HoldServingRows": "`tf-ps serve`",
 }

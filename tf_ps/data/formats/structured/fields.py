@@ -70,28 +70,8 @@ class Fields:
         columns, problems = {}, dict[int, str]()
         for name, key in self.keys.items():
             values = [row.get(key) for row in rows]
-            if self._layout.column(name).role in ("dense", "floats", "weight"):
-                values = list(map(_truth_as_number, values))
-            columns[name], bad = column_of(values)
-            problem = f"column {quote(name)} holds an object or a nested list, not plain values"
-            problems |= dict.fromkeys(bad, problem)
+            columns[name] = column_from(self._layout.column(name), values, problems)
         return columns, problems
-
-    def split_lone(self, name: str, lists: pa.Array, lone: Array) -> pa.Array:
-        """The one value of each of the rows that are `lone` may be a list in text, such as a|b."""
-        column, values = self._layout.column(name), lists.flatten()
-        if not column.multi_value or values.type not in (pa.string(), pa.binary()):
-            return lists
-        separator = column.separator or self._layout.separator
-        owners = np.repeat(np.arange(len(lists)), _lengths(lists))
-        marked = pc.match_substring(values, "[" if column.brackets else separator)
-        split = lone[owners] & marked.fill_null(False).to_numpy(zero_copy_only=False)
-        if not split.any():
-            return lists
-        whole = pa.ListArray.from_arrays(np.arange(len(values) + 1, dtype=np.int32), values)
-        parts = pc.if_else(split, split_cells(values, separator, column.brackets), whole)
-        counts = np.bincount(owners, _lengths(parts), len(lists)).astype(np.int32)
-        return pa.ListArray.from_arrays(offsets_of(counts).astype(np.int32), parts.flatten())
 
     def cells(
         self, columns: Mapping[str, pa.Array], numbers: Array, problems: dict[int, str]
@@ -99,7 +79,7 @@ class Fields:
         cells = Cells({}, lambda: numbers, NumberStyle(self._layout.decimal), problems=problems)
         for name, array in columns.items():
             if is_list(array.type) and holds_one(self._layout.column(name)):
-                array = _only_values(name, array, problems)
+                array = only_values(name, array, problems)
             if name in self._unseen and _has_values(array):
                 self._unseen.remove(name)
             if self._is_first and array.type in (pa.string(), pa.binary()):
@@ -145,6 +125,35 @@ def sample_columns(rows: Sequence[Row], names: Sequence[str], file: str) -> dict
     return columns
 
 
+def column_from(column: Column, values: Sequence[Any], problems: dict[int, str]) -> pa.Array:
+    """Of Python values. What is wrong with a row goes into `problems`."""
+    is_numeric = column.role in ("dense", "floats", "weight")
+    if is_numeric and not {bool, list}.isdisjoint(map(type, values)):
+        values = list(map(_truth_as_number, values))
+    array, bad = column_of(values)
+    for row in bad:
+        name = quote(column.name)
+        problems[row] = f"column {name} holds an object or a nested list, not plain values"
+    return array
+
+
+def split_lone(column: Column, separator: str, lists: pa.Array, lone: Array) -> pa.Array:
+    """The one value of each of the rows that are `lone` may be a list in text, such as a|b."""
+    values = lists.flatten()
+    if not column.multi_value or values.type not in (pa.string(), pa.binary()):
+        return lists
+    separator = column.separator or separator
+    owners = np.repeat(np.arange(len(lists)), _lengths(lists))
+    marked = pc.match_substring(values, "[" if column.brackets else separator)
+    split = lone[owners] & marked.fill_null(False).to_numpy(zero_copy_only=False)
+    if not split.any():
+        return lists
+    whole = pa.ListArray.from_arrays(np.arange(len(values) + 1, dtype=np.int32), values)
+    parts = pc.if_else(split, split_cells(values, separator, column.brackets), whole)
+    counts = np.bincount(owners, _lengths(parts), len(lists)).astype(np.int32)
+    return pa.ListArray.from_arrays(offsets_of(counts).astype(np.int32), parts.flatten())
+
+
 def _truth_as_number(value: Any) -> Any:
     if type(value) is list:
         return [int(each) if type(each) is bool else each for each in value]
@@ -165,7 +174,7 @@ def _lengths(lists: pa.Array) -> Array:
     return np.diff(lists.offsets.to_numpy())
 
 
-def _only_values(name: str, lists: pa.Array, problems: dict[int, str]) -> pa.Array:
+def only_values(name: str, lists: pa.Array, problems: dict[int, str]) -> pa.Array:
     offsets = lists.offsets.to_numpy()
     counts = np.diff(offsets)
     if (counts == 1).all():

@@ -15,7 +15,7 @@ import pyarrow.json
 
 from tf_ps.data.examples import Array
 from tf_ps.data.formats.cells import Cells, is_list
-from tf_ps.data.formats.structured.fields import FIRST_ROWS, LATER_ROWS, Fields, Row
+from tf_ps.data.formats.structured.fields import FIRST_ROWS, LATER_ROWS, Fields, Row, split_lone
 from tf_ps.data.io.python_values import EXACT_IN_FLOAT
 from tf_ps.data.io.text_blocks import Block, first_lines
 from tf_ps.data.layout import Layout
@@ -124,7 +124,8 @@ class _Reader:
         for name, key in self.fields.keys.items():
             if is_list(columns[name].type):
                 lone = np.array([type(row.get(key)) is str for row in rows])
-                columns[name] = self.fields.split_lone(name, columns[name], lone)
+                column, separator = self._layout.column(name), self._layout.separator
+                columns[name] = split_lone(column, separator, columns[name], lone)
         return self.fields.cells(columns, np.array(numbers), problems)
 
 

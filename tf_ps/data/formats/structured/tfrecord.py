@@ -18,7 +18,14 @@ from google.protobuf.message import DecodeError
 from tf_ps.data.examples import offsets_of
 from tf_ps.data.formats.cells import Cells, is_list
 from tf_ps.data.formats.native_parsers import as_array
-from tf_ps.data.formats.structured.fields import FIRST_ROWS, LATER_ROWS, Fields, Row, holds_one
+from tf_ps.data.formats.structured.fields import (
+    FIRST_ROWS,
+    LATER_ROWS,
+    Fields,
+    Row,
+    holds_one,
+    split_lone,
+)
 from tf_ps.data.io.record_blocks import RecordBlock
 from tf_ps.data.layout import Layout
 from tf_ps.data.progress import BadLines
@@ -87,7 +94,8 @@ def read_tfrecords(
         for name, column in columns.items():
             if layout.column(name).multi_value:
                 column = column if is_list(column.type) else _as_lists(column)
-                columns[name] = fields.split_lone(name, column, np.diff(column.offsets) == 1)
+                lone = np.diff(column.offsets) == 1
+                columns[name] = split_lone(layout.column(name), layout.separator, column, lone)
         yield fields.cells(columns, numbers, {})
     if fields:
         fields.finish()

@@ -1,0 +1,1 @@
+"""The prediction server behind `tf-ps serve`."""

@@ -1,0 +1,1 @@
+"""From raw feature values to a network's tensors."""
