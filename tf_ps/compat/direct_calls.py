@@ -1,4 +1,4 @@
-"""Takes batches from an iterator into a traced step, past TensorFlow's argument handling.
+"""Takes batches into a traced function, past TensorFlow's argument handling.
 
 That handling costs about 0.1 ms for each tensor of a batch, which for a model with many inputs can
 be a quarter of its step.
@@ -15,6 +15,11 @@ from tensorflow.python.data.util import structure
 from tf_ps.compat.private_api import NoneTensorSpec
 
 _MOST_SHAPES = 1024
+
+
+def call_flat(traced: Any, tensors: list[tf.Tensor]) -> Any:
+    """Calls a concrete function with its arguments as `tf.nest.flatten` lists them, unchecked."""
+    return traced._call_flat(tensors, traced.captured_inputs)
 
 
 class DirectCalls:
@@ -76,7 +81,7 @@ class _Traces:
     def call(self, tensors: list[tf.Tensor]) -> Any:
         shapes = tuple([tensor._shape_tuple() for tensor in tensors])
         if (traced := self._by_shapes.get(shapes)) is not None:
-            return traced._call_flat(tensors, traced.captured_inputs)
+            return call_flat(traced, tensors)
         logs = self._function(*tensors)
         if len(self._by_shapes) < _MOST_SHAPES:
             self._by_shapes[shapes] = self._function.get_concrete_function(*tensors)

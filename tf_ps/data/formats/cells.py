@@ -69,7 +69,9 @@ class Values:
     def numbers(self, style: NumberStyle) -> Array:
         """float32, with NaN where a value is missing."""
         kind = self.array.type
-        if pa.types.is_floating(kind) or pa.types.is_integer(kind) or pa.types.is_boolean(kind):
+        if pa.types.is_integer(kind):  # NumPy's cast is much quicker to start than Arrow's
+            return self.array.to_numpy(zero_copy_only=False).astype(np.float32)
+        if pa.types.is_floating(kind) or pa.types.is_boolean(kind):
             array = self.array if kind == pa.float32() else self.array.cast(pa.float32(), False)
             numbers = array.to_numpy(zero_copy_only=False)
         else:

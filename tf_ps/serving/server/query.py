@@ -73,14 +73,18 @@ class Answer(NamedTuple):
 
 
 def gather(queries: Sequence[Query], name: str) -> tuple[list[Any], list[int] | None]:
-    """One feature's values in a batch, and for how many rows each stands, unless each for one."""
+    """One feature's values in a batch, and for how many rows each stands, unless each for one.
+
+    A list in a context is given once, so that it is converted once.
+    """
     values: list[Any] = []
     shared = {}
     for query in queries:
         if name in query.columns:
             values += query.columns[name]
-            continue
-        if query.rows > 1:
+        elif type(value := query.context.get(name)) is list:
             shared[len(values)] = query.rows
-        values.append(query.context.get(name))
+            values.append(value)
+        else:
+            values += [value] * query.rows
     return values, [shared.get(i, 1) for i in range(len(values))] if shared else None

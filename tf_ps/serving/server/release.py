@@ -12,6 +12,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tf_ps import _native
+from tf_ps.compat.direct_calls import call_flat
 from tf_ps.data.layout import Layout
 from tf_ps.layers.table_layer import features_of
 from tf_ps.ops import unknown_keys
@@ -76,12 +77,12 @@ class Release:
 
     def predict(self, queries: Sequence[Query]) -> tuple[dict[str, NDArray[Any]], NDArray[Any]]:
         """The outputs for all their rows, and the key counts."""
-        tensors = self.network.inputs.tensors(queries)
+        tensors = tf.nest.flatten(self.network.inputs.tensors(queries))
         try:
             with self.network.lock:
                 for table, rows in self.rows.items():
                     rows.client.register(handle_of(table).id)
-                found, counts = self.network.traced(tensors, self.weights)
+                found, counts = call_flat(self.network.traced, tensors + self.weights)
         except tf.errors.InvalidArgumentError as error:
             raise Refusal(f"The model refuses the request: {last_message(error)}") from None
         except (tf.errors.UnavailableError, tf.errors.FailedPreconditionError) as error:

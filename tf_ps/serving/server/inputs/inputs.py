@@ -5,7 +5,6 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from tf_ps.data.layout import listing
 from tf_ps.data.progress import quote
@@ -24,7 +23,7 @@ class Inputs(ABC):
     unused: Collection[str] = ()  # what a request may have too
 
     @abstractmethod
-    def tensors(self, queries: Sequence[Query]) -> dict[str, NDArray[Any]]:
+    def tensors(self, queries: Sequence[Query]) -> dict[str, tf.Tensor]:
         """Of all their rows, in order. Raises a Refusal if they cannot be read, or not together."""
 
     @abstractmethod

@@ -37,15 +37,16 @@ class KerasInputs(Inputs):
             for key, plain in signatures.plain_specs(f"x{place}", _as_sent(spec)).items()
         }
 
-    def tensors(self, queries: Sequence[Query]) -> dict[str, NDArray[Any]]:
-        tensors: dict[str, NDArray[Any]] = {}
+    def tensors(self, queries: Sequence[Query]) -> dict[str, tf.Tensor]:
+        tensors = {}
         for place, (name, spec) in enumerate(self._given.items()):
             try:
                 arrays = _arrays(*gather(queries, name), _as_sent(spec))
             except ValueError as error:
                 raise Refusal(f"The feature {quote(name)} {error}.") from None
             keys = signatures.plain_specs(f"x{place}", _as_sent(spec))
-            tensors |= dict(zip(keys, arrays, strict=True))
+            for (key, plain), array in zip(keys.items(), arrays, strict=True):
+                tensors[key] = tf.convert_to_tensor(array, plain.dtype)
         return tensors
 
     def for_model(self, tensors: Mapping[str, tf.Tensor]) -> Any:

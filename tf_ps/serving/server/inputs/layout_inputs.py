@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import tensorflow as tf
-from numpy.typing import NDArray
 
 from tf_ps.data.examples import Lists, offsets_of
 from tf_ps.data.formats.cells import Cells, is_list
@@ -37,7 +36,7 @@ class LayoutInputs(Inputs):
             for key, plain in signatures.plain_specs(name, spec).items()
         }
 
-    def tensors(self, queries: Sequence[Query]) -> dict[str, NDArray[Any]]:
+    def tensors(self, queries: Sequence[Query]) -> dict[str, tf.Tensor]:
         # Without a decimal mark, text such as 1,234 is refused rather than guessed at.
         cells = Cells({}, lambda: (), NumberStyle(None))
         for column in self._columns:
@@ -55,7 +54,7 @@ class LayoutInputs(Inputs):
                 part = part.last(self._lengths)
             tensors[f"{name}_values"] = part.values
             tensors[f"{name}_row_splits"] = offsets_of(part.counts)
-        return tensors
+        return {name: tf.constant(array, self.specs[name].dtype) for name, array in tensors.items()}
 
     def _array(self, column: Column, queries: Sequence[Query], problems: dict[int, str]) -> Any:
         values, repeats = gather(queries, column.name)

@@ -2,6 +2,7 @@
 
 import base64
 from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from tf_ps.data.layout import listing
@@ -67,7 +68,7 @@ def _columns_of(
                 f"Row {lacking} lacks the feature {quote(name)}, which row {having} has. Send null "
                 "for a value that is missing."
             )
-    return {name: [row[name] for row in rows] for name in names}
+    return {name: list(map(itemgetter(name), rows)) for name in names}
 
 
 def _only_feature(features: Mapping[str, TensorInfo], context: Mapping[str, Any]) -> str:
