@@ -14,7 +14,7 @@ test: build
 	$(BIN)/pytest -n 2 -m "not slow"
 
 # What `test` leaves out. It needs the outside programs that .ci/run installs.
-test-all: build test-native
+test-all: build build/clients test-native
 	$(BIN)/pytest -n 2 -m slow
 
 test-native:
@@ -45,6 +45,12 @@ format: build
 
 bench: build
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+# Clients of `tf-ps serve`, which pin protobuf.
+build/clients:
+	$(PYTHON) -m venv --clear $@.new
+	$@.new/bin/pip install --quiet --no-compile kserve 'tritonclient[http,grpc]'
+	mv $@.new $@
 
 .venv/installed: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null || \

@@ -11,7 +11,8 @@ constexpr size_t kRowsPerBucket = 2;
 
 std::vector<const char*> Listed(const RowFormat& format, const Bytes& rows) {
   std::vector<const char*> listed;
-  for (size_t at = 0; at < rows.size(); at += format.BytesOf(&rows[at])) listed.push_back(&rows[at]);
+  for (size_t at = 0; at < rows.size(); at += format.BytesOf(&rows[at]))
+    listed.push_back(&rows[at]);
   return listed;
 }
 

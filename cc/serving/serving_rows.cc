@@ -32,7 +32,8 @@ uint64_t ServingRows::Pull(const uint64_t* keys, size_t count, PullOptions optio
       PrefetchLine(shards_[address.shard()].rest.segment->BucketOf(address.place()));
     }
     for (size_t i = 0; i < size; ++i) {
-      PrefetchLine(shards_[addresses[i].shard()].rest.segment->FirstCandidate(addresses[i].place()));
+      PrefetchLine(
+          shards_[addresses[i].shard()].rest.segment->FirstCandidate(addresses[i].place()));
     }
     for (size_t i = 0; i < size; ++i, out += counts + width()) {
       const auto& [changes, rest] = shards_[addresses[i].shard()];
@@ -87,9 +88,9 @@ ServingRows::Shard ServingRows::Builder::Build(size_t number) const {
   const Shard& before = parent_->shards_[number];
   if (added_[number].empty()) return before;
   Segment added = Segment::Of(format_, added_[number], halvings_, true);
-  const Layer changes = layer(before.changes.segment
-                                  ? Segment::Merged(format_, *before.changes.segment, added, true)
-                                  : std::move(added));
+  const Layer changes =
+      layer(before.changes.segment ? Segment::Merged(format_, *before.changes.segment, added, true)
+                                   : std::move(added));
   // From a 16th to an 8th, so that the shards are not all copied in the same release.
   const double allowed = (1 + double(number) / kShardCount) / 16;
   const Segment& rest = *before.rest.segment;

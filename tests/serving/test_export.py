@@ -10,6 +10,7 @@ import tf_ps
 from tests.support import EDGE_KEYS, run_python, train_randomly
 from tf_ps.layers import FeatureKeys, SparseEmbedding
 from tf_ps.models import WideDeep
+from tf_ps.ops.stock.frozen_table import FrozenTable
 
 RAGGED = [[[1, 2, 0], [777]], [[], [-1, 2**63 - 1]], [[3, 3], [-(2**63)]]]
 
@@ -33,9 +34,8 @@ def trained_table(**options):
     return table
 
 
-def test_exports_predict_the_same_in_a_process_without_tf_ps(on_servers, tmp_path, monkeypatch):
+def test_exports_predict_the_same_in_a_process_without_tf_ps(on_servers, tmp_path):
     on_servers(2)
-    monkeypatch.setattr("tf_ps.ops.stock.frozen._VARIABLE_BYTES", 100)
     table, cases, expected = trained_table(), [], []
 
     def add(model, x, given):
@@ -94,6 +94,18 @@ def test_an_empty_table_and_an_empty_batch_export(tmp_path):
     loaded = tf.saved_model.load(str(tmp_path))
     assert loaded.serve(tf.constant([[1, 2**63 - 1]])).numpy().tolist() == [[0.5]]
     assert loaded.serve(tf.zeros([0, 2], tf.int64)).shape == [0, 1]
+
+
+@pytest.mark.parametrize("count", [1, 2, 16, 17, 256, 257, 5000])
+def test_every_key_is_found_and_narrow_rows_stay_narrow(count):
+    random, table = np.random.default_rng(count), tf_ps.Table("t", 8, wide=True, padding_id=None)
+    keys, weights = random.integers(-(2**63), 2**63, count), random.normal(size=(count, 9))
+    weights[1::2, 1:] = 0
+    table.assign(keys, weights)
+    copy = FrozenTable(table, with_counts=False)
+    asked = np.concatenate([keys, keys - 1, keys + 1, [-(2**63), 0, 2**63 - 1]])
+    assert np.array_equal(copy.rows_of(tf.constant(asked)), table.lookup(asked))
+    assert copy.full.shape == (1 + (count + 1) // 2, 9)
 
 
 def test_the_tower_alone_takes_the_pooled_embeddings(tmp_path):

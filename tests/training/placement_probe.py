@@ -103,10 +103,10 @@ def loaded_export():
             loaded = tf.saved_model.load(folder)
             served = loaded.serve(x)
     np.testing.assert_allclose(served, expected, atol=1e-5)
-    handles = loaded.signatures["serving_default"].captured_inputs
-    weights = {id(variable.handle) for variable in loaded.held}
+    weights = set(map(id, loaded.held))
+    rows = [v for v in loaded.signatures["serving_default"].variables if id(v) not in weights]
     return {
-        "rows": [place(each.device) for each in handles if id(each) not in weights],
+        "rows": [[place(each.device), each.dtype.name] for each in rows],
         "weights": sorted({place(variable.device) for variable in loaded.held}),
     }
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tensorflow as tf
+from tensorflow.python.framework import kernels
 
 TABLE_OPS = {"TfPsLookup", "TfPsCountKeys", "TfPsLookupGrad", "TfPsPush"}
 
@@ -89,7 +91,13 @@ def test_xla_finds_the_seed_of_a_dropout_that_was_made_on_another_device(found):
 
 
 def test_a_loaded_export_keeps_its_rows_on_the_cpu(found):
-    assert found["export"] == {"rows": ["CPU:0"] * 3, "weights": [found["tower"]]}
+    host = found["tower"].replace("GPU", "CPU")
+    assert found["export"] == {"rows": [[host, "int32"]] * 3, "weights": [found["tower"]]}
+    # Without a GPU, this shows that none could hold them.
+    for kernel in kernels.get_registered_kernels_for_op("VarHandleOp").kernel:
+        if kernel.device_type in ("GPU", "DEFAULT"):
+            (constraint,) = kernel.constraint
+            assert tf.int32.as_datatype_enum not in constraint.allowed_values.list.type
 
 
 def test_an_absent_device_is_an_error_that_lists_those_present(found):

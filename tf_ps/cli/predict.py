@@ -55,18 +55,30 @@ def predict(
 @click.command()
 @model_argument
 @click.argument("destination", metavar="DEST")
+@click.option(
+    "--inputs",
+    type=click.Choice(["columns", "examples", "keys"]),
+    default="columns",
+    show_default=True,
+    help="Raw columns; serialised tf.train.Examples; or what tf_ps.data.read makes of the columns, "
+    "which converts to ONNX and LiteRT.",
+)
 @click.option("--tower-only", is_flag=True, help="Leave the table out; take pooled embeddings.")
 @storage_option
 def export(
     folder: str,
     phase: str | None,
     destination: str,
+    inputs: str,
     tower_only: bool,
     storage_options: "StorageOptions",
 ) -> None:
-    """Write the model in DIR as a SavedModel that takes raw columns and needs no tf_ps.
+    """Write the model in DIR as a SavedModel that needs no tf_ps.
 
     DIR is the --out folder of `train`, or an online job's output.
     """
-    open_model(folder, phase, storage_options).export(destination, tower_only, storage_options)
+    if tower_only and inputs == "examples":
+        raise click.UsageError("--inputs examples needs the tables, which --tower-only leaves out.")
+    model = open_model(folder, phase, storage_options)
+    model.export(destination, inputs, tower_only, storage_options)
     click.echo(f"Exported to {destination}", err=True)

@@ -6,10 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.ops.stock import frozen
+from tf_ps.ops.stock.bucket_keys import MANTISSA_BITS, bucket_keys, convertible_bucket_keys
 from tf_ps.ops.stock.feature_keys import column_salts
-
-_MANTISSA_BITS = 23
-_MISSING_BUCKET = 1 << 32
 
 
 @keras.saving.register_keras_serializable(package="tf_ps")
@@ -28,9 +27,9 @@ class NumericFeatures(keras.layers.Layer):
     def __init__(self, columns: Sequence[str], bits: int = 1, **kwargs: Any) -> None:
         # Half precision would move values into other buckets.
         super().__init__(**{**kwargs, "dtype": "float32"})
-        if isinstance(columns, str) or not 0 <= bits <= _MANTISSA_BITS:
+        if isinstance(columns, str) or not 0 <= bits <= MANTISSA_BITS:
             raise ValueError(
-                f"`columns` must be a list of names and `bits` from 0 to {_MANTISSA_BITS}, but "
+                f"`columns` must be a list of names and `bits` from 0 to {MANTISSA_BITS}, but "
                 f"they are {columns!r} and {bits}."
             )
         self.columns, self.bits = tuple(columns), bits
@@ -49,9 +48,10 @@ class NumericFeatures(keras.layers.Layer):
             )
         numbers = tf.concat(parts, axis=1)
         missing = tf.math.is_nan(numbers)
-        # The comparison also turns -0.0 into 0.0.
-        numbers = tf.where(missing | tf.equal(numbers, 0), 0.0, numbers)
-        outputs["dense"] = tf.sign(numbers) * tf.math.log1p(tf.abs(numbers))
+        # On its own: tf2onnx multiplies by any other condition, which would keep the NaN.
+        numbers = tf.where(missing, 0.0, numbers)
+        numbers = tf.where(tf.equal(numbers, 0), 0.0, numbers)  # of -0.0
+        outputs["dense"] = tf.sign(numbers) * frozen.log1p(tf.abs(numbers))
         outputs["ids"] = _append_slots(inputs["ids"], self._bucket_keys(numbers, missing))
         if "id_weights" in inputs:
             outputs["id_weights"] = _append_slots(inputs["id_weights"], tf.ones_like(numbers))
@@ -82,12 +82,11 @@ class NumericFeatures(keras.layers.Layer):
             )
 
     def _bucket_keys(self, numbers: tf.Tensor, missing: tf.Tensor) -> tf.Tensor:
-        # A float's top bits are a log scale, and unlike a logarithm the same on every processor.
-        bits = tf.cast(tf.bitcast(numbers, tf.int32), tf.int64)
-        shift = tf.constant(_MANTISSA_BITS - self.bits, tf.int64)
-        buckets = tf.bitwise.right_shift(bits, shift)
-        buckets = tf.where(missing, tf.constant(_MISSING_BUCKET, tf.int64), buckets)
-        return tf.bitwise.bitwise_xor(buckets, column_salts(self.columns))
+        if not frozen.is_exporting():
+            return bucket_keys(numbers, missing, column_salts(self.columns), self.bits)
+        with tf.init_scope():
+            salts = column_salts(self.columns)
+        return convertible_bucket_keys(numbers, missing, salts, self.bits)
 
 
 def _append_slots(

@@ -1,6 +1,7 @@
 """A layout's features from raw column values, in stock ops, so that an export reads as we do."""
 
 import keyword
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import tensorflow as tf
 
 from tf_ps.data import bracketed_lists
+from tf_ps.ops.stock.examples import filled
 from tf_ps.ops.stock.feature_keys import PADDING_KEY, column_salts, feature_keys
 
 if TYPE_CHECKING:
@@ -71,6 +73,23 @@ def features(layout: "Layout", raw: Mapping[str, Any]) -> dict[str, Any]:
     return packed
 
 
+def list_signature(layout: "Layout") -> dict[str, tf.TypeSpec]:
+    """For records, in which each column is a list that may be empty."""
+    signature = input_signature(layout)
+    if not layout.tabular:
+        return signature
+    return {name: tf.RaggedTensorSpec([None, None], spec.dtype) for name, spec in signature.items()}
+
+
+def features_of_lists(layout: "Layout", lists: Mapping[str, Any]) -> dict[str, Any]:
+    raw = dict(lists)
+    for name, spec in input_signature(layout).items() if layout.tabular else ():
+        if isinstance(spec, tf.TensorSpec) and not layout.column(name).multi_value:
+            absent = "" if spec.dtype == tf.string else math.nan
+            raw[name] = filled(lists[name], name, spec.shape[1:], absent)
+    return features(layout, raw)
+
+
 def _with_sequences_cut(layout: "Layout", packed: dict[str, Any]) -> dict[str, Any]:
     """The twin of `Lists.last`."""
     if not (sequences := layout.sequences):
@@ -126,8 +145,13 @@ def _ids(layout: "Layout", raw: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _split(cells: tf.Tensor, column: "Column", layout: "Layout") -> tf.RaggedTensor:
-    """The twin of `Cells.several`."""
+def _split(cells: Any, column: "Column", layout: "Layout") -> tf.RaggedTensor:
+    """The twin of `Cells.several`, and for a record's lists of `fields.split_lone`."""
+    if isinstance(cells, tf.RaggedTensor):
+        is_lone = tf.equal(cells.row_lengths(), 1)
+        lone = tf.where(is_lone, cells.to_tensor("", shape=[None, 1])[:, 0], "")
+        others = cells.with_values(~tf.gather(is_lone, cells.value_rowids()))
+        return tf.concat([_split(lone, column, layout), tf.ragged.boolean_mask(cells, others)], 1)
     separator = column.separator or layout.separator
     if not column.brackets:
         return tf.strings.split(cells, separator)

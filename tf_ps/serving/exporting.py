@@ -13,6 +13,8 @@ from pyarrow import fs
 from tf_ps.distribute.chief import gets_ready_to_save
 from tf_ps.layers.table_layer import features_of, tables_of
 from tf_ps.ops.stock import frozen
+from tf_ps.ops.stock.examples import parse
+from tf_ps.ops.stock.frozen_table import FrozenTable
 from tf_ps.ops.tracing import op_types_in
 from tf_ps.serving import signatures
 from tf_ps.storage.files import StorageOptions
@@ -27,6 +29,7 @@ def export(
     input_signature: Any = None,
     preprocess: Callable[[Any], Any] | None = None,
     tower_only: bool = False,
+    examples: bool = False,
     storage_options: StorageOptions = None,
 ) -> None:
     """Writes a SavedModel of stock ops, with a copy of the rows, that loads without tf_ps.
@@ -40,6 +43,8 @@ def export(
         preprocess: Stock ops from those inputs to the model's.
         tower_only: For a SplitModel whose tables are too large to copy: exports the tower, with the
             outputs of `embed` as its inputs.
+        examples: Makes its one input `examples`, a batch of serialised `tf.train.Example`s with a
+            feature for each input.
     """
     if isinstance(model, keras.Model) and not gets_ready_to_save(model, path):
         return
@@ -54,6 +59,8 @@ def export(
     specs = keras.tree.map_structure(signatures.spec_of, inputs)
     prepare = preprocess or (lambda inputs: inputs)
     if tower_only:
+        if examples:
+            raise ValueError("`examples` needs the tables, which `tower_only` leaves out.")
         if not hasattr(model, "embed") or not hasattr(model, "tower"):
             raise ValueError("`tower_only` needs a split model: a SplitModel or a WideDeep.")
         embed = tf.function(lambda x: model.embed(prepare(x), training=False), autograph=False)
@@ -61,9 +68,24 @@ def export(
         specs = tf.nest.map_structure(signatures.spec_of, activations)
         return export(model.tower, path, input_signature=specs, storage_options=storage_options)
 
+    if examples:
+        named = dict(zip(signatures.names_of(inputs), tf.nest.flatten(specs), strict=True))
+
+        def from_examples(serialised: tf.Tensor) -> Any:
+            features = list(parse(serialised, named).values())
+            return prepare(tf.nest.pack_sequence_as(specs, features))
+
+        return export(
+            model,
+            path,
+            input_signature=tf.TensorSpec([None], tf.string, "examples"),
+            preprocess=from_examples,
+            storage_options=storage_options,
+        )
+
     check_writable(f"{os.fspath(path)}/saved_model.pb", storage_options)
     counted = {feature.table for feature in features_of(model) if feature.cvm}
-    copies = {table: frozen.FrozenTable(table, table in counted) for table in tables_of(model)}
+    copies = {table: FrozenTable(table, table in counted) for table in tables_of(model)}
 
     def predict(inputs: Any) -> Any:
         with frozen.using(copies):
@@ -74,8 +96,9 @@ def export(
     module.serve = tf.function(predict, input_signature=[specs], autograph=False)
     graph = module.serve.get_concrete_function()
     _check_stock(graph.graph)
-    module.held = [*graph.variables, *_lookup_tables(model)]
     module.tables = list(copies.values())
+    rows = set(map(id, module.variables))
+    module.held = [*(v for v in graph.variables if id(v) not in rows), *_lookup_tables(model)]
     _save(module, _by_name(predict, specs, _names(inputs)), path, storage_options)
 
 

@@ -4,7 +4,7 @@ import hashlib
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import keras
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tf_ps.client.job import current_job
 from tf_ps.data import Layout
+from tf_ps.data.raw_inputs import features_of_lists, list_signature
 from tf_ps.layers.table_layer import tables_of
 from tf_ps.metrics.validation_scores import ValidationScores
 from tf_ps.ops.stock.feature_keys import column_salts, feature_keys
@@ -94,13 +95,23 @@ class ClickModel:
             mean.update_state(each, *weight)
         return float(mean.result())
 
-    def export(self, path: str, tower_only: bool, storage_options: StorageOptions = None) -> None:
-        signature, features = self.layout.input_signature(), self.layout.features
+    def export(
+        self, path: str, inputs: str, tower_only: bool, storage_options: StorageOptions = None
+    ) -> None:
+        """`inputs` is "columns", "examples" or "keys"."""
+        layout = self.layout
+        choices: dict[str, tuple[Any, Callable[[Any], Any] | None]] = {
+            "columns": (layout.input_signature(), layout.features),
+            "examples": (list_signature(layout), partial(features_of_lists, layout)),
+            "keys": (layout.feature_spec(), None),
+        }
+        signature, preprocess = choices[inputs]
         export(
             self.model,
             path,
             input_signature=signature,
-            preprocess=features,
+            preprocess=preprocess,
             tower_only=tower_only,
+            examples=inputs == "examples",
             storage_options=storage_options,
         )

@@ -3,78 +3,17 @@
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.ops.ids import as_ids, values_of, with_values
+from tf_ps.ops.ids import Ids, as_ids, values_of, with_values
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled
-from tf_ps.ops.stock.host_array import HostArray
-from tf_ps.table import transfer
-from tf_ps.table.table import Table, placed_of, settings_of
-
-# Variables are not bound by the 2 GiB limit of a graph, but smaller ones load in less memory.
-_VARIABLE_BYTES = 256 << 20
+from tf_ps.ops.stock.frozen_table import FrozenTable
+from tf_ps.table.table import Table
 
 _state = threading.local()
-
-
-class FrozenTable(tf.Module):
-    """Keys in order, found by bisection, so that no key value is reserved."""
-
-    def __init__(self, table: Table, with_counts: bool) -> None:
-        super().__init__()
-        self._padding_id, self._with_counts = table.padding_id, with_counts
-        self._width = 2 * with_counts + settings_of(table).width
-        per_variable = max(1, _VARIABLE_BYTES // (4 * self._width))
-        self.blocks: list[HostArray] = []
-        keys = [np.zeros(0, np.int64)]
-        waiting = [np.zeros((1, self._width), np.float32)]  # row 0 is what an unknown key reads
-        for block in transfer.scan(placed_of(table), with_state=False):
-            keys.append(block["key"].astype(np.int64))
-            counts = [block["show"], block["click"]] if with_counts else []
-            waiting.append(np.column_stack([*counts, block["weights"]]).astype(np.float32))
-            if sum(map(len, waiting)) >= per_variable:
-                self._add_block(waiting)
-        self._add_block(waiting)
-        all_keys = np.concatenate(keys)
-        order = np.argsort(all_keys)
-        # A last entry that leads to row 0 catches every search that runs off the end.
-        self.keys = HostArray(np.append(all_keys[order], np.iinfo(np.int64).max))
-        self.places = HostArray(np.append(order + 1, 0))
-
-    def _add_block(self, waiting: list[Any]) -> None:
-        if waiting:
-            self.blocks.append(HostArray(np.concatenate(waiting)))
-            waiting.clear()
-
-    def pull(self, table: Table, ids: Any) -> Pulled:
-        ids = as_ids(ids)
-        values = values_of(ids)
-        keys, index = tf.unique(tf.reshape(values, [-1]))
-        index = tf.reshape(index, tf.shape(values))
-        if self._padding_id is not None:
-            padding = np.uint64(self._padding_id).astype(np.int64)
-            index = tf.where(tf.equal(values, padding), -1, index)
-        found = tf.searchsorted(self.keys.read(), keys, out_type=tf.int64)
-        known = tf.equal(self.keys.gather(found), keys)
-        places = self.places.gather(found) * tf.cast(known, tf.int64)
-        rows = self._gather(places)
-        return Pulled(table, keys, rows, with_values(ids, index), self._with_counts, None)
-
-    def _gather(self, places: tf.Tensor) -> tf.Tensor:
-        if len(self.blocks) == 1:
-            return self.blocks[0].gather(places)
-        starts = np.cumsum([0, *(block.shape[0] for block in self.blocks[:-1])])
-        owners = tf.searchsorted(starts, places, side="right") - 1
-        positions = tf.dynamic_partition(tf.range(tf.size(places)), owners, len(starts))
-        pieces = [
-            block.gather(tf.gather(places, mine) - start)
-            for block, start, mine in zip(self.blocks, starts, positions, strict=True)
-        ]
-        return tf.ensure_shape(tf.dynamic_stitch(positions, pieces), [None, self._width])
 
 
 @contextmanager
@@ -87,13 +26,31 @@ def using(tables: Mapping[Table, FrozenTable]) -> Iterator[None]:
         del _state.tables
 
 
+def is_exporting() -> bool:
+    return hasattr(_state, "tables")
+
+
 def is_frozen(table: Table) -> bool:
     return table in getattr(_state, "tables", ())
 
 
-def pull(table: Table, ids: Any) -> Pulled:
+def pull(table: Table, ids: Ids) -> Pulled:
+    copy = _state.tables[table]
     with on_cpu():
-        return _state.tables[table].pull(table, ids)
+        ids = as_ids(ids)
+        values = values_of(ids)
+        keys, index = tf.unique(tf.reshape(values, [-1]))
+        index = tf.reshape(index, tf.shape(values))
+        if table.padding_id is not None:
+            padding = np.uint64(table.padding_id).astype(np.int64)
+            index = tf.where(tf.equal(values, padding), -1, index)
+        rows = copy.rows_of(keys)
+    return Pulled(table, keys, rows, with_values(ids, index), copy.with_counts, None)
+
+
+def log1p(values: tf.Tensor) -> tf.Tensor:
+    """ONNX has no such op."""
+    return tf.math.log(1 + values) if is_exporting() else tf.math.log1p(values)
 
 
 def fill_cvm(
@@ -128,16 +85,16 @@ def fill_cvm(
         factors *= tf.reshape(weights, [-1, 1])
     pooled = pool(picked[:, 2 * has_counts :] * factors)
     if combiner == "max":
-        present = tf.where(factors > 0, picked[:, 2 * has_counts :], -np.inf)
-        pooled = tf.where(
-            pool(factors) > 0, tf.math.unsorted_segment_max(present, bags, count), 0.0
-        )
+        # No infinity, since tf2onnx makes a product of `where`.
+        present = tf.where(factors > 0, picked[:, 2 * has_counts :], tf.float32.min)
+        most = tf.maximum(tf.math.unsorted_segment_max(present, bags, count), tf.float32.min)
+        pooled = tf.where(pool(factors) > 0, most, 0.0)
     elif combiner in ("mean", "sqrtn"):
         total = pool(factors) if combiner == "mean" else tf.sqrt(pool(factors * factors))
         pooled *= tf.math.reciprocal_no_nan(total)
     deep = pooled[:, int(has_wide) :]
     if cvm:
-        logs = tf.math.log1p(pool(picked[:, :2]))
+        logs = log1p(pool(picked[:, :2]))
         deep = tf.concat([logs[:, :1], logs[:, 1:] - logs[:, :1], deep], 1)
     deep = tf.reshape(deep, [-1, slots * (2 * cvm + dim)])
     if extra.shape[1]:

@@ -1,54 +1,53 @@
 """An array in a SavedModel that stays in the host's memory wherever the model is loaded."""
 
+import mmap
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from tf_ps.client.connection import new_id
 from tf_ps.ops.placement import on_cpu
 
 
-class HostArray(tf.saved_model.experimental.TrackableResource):
-    """tf.saved_model.load puts every tf.Variable on the GPU, but a resource where it asks to be.
+class GrowingArray:
+    """Its pages are remapped as it grows, not copied, and are aligned as TensorFlow needs."""
 
-    The methods with an underscore are those that TensorFlow asks such a class to define.
+    def __init__(self, dtype: DTypeLike, *row_shape: int) -> None:
+        self.row_shape, self._dtype, self._rows = row_shape, np.dtype(dtype), 0
+        self._memory = mmap.mmap(-1, mmap.PAGESIZE, flags=mmap.MAP_PRIVATE)
+
+    def __len__(self) -> int:
+        return self._rows
+
+    def add(self, rows: NDArray[Any]) -> None:
+        rows = np.ascontiguousarray(rows, self._dtype)
+        if (end := self._memory.tell() + rows.nbytes) > len(self._memory):
+            self._memory.resize(end)
+        self._memory.write(rows.data)
+        self._rows += len(rows)
+
+    def array(self) -> NDArray[Any]:
+        return np.ndarray((self._rows, *self.row_shape), self._dtype, self._memory)
+
+
+class HostArray(tf.Module):
+    """A variable of int32, whatever the values are. It shares the memory of its `source`.
+
+    tf.saved_model.load puts a variable of any other type on the GPU, and converters to ONNX freeze
+    no other resource than a variable.
     """
 
-    def __init__(self, values: NDArray[Any]) -> None:
-        super().__init__(device="CPU:0")
+    def __init__(self, source: GrowingArray) -> None:
+        super().__init__()
+        values = source.array()
         self.shape, self.dtype = values.shape, tf.as_dtype(values.dtype)
-        self._name = f"rows_{new_id():x}"
+        words = (values if values.itemsize == 4 else values[..., None]).view(np.int32)
         with on_cpu():
-            self._restore_from_tensors({"values": tf.constant(values)})
+            uncopied = tf.experimental.dlpack.from_dlpack(words.__dlpack__())
+            self.words = tf.Variable(uncopied, trainable=False)
 
     def read(self) -> tf.Tensor:
+        """Nothing is copied."""
         with on_cpu():
-            values = tf.raw_ops.ReadVariableOp(resource=self.resource_handle, dtype=self.dtype)
-            return tf.ensure_shape(values, self.shape)
-
-    def gather(self, places: tf.Tensor) -> tf.Tensor:
-        # Not ResourceGather, after which each plain read of the variable would copy it.
-        with on_cpu():
-            return tf.gather(self.read(), places)
-
-    def _create_resource(self) -> tf.Tensor:
-        with on_cpu():
-            return tf.raw_ops.VarHandleOp(
-                dtype=self.dtype, shape=self.shape, shared_name=self._name
-            )
-
-    def _destroy_resource(self) -> None:
-        with on_cpu():
-            tf.raw_ops.DestroyResourceOp(resource=self.resource_handle)
-
-    def _serialize_to_tensors(self) -> dict[str, tf.Tensor]:
-        # Loading calls this too, before there are values, to learn their type.
-        with on_cpu():
-            has_values = tf.raw_ops.VarIsInitializedOp(resource=self.resource_handle)
-            return {"values": tf.cond(has_values, self.read, lambda: tf.zeros([0], self.dtype))}
-
-    def _restore_from_tensors(self, restored_tensors: dict[str, tf.Tensor]) -> Any:
-        with on_cpu():
-            values = restored_tensors["values"]
-            return tf.raw_ops.AssignVariableOp(resource=self.resource_handle, value=values)
+            return tf.bitcast(self.words.read_value(), self.dtype)

@@ -74,7 +74,9 @@ class LayoutInputs(Inputs):
         return {name: signatures.from_plain(name, spec, tensors) for name, spec in specs}
 
     def example(self) -> Query:
-        return Query(2, {}, dict.fromkeys(self.features))
+        # A model of one's own may take no missing numbers.
+        zeros = {c.name: [0] * c.width for c in self._columns if c.role != "slot"}
+        return Query(2, {}, dict.fromkeys(self.features) | zeros)
 
 
 def _info(column: Column, layout: Layout) -> TensorInfo:
