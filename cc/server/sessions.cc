@@ -93,7 +93,10 @@ std::string Sessions::Record(const Envelope& push) {
     refusals.push_back(protobuf::Encode([&](protobuf::Writer& writer) {
       writer.Varint(fields::refusal::kSequence, refused.first);
       writer.Varint(fields::refusal::kInvalid, refused.second.code == int(Code::kInvalidArgument));
-      writer.String(fields::refusal::kMessage, refused.second.message);
+      // It may quote a request's bytes, and protobuf parses no string that is not UTF-8.
+      std::string ascii = refused.second.message;
+      for (char& byte : ascii) byte = byte & 0x80 ? '?' : byte;
+      writer.String(fields::refusal::kMessage, ascii);
     }));
   }
   return protobuf::Encode([&](protobuf::Writer& writer) {
