@@ -54,7 +54,7 @@ def test_too_large_a_request_or_answer_or_width(table, channel):
     wide = tf_ps.Table("wide", 16384)
     pull = pb.PullRequest(table_id=wide._placed.id, keys=bytes(8 * 2000))
     assert "split it" in start(channel, "Pull", pull).details()
-    identity = table._placed.connection._identity(0)
+    identity = table._placed.connection.identity(0)
     for settings, message in (
         (json.dumps({"dim": 16385}), "from 1 to 16384"),
         ("[" * 100_000, "too long"),

@@ -242,9 +242,11 @@ def test_a_full_disk_refuses_writes_and_serves_reads(tmp_path):
         disk = Path(f"/proc/{holder.pid}/root{tmp_path}")
         with Server("--data-dir", disk / "data") as server:
             ballast = disk / "ballast"
-            refuses_writes_until(
-                server, lambda: ballast.write_bytes(bytes(16 << 20)), ballast.unlink
-            )
+
+            def fill():
+                ballast.write_bytes(bytes(shutil.disk_usage(disk).free - (1 << 20)))
+
+            refuses_writes_until(server, fill, ballast.unlink)
 
 
 def test_a_limit_on_the_size_of_files_counts_as_a_full_disk(data):
@@ -316,21 +318,22 @@ def test_a_value_for_a_barrier_is_posted_again_for_a_worker_that_had_not_seen_it
 def test_a_server_that_cannot_write_what_it_has_applied_exits_without_an_answer(data):
     code = """
         import os, sys
-        from tests.server.history import IDENTITY, recovered
-
-        def fail_half_way(file, parts):
-            os.write(file, parts[0])
-            raise OSError(5, "Input/output error")
+        from pathlib import Path
+        from tests.server.history import History, recovered
 
         service = recovered(sys.argv[1])
-        os.writev = fail_half_way
-        print(service.call("Claim", IDENTITY))
+        history = History(service, seed=0)
+        service.call(*history.next())  # the claim, which reserves room for more
+        for link in Path("/proc/self/fd").iterdir():
+            if link.resolve().name.startswith("journal-"):
+                os.dup2(os.open("/dev/full", os.O_WRONLY), int(link.name))
+        print(service.call(*history.next()))
     """
     done = run_python(code, data, check=False, cwd=ROOT)
     assert (done.returncode, done.stdout) == (74, "")
-    assert "Input/output error" in done.stderr
+    assert "No space left on device" in done.stderr
     service = recovered(data)
-    assert service.hosted.identity.cluster_id == 0
+    assert service.hosted.identity.cluster_id and not service.hosted.tables
     service.journal.close()
 
 

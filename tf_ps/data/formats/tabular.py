@@ -105,8 +105,14 @@ def whole_ids(slot: Values, layout: Layout) -> Array:
             ids[i] = int(text) % 2**64 or zero
         elif text:
             bad.append(i)
-    problem = "has ids that are 64-bit whole numbers, but one is "
-    slot.refuse(bad, lambda i: problem + quote(texts[i].decode(errors="replace")))
+
+    def problem(i: int) -> str:
+        shown = quote(texts[i].decode(errors="replace"))
+        if texts[i].removeprefix(b"-").isdigit():
+            return f"has the id {shown}, which does not fit in 64 bits"
+        return f"has ids that are whole numbers, but one is {shown}"
+
+    slot.refuse(bad, problem)
     return ids.view(np.int64)
 
 
