@@ -10,11 +10,13 @@ import tensorflow as tf
 from numpy.testing import assert_allclose
 
 import tf_ps
-from tests.data.logs import example, write
+from tests.data.logs import example, write, write_records
 from tests.serving.served import command, predicted
 from tests.support import EDGE_KEYS, train_randomly
+from tf_ps.data.raw_inputs import features_of_lists, list_signature
 from tf_ps.layers import EmbeddingCollection
 from tf_ps.ops.stock.bucket_keys import bucket_keys, convertible_bucket_keys
+from tf_ps.ops.stock.examples import parse
 from tf_ps.ops.stock.feature_keys import column_salts
 
 
@@ -44,6 +46,19 @@ def test_a_model_folders_export_takes_examples_with_ids_of_either_type(trained, 
     ]:
         with pytest.raises(tf.errors.InvalidArgumentError, match=message):
             serve(bad if isinstance(bad, bytes) else bad.SerializeToString())
+
+
+def test_a_vector_in_an_example_is_whole_or_absent(tmp_path):
+    rows = [{"click": i % 2, "user": i % 3, "vec": [0.5, float(i), 2.5]} for i in range(20)]
+    layout = tf_ps.data.detect(write_records(tmp_path / "log", rows))
+
+    def dense(*vectors):
+        records = tf.constant([example({"user": 1, "vec": each}) for each in vectors])
+        return features_of_lists(layout, parse(records, list_signature(layout)))["dense"]
+
+    np.testing.assert_equal(dense(None, [1.0, 2.0, 3.0]).numpy(), [[np.nan] * 3, [1, 2, 3]])
+    with pytest.raises(tf.errors.InvalidArgumentError, match="`vec` must have 3 values"):
+        dense([1.0, 2.0], [3.0, 4.0, 5.0, 6.0])
 
 
 def test_a_keras_models_export_takes_examples(tmp_path):
@@ -127,6 +142,17 @@ def test_pooling_counts_narrow_rows_and_64_bit_keys_convert(tmp_path):
     given = np.vstack([np.arange(700).reshape(-1, 4), edges, edges - 1, [0] * 4, [1, 1, 0, 2]])
     for run in (from_onnx, from_litert):
         assert_allclose(run(tmp_path, {"ids": given}), model(given), atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_model_folder_with_lists_a_sequence_and_two_tables_converts(trained, tmp_path):
+    command("export", trained.folder, tmp_path, "--inputs=keys")
+    layout = tf_ps.data.Layout.from_json((trained.folder / "layout.json").read_text())
+    (x,) = tf_ps.data.read(trained.file, layout, batch_size=1000, labels=False)
+    given = {"ids_values": x["ids"].flat_values, "ids_row_splits": x["ids"].values.row_splits}
+    given = {name: each.numpy() for name, each in (given | {"dense": x["dense"]}).items()}
+    for run in (from_onnx, from_litert):
+        assert_allclose(run(tmp_path, given), trained.predictions, atol=1e-5)
 
 
 @pytest.mark.slow

@@ -46,7 +46,7 @@ def keras_model(tmp_path_factory):
         "name": keras.Input((), dtype="string", name="name"),
         "item": keras.Input((), dtype="int64", name="item"),
         "seen": keras.Input((None,), dtype="int64", ragged=True, name="seen"),
-        "tags": keras.Input((None,), dtype="int64", sparse=True, name="tags"),
+        "tags": keras.Input((3,), dtype="int64", sparse=True, name="tags"),
         "size": keras.Input((2,), name="size"),
     }
     features = {"name": tf_ps.Feature(names), "item": tf_ps.Feature(items, cvm=True)}
@@ -57,7 +57,10 @@ def keras_model(tmp_path_factory):
     model = keras.Model(x, {"odds": odds, "vectors": vectors})
     given = {"name": tf.constant(["ann", ""]), "item": tf.constant([-1, 5], tf.int64)}
     given |= {n: tf.ragged.constant([row[n] for row in ROWS], tf.int64) for n in ("seen", "tags")}
-    given |= {"tags": given["tags"].to_sparse(), "size": tf.constant([[0.5, 2], [1, -1]])}
+    given |= {
+        "tags": tf.sparse.reset_shape(given["tags"].to_sparse(), [2, 3]),
+        "size": tf.constant([[0.5, 2], [1, -1]]),
+    }
     return loaded(model, tmp_path_factory.mktemp("keras")), model(given, training=False)
 
 
@@ -78,6 +81,7 @@ def test_a_keras_model_takes_text_lists_and_ids_of_either_sign(keras_model):
         ({"item": 1e17}, "'item' has '1e\\+17', which is no exact whole number"),
         ({"item": None}, "'item' has null"),
         ({"seen": [[1]]}, "'seen' has a list"),
+        ({"tags": [1, 2, 3, 4]}, "The model refuses"),
         ({"size": [1]}, "'size' needs 2 values"),
         ({"size": [1, "2"]}, "'size' must be float32"),
         ({"size": [1, None]}, "'odds' is NaN"),
@@ -97,15 +101,28 @@ def test_values_that_do_not_fit_a_keras_input_are_refused(keras_model, change, m
         ),
         ("1 3:0.5 7:2\n0 4:1\n", [{"features": ["3:0.5", "7:2"]}, {"features": [4]}]),
         ("1 |a x y |n p:2\n0 |a y |n p:3\n", [{"a": ["x", "y"], "p": 2}, {"a": "y", "p": 3}]),
+        (
+            "click;tags;price\n1;['a', 'b'];2,5\n0;['b'];1.234\n0;['a', 'b'];1,234\n",
+            [
+                {"tags": "a,b", "price": "2,5"},
+                {"tags": ["b"], "price": "1.234"},
+                {"tags": "['a', 'b']", "price": 1.234},
+            ],
+        ),
     ],
-    ids=["slots", "libsvm", "vw"],
+    ids=["slots", "libsvm", "vw", "brackets and decimal commas"],
 )
-def test_a_model_of_a_slot_file_takes_its_values_and_weights(tmp_path, text, rows):
-    layout = tf_ps.data.detect(path := write(tmp_path / "log", text))
-    x, _ = next(iter(tf_ps.data.read(path, layout, batch_size=2)))
+def test_a_logs_values_mean_the_same_whatever_stands_beside_them(tmp_path, text, rows):
+    layout = tf_ps.data.detect(
+        path := write(tmp_path / "log", text), decimal="," if ";" in text else None
+    )
+    x, _ = next(iter(tf_ps.data.read(path, layout, batch_size=3)))
     table, keys = tf_ps.Table("t", 2, wide=True), np.unique(x["ids"].flat_values)
     table.assign(keys, np.random.default_rng(0).normal(size=(len(keys), 3)))
-    expected = (model := tf_ps.models.WideDeep(table, tower=[]))(x, training=False)
+    model = tf_ps.models.WideDeep(table, tower=[])
+    model(x)
+    model.tower.logits.kernel.assign(model.tower.logits.kernel * 1e-3 + 1e-3)
+    expected = model(x, training=False)
     outputs, counts = loaded(model, tmp_path, layout).predict([query(rows)])
     assert_allclose(outputs["prediction"], expected, atol=1e-6)
     assert counts[:, 1].sum() == 0

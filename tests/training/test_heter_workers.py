@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from tests.jobs import launch
+from tests.jobs import launch, own_network
+from tests.servers import certify
 
 slow = pytest.mark.slow
 START = f"""
@@ -56,6 +57,41 @@ def test_at_depth_zero_a_remote_tower_gives_the_plain_result(tmp_path):
         """,
     )
     assert said["worker0"] == said["heter0"]
+
+
+@slow
+def test_with_tls_every_port_of_a_job_with_a_remote_tower_has_it(tmp_path):
+    if not own_network():
+        pytest.skip("without a network of its own, the job's ports cannot be told from others")
+    pem = str(certify(tmp_path, "job"))
+    secrets = {"TF_PS_TLS_CERT": pem, "TF_PS_TLS_CA": pem, "TF_PS_TLS_KEY": pem[:-3] + "key"}
+    _, said = run_job(
+        tmp_path,
+        """
+        import socket, ssl
+
+        def shake_hands(batch, logs):
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+            context.set_alpn_protocols(["h2"])
+            for kind in ("tcp", "tcp6") if job.role == "worker" else ():
+                for _, address, _, state, *_ in map(str.split, open(f"/proc/net/{kind}")):
+                    if state == "0A":  # listening
+                        port = int(address.split(":")[1], 16)
+                        plain = socket.create_connection(("127.0.0.1", port), 30)
+                        with context.wrap_socket(plain) as secure:
+                            certificates.append(hash(secure.getpeercert(True)))
+
+        certificates, model = [], wide_deep(pipeline=tf_ps.Pipeline(1))
+        model.compile("adam", "bce")
+        probe = keras.callbacks.LambdaCallback(on_train_batch_end=shake_hands)
+        fit(model, *clicks(), batch_size=20, callbacks=[probe])
+        say(certificates=len(set(certificates)), weights=model.tower.get_weights())
+        """,
+        env=secrets,
+    )
+    assert said["worker0"]["certificates"] == 2  # the servers', and the heterogeneous worker's
+    assert said["worker0"]["weights"] == said["heter0"]["weights"]
 
 
 @slow

@@ -84,7 +84,8 @@ def list_signature(layout: "Layout") -> dict[str, tf.TypeSpec]:
 def features_of_lists(layout: "Layout", lists: Mapping[str, Any]) -> dict[str, Any]:
     raw = dict(lists)
     for name, spec in input_signature(layout).items() if layout.tabular else ():
-        if isinstance(spec, tf.TensorSpec) and not layout.column(name).multi_value:
+        is_list = spec.dtype == tf.string and layout.column(name).multi_value
+        if isinstance(spec, tf.TensorSpec) and not is_list:
             absent = "" if spec.dtype == tf.string else math.nan
             raw[name] = filled(lists[name], name, spec.shape[1:], absent)
     return features(layout, raw)

@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_ps.data.numeric_features import NumericFeatures
+from tf_ps.ops.stock import frozen, lists
 
 _FAR_OUT = 10.0  # standard deviations
 
@@ -106,8 +107,8 @@ class SlotFeatures(keras.Layer):
             tf.reduce_sum(lengths), tf.size(slots.flat_values, lengths.dtype), message
         )
         lengths = tf.reshape(lengths, [-1])
-        lists = tf.RaggedTensor.from_row_lengths(slots.flat_values, lengths, validate=False)
-        return tf.RaggedTensor.from_uniform_row_length(lists, len(places), validate=False)
+        spread = tf.RaggedTensor.from_row_lengths(slots.flat_values, lengths, validate=False)
+        return lists.grouped(spread, len(places), validate=False)
 
     def compute_output_spec(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         x = {name: value for name, value in inputs.items() if name != "text"}
@@ -117,10 +118,10 @@ class SlotFeatures(keras.Layer):
         return self.numeric(x)
 
     def get_config(self) -> dict[str, Any]:
-        lists = zip(("available", "chosen", "numbers"), map(list, self._lists), strict=True)
+        named = zip(("available", "chosen", "numbers"), map(list, self._lists), strict=True)
         scaling = [list(pair) for pair in self._scaling]
         own = {"sequences": dict(self._sequences), "scaling": scaling}
-        return {**super().get_config(), **dict(lists), **own}
+        return {**super().get_config(), **dict(named), **own}
 
 
 def take_slots(slots: Any, places: list[int], count: int) -> Any:
@@ -135,5 +136,5 @@ def take_slots(slots: Any, places: list[int], count: int) -> Any:
     if not isinstance(slots, tf.RaggedTensor):
         return tf.gather(slots, places, axis=1)
     bags = tf.range(slots.nrows(tf.int64))[:, None] * count + tf.constant(places, tf.int64)
-    taken = tf.gather(slots.values, tf.reshape(bags, [-1]))
-    return tf.RaggedTensor.from_uniform_row_length(taken, len(places), validate=False)
+    take = lists.take if frozen.is_exporting() else tf.gather
+    return lists.grouped(take(slots.values, tf.reshape(bags, [-1])), len(places), validate=False)

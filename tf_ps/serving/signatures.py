@@ -8,6 +8,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from tf_ps.ops.stock.lists import grouped
+
 _KINDS = {"dense": tf.TensorSpec, "ragged": tf.RaggedTensorSpec, "sparse": tf.SparseTensorSpec}
 _TENSORS = (tf.Tensor, tf.RaggedTensor, tf.SparseTensor, keras.KerasTensor, np.ndarray)
 _RECORD = "_inputs_seen"  # the attribute of a model that this module keeps
@@ -104,7 +106,7 @@ def from_plain(
         if axis in splits:
             value = tf.RaggedTensor.from_row_splits(value, given[splits[axis]])
         else:
-            value = tf.RaggedTensor.from_uniform_row_length(value, spec.shape[axis])
+            value = grouped(value, spec.shape[axis], validate=True)
     return value
 
 

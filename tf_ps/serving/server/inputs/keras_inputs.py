@@ -55,6 +55,8 @@ class KerasInputs(Inputs):
             value = signatures.from_plain(f"x{place}", _as_sent(spec), tensors)
             if isinstance(spec, tf.SparseTensorSpec):
                 value = value.to_sparse()
+                sizes = [size or value.dense_shape[axis] for axis, size in enumerate(spec.shape)]
+                value = tf.sparse.reset_shape(value, tf.stack(sizes))
                 value.set_shape(spec.shape)
             values.append(value)
         return tf.nest.pack_sequence_as(self._nest, values)
@@ -67,9 +69,9 @@ class KerasInputs(Inputs):
 
 
 def _as_sent(spec: tf.TypeSpec) -> tf.TypeSpec:
-    """A sparse input comes as lists, like a ragged one."""
+    """A sparse input comes as lists of any length, like a ragged one."""
     is_sparse = isinstance(spec, tf.SparseTensorSpec)
-    return tf.RaggedTensorSpec(spec.shape, spec.dtype) if is_sparse else spec
+    return tf.RaggedTensorSpec([None] * spec.shape.rank, spec.dtype) if is_sparse else spec
 
 
 def _arrays(values: list[Any], repeats: list[int] | None, spec: tf.TypeSpec) -> list[NDArray[Any]]:

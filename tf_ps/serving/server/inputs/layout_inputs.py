@@ -1,5 +1,6 @@
 """The inputs of a model that was trained on click logs, read by the readers' own code."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -37,14 +38,15 @@ class LayoutInputs(Inputs):
         }
 
     def tensors(self, queries: Sequence[Query]) -> dict[str, tf.Tensor]:
-        # Without a decimal mark, text such as 1,234 is refused rather than guessed at.
-        cells = Cells({}, lambda: (), NumberStyle(None))
+        cells = Cells({}, lambda: (), NumberStyle(self._layout.decimal))
         for column in self._columns:
             cells.columns[column.name] = self._array(column, queries, cells.problems)
         parts = {} if cells.problems else self._parse(cells)
         if cells.problems:
             row = min(cells.problems)
-            raise Refusal(f"In row {row + 1}, {cells.problems[row]}.")
+            # A reader's advice names flags of `tf-ps train`, which a client cannot give.
+            problem = re.sub(r"\. [A-Z][^']* --[a-z][^']*$", "", cells.problems[row])
+            raise Refusal(f"In row {row + 1}, {problem}.")
         tensors = {}
         for name, part in parts.items():
             if not isinstance(part, Lists):
@@ -58,6 +60,8 @@ class LayoutInputs(Inputs):
 
     def _array(self, column: Column, queries: Sequence[Query], problems: dict[int, str]) -> Any:
         values, repeats = gather(queries, column.name)
+        if self._layout.decimal == "," and column.role != "slot":
+            values = _with_commas(values)
         array = fields.column_from(column, values, problems)
         if is_list(array.type) and fields.holds_one(column):
             array = fields.only_values(column.name, array, problems)
@@ -77,6 +81,13 @@ class LayoutInputs(Inputs):
         # A model of one's own may take no missing numbers.
         zeros = {c.name: [0] * c.width for c in self._columns if c.role != "slot"}
         return Query(2, {}, dict.fromkeys(self.features) | zeros)
+
+
+def _with_commas(value: Any) -> Any:
+    """Beside text, numbers become text too, and a point would then be read as grouping digits."""
+    if type(value) is list:
+        return [_with_commas(each) for each in value]
+    return repr(value).replace(".", ",") if type(value) is float else value
 
 
 def _info(column: Column, layout: Layout) -> TensorInfo:
