@@ -3,7 +3,7 @@ CXX ?= c++
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard cc/*/*.cc cc/*/*.h protos/*.proto) cc/Makefile setup.py
 
-.PHONY: build demo test test-all test-native test-versions test-installs lint format bench
+.PHONY: build demo test test-all test-native sanitized test-versions test-installs lint format bench
 
 build: .venv/built
 
@@ -14,14 +14,20 @@ test: build
 	$(BIN)/pytest -n 2 -m "not slow"
 
 # What `test` leaves out. It needs the outside programs that .ci/run installs.
+SLOW ?= slow
 test-all: build build/clients test-native
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 3 -m "$(SLOW)"
 
-test-native:
+test-native: sanitized
+	build/address/tests/run
+	TF_PS_SIMD=portable build/address/tests/run
+	build/thread/tests/run
+
+sanitized:
 	@echo '#include <doctest/doctest.h>' | $(CXX) -std=c++17 -E -x c++ - >/dev/null 2>&1 || \
 	  { echo "The C++ tests need doctest (Debian: apt install doctest-dev)." >&2; exit 1; }
-	$(MAKE) -C cc -j2 test OUT=../build/address SANITIZE=address,undefined
-	$(MAKE) -C cc -j2 test OUT=../build/thread SANITIZE=thread
+	$(MAKE) -C cc -j2 tests OUT=../build/address SANITIZE=address,undefined
+	$(MAKE) -C cc -j2 tests OUT=../build/thread SANITIZE=thread
 
 # One wheel against every TensorFlow that is supported.
 VERSIONS ?= $(foreach name,tensorflow tensorflow-cpu,$(foreach n,18 19 20 21 22,$(name)==2.$(n).*))

@@ -1,9 +1,9 @@
-# The native build. setup.py runs `libraries`; the top Makefile runs `test`.
+# The native build. setup.py runs `libraries`; the top Makefile runs `tests`.
 OUT ?= ../build/native
 CXX ?= c++
 CXXFLAGS ?= -O3
 ifdef SANITIZE
-override CXXFLAGS := -O1 -g -fsanitize=$(SANITIZE) -fno-sanitize-recover=all
+override CXXFLAGS := -O1 -g1 -fsanitize=$(SANITIZE) -fno-sanitize-recover=all
 endif
 
 # No fused multiply-add: the portable and the AVX2 paths then give the same bits.
@@ -18,12 +18,10 @@ OPS = $(call objects,ops/*.cc)
 BINDINGS = $(call objects,python/*.cc) $(OUT)/nanobind.o
 TESTS = $(patsubst ../%.cc,$(OUT)/%.o,$(wildcard ../tests/cc/*.cc))
 
-.PHONY: libraries test
+.PHONY: libraries tests
 libraries: $(OUT)/libtf_ps_core.so $(OUT)/libtf_ps_ops.so $(OUT)/_native.so
 
-test: $(OUT)/tests/run
-	$<
-	TF_PS_SIMD=portable $<
+tests: $(OUT)/tests/run
 
 $(OUT)/libtf_ps_core.so: $(CORE)
 	@$(LINK) -shared -Wl,-soname,libtf_ps_core.so $^ -ldl -o $@

@@ -22,6 +22,13 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def quick_start():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PYTHONPATH", str(Path(__file__).with_name("startup")), prepend=os.pathsep)
+        yield
+
+
 @pytest.fixture(scope="session")
 def server_root(tmp_path_factory):
     """The --root of the shared servers."""

@@ -10,6 +10,7 @@ import pytest
 
 from tf_ps.table import transfer
 
+SOAK = pytest.mark.slow, pytest.mark.soak
 EDGE_KEYS = [2**31, 2**53 + 1, 2**63, 2**64 - 1]
 KERAS = tuple(map(int, version("keras").split(".")[:2]))
 opens_a_saved_dense_layer = pytest.mark.skipif(

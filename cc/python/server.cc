@@ -83,7 +83,9 @@ void BindHostedTables(nb::module_& module) {
       .def("add",
            [](Self& self, uint64_t id, Shared<Table>& table) { self->Add(id, table.pointer); })
       .def("drop", [](Self& self, uint64_t id) { self->Drop(id); })
-      .def("drop_serving_rows", [](Self& self, uint64_t id) { self->DropServingRows(id); }, WithoutGil())
+      .def(
+          "drop_serving_rows", [](Self& self, uint64_t id) { self->DropServingRows(id); },
+          WithoutGil())
       .def("check", [](Self& self, uint64_t id, const std::string& name,
                        uint32_t server) { self->Find({id, name.substr(0, 512), server}); })
       .def("apply", [](Self& self, const nb::bytes& message) {

@@ -30,8 +30,9 @@ void BindServing(nb::module_& module) {
       .def(
           "add",
           [](Builder& self, Keys keys, Array<const float> values) {
-            Require(values.size() == 0 || values.size() == keys.size() * self.format().value_count(),
-                    "each key needs ", self.format().value_count(), " values");
+            Require(
+                values.size() == 0 || values.size() == keys.size() * self.format().value_count(),
+                "each key needs ", self.format().value_count(), " values");
             self.Add(keys.data(), keys.size(), values.size() ? values.data() : nullptr);
           },
           WithoutGil())

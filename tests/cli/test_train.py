@@ -82,6 +82,7 @@ def test_the_demo_learns_and_says_that_its_log_is_generated(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_criteo_is_learned_alike_on_any_number_of_servers(real_data):
     files = real_data / "criteo/train.tsv", "--validation", real_data / "criteo/test.tsv"
     results = [summary("train", *files, "--epochs=2", f"--servers={n}") for n in range(4)]

@@ -94,6 +94,7 @@ def test_sigterm_to_the_launcher_checkpoints_and_fewer_workers_go_on_with_new_sl
     assert passes(output) == [(1, 1, 1), (1, 2, EXAMPLES), (1, 3, EXAMPLES)]
 
 
+@pytest.mark.soak
 def test_the_avazu_example_reaches_its_auc(real_data, tmp_path):
     example = Path(__file__).parents[2] / "examples" / "online_avazu.py"
     run([sys.executable, example, real_data / "avazu/random10k_10days.csv", tmp_path])

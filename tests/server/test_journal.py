@@ -13,6 +13,7 @@ import pytest
 import tf_ps
 from tests.server.history import IDENTITY, History, contents, perform, recovered
 from tests.servers import newest
+from tests.support import SOAK
 from tf_ps import _native
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
@@ -55,9 +56,7 @@ def meanwhile(monkeypatch, work):
     monkeypatch.setattr(Snapshot, "_shards", interleaved)
 
 
-@pytest.mark.parametrize(
-    "seed", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in range(2, 8))]
-)
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=SOAK) for n in range(2, 8))])
 def test_any_changes_come_back_to_the_bit_also_from_amid_a_snapshot(tmp_path, monkeypatch, seed):
     if seed % 2:  # passes then take several entries
         monkeypatch.setattr("tf_ps.server.wal.service.PASS_BYTES", 10_000)

@@ -15,7 +15,7 @@ from tests.jobs import wait_until
 from tests.server.malformed import Malformer
 from tests.server.raw import push_request, start
 from tests.servers import KEYS, ONES, Server, counting_table
-from tests.support import everything, train_randomly
+from tests.support import SOAK, everything, train_randomly
 from tf_ps.protos import tf_ps_pb2 as pb
 
 Code = grpc.StatusCode
@@ -91,7 +91,7 @@ def test_too_many_requests_are_told_to_wait_but_never_the_push_that_frees_them(t
     assert (table.lookup(KEYS) == 200).all()
 
 
-@pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=SOAK)])
 def test_malformed_requests_are_all_refused_and_change_nothing(tmp_path, count):
     flags = f"--data-dir={tmp_path}/data", f"--root={tmp_path}"
     with (
@@ -128,7 +128,7 @@ def would_wait(method, message):
     return False
 
 
-@pytest.mark.parametrize("count", [1500, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("count", [1500, pytest.param(20_000, marks=SOAK)])
 def test_whatever_a_server_makes_of_mangled_requests_it_makes_again_after_a_kill(tmp_path, count):
     """Random damage leaves some of them valid."""
     flags = f"--data-dir={tmp_path}/data", f"--root={tmp_path}", "--compact-after=1M"

@@ -159,6 +159,7 @@ def test_a_folder_that_cannot_be_written_is_refused_before_the_rows_are_read(on_
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_an_export_above_2_gib_serves(tmp_path):
     table = tf_ps.Table("big", 512, optimizer="sgd")
     for start in range(1, 1_100_000, 100_000):

@@ -19,7 +19,7 @@ import tf_ps
 from tests.jobs import wait_until
 from tests.server.raw import start
 from tests.servers import KEYS, ONES, Server, counting_table
-from tests.support import train_randomly
+from tests.support import SOAK, train_randomly
 from tf_ps.client import maintenance
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import parts
@@ -176,7 +176,9 @@ def count_requests(scene, cluster, call):
         (1, "save_delta", ["remove"]),
         (1, "remove", ["remove", "load"]),
         *[
-            pytest.param(servers, call, list(CALLS), marks=pytest.mark.slow)
+            pytest.param(
+                servers, call, list(CALLS), marks=SOAK if servers == 3 else pytest.mark.slow
+            )
             for servers in (1, 3)
             for call in CALLS
         ],

@@ -1,5 +1,6 @@
 """Keeps TensorFlow's own words from burying a command's."""
 
+import gc
 import importlib
 import os
 import sys
@@ -19,7 +20,7 @@ def import_tensorflow(devices: bool = True) -> None:
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     os.environ["KERAS_BACKEND"] = "tensorflow"
     # Some are written before that variable is read.
-    real_stderr = os.dup(2)
+    real_stderr, is_first = os.dup(2), "tensorflow" not in sys.modules
     with tempfile.TemporaryFile() as held:
         try:
             if quiet:
@@ -32,6 +33,8 @@ def import_tensorflow(devices: bool = True) -> None:
         finally:
             os.dup2(real_stderr, 2)
             os.close(real_stderr)
+    if is_first:
+        gc.freeze()  # collections would walk its objects again and again, and for a second at exit
 
 
 def message_of(error: Exception) -> str | None:
