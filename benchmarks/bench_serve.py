@@ -172,7 +172,7 @@ def finished_job(folder, examples):
 
 
 def releases(args, folder):
-    lines, written, resident = finished_job(folder, args.examples), {}, {}
+    lines, written, memory = finished_job(folder, args.examples), {}, []
 
     def publish(donefile, line):
         draft = donefile.with_suffix(".draft")
@@ -180,12 +180,17 @@ def releases(args, folder):
         draft.replace(donefile)
         written["/".join(Path(json.loads(line)["input"]).parts[-3:-1])] = time.time()
 
+    def row_mib():
+        with urllib.request.urlopen(f"http://{address}/metrics") as page:
+            return int(float(re.search(rb"\ntf_ps_serve_row_bytes\S+ (\S+)", page.read())[1])) >> 20
+
     async def publish_the_rest(pid):
         for each in lines[1:]:
             publish(*each)
-            await asyncio.sleep(args.every)
+            await asyncio.sleep(args.every * (5 if "base" in each[0].name else 1))
             pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-            resident[[*written][-1]] = pages * os.sysconf("SC_PAGE_SIZE") >> 20
+            rows = await asyncio.to_thread(row_mib)
+            memory.append((rows, (pages * os.sysconf("SC_PAGE_SIZE") >> 20) - rows))
 
     publish(*lines[0])
     requests = single_rows(200)
@@ -194,8 +199,6 @@ def releases(args, folder):
         quiet = asyncio.run(under_load(*load, asyncio.sleep(5)))
         busy = asyncio.run(under_load(*load, publish_the_rest(pid)))
         quiet_after = asyncio.run(under_load(*load, asyncio.sleep(5)))
-        with urllib.request.urlopen(f"http://{address}/metrics") as page:
-            row_bytes = float(re.search(rb"\ntf_ps_serve_row_bytes\S+ (\S+)", page.read())[1])
     for name, replies in {"before": quiet, "through releases": busy, "after": quiet_after}.items():
         show(when=name, failed=sum(reply.status != 200 for reply in replies), **figures(replies))
 
@@ -207,10 +210,7 @@ def releases(args, folder):
     for kind in ("base", "delta"):
         lags = [first[name] - written[name] for name in [*first][1:] if kind in name]
         show(kind=kind, served=len(lags), median_lag_s=np.median(lags), longest_lag_s=max(lags))
-    show(
-        row_mib=row_bytes / 2**20,
-        resident_mib=[*resident.values()][::6] + [*resident.values()][-1:],
-    )
+    show(mib_of_rows_and_of_the_rest=memory[::6] + memory[-1:])
     show(answers=len(busy), mixed=count_mixed(folder / "output", lines, requests, answers, publish))
 
 
