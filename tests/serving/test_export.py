@@ -100,7 +100,7 @@ def test_an_empty_table_and_an_empty_batch_export(tmp_path):
 def test_every_key_is_found_and_narrow_rows_stay_narrow(count):
     random, table = np.random.default_rng(count), tf_ps.Table("t", 8, wide=True, padding_id=None)
     keys, weights = random.integers(-(2**63), 2**63, count), random.normal(size=(count, 9))
-    weights[1::2, 1:] = 0
+    weights[1::2, 1:], keys[16:17] = 0, 2**63 - 1
     table.assign(keys, weights)
     copy = FrozenTable(table, with_counts=False)
     asked = np.concatenate([keys, keys - 1, keys + 1, [-(2**63), 0, 2**63 - 1]])

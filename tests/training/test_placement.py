@@ -92,7 +92,7 @@ def test_xla_finds_the_seed_of_a_dropout_that_was_made_on_another_device(found):
 
 def test_a_loaded_export_keeps_its_rows_on_the_cpu(found):
     host = found["tower"].replace("GPU", "CPU")
-    assert found["export"] == {"rows": [[host, "int32"]] * 3, "weights": [found["tower"]]}
+    assert found["export"] == {"rows": [[host, "int32"]] * 5, "weights": [found["tower"]]}
     # Without a GPU, this shows that none could hold them.
     for kernel in kernels.get_registered_kernels_for_op("VarHandleOp").kernel:
         if kernel.device_type in ("GPU", "DEFAULT"):

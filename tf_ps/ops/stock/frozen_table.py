@@ -35,7 +35,7 @@ class FrozenTable(tf.Module):
                 keys.add(block["key"][chosen])
                 places.add(sign * (len(rows) + np.arange(np.count_nonzero(chosen))))
                 rows.add(values[chosen, : rows.row_shape[0]])
-            if len(keys) >= 2**31 - 1:
+            if len(keys) >= 2**31 - _FAN_OUT:
                 raise ValueError(
                     f"An export holds at most 2**31 rows, and table '{table.name}' has more. Use "
                     "`tf-ps serve`, or export the tower alone."
@@ -45,13 +45,11 @@ class FrozenTable(tf.Module):
             places.add(np.zeros(1))
         places.array()[:] = places.array()[np.argsort(keys.array())]
         keys.array().sort()
-        self.keys, self.places, self.full = HostArray(keys), HostArray(places), HostArray(full)
+        self.keys, self.places, self.full = _KeyTree(keys), HostArray(places), HostArray(full)
         self.narrow = HostArray(narrow) if len(narrow) > 1 else None
 
     def rows_of(self, keys: tf.Tensor) -> tf.Tensor:
-        known = self.keys.read()
-        found = _search(known, keys)
-        is_known = tf.equal(tf.gather(known, found), keys)
+        found, is_known = self.keys.find(keys)
         places = tf.gather(self.places.read(), found) * tf.cast(is_known, tf.int32)
         rows = tf.gather(self.full.read(), tf.maximum(places, 0))
         if self.narrow is None:
@@ -60,18 +58,29 @@ class FrozenTable(tf.Module):
         return rows + tf.pad(narrow, [[0, 0], [0, self._dim]])
 
 
-def _search(ordered: tf.Tensor, keys: tf.Tensor) -> tf.Tensor:
-    """For each key, the last position whose value is no greater, or else 0.
+class _KeyTree(tf.Module):
+    """A B-tree over keys in order, since ONNX and LiteRT lack tf.searchsorted.
 
-    Not tf.searchsorted, which ONNX and LiteRT lack.
+    The first level has all keys, and each further one the first key of each node of the one before.
     """
-    last, step = ordered.shape[0] - 1, 1
-    while step * _FAN_OUT <= last:
-        step *= _FAN_OUT
-    found = tf.zeros_like(keys)
-    while step and last:
-        ahead = found[:, None] + np.arange(step, min(step * _FAN_OUT, last + 1), step)
-        passed = tf.gather(ordered, tf.minimum(ahead, last)) <= keys[:, None]
-        steps = tf.cast(tf.reduce_sum(tf.cast(passed, tf.int32), 1), tf.int64)
-        found, step = tf.minimum(found + steps * step, last), step // _FAN_OUT
-    return found
+
+    def __init__(self, keys: GrowingArray) -> None:
+        super().__init__()
+        self.levels: list[HostArray] = []
+        self._sizes: list[int] = []
+        while not self.levels or len(keys) > 1:
+            self._sizes.append(len(keys))
+            keys.add(np.full(-len(keys) % _FAN_OUT, np.iinfo(np.int64).max))
+            below, keys = keys, GrowingArray(np.int64)
+            keys.add(below.array()[::_FAN_OUT])
+            self.levels.append(HostArray(below))
+
+    def find(self, keys: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        """A position for each, and whether it is there."""
+        found = tf.zeros_like(keys, tf.int32)
+        for level, size in zip(self.levels[::-1], self._sizes[::-1], strict=True):
+            known = level.read()
+            passed = tf.gather(tf.reshape(known, [-1, _FAN_OUT]), found) <= keys[:, None]
+            found = found * _FAN_OUT + tf.reduce_sum(tf.cast(passed, tf.int32), 1) - 1
+            found = tf.minimum(tf.maximum(found, 0), size - 1)
+        return found, tf.equal(tf.gather(known, found), keys)
