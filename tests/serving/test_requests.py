@@ -138,6 +138,7 @@ BAD = [
     (PREDICT, {"instances": [ROW | {"user": {"a": 1}}]}, 400, "'user' holds an object"),
     (PREDICT, {"instances": [ROW | {"user": {"b64": "?"}}]}, 400, "not base64"),
     (PREDICT, {"instances": [ROW], "context": {"user": "bob"}}, 400, "both in the context"),
+    (PREDICT, {"instances": [ROW], "context": []}, 400, 'an object "context"'),
     (PREDICT, {"instances": []}, 400, "no rows"),
     (PREDICT, {"instances": [1]}, 400, "must be in objects"),
     (PREDICT, {"inputs": {"user": ["a"], "item": [1, 2]}}, 400, "but 'item' has 2"),

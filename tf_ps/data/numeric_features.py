@@ -95,18 +95,36 @@ def _append_slots(
     """Adds a slot of one value for each column of `extra`."""
     if not isinstance(slots, tf.RaggedTensor):
         return tf.concat([slots, extra], axis=1)
-    # Several times faster than tf.concat, which gathers ragged rows twice.
-    rows, added, old = slots.nrows(tf.int64), extra.shape[1], slots.flat_values
+    rows, added = slots.nrows(tf.int64), extra.shape[1]
     slots = slots.with_row_splits_dtype(tf.int64)
+    count = slots.shape[1] or tf.reduce_max(tf.concat([slots.row_lengths(), [0]], 0))
+    lengths = tf.reshape(slots.values.row_lengths(), [rows, count])
+    lengths = tf.concat([lengths, tf.ones_like(extra, tf.int64)], axis=1)
+    values = (_gathered if frozen.is_exporting() else _stitched)(slots, extra)
+    lists = tf.RaggedTensor.from_row_lengths(values, tf.reshape(lengths, [-1]), validate=False)
+    return tf.RaggedTensor.from_uniform_row_length(lists, count + added, rows, validate=False)
+
+
+def _stitched(slots: tf.RaggedTensor, extra: tf.Tensor) -> tf.Tensor:
+    """Each example's values, and then its extra ones.
+
+    Several times faster than tf.concat, which gathers ragged rows twice.
+    """
+    rows, added, by_example = slots.nrows(), extra.shape[1], slots.merge_dims(1, 2)
+    old = tf.range(tf.size(slots.flat_values, tf.int64)) + by_example.value_rowids() * added
+    new = by_example.row_limits()[:, None] + tf.reshape(tf.range(rows * added), [-1, added])
+    return tf.dynamic_stitch(
+        [tf.cast(old, tf.int32), tf.cast(new, tf.int32)], [slots.flat_values, extra]
+    )
+
+
+def _gathered(slots: tf.RaggedTensor, extra: tf.Tensor) -> tf.Tensor:
+    """The same, slower, in ops that ONNX and LiteRT have."""
+    added, old = extra.shape[1], slots.flat_values
     bounds = tf.gather(slots.values.row_splits, slots.row_splits)
-    owners = tf.repeat(tf.range(rows), bounds[1:] - bounds[:-1] + added)
+    owners = tf.repeat(tf.range(slots.nrows()), bounds[1:] - bounds[:-1] + added)
     sources = tf.range(tf.size(owners, tf.int64)) - owners * added
     ends = tf.gather(bounds[1:], owners)
     in_extra = tf.size(old, tf.int64) + owners * added + sources - ends
     both = tf.concat([old, tf.reshape(extra, [-1])], 0)
-    values = tf.gather(both, tf.where(sources < ends, sources, in_extra))
-    count = slots.shape[1] or tf.reduce_max(tf.concat([slots.row_lengths(), [0]], 0))
-    lengths = tf.reshape(slots.values.row_lengths(), [rows, count])
-    lengths = tf.concat([lengths, tf.ones_like(extra, tf.int64)], axis=1)
-    lists = tf.RaggedTensor.from_row_lengths(values, tf.reshape(lengths, [-1]), validate=False)
-    return tf.RaggedTensor.from_uniform_row_length(lists, count + added, rows, validate=False)
+    return tf.gather(both, tf.where(sources < ends, sources, in_extra))

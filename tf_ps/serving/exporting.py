@@ -57,7 +57,7 @@ def export(
     if isinstance(inputs, list) and len(inputs) == 1:  # as Keras writes a signature
         (inputs,) = inputs
     specs = keras.tree.map_structure(signatures.spec_of, inputs)
-    prepare = preprocess or (lambda inputs: inputs)
+    prepare: Callable[[Any], Any] = preprocess or (lambda inputs: inputs)
     if tower_only:
         if examples:
             raise ValueError("`examples` needs the tables, which `tower_only` leaves out.")
@@ -69,19 +69,8 @@ def export(
         return export(model.tower, path, input_signature=specs, storage_options=storage_options)
 
     if examples:
-        named = dict(zip(signatures.names_of(inputs), tf.nest.flatten(specs), strict=True))
-
-        def from_examples(serialised: tf.Tensor) -> Any:
-            features = list(parse(serialised, named).values())
-            return prepare(tf.nest.pack_sequence_as(specs, features))
-
-        return export(
-            model,
-            path,
-            input_signature=tf.TensorSpec([None], tf.string, "examples"),
-            preprocess=from_examples,
-            storage_options=storage_options,
-        )
+        prepare = _from_examples(prepare, specs, signatures.names_of(inputs))
+        inputs = specs = tf.TensorSpec([None], tf.string, "examples")
 
     check_writable(f"{os.fspath(path)}/saved_model.pb", storage_options)
     counted = {feature.table for feature in features_of(model) if feature.cvm}
@@ -100,6 +89,15 @@ def export(
     rows = set(map(id, module.variables))
     module.held = [*(v for v in graph.variables if id(v) not in rows), *_lookup_tables(model)]
     _save(module, _by_name(predict, specs, _names(inputs)), path, storage_options)
+
+
+def _from_examples(
+    prepare: Callable[[Any], Any], specs: Any, names: list[str]
+) -> Callable[[Any], Any]:
+    named = dict(zip(names, tf.nest.flatten(specs), strict=True))
+    return lambda records: prepare(
+        tf.nest.pack_sequence_as(specs, [*parse(records, named).values()])
+    )
 
 
 def _lookup_tables(model: keras.Model) -> list[Any]:

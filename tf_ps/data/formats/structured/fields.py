@@ -144,7 +144,7 @@ def split_lone(column: Column, separator: str, lists: pa.Array, lone: Array) -> 
         return lists
     separator = column.separator or separator
     owners = np.repeat(np.arange(len(lists)), _lengths(lists))
-    marked = pc.match_substring(values, "" if column.brackets else separator)
+    marked = values.is_valid() if column.brackets else pc.match_substring(values, separator)
     split = lone[owners] & marked.fill_null(False).to_numpy(zero_copy_only=False)
     if not split.any():
         return lists

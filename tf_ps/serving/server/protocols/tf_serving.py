@@ -19,7 +19,8 @@ def read(body: bytes, features: Mapping[str, TensorInfo], limits: Limits) -> tup
     fields = json_bodies.parse(body)
     if b'"b64"' in body:
         fields = {key: _decoded(value) for key, value in fields.items()}
-    by_row, context = "instances" in fields, fields.get("context") or {}
+    by_row, context = "instances" in fields, fields.get("context")
+    context = {} if context is None else context
     if by_row == ("inputs" in fields) or fields.keys() - _KEYS or type(context) is not dict:
         raise Refusal(
             'The body must have either "instances", a list of rows, or "inputs", an object of '
