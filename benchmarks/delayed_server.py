@@ -25,6 +25,7 @@ def delayed_server(pull_seconds, push_seconds=None, pushes_queue=False):
 def main(pull_seconds, push_seconds, pushes_queue):
     from tf_ps.protos.tf_ps_pb2 import BundleRequest
     from tf_ps.server.calls.handlers import Handlers
+    from tf_ps.server.calls.host import SingleHost
     from tf_ps.server.serve import serve
     from tf_ps.server.service import Service
 
@@ -44,7 +45,7 @@ def main(pull_seconds, push_seconds, pushes_queue):
         print(address, flush=True)
 
     serve(
-        Delayed(Service()),
+        SingleHost(Delayed(Service())),
         "127.0.0.1:0",
         data_port=None,
         parent_pid=os.getppid(),

@@ -21,7 +21,8 @@ package(default_visibility = ["//visibility:public"])
             ":socket",
         ],
         "client": [":net"],
-        "server": [":net"],
+        "replication": [":net"],
+        "server": [":replication"],
         "parsers": [":base"],
         "word2vec": [
             ":embedding",

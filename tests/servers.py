@@ -29,12 +29,13 @@ def counting_table(name="t", **settings):
 class Server:
     """`tf-ps server`, which comes back at the same address."""
 
-    def __init__(self, *flags, address="127.0.0.1:0", environment=(), wrapper=()):
+    def __init__(self, *flags, address="127.0.0.1:0", environment=(), wrapper=(), main="tf_ps"):
         self.flags, self.address, self.lines = [str(flag) for flag in flags], address, []
+        self._main = main
         self._environment, self._wrapper = {**os.environ, **dict(environment)}, wrapper
 
     def spawn(self):
-        command = [*self._wrapper, sys.executable, "-m", "tf_ps", "server", "--log-format=json"]
+        command = [*self._wrapper, sys.executable, "-m", self._main, "server", "--log-format=json"]
         self.process = subprocess.Popen(
             [*command, f"--listen={self.address}", *self.flags],
             stdout=subprocess.PIPE,

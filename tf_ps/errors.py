@@ -17,6 +17,10 @@ class PostponedError(ServerUnavailableError):
         self.reason = reason
 
 
+class PrimaryChangedError(ServerUnavailableError):
+    """A call that writes a file was cut short, and its old server may still be writing."""
+
+
 class AllocationError(TableError):
     """Memory ran out in the middle of a change, so only part of it was made."""
 

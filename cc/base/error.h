@@ -22,7 +22,7 @@ enum class Code : int {
 };
 
 // Why a healthy server says kUnavailable. As in protos/tf_ps.proto.
-enum class Reason : int { kNone, kLoading, kRecovering, kBusy, kMissingPart };
+enum class Reason : int { kNone, kLoading, kRecovering, kBusy, kMissingPart, kNotPrimary };
 
 class Error : public std::runtime_error {
  public:

@@ -34,6 +34,12 @@ struct Shared {
 
 inline std::string_view ViewOf(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
 
+inline std::vector<std::string_view> ViewsOf(const std::vector<nb::bytes>& list) {
+  std::vector<std::string_view> views;
+  for (const nb::bytes& bytes : list) views.push_back(ViewOf(bytes));
+  return views;
+}
+
 // For text that came over the network.
 inline nb::object TextOf(std::string_view text) {
   return nb::steal(PyUnicode_DecodeUTF8(text.data(), text.size(), "replace"));
@@ -82,6 +88,7 @@ void BindSockets(nb::module_& module);
 void BindServer(nb::module_& module);
 void BindClient(nb::module_& module);
 void BindJournal(nb::module_& module);
+void BindReplication(nb::module_& module);
 void BindInterrupts(nb::module_& module);
 void BindTfRecord(nb::module_& module);
 void BindServing(nb::module_& module);

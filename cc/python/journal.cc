@@ -16,12 +16,6 @@ namespace {
 
 using BytesList = std::vector<nb::bytes>;
 
-Parts ViewsOf(const BytesList& list) {
-  Parts parts;
-  for (const nb::bytes& bytes : list) parts.push_back(ViewOf(bytes));
-  return parts;
-}
-
 size_t WriteFrame(int descriptor, uint64_t position, const BytesList& list, uint64_t safe) {
   const Parts parts = ViewsOf(list);
   try {
@@ -64,7 +58,22 @@ void BindLog(nb::module_& module) {
              self->Append({std::move(whole)});
            })
       .def(
-          "commit", [](Self& self) { self->Commit(); }, WithoutGil())
+          "commit",
+          [](Self& self) {
+            if (!self->Commit()) throw NotPrimary();
+          },
+          WithoutGil())
+      .def(
+          "replicate", [](Self& self) { self->Replicate(); }, WithoutGil())
+      .def("check_lease", [](Self& self) { self->CheckLease(); })
+      .def(
+          "reserve_room", [](Self& self, size_t bytes) { self->ReserveRoom(bytes); }, WithoutGil())
+      .def("write",
+           [](Self& self, const BytesList& list) {
+             const Parts parts = ViewsOf(list);
+             nb::gil_scoped_release released;
+             self->Write({parts});
+           })
       .def(
           "flush", [](Self& self) { self->Flush(); }, WithoutGil())
       .def("halt", [](Self& self, const std::string& cause) { self->Halt(cause); })
@@ -152,13 +161,12 @@ void BindJournal(nb::module_& module) {
           })
       .def("replay_at",
            [](Replayable& self, uint64_t position) { self.view().rows->replaying = position; })
-      .def("forget_evictions", [](Replayable& self) { TakeEvictions(self.view()); })
-      .def(
-          "evict",
-          [](Replayable& self, uint64_t round, uint64_t cutoff, size_t first, size_t end) {
-            Evict(self.view(), {round, cutoff, {first, end}});
-          },
-          WithoutGil());
+      .def("await_snapshot",
+           [](Replayable& self) {
+             self.view().rows->ForEachShard(
+                 [](Shard& shard) { shard.snapshot_position = UINT64_MAX; });
+           })
+      .def("forget_evictions", [](Replayable& self) { TakeEvictions(self.view()); });
 }
 
 }  // namespace tf_ps::python

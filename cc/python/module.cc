@@ -67,6 +67,7 @@ NB_MODULE(_native, module) {
   module.def("keep_freed_memory", KeepFreedMemory);
   module.def("release_freed_memory", ReleaseFreedMemory, WithoutGil());
   module.def("set_memory_limit", SetMemoryLimit);
+  module.def("check_room", CheckRoom);
   module.def("memory_in_use", PagePool::held_by_all);
   module.def("cgroup_memory", [] { return CgroupMemory(); });
   module.def("thread_count", ThreadCount);
@@ -82,6 +83,7 @@ NB_MODULE(_native, module) {
   BindClient(module);
   BindJournal(module);
   BindServer(module);
+  BindReplication(module);
   BindServing(module);
   BindInterrupts(module);
   BindTfRecord(module);

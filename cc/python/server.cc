@@ -6,6 +6,7 @@
 
 #include "cc/python/bindings.h"
 #include "cc/server/data_service.h"
+#include "cc/server/redo.h"
 
 namespace tf_ps::python {
 namespace {
@@ -39,7 +40,6 @@ struct Answers {
 struct Server {
   std::shared_ptr<Dispatcher> dispatcher;
   const std::shared_ptr<Answers> answers = std::make_shared<Answers>();
-  std::unique_ptr<DataService> data_service = nullptr;
 };
 
 struct Submitted {
@@ -88,11 +88,12 @@ void BindHostedTables(nb::module_& module) {
           WithoutGil())
       .def("check", [](Self& self, uint64_t id, const std::string& name,
                        uint32_t server) { self->Find({id, name.substr(0, 512), server}); })
-      .def("apply", [](Self& self, const nb::bytes& message) {
-        const ReceivedPush push(ViewOf(message));
-        nb::gil_scoped_release released;
-        push.Apply(*self->Find(push.envelope), self->servers());
-      });
+      .def("redo",
+           [](Self& self, uint64_t position, const nb::bytes& entry, const nb::bytes& payload) {
+             const std::string_view fields = ViewOf(entry), request = ViewOf(payload);
+             nb::gil_scoped_release released;
+             Redo(*self, position, fields, request);
+           });
 }
 
 void BindStats(nb::module_& module) {
@@ -112,6 +113,29 @@ void BindStats(nb::module_& module) {
       .def("count", [](Self& self, const std::string& method, int code,
                        double seconds) { self->Count(method, code, seconds); })
       .def("read", [](Self& self) { return self->Read(); });
+}
+
+void BindDataService(nb::module_& module) {
+  nb::class_<DataService>(module, "DataService")
+      .def("__init__",
+           [](DataService* self, int socket, const Listener::Settings& settings, size_t most) {
+             new (self) DataService(Descriptor(socket), settings, most);
+           })
+      .def(
+          "serve",
+          [](DataService& self, size_t partition, Server* server) {
+            self.Serve(partition, server ? server->dispatcher : nullptr);
+          },
+          nb::arg(), nb::arg().none())
+      .def(
+          "accept_server",
+          [](DataService& self) -> std::optional<Dialled> {
+            if (auto stream = self.AcceptServer()) return Dialled{std::move(stream)};
+            return std::nullopt;
+          },
+          WithoutGil())
+      .def_prop_ro("connections", &DataService::connections)
+      .def("close", &DataService::Close, WithoutGil());
 }
 
 }  // namespace
@@ -137,21 +161,9 @@ void BindServer(nb::module_& module) {
       .def_prop_ro("descriptor", [](Server& self) { return int{self.answers->readable}; })
       .def("enter", [](Server& self) { self.dispatcher->Enter(); })
       .def("leave", [](Server& self) { self.dispatcher->Leave(); })
-      .def("listen",
-           [](Server& self, int socket, const Listener::Settings& settings, size_t most) {
-             self.data_service =
-                 std::make_unique<DataService>(self.dispatcher, Descriptor(socket), settings, most);
-           })
       .def_prop_ro("sessions", [](Server& self) { return self.dispatcher->sessions(); })
-      .def_prop_ro(
-          "connections",
-          [](Server& self) { return self.data_service ? self.data_service->connections() : 0; })
-      .def("stop", [](Server& self) {
-        std::unique_ptr<DataService> service = std::move(self.data_service);
-        nb::gil_scoped_release released;
-        service.reset();
-        self.dispatcher->Stop();
-      });
+      .def("stop", [](Server& self) { self.dispatcher->Stop(); }, WithoutGil());
+  BindDataService(module);
 }
 
 }  // namespace tf_ps::python

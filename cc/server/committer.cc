@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cc/base/parallel.h"
-#include "cc/server/journal_fields.h"
+#include "cc/server/journal_entry.h"
 
 namespace tf_ps {
 namespace {
@@ -70,7 +70,7 @@ void Committer::Run(const Requests& requests, Change first) {
       changes.push_back({kind, std::move(pieces)});
     }
   } while (!changes.empty() && Commit(requests, std::exchange(changes, {})));
-  if (journal_) journal_->Commit();
+  if (journal_) journal_->Commit();  // if the term ends first, the Dispatcher sends all back
   for (const RequestPtr& request : requests) sessions_.Release(request->pushes[0].envelope.session);
 }
 

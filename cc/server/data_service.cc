@@ -5,16 +5,8 @@
 namespace tf_ps {
 namespace {
 
-const char* MethodOf(uint32_t kind) {
-  if (kind == FrameHeader::kPull) return "Pull";
-  if (kind == FrameHeader::kPush) return "Push";
-  Require(kind == FrameHeader::kBundle, "a frame is of an unknown kind");
-  return "Bundle";
-}
-
-}  // namespace
-
-struct DataService::Client {
+struct Client {
+  Dispatcher* dispatcher;  // whose loop holds the connection
   Right right;
   std::weak_ptr<Connection> connection;
   const Request::Abandoned has_gone = std::make_shared<std::atomic<bool>>(false);
@@ -22,58 +14,73 @@ struct DataService::Client {
   std::unordered_set<uint64_t> unanswered;
 };
 
-DataService::DataService(std::shared_ptr<Dispatcher> dispatcher, Descriptor socket,
-                         Listener::Settings settings, size_t most_connections)
-    : dispatcher_(std::move(dispatcher)), most_connections_(most_connections) {
-  listener_.emplace(std::move(socket), std::move(settings), [this](auto stream, size_t key) {
-    Admit(std::move(stream), key == 0 ? Right::kRead : Right::kWrite);
-  });
+const char* MethodOf(uint32_t kind) {
+  if (kind == FrameHeader::kPull) return "Pull";
+  if (kind == FrameHeader::kPush) return "Push";
+  Require(kind == FrameHeader::kBundle, "a frame is of an unknown kind");
+  return "Bundle";
 }
 
-DataService::~DataService() {
-  listener_.reset();
-  dispatcher_->Stop();
-}
-
-void DataService::Admit(std::unique_ptr<Stream> stream, Right right) {
-  if (connections_ >= most_connections_) return;
-  Connection::Options options;
-  options.waits_for_peer = true;
-  const auto connection =
-      std::make_shared<Connection>(dispatcher_->loop(), std::move(stream), options);
-  const auto client = std::make_shared<Client>();
-  client->right = right;
-  client->connection = connection;
-  ++connections_;
-  connection->Start([this, client](Frame frame) { Serve(client, std::move(frame)); },
-                    [this, client] { *client->has_gone = true, --connections_; });
-}
-
-void DataService::Serve(const std::shared_ptr<Client>& client, Frame frame) {
+void ServeFrame(const std::shared_ptr<Client>& client, Frame frame) {
   const FrameHeader header = frame.header;
   const char* method = MethodOf(header.kind);
   {
     std::lock_guard lock(client->mutex);
     Require(client->unanswered.insert(header.id).second, "two requests have one id");
   }
-  auto reply = [this, client, header, method, began = Nanoseconds()](const Status& status,
-                                                                     Buffer<char> response) {
+  auto reply = [client, header, method, began = Nanoseconds()](const Status& status,
+                                                               Buffer<char> response) {
     {
       std::lock_guard lock(client->mutex);
       client->unanswered.erase(header.id);
     }
     if (status.ok()) {
-      dispatcher_->stats().Count(method, 0, 1e-9 * (Nanoseconds() - began));
-      if (header.kind == FrameHeader::kPush) response = CopyOf(dispatcher_->lsn());
+      client->dispatcher->stats().Count(method, 0, 1e-9 * (Nanoseconds() - began));
+      if (header.kind == FrameHeader::kPush) response = CopyOf(client->dispatcher->lsn());
     }
     if (const std::shared_ptr<Connection> connection = client->connection.lock()) {
       const auto kind = status.ok() ? FrameHeader::kAnswer : FrameHeader::kDeclined;
       connection->Send(header.id, kind, std::move(response));
     }
   };
-  dispatcher_->Serve(
+  client->dispatcher->Serve(
       std::make_shared<Request>(Request{FrameHeader::Kind(header.kind), client->right,
                                         std::move(frame.body), reply, client->has_gone}));
+}
+
+}  // namespace
+
+DataService::DataService(Descriptor socket, Listener::Settings settings, size_t most_connections)
+    : most_connections_(most_connections), dispatchers_(settings.keys.size() / 2) {
+  listener_.emplace(std::move(socket), std::move(settings),
+                    [this](auto stream, size_t key) { Admit(std::move(stream), key); });
+}
+
+void DataService::Serve(size_t partition, std::shared_ptr<Dispatcher> dispatcher) {
+  std::lock_guard lock(mutex_);
+  dispatchers_.at(partition).swap(dispatcher);
+}
+
+void DataService::Close() {
+  listener_.reset();
+  of_servers_.Close();
+}
+
+void DataService::Admit(std::unique_ptr<Stream> stream, size_t key) {
+  if (key / 2 == dispatchers_.size()) return of_servers_.Put(std::move(stream));
+  std::lock_guard lock(mutex_);
+  Dispatcher* dispatcher = dispatchers_[key / 2].get();
+  if (!dispatcher || connections() >= most_connections_) return;
+  Connection::Options options;
+  options.waits_for_peer = true;
+  const auto connection =
+      std::make_shared<Connection>(dispatcher->loop(), std::move(stream), options);
+  const auto client = std::make_shared<Client>();
+  client->dispatcher = dispatcher;
+  client->right = key % 2 ? Right::kWrite : Right::kRead;
+  client->connection = connection;
+  connection->Start([client](Frame frame) { ServeFrame(client, std::move(frame)); },
+                    [client, share = clients_] { *client->has_gone = true; });
 }
 
 }  // namespace tf_ps

@@ -14,6 +14,7 @@ Dispatcher::Dispatcher(std::shared_ptr<const HostedTables> tables, std::shared_p
                        std::shared_ptr<RequestStats> stats, Limits limits)
     : tables_(std::move(tables)),
       journal_(std::move(journal)),
+      term_(journal_ ? journal_->backups() : nullptr),
       stats_(std::move(stats)),
       limits_(limits),
       sessions_([this](RequestPtr request) { Resume(std::move(request)); }),
@@ -104,6 +105,7 @@ bool Dispatcher::AwaitPushes(const RequestPtr& request) {
 }
 
 Buffer<char> Dispatcher::Respond(Request& request) {
+  if (term_ && !request.pulls.empty() && !term_->HasLease()) throw NotPrimary();
   if (request.kind == FrameHeader::kBundle) return RespondToBundle(request);
   const ReceivedPull& pull = request.pulls[0];
   const auto table = tables_->FindToPull(pull.envelope);
@@ -130,8 +132,10 @@ Buffer<char> Dispatcher::RespondToBundle(const Request& request) {
   return message;
 }
 
-void Dispatcher::Answer(Request& request, const Status& status, Buffer<char> response) {
+void Dispatcher::Answer(Request& request, Status status, Buffer<char> response) {
   Leave();
+  // Its pushes, or those that it has seen, may not have reached the backups.
+  if (term_ && term_->has_ended()) status = StatusOf(NotPrimary()), response = {};
   // A held piece keeps its request, which must not keep the connection.
   std::exchange(request.reply, nullptr)(status, std::move(response));
 }

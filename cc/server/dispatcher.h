@@ -15,7 +15,7 @@ class Dispatcher {
     double hold_seconds = 3;  // of a part of a synchronous step, for the other workers'
   };
 
-  // A journal must have been recovered.
+  // A journal must have been recovered. If it is replicated, this serves for its present term.
   Dispatcher(std::shared_ptr<const HostedTables> tables, std::shared_ptr<Journal> journal,
              std::shared_ptr<RequestStats> stats, Limits limits);
   ~Dispatcher() { Stop(); }
@@ -44,11 +44,12 @@ class Dispatcher {
   bool AwaitPushes(const RequestPtr& request);
   Buffer<char> Respond(Request& request);
   Buffer<char> RespondToBundle(const Request& request);
-  void Answer(Request& request, const Status& status, Buffer<char> response = {});
+  void Answer(Request& request, Status status, Buffer<char> response = {});
   void Tidy();
 
   const std::shared_ptr<const HostedTables> tables_;
   const std::shared_ptr<Journal> journal_;
+  const std::shared_ptr<Backups> term_;
   const std::shared_ptr<RequestStats> stats_;
   const Limits limits_;
   std::atomic<size_t> under_way_{0};

@@ -8,8 +8,7 @@
 #include <system_error>
 
 #include "cc/net/protobuf.h"
-#include "cc/server/journal_fields.h"
-#include "cc/table/retention.h"
+#include "cc/server/journal_entry.h"
 
 namespace tf_ps {
 namespace {
@@ -19,36 +18,6 @@ constexpr size_t kLeastWork = 8 << 10;  // replaying any entry takes as long as 
 uint64_t NewRun() {
   std::random_device device;
   return (uint64_t{device()} << 31 ^ device()) + 1;
-}
-
-uint64_t TableIdIn(std::string_view entry) {
-  for (protobuf::Reader reader(entry); reader.Next();) {
-    if (reader.field() == fields::entry::kTableId) return reader.Fixed64();
-  }
-  return 0;
-}
-
-// How many shards the `field` of a message names.
-size_t ShardsIn(std::string_view message, uint32_t field) {
-  ShardRange range{0, 0};
-  for (protobuf::Reader reader(message); reader.Next();) {
-    if (reader.field() != field) continue;
-    for (protobuf::Reader inner(reader.Bytes()); inner.Next();) {
-      (inner.field() == fields::shards::kFirst ? range.first : range.end) = inner.Varint();
-    }
-  }
-  return range.end - range.first;
-}
-
-std::string Encode(const Eviction& eviction) {
-  return protobuf::Encode([&](protobuf::Writer& writer) {
-    writer.Varint(fields::eviction::kRound, eviction.round);
-    writer.Fixed64(fields::eviction::kCutoff, eviction.cutoff);
-    writer.String(fields::eviction::kShards, protobuf::Encode([&](protobuf::Writer& inner) {
-                    inner.Varint(fields::shards::kFirst, eviction.shards.first);
-                    inner.Varint(fields::shards::kEnd, eviction.shards.end);
-                  }));
-  });
 }
 
 }  // namespace
@@ -66,7 +35,24 @@ void Journal::CheckNotStopping() const {
   if (stopping_) Fail(Code::kUnavailable, "This server is stopping");
 }
 
+void Journal::Replicate() { BeginTerm({})->End(0); }
+
+std::shared_ptr<Backups> Journal::BeginTerm(const std::vector<std::string>& in_sync) {
+  const auto next = std::make_shared<Backups>(tail_, position(), in_sync);
+  std::atomic_store(&backups_, next);
+  return next;
+}
+
+void Journal::CheckLease() const {
+  if (const auto term = backups(); term && !term->HasLease()) throw NotPrimary();
+}
+
 void Journal::Reserve(size_t bytes) {
+  if (const auto term = backups(); term && term->has_ended()) throw NotPrimary();
+  ReserveRoom(bytes);
+}
+
+void Journal::ReserveRoom(size_t bytes) {
   CheckNotStopping();
   try {
     file_.Reserve(bytes);
@@ -82,7 +68,7 @@ void Journal::Reserve(size_t bytes) {
 
 // Fields that are appended to a message become part of it.
 void Journal::AddOutcome(std::string& entry, bool names_run) const {
-  const std::shared_ptr<Table> table = tables_->Get(TableIdIn(entry));
+  const std::shared_ptr<Table> table = tables_->Get(EntryFields(entry).table_id);
   const std::vector<Eviction> evictions =
       table ? TakeEvictions(table->view(true)) : std::vector<Eviction>();
   entry += protobuf::Encode([&](protobuf::Writer& writer) {
@@ -100,22 +86,32 @@ void Journal::Append(std::vector<Entry> entries) {
       Parts& parts = frames.emplace_back(entry.payloads);
       parts.insert(parts.begin(), entry.fields);
     }
+    if (const auto term = backups()) {
+      const EntryFields first(entries[0].fields);
+      term->Ship(first.is_push || first.is_piece ? Shipment::kPushes : Shipment::kCall, frames);
+    }
+    Write(frames);
+  } catch (const std::exception& error) {
+    Halt(error.what());
+  }
+}
+
+void Journal::Write(const std::vector<Parts>& frames) {
+  try {
     uint64_t position = file_.position();
     file_.Append(frames);
-    for (const Entry& entry : entries) Note(++position, entry.fields, entry.payloads);
+    for (const Parts& parts : frames) Note(++position, parts[0], {parts.begin() + 1, parts.end()});
   } catch (const std::exception& error) {
     Halt(error.what());
   }
 }
 
 void Journal::Note(uint64_t position, std::string_view entry, const Parts& payloads) {
-  size_t swept = ShardsIn(entry, fields::entry::kShards);
-  for (protobuf::Reader reader(entry); reader.Next();) {
-    if (reader.field() != fields::entry::kEvictions) continue;
-    swept += ShardsIn(reader.Bytes(), fields::eviction::kShards);
-  }
+  const EntryFields fields(entry);
+  size_t swept = fields.shards.end - fields.shards.first;
+  for (const Eviction& each : fields.evictions) swept += each.shards.end - each.shards.first;
   work += std::max(FrameBytes(payloads), kLeastWork);
-  if (const auto table = swept ? tables_->Get(TableIdIn(entry)) : nullptr) {
+  if (const auto table = swept ? tables_->Get(fields.table_id) : nullptr) {
     work += table->view(true).rows->pool.held() / 8 * swept / kShards;
   }
   std::lock_guard lock(mutex_);
@@ -143,16 +139,16 @@ void Journal::Flush() {
   }
 }
 
-void Journal::Commit() {
+bool Journal::Commit() {
   std::unique_lock lock(mutex_);
   const Lsn written = written_;
-  if (written.position <= safe_.position) return;
-  if (synchronous_) {
-    lock.unlock();
-    Flush();
-    lock.lock();
-  }
+  const bool is_new = written.position > safe_.position;
+  lock.unlock();
+  if (is_new && synchronous_) Flush();
+  if (const auto term = backups(); term && !term->Await(written.position)) return false;
+  lock.lock();
   if (written.position > safe_.position) safe_ = written;
+  return true;
 }
 
 void Journal::Halt(std::string_view cause) const {

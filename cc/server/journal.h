@@ -4,13 +4,20 @@
 #include <functional>
 
 #include "cc/base/fair_mutex.h"
+#include "cc/replication/backups.h"
 #include "cc/server/hosted_tables.h"
 #include "cc/server/log_file.h"
 #include "cc/server/session_state.h"
 
 namespace tf_ps {
 
-// Puts a server's changes in one order, and each on disk before it is acknowledged.
+inline Error NotPrimary() {
+  return Error(Code::kUnavailable, "This server is not the partition's primary just now",
+               Reason::kNotPrimary);
+}
+
+// Puts a server's changes in one order, and each on its disk and on its backups, where it has
+// those, before it is acknowledged.
 //
 // Holding the write lock, Reserve, make the change in memory, and Append it with its outcome. Then
 // Commit. So a refused change leaves no trace, and a replay never meets one that it cannot apply.
@@ -29,13 +36,26 @@ class Journal {
 
   FairMutex write_lock;
 
-  // Throws if the disk is full, or after Stop.
+  // Throws if the disk is full, after Stop, or between terms.
   void Reserve(size_t bytes);
   void Append(std::vector<Entry> entries);
-  // All that has been appended is then safe, for one flush at most.
-  void Commit();
+  // All that has been appended is then safe, for one flush at most. False if the term ended first.
+  bool Commit();
   // As Commit with --sync, whether or not the server has that.
   void Flush();
+
+  // From now on it takes changes of its own only during a term as a primary.
+  void Replicate();
+  // The Dispatcher of the last term must have stopped.
+  std::shared_ptr<Backups> BeginTerm(const std::vector<std::string>& in_sync);
+  // Of the latest term. Null unless it is replicated.
+  std::shared_ptr<Backups> backups() const { return std::atomic_load(&backups_); }
+  // Throws if another primary may have newer rows. Call it before reading any.
+  void CheckLease() const;
+  // A backup's Reserve and Append, for frames as its primary wrote them.
+  void ReserveRoom(size_t bytes);
+  void Write(const std::vector<Parts>& frames);
+  const std::shared_ptr<LogTail>& tail() const { return tail_; }
 
   // Memory has what the disk has not. A restart puts that right, and clients then send again.
   [[noreturn]] void Halt(std::string_view cause) const;
@@ -61,6 +81,9 @@ class Journal {
   uint64_t position() const { return file_.position(); }
   uint64_t flushes() const { return file_.flushes(); }
 
+  const HostedTables& tables() const { return *tables_; }
+  bool is_synchronous() const { return synchronous_; }
+
   void Stop() { stopping_ = true; }
   void CheckNotStopping() const;
 
@@ -80,6 +103,8 @@ class Journal {
   const Report report_;
   const uint64_t run_;
   LogFile file_;
+  const std::shared_ptr<LogTail> tail_ = std::make_shared<LogTail>();
+  std::shared_ptr<Backups> backups_;
   bool is_full_ = false;
   std::atomic<bool> stopping_{false};
 

@@ -96,6 +96,7 @@ LogFile::Closed LogFile::SwitchTo(int descriptor, uint64_t position) {
 }
 
 void LogFile::Reserve(size_t bytes) {
+  if (descriptor_ < 0) return;
   if (rlimit limit; getrlimit(RLIMIT_FSIZE, &limit) == 0 && limit.rlim_cur < end_ + bytes) {
     FailWith(EFBIG);
   }
@@ -111,7 +112,9 @@ void LogFile::Reserve(size_t bytes) {
 }
 
 void LogFile::Append(const std::vector<Parts>& frames) {
-  WriteFrames(descriptor_, position_ + 1, frames, synchronous_ ? synced_ : position_);
+  if (descriptor_ >= 0) {
+    WriteFrames(descriptor_, position_ + 1, frames, synchronous_ ? synced_ : position_);
+  }
   for (const Parts& parts : frames) end_ += FrameBytes(parts);
   position_ += frames.size();
 }
@@ -130,7 +133,7 @@ void LogFile::WriteBehind() {
 
 void LogFile::Sync(uint64_t position) {
   std::lock_guard lock(syncing_);
-  if (position <= synced_) return;
+  if (position <= synced_ || descriptor_ < 0) return;
   const uint64_t written = position_;
   if (fdatasync(descriptor_) != 0) FailWith(errno);
   synced_ = written;

@@ -30,7 +30,7 @@ class LogFile {
 
   explicit LogFile(bool synchronous) : synchronous_(synchronous) {}
 
-  // Later frames go to the end of this file, after `position`. -1: there are no more.
+  // Later frames go to the end of this file, after `position`. With -1 they are only counted.
   Closed SwitchTo(int descriptor, uint64_t position);
 
   // Throws unless the disk has room for `bytes` more.

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "cc/server/journal_fields.h"
+#include "cc/server/journal_entry.h"
 #include "cc/server/sessions.h"
 
 namespace tf_ps {

@@ -53,7 +53,7 @@ void CheckRoomForStamps(const Table::View& table) {
   table.rows->ForEachShard([&](const Shard& shard) {
     bytes += shard.size() * (table.rules->layout.stamp_bytes - shard.stamp_bytes());
   });
-  if (bytes == 0 || held + bytes <= limit) return;
+  if (bytes == 0 || held + bytes <= limit || table.rows->replaying) return;
   Fail(Code::kFailedPrecondition, "there is no room to begin `dense_decay`: its ", bytes,
        " bytes would pass this server's --max-memory of ", limit, " bytes, of which ", held,
        " are in use. Shrink the tables, or use more servers.");
@@ -62,7 +62,8 @@ void CheckRoomForStamps(const Table::View& table) {
 Reservation::Reservation(const Table::View& table, const void* keys, size_t count, size_t stride,
                          const StageAfter& stage_after) {
   const uint64_t limit = memory_limit;
-  if (limit == kNoLimit) return;
+  // A change that has been made once is not refused: a backup must not part from its primary.
+  if (limit == kNoLimit || table.rows->replaying) return;
   // At worst every key is new, and each shard takes a page for each kind of row.
   const RowLayout& layout = table.rules->layout;
   const uint64_t most =

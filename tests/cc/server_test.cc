@@ -47,7 +47,8 @@ struct Server {
                                               Dispatcher::Limits{4096, 60});
     Listener::Settings settings{kGreeting, {kReadKey, kWriteKey}, {}};
     if (has_tls) fingerprint = settings.tls.emplace(TlsContext::SelfSigned()).fingerprint();
-    service.emplace(dispatcher, std::move(port.listening), settings, 1000);
+    service.emplace(std::move(port.listening), settings, 1000);
+    service->Serve(0, dispatcher);
   }
 
   std::unique_ptr<Stream> Dial() const {

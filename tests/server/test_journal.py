@@ -46,14 +46,14 @@ class Pair:
 
 def meanwhile(monkeypatch, work):
     """Runs `work` between any two pieces of a snapshot."""
-    shards = Snapshot._shards
+    shards = Snapshot.frames
 
     def interleaved(*arguments):
         for shard in shards(*arguments):
             yield shard
             work()
 
-    monkeypatch.setattr(Snapshot, "_shards", interleaved)
+    monkeypatch.setattr(Snapshot, "frames", interleaved)
 
 
 @pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=SOAK) for n in range(2, 8))])

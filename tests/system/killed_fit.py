@@ -26,7 +26,7 @@ SERVERS, BATCH, SLOTS, STEPS_A_KILL, STEPS_AN_EPOCH = 2, 256, 8, 10, 20
 MOMENTS = ("any moment", "a snapshot", "any moment", "a recovery", "a snapshot")
 
 
-def train(steps, callbacks=()):
+def train(steps, callbacks=(), batches=None):
     """With all that depends on more than the push at hand: draws, a budget, and shrinks."""
     keras.utils.set_random_seed(0)
     table = tf_ps.Table(
@@ -39,7 +39,7 @@ def train(steps, callbacks=()):
         retention=tf_ps.Retention(decay=0.9, max_unseen_days=3, max_bytes=1_500_000),
     )
     rng = np.random.default_rng(0)
-    keys = rng.zipf(1.1, (steps * BATCH, SLOTS)) % 2**40 + 1
+    keys = rng.zipf(1.1, ((batches or steps) * BATCH, SLOTS)) % 2**40 + 1
     labels = (keys[:, :1] % 2).astype(np.float32)
     model = tf_ps.models.WideDeep(table, tower=[16])
     model.compile("adam", "binary_crossentropy")

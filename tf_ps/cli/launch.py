@@ -14,6 +14,12 @@ from tf_ps.cli.output.tensorflow_output import import_tensorflow
 @click.option(
     "--servers", default="1", metavar="N|ADDRESSES", help="How many to start, or running ones."
 )
+@click.option(
+    "--replicas",
+    default=1,
+    type=click.IntRange(1, 3),
+    help="Keep each row on so many of the servers that it starts. More than 1 needs etcd.",
+)
 @click.option("--workers", default=1, type=click.IntRange(1))
 @click.option("--heter-workers", default=0, type=click.IntRange(0), help="These run the tower.")
 @click.option(

@@ -10,6 +10,7 @@ import click
 
 import tf_ps
 from tf_ps.cli import (
+    cluster,
     demo,
     evaluate,
     follow,
@@ -44,6 +45,7 @@ for command in (
     follow.follow,
     inspect.inspect,
     server.server,
+    cluster.cluster,
     launch.launch,
     launch.worker,
     tables.tables,

@@ -45,7 +45,25 @@ if TYPE_CHECKING:
     show_default=True,
     help="Write a snapshot when the journal is larger than this, and than twice the rows.",
 )
+@click.option(
+    "--etcd",
+    metavar="etcd://HOST:PORT,.../NAME",
+    help="Join this cluster with replicas. `tf-ps cluster --help` has etcd's credentials.",
+)
+@click.option("--name", help="With --etcd: the same at every start.  [default: its address]")
+@click.option(
+    "--advertise",
+    metavar="HOST:PORT",
+    help="With --etcd: where clients and other servers reach it.  [default: --listen]",
+)
 @listening.security_options
+@click.option(
+    "--tls-ca",
+    metavar="FILE",
+    envvar="TF_PS_TLS_CA",
+    show_envvar=True,
+    help="With --etcd: PEM, of who signs the other servers' certificates.  [default: --tls-cert]",
+)
 @click.option(
     "--root",
     "roots",
@@ -83,6 +101,10 @@ def server(
     data_dir: str | None,
     sync: bool,
     compact_after: int,
+    etcd: str | None,
+    name: str | None,
+    advertise: str | None,
+    tls_ca: str | None,
     token_file: str | None,
     read_token_file: str | None,
     tls_cert: str | None,
@@ -103,6 +125,7 @@ def server(
     from tf_ps.rpc import credentials
     from tf_ps.server import logs
     from tf_ps.server.calls.handlers import Handlers
+    from tf_ps.server.calls.host import Host, SingleHost
     from tf_ps.server.limits import Limits
     from tf_ps.server.roots import Roots
     from tf_ps.server.serve import serve
@@ -115,22 +138,45 @@ def server(
         raise click.UsageError("--sync needs --data-dir.")
     if data_dir is not None and (not data_dir or "://" in data_dir):
         raise click.UsageError(f"--data-dir must be a local folder, but is {data_dir!r}.")
+    if etcd is None and (name, advertise) != (None, None):
+        raise click.UsageError("--name and --advertise need --etcd.")
+    if etcd is not None and (data_port is None or exit_after_job):
+        raise click.UsageError("--etcd goes with neither --line-port=off nor --exit-after-job.")
     logger = logging.getLogger("tf_ps")
     logger.setLevel(logging.WARNING if quiet else logging.INFO)
     logger.handlers[0].setFormatter(logs.formatter(log_format))
 
     sources = {credentials.TOKEN: token_file, credentials.READ_TOKEN: read_token_file}
     tokens = listening.tokens_of(token_file, read_token_file)
-    token_files = [file or os.environ.get(f"{name}_FILE") for name, file in sources.items()]
-    private = filter(None, (data_dir, tls_cert, tls_key, *token_files))
+    token_files = [file or os.environ.get(f"{each}_FILE") for each, file in sources.items()]
+    of_etcd = [os.environ.get(each) for each in ("TF_PS_ETCD_KEY", "TF_PS_ETCD_PASSWORD_FILE")]
+    private = filter(None, (data_dir, tls_cert, tls_key, *token_files, *of_etcd))
     arguments = Roots(roots, private), storage_options, Limits(max_tables, max_requests)
-    service = (
-        JournaledService(Directory(data_dir), *arguments, sync=sync, compact_after=compact_after)
-        if data_dir
-        else Service(*arguments)
-    )
+
+    def journaled(directory: Directory | None) -> JournaledService:
+        return JournaledService(directory, *arguments, sync=sync, compact_after=compact_after)
+
+    host: Host
+    if etcd is None:
+        host = SingleHost(
+            Handlers(journaled(Directory(data_dir)) if data_dir else Service(*arguments))
+        )
+    else:
+        from tf_ps.server.replicas.node import Node
+        from tf_ps.server.replicas.options import NodeOptions
+
+        token = next(iter(credentials.find_tokens(credentials.TOKEN, token_file)), None)
+        if tokens and token is None:
+            raise click.UsageError("Servers under etcd call each other with a read-write token.")
+        own = (
+            credentials.Credentials.find(token, tls_ca or tls.chain)
+            if tls
+            else credentials.Credentials(token)
+        )
+        options = NodeOptions(etcd, own, name, advertise, data_dir, sync, insecure)
+        host = Node(options, journaled)
     serve(
-        Handlers(service),
+        host,
         listen,
         insecure=insecure,
         tokens=tokens,

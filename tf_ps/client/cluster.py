@@ -8,12 +8,14 @@ from contextlib import ExitStack
 
 from tf_ps.client import maintenance
 from tf_ps.client.connection import Connection
-from tf_ps.client.credentials import Credentials, token_of_environment
 from tf_ps.client.embedded import EmbeddedConnection
+from tf_ps.client.local_replicas import LocalReplicas
 from tf_ps.client.processes import ServerProcesses
 from tf_ps.config.checks import integer, number
 from tf_ps.errors import TableError, UnknownCallError
-from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.placement.admin import MOST_PARTITIONS, MOST_REPLICAS
+from tf_ps.protos.replication_pb2 import ClusterMap
+from tf_ps.rpc.credentials import Credentials, token_of_environment
 from tf_ps.rpc.protocol import staging_name
 
 DEFAULT_TIMEOUT = 30.0
@@ -30,11 +32,12 @@ class Cluster:
 
     def __init__(self, connection: Connection, processes: ServerProcesses | None = None) -> None:
         self._connection, self._processes = connection, processes
+        self._replicas: LocalReplicas | None = None
 
     @property
     def addresses(self) -> tuple[str, ...]:
         """The servers, in order. Empty when tables are embedded."""
-        return self._connection.addresses
+        return tuple(self._connection.processes())
 
     @property
     def pids(self) -> tuple[int, ...]:
@@ -75,12 +78,35 @@ class Cluster:
             TableError: A server's disk has no room for the snapshot, or the server is too old.
         """
         try:
-            self._connection.each("Purge", lambda _: pb.Empty())
+            self._connection.purge()
         except UnknownCallError as error:
             raise UnknownCallError(
                 f"{error} Upgrade tf_ps on that server, start it on the same --data-dir, and purge "
                 "again."
             ) from None
+
+    def add_server(self) -> None:
+        """Starts one more server, and returns when it has its share of the keys.
+
+        Training goes on meanwhile. It is the last of `addresses` and of `pids`.
+
+        Raises:
+            TableError: This is not a `local_cluster` with `replicas` or `partitions`.
+        """
+        self._follow(self._local_replicas("add_server").add_server())
+
+    def remove_server(self, index: int) -> None:
+        """Moves a server's keys to the others, and then stops it. Training goes on meanwhile.
+
+        Args:
+            index: Its place in `addresses` and in `pids`. Those after it move up.
+
+        Raises:
+            TableError: This is not a `local_cluster` with `replicas` or `partitions`, or fewer
+                servers than `replicas` would be left.
+        """
+        replicas = self._local_replicas("remove_server")
+        self._follow(replicas.remove_server(integer("index", index, 0, len(self.pids) - 1)))
 
     def close(self) -> None:
         """Waits for queued pushes, disconnects, and stops the servers that it started."""
@@ -89,8 +115,8 @@ class Cluster:
         try:
             self._connection.close()
         finally:
-            if self._processes:
-                self._processes.stop()
+            if own := self._replicas or self._processes:
+                own.stop()
 
     def __enter__(self) -> "Cluster":
         return self
@@ -105,6 +131,18 @@ class Cluster:
     def __repr__(self) -> str:
         return f"<tf_ps.Cluster {','.join(self.addresses) or 'embedded'}>"
 
+    def _local_replicas(self, method: str) -> LocalReplicas:
+        if self._replicas is None or self not in _open_clusters:
+            raise TableError(
+                f"`{method}` needs an open `local_cluster` with `replicas` or `partitions`. For "
+                "other clusters under etcd, use `tf-ps cluster`."
+            )
+        return self._replicas
+
+    def _follow(self, found: ClusterMap) -> None:
+        assert self._connection.routes
+        self._connection.routes.take(found)
+
 
 def connect(
     servers: str | Sequence[str],
@@ -117,6 +155,7 @@ def connect(
 
     Args:
         servers: "host:port,host:port", or a list. Every client must give the same order.
+            For a cluster under etcd, "etcd://host:port,host:port/name", or any of its servers.
         timeout: The seconds for which a request is retried before its server counts as down. By
             default TF_PS_TIMEOUT, or 30.
         token: By default TF_PS_TOKEN, or the first line of the file TF_PS_TOKEN_FILE.
@@ -130,7 +169,9 @@ def connect(
 
 def local_cluster(
     servers: int = 2,
+    replicas: int = 1,
     *,
+    partitions: int | None = None,
     root: str | os.PathLike[str] | None = None,
     timeout: float | None = None,
     data_dir: str | os.PathLike[str] | None = None,
@@ -140,14 +181,29 @@ def local_cluster(
     They stop when the cluster is closed or this process ends. Their rows go with them, unless they
     have a `data_dir`; then one that dies is also started again. Under `root` they write and read
     checkpoints themselves.
+
+    With 2 or 3 `replicas`, each row is on so many of them, and one that dies is started again and
+    catches up. That, or a number of `partitions`, also starts etcd, and allows `add_server` and
+    `remove_server`. It needs the program `etcd` and the extra `tf-ps[etcd]`.
     """
     arguments = [] if root is None else [f"--root={os.fspath(root)}"]
     credentials = Credentials(token_of_environment())
-    processes = ServerProcesses(integer("servers", servers, 1, 256), arguments, data_dir)
+    count = integer("servers", servers, 1, 256)
+    if integer("replicas", replicas, 1, MOST_REPLICAS) > count:
+        raise ValueError(f"{replicas} replicas need as many servers, but `servers` is {count}.")
+    if partitions is not None:
+        integer("partitions", partitions, 1, MOST_PARTITIONS)
+    has_etcd = replicas > 1 or partitions is not None
+    local = LocalReplicas(count, arguments, data_dir, replicas, partitions) if has_etcd else None
+    processes = local.servers if local else ServerProcesses(count, arguments, data_dir)
     try:
-        return _make_default(Cluster(_dial(processes.addresses, timeout, credentials), processes))
+        cluster = Cluster(_dial(processes.addresses, timeout, credentials), processes)
+        cluster._replicas = local
+        if local:
+            cluster._follow(local.await_settled())
+        return _make_default(cluster)
     except BaseException:
-        processes.stop()
+        (local or processes).stop()
         raise
 
 
@@ -167,7 +223,7 @@ def cluster_at(addresses: Sequence[str], token: str | None = None) -> Cluster:
     """An open cluster with these addresses, or a new one that does not become the default."""
     with _default_lock:
         for cluster in (*_open_clusters, *_side_clusters):
-            if cluster.addresses == tuple(addresses):
+            if tuple(addresses) in (cluster._connection.addresses, cluster.addresses):
                 return cluster
         _side_clusters.append(Cluster(_dial(addresses, None, Credentials.find(token))))
         return _side_clusters[-1]
@@ -175,10 +231,10 @@ def cluster_at(addresses: Sequence[str], token: str | None = None) -> Cluster:
 
 def _dial(addresses: Sequence[str], timeout: float | None, credentials: Credentials) -> Connection:
     # Here, so that a process with embedded tables never loads gRPC.
-    from tf_ps.client.remote import RemoteConnection
+    from tf_ps.client.remote import dial
 
     seconds = number("timeout", _default_timeout() if timeout is None else timeout, 0, open_="(")
-    return RemoteConnection(addresses, min(seconds, _FOR_EVER), credentials)
+    return dial(addresses, min(seconds, _FOR_EVER), credentials)
 
 
 def _default_timeout() -> float:

@@ -4,12 +4,12 @@ import json
 import secrets
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar, copy_context
 from types import MappingProxyType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from google.protobuf.message import Message
 
@@ -17,6 +17,9 @@ from tf_ps import _native
 from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
+
+if TYPE_CHECKING:
+    from tf_ps.client.routes import Routes
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -51,10 +54,13 @@ def in_parallel(work: Callable[[T], R], items: Iterable[T], threads: int = 64) -
 
 
 class Connection(ABC):
-    addresses: tuple[str, ...] = ()
+    """Under etcd, each of its `servers` is a partition, wherever that is at the time."""
+
+    addresses: tuple[str, ...] = ()  # as they were given
     cluster_id = 0
     servers = 1
     has_tls = False
+    routes: "Routes | None" = None
 
     @abstractmethod
     def call(self, server: int, method: str, request: Message) -> Any:
@@ -77,6 +83,17 @@ class Connection(ABC):
     @abstractmethod
     def flush(self) -> None:
         """Waits for this process's pushes to all tables, and raises if one failed."""
+
+    def processes(self) -> Sequence[str]:
+        """The addresses of the server processes that there are now."""
+        return self.addresses
+
+    def homes(self) -> Sequence[str]:
+        """For each of `servers`, which of the `processes` it is in."""
+        return self.addresses
+
+    def purge(self) -> None:
+        self.each("Purge", lambda _: pb.Empty())
 
     def identity(self, server: int) -> pb.Identity:
         return pb.Identity(cluster_id=self.cluster_id, index=server, count=self.servers)
@@ -124,6 +141,13 @@ class PlacedTable:
         with self.catching_up():
             self.transport.flush()
         self.connection.after_flush(self)
+
+    def rows_by_process(self, infos: Sequence[pb.TableInfo]) -> list[int]:
+        homes = self.connection.homes() or [""]
+        rows = dict.fromkeys((*self.connection.processes(), *homes), 0)
+        for home, info in zip(homes, infos, strict=True):
+            rows[home] += info.rows
+        return list(rows.values())
 
     def describe(self, with_totals: bool = False, after_load: bool = False) -> list[pb.TableInfo]:
         """Each server's part, after this process's pushes, and if asked after anyone's load."""

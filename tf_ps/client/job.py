@@ -172,7 +172,7 @@ class Job:
         if self._membership is None or self.workers == 1:
             return list(values)
         others = [index for index in range(self.workers) if index != self.index]
-        size, servers = _EXCHANGED_AT_ONCE // self.workers, len(self.cluster.addresses)
+        size, servers = _EXCHANGED_AT_ONCE // self.workers, self.cluster._connection.servers
         received: dict[int, list[bytes]] = {index: [] for index in others}
         for start in itertools.count(0, size):
             box = f"mail/{name}/{self._rounds[name]}"

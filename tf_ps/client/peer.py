@@ -1,7 +1,9 @@
-"""One server, as grpcio reaches it."""
+"""One server, or under etcd one partition's primary, as grpcio reaches it."""
 
+import math
 import random
 import secrets
+import threading
 import time
 from collections.abc import Callable
 from functools import partial
@@ -12,20 +14,27 @@ from google.protobuf.message import Message
 
 from tf_ps import _native
 from tf_ps.client.connection import abandoned
-from tf_ps.client.credentials import TLS_CA, Credentials
 from tf_ps.client.data_connection import DIAL_SECONDS, DataConnection
-from tf_ps.client.grpc_channel import RenewableChannel
+from tf_ps.client.routes import Routes
 from tf_ps.client.waiting import Wait, Waits
-from tf_ps.errors import NotPermittedError, ServerUnavailableError, TableError, UnknownCallError
+from tf_ps.errors import (
+    NotPermittedError,
+    PrimaryChangedError,
+    ServerUnavailableError,
+    TableError,
+    UnknownCallError,
+)
 from tf_ps.protos import meeting_pb2
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.rpc.credentials import TLS_CA, Credentials
+from tf_ps.rpc.grpc_channel import RenewableChannel, Stub
 from tf_ps.rpc.protocol import (
     BUNDLES_SINCE,
     CALL_ID,
     COORDINATOR,
     LONGEST_WAIT,
     LSN,
-    MESSAGE_OPTIONS,
+    PARTITION,
     REASON,
     SERVICE,
     STEP_CALLS,
@@ -64,10 +73,11 @@ _BAD_TLS = ("certificate_verify_failed", "wrong_version_number", "verification c
 
 
 T = TypeVar("T")
+_Metadata = tuple[tuple[str, str], ...] | None
 
 
-class _FailureInBundle(grpc.RpcError):
-    """Stands for the call that the request would have been on its own."""
+class _Failure(grpc.RpcError):
+    """One that grpcio did not raise, such as that of a request in a bundle."""
 
     def __init__(self, code: int, details: str, reason: int) -> None:
         self._code, self._details = _CODES.get(code, _Code.UNKNOWN), details
@@ -91,34 +101,17 @@ class Peer:
         credentials: Credentials,
         channel: _native.Channel,
         server: int,
+        routes: Routes | None = None,
     ) -> None:
-        self.address, self._timeout = address, timeout
+        self.address, self._timeout, self._authorities = address, timeout, credentials.authorities
         self._has_tls = credentials.authorities is not None
+        self._server, self._routes = server, routes
         self.data_connection = DataConnection(channel, server, address, self._has_tls)
-        self.waits = Waits(address, self.data_connection, timeout)
+        self.waits = Waits(self.data_connection, timeout, expects_refusals=routes is not None)
         self._set_takes_bundles = partial(channel.set_takes_bundles, server)
-        # A connection that has gone silent is replaced half way through the timeout.
-        ping_ms = int(min(max(1000 * timeout / 6, 500), 2**29))
-        options = (
-            *MESSAGE_OPTIONS,
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.enable_retries", 0),
-            ("grpc.use_local_subchannel_pool", 1),
-            ("grpc.initial_reconnect_backoff_ms", 100),
-            # Despite its name, how long an address that drops packets is dialled.
-            ("grpc.min_reconnect_backoff_ms", min(max(ping_ms, 2000), 20_000)),
-            ("grpc.max_reconnect_backoff_ms", 1000),
-            ("grpc.keepalive_time_ms", ping_ms),
-            ("grpc.keepalive_timeout_ms", 2 * ping_ms),
-            ("grpc.http2.ping_timeout_ms", 2 * ping_ms),
-            ("grpc.http2.max_pings_without_data", 0),
-        )
-        if self._has_tls:
-            trust = grpc.ssl_channel_credentials(credentials.authorities)
-            self._channel = RenewableChannel(lambda: grpc.secure_channel(address, trust, options))
-        else:
-            self._channel = RenewableChannel(lambda: grpc.insecure_channel(address, options))
-        self._token = {"authorization": f"Bearer {credentials.token}"} if credentials.token else {}
+        self._channel = RenewableChannel(address, self._authorities, timeout)
+        self._moved, self._moved_at = threading.Event(), -math.inf
+        self._metadata = credentials.metadata | ({PARTITION: str(server)} if routes else {})
         self._latest_lsn: tuple[int, dict[str, str]] = 0, {}  # its position, and its metadata
 
     def call(self, method: str, request: Message) -> Any:
@@ -147,6 +140,21 @@ class Peer:
             raise
         self.waits.note_answer()
 
+    def move_to(self, address: str) -> None:
+        """What is under way goes there too.
+
+        Nothing may reach the old primary once the new one has answered: it would take the pushes
+        that a pull calls settled for ones that it has.
+        """
+        self.data_connection.move_to(address)
+        if address != self.address:
+            old = self._channel
+            self.address = address
+            self._channel = RenewableChannel(address, self._authorities, self._timeout)
+            old.close()
+        moved, self._moved, self._moved_at = self._moved, threading.Event(), time.monotonic()
+        moved.set()
+
     def open_data_connection_if_due(self) -> None:
         self.data_connection.open_if_due(self._ask_for_data_connection)
 
@@ -164,13 +172,14 @@ class Peer:
     def _repeat(self, method: str, attempt: Callable[[float, dict[str, str]], T], wait: Wait) -> T:
         attempts = 0
         while True:
+            moved = self._moved
             try:
                 # The first attempt leaves time for another, in case only its answer was lost.
                 share = 0.5 if attempts == 0 and method in STEP_CALLS else 1
                 left = min(share * self._timeout, wait.deadline - time.monotonic())
                 return attempt(left, {})
             except grpc.RpcError as error:
-                self._pause(error, wait, attempts := attempts + 1)
+                self._pause(error, wait, attempts := attempts + 1, moved)
 
     def _repeat_long(self, method: str, request: bytes, wait: Wait, timeout: float) -> bytes:
         name = {} if method in _PLAIN_CALLS else {CALL_ID: secrets.token_hex(12)}
@@ -180,22 +189,36 @@ class Peer:
             identity = self._repeat("Identify", partial(self._attempt, "Identify", b""), wait)
             protocol = pb.Identity.FromString(identity).protocol
             began, wait.expected, wait.reason = time.monotonic(), _LONG_SECONDS, ""
+            moved = self._moved
             try:
                 return self._attempt(method, request, _LONG_SECONDS, name)
             except grpc.RpcError as error:
                 wait.expected = 0
+                was_cut = _may_pass(error) and _reason_of(error) in (pb.NO_REASON, pb.NOT_PRIMARY)
+                if was_cut and method == "SavePart" and self._routes:
+                    raise PrimaryChangedError(str(self._explain(error))) from None
                 if not _is_answer(error):
                     if not protocol or method == "Stay" or (breaks := breaks + 1) > _MOST_BREAKS:
                         raise self._explain(error) from None
                     wait.since, wait.deadline = time.monotonic(), time.monotonic() + timeout
                 else:
                     wait.deadline += time.monotonic() - began
-                self._pause(error, wait, attempts := attempts + 1)
+                self._pause(error, wait, attempts := attempts + 1, moved)
 
     def _attempt(self, method: str, request: bytes, seconds: float, extra: dict[str, str]) -> bytes:
         self._note_lsn(self.data_connection.lsn)
-        metadata = tuple({**self._token, **self._latest_lsn[1], **extra}.items()) or None
-        stub = self._channel.stub
+        metadata = tuple({**self._metadata, **self._latest_lsn[1], **extra}.items()) or None
+        channel = self._channel
+        try:
+            return self._invoke(channel.stub, method, request, seconds, metadata)
+        except (grpc.RpcError, ValueError):  # ValueError: the channel had been closed
+            if channel is self._channel:
+                raise
+            raise _Failure(_Code.UNAVAILABLE.value[0], "It has moved", pb.NOT_PRIMARY) from None
+
+    def _invoke(
+        self, stub: Stub, method: str, request: bytes, seconds: float, metadata: _Metadata
+    ) -> bytes:
         invoke = stub.methods[method]
         if (given_up := abandoned.get()) is not None:
             call = invoke.future(request, seconds, metadata)
@@ -216,36 +239,43 @@ class Peer:
     def _attempt_bundle(self, bundle: _native.Rpc, seconds: float, extra: dict[str, str]) -> None:
         bundle.succeed(self._attempt("Bundle", bundle.request(), seconds, extra))
         for item, code, details, reason in bundle.items():
-            if not _may_pass(failure := _FailureInBundle(code, details, reason)):
+            if not _may_pass(failure := _Failure(code, details, reason)):
                 bundle.remove(item)
                 fail(item, self._explain(failure))
         if postponed := bundle.items():
-            raise _FailureInBundle(*postponed[0][1:])
+            raise _Failure(*postponed[0][1:])
 
     def _note_lsn(self, lsn: str) -> None:
         if lsn and (position := int(lsn.split(".")[1])) > self._latest_lsn[0]:
             self._latest_lsn = position, {LSN: lsn}
 
-    def _pause(self, error: grpc.RpcError, wait: Wait, attempts: int) -> None:
-        """Raises unless another attempt is worth making."""
+    def _pause(
+        self, error: grpc.RpcError, wait: Wait, attempts: int, moved: threading.Event
+    ) -> None:
+        """Raises unless another attempt is worth making. `moved` is from before the last."""
         details, now = error.details() or "", time.monotonic()
         if not _may_pass(error):
             raise self._explain(error) from None
+        if self._routes:
+            if loss := self._routes.loss_in(self._server):
+                raise TableError(loss) from None
+            self._routes.hurry()
         if not _is_answer(error):
             self._channel.renew()
         if _reason_of(error) in (pb.LOADING, pb.RECOVERING) and not self.waits.impatient:
             longest = wait.since + _TIMEOUTS_WHILE_AT_WORK * self._timeout
             wait.deadline = min(now + self._timeout, longest)
         # With jitter, or all workers would come back to a restarted server at the same instant.
-        pause = min(0.01 * attempts**2, 0.5) * _jitter.uniform(0.5, 1)
+        # A new primary is about to open, however long the old one took to be replaced.
+        pause = min(0.01 * attempts**2, 0.5, 0.01 + (now - self._moved_at) / 4)
+        pause *= _jitter.uniform(0.5, 1)
         if now + 2 * pause > wait.deadline:
             raise self._explain(error) from None
         said = details[:1].lower() + details[1:]
         silent = error.code() == _Code.DEADLINE_EXCEEDED
         wait.reason = said if _is_answer(error) else "" if silent else "it cannot be reached"
-        if (given_up := abandoned.get()) is None:
-            time.sleep(pause)
-        elif given_up.wait(pause):
+        moved.wait(pause)
+        if (given_up := abandoned.get()) is not None and given_up.is_set():
             raise KeyboardInterrupt
 
     def _explain(self, error: grpc.RpcError) -> Exception:
@@ -264,6 +294,11 @@ class Peer:
             )
         if _reason_of(error) == pb.MISSING_PART:
             return TableError(f"{details}, and {self.address} timed out waiting for it.")
+        if _may_pass(error) and self._routes:
+            return ServerUnavailableError(
+                f"{self._routes.absence_of(self._server)} The last attempt, after "
+                f"{self._timeout:g} s, was at {self.address} ({details})."
+            )
         if _may_pass(error):
             hung_up = code == _Code.UNAVAILABLE and "refused" not in details
             maybe_tls = hung_up and not (self._has_tls or _is_answer(error))

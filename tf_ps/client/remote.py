@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from google.protobuf.message import Message
@@ -13,34 +14,71 @@ from google.protobuf.message import Message
 from tf_ps import _native
 from tf_ps.client import identity
 from tf_ps.client.connection import Connection, PlacedTable, in_parallel, new_id
-from tf_ps.client.credentials import Credentials
+from tf_ps.client.routes import Routes
 from tf_ps.client.rpc_thread import RpcThreads
 from tf_ps.config.table_settings import TableSettings
-from tf_ps.errors import TableError
+from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.placement.etcd import is_etcd_address
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.addresses import split_address
+from tf_ps.rpc.credentials import Credentials
 
 logger = logging.getLogger("tf_ps")
 
 
+def dial(addresses: Sequence[str], timeout: float, credentials: Credentials) -> "RemoteConnection":
+    """To a fixed list of servers, or to a cluster under etcd by etcd's address or its servers'."""
+    if not addresses:
+        raise ValueError('Name at least one server, as in "host:port,host:port".')
+    is_of_servers = not is_etcd_address(addresses[0])
+    if is_of_servers and len({split_address(address) for address in addresses}) < len(addresses):
+        raise ValueError(f"A server is listed twice in {','.join(addresses)}.")
+    find_routes = partial(Routes.find, addresses, credentials, timeout)
+    # A fixed list waits for its first server, which under etcd may be gone for good.
+    if (len(addresses) > 1 or not is_of_servers) and (routes := find_routes()):
+        return RemoteConnection(addresses, timeout, credentials, routes)
+    try:
+        return RemoteConnection(addresses, timeout, credentials, None)
+    except TableError as error:
+        if isinstance(error, ServerUnavailableError) or not (routes := find_routes()):
+            raise
+    return RemoteConnection(addresses, timeout, credentials, routes)
+
+
 class RemoteConnection(Connection):
-    def __init__(self, addresses: Sequence[str], timeout: float, credentials: Credentials) -> None:
-        self.addresses, self.servers = tuple(addresses), len(addresses)
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        timeout: float,
+        credentials: Credentials,
+        routes: Routes | None,
+    ) -> None:
+        self.addresses, self.routes = tuple(addresses), routes
+        self.servers = len(routes.map.cluster.plan if routes else addresses)
         self.has_tls = credentials.authorities is not None
-        if not addresses:
-            raise ValueError('Name at least one server, as in "host:port,host:port".')
-        if len({split_address(address) for address in addresses}) < len(addresses):
-            raise ValueError(f"A server is listed twice in {','.join(addresses)}.")
-        self._rpc_threads = RpcThreads(addresses, timeout, credentials)
+        self._rpc_threads = RpcThreads(self.homes(), timeout, credentials, routes)
         self._peers = self._rpc_threads.peers
         self._placed: dict[int, PlacedTable] = {}
         self._lock = threading.Lock()
         self._process, self._closed = os.getpid(), False
         try:
-            self.cluster_id = identity.establish(self._peers)
+            if routes:
+                self.cluster_id = routes.map.cluster.id
+                self.call(0, "Identify", pb.Empty())  # a wrong token shows now, as without etcd
+            else:
+                self.cluster_id = identity.establish(self._peers)
         except BaseException:
-            self._rpc_threads.close()
+            self._disconnect()
             raise
+
+    def processes(self) -> Sequence[str]:
+        return self.routes.addresses() if self.routes else self.addresses
+
+    def homes(self) -> Sequence[str]:
+        return self.routes.primaries() if self.routes else self.addresses
+
+    def purge(self) -> None:
+        self.routes.purge() if self.routes else super().purge()
 
     def call(self, server: int, method: str, request: Message) -> Any:
         self._rpc_threads.channel.check_process()
@@ -99,8 +137,8 @@ class RemoteConnection(Connection):
             return
         self._closed = True
         with ExitStack() as steps:  # each runs, last first, whatever the others raise
-            steps.callback(self._rpc_threads.close)
-            if silent := [peer.address for peer in self._peers if peer.waits.impatient]:
+            steps.callback(self._disconnect)
+            if silent := sorted({peer.address for peer in self._peers if peer.waits.impatient}):
                 logger.warning(
                     "Interrupted: updates for %s may not have arrived.", ",".join(silent)
                 )
@@ -110,6 +148,11 @@ class RemoteConnection(Connection):
 
     def serving_transport(self, rows_id: int, name: str, width: int) -> _native.Transport:
         return _native.Transport.remote(self._rpc_threads.channel, rows_id, name, width)
+
+    def _disconnect(self) -> None:
+        if self.routes:
+            self.routes.close()
+        self._rpc_threads.close()
 
     def _place(self, info: pb.TableInfo) -> PlacedTable:
         with self._lock:

@@ -4,10 +4,11 @@ import threading
 from collections.abc import Sequence
 
 from tf_ps import _native
-from tf_ps.client.credentials import Credentials
 from tf_ps.client.peer import Peer, fail
+from tf_ps.client.routes import Routes
 from tf_ps.client.waiting import Watch
 from tf_ps.errors import ServerUnavailableError, UnknownCallError
+from tf_ps.rpc.credentials import Credentials
 
 _THREADS_PER_SERVER = 24
 
@@ -19,10 +20,16 @@ class RpcThreads:
     for which it starts a thread each time.
     """
 
-    def __init__(self, addresses: Sequence[str], timeout: float, credentials: Credentials) -> None:
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        timeout: float,
+        credentials: Credentials,
+        routes: Routes | None,
+    ) -> None:
         self.channel = channel = _native.Channel(len(addresses))
         self.peers = peers = [
-            Peer(address, timeout, credentials, channel, server)
+            Peer(address, timeout, credentials, channel, server, routes)
             for server, address in enumerate(addresses)
         ]
         self._lock = threading.Lock()
@@ -30,6 +37,11 @@ class RpcThreads:
         self._idle = 0
         self._closed = False
         self._watch = Watch([peer.waits for peer in peers], self.channel.interrupt)
+        if routes:
+            routes.follow(
+                lambda partition, address: peers[partition].move_to(address),
+                lambda: any(peer.waits.is_refused or peer.waits.is_stalled for peer in peers),
+            )
         with self._lock:
             self._start_thread()
 

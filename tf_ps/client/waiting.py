@@ -35,11 +35,27 @@ class Wait:
 class Waits:
     """The calls to one server."""
 
-    def __init__(self, address: str, data_connection: DataConnection, timeout: float) -> None:
-        self.address, self._data_connection = address, data_connection
+    def __init__(
+        self, data_connection: DataConnection, timeout: float, expects_refusals: bool
+    ) -> None:
+        """With `expects_refusals`, as during a failover, they are no more news than silence."""
+        self._data_connection = data_connection
+        self._say_after_refusal = _SAY_AFTER_SILENCE if expects_refusals else _SAY_AFTER_REFUSAL
         self._patience_with_connection = min(timeout / 4, _MOST_PATIENCE_WITH_CONNECTION)
         self._waits: set[Wait] = set()
         self._said_at = self._impatient_until = 0.0
+
+    @property
+    def address(self) -> str:
+        return self._data_connection.address
+
+    @property
+    def is_stalled(self) -> bool:
+        return bool(self.stalled()) or self._data_connection.longest_wait > _STALLED_AFTER
+
+    @property
+    def is_refused(self) -> bool:
+        return any(wait.reason for wait in self._waits.copy())
 
     @property
     def impatient(self) -> bool:
@@ -66,7 +82,7 @@ class Waits:
             self._said_at = self._impatient_until = 0.0
 
     def note_interrupt(self) -> None:
-        if self.stalled() or self._data_connection.longest_wait > _STALLED_AFTER:
+        if self.is_stalled:
             self._impatient_until = time.monotonic() + _IMPATIENT_FOR
 
     def drop_silent_connection(self) -> None:
@@ -83,7 +99,7 @@ class Waits:
     def report(self) -> None:
         now = time.monotonic()
         for wait in self.stalled():
-            due = _SAY_AFTER_REFUSAL if wait.reason else _SAY_AFTER_SILENCE
+            due = self._say_after_refusal if wait.reason else _SAY_AFTER_SILENCE
             if wait.stalled_for(now) > due and (
                 not self._said_at or now - self._said_at > _SAY_EVERY
             ):

@@ -1,7 +1,6 @@
 """tf_ps.distribute.join."""
 
 import atexit
-import ipaddress
 import os
 import shlex
 import sys
@@ -16,6 +15,7 @@ from tf_ps.config.checks import number
 from tf_ps.distribute import gpus, roles
 from tf_ps.distribute.roles import Role
 from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.rpc.addresses import is_loopback
 
 SERVER_OPTIONS = "TF_PS_SERVER_OPTIONS"
 
@@ -107,13 +107,13 @@ def _become_server(address: str, options: Sequence[str]) -> NoReturn:
         ) from None
     host, _, port = address.rpartition(":")
     # The others' name for this machine may be a service's, which cannot be bound here.
-    listen = address if _is_loopback(host) else f"0.0.0.0:{port}"
+    listen = address if is_loopback(host) else f"0.0.0.0:{port}"
     flagged = {option.partition("=")[0] for option in options} & {
         "--insecure",
         "--tls-cert",
         "--listen",
     }
-    if not (_is_loopback(host) or flagged or os.environ.get("TF_PS_TLS_CERT")):
+    if not (is_loopback(host) or flagged or os.environ.get("TF_PS_TLS_CERT")):
         raise ValueError(
             f"This process is the table server at {address}, which other machines can reach. Give "
             "every process of the job TF_PS_TOKEN_FILE, TF_PS_TLS_CERT, TF_PS_TLS_KEY and "
@@ -123,10 +123,3 @@ def _become_server(address: str, options: Sequence[str]) -> NoReturn:
     sys.stderr.flush()
     flags = [f"--listen={listen}", "--exit-after-job", *options]
     os.execv(sys.executable, [sys.executable, "-m", "tf_ps", "server", *flags])
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host in ("", "localhost")

@@ -1,4 +1,4 @@
-"""Who may do what on a server."""
+"""Who may do what on a server, and what its callers show it and trust it by."""
 
 import enum
 import hashlib
@@ -6,10 +6,10 @@ import os
 import re
 import ssl
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
-TOKEN, READ_TOKEN = "TF_PS_TOKEN", "TF_PS_READ_TOKEN"
+TOKEN, READ_TOKEN, TLS_CA = "TF_PS_TOKEN", "TF_PS_READ_TOKEN", "TF_PS_TLS_CA"
 
 
 class Right(enum.IntEnum):
@@ -99,6 +99,36 @@ class Certificate:
                 f"private key: {error.strerror}."
             ) from None
         return context
+
+
+@dataclass(frozen=True)
+class Credentials:
+    token: str | None = field(default=None, repr=False)
+    authorities: bytes | None = field(default=None, repr=False)  # PEM. None: no TLS
+
+    @classmethod
+    def find(
+        cls, token: str | None = None, tls_ca: str | os.PathLike[str] | None = None
+    ) -> "Credentials":
+        """What is not given comes from the environment."""
+        token = token_of_environment() if token is None else check_token(token, "`token`")
+        if (tls_ca := os.environ.get(TLS_CA) if tls_ca is None else tls_ca) is None:
+            return cls(token)
+        authorities = read_file(tls_ca, f"the certificate authority {os.fspath(tls_ca)!r}")
+        try:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+            context.load_verify_locations(os.path.expanduser(tls_ca))
+        except ssl.SSLError:
+            raise ValueError(f"{tls_ca} holds no PEM certificate.") from None
+        return cls(token, authorities)
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return {"authorization": f"Bearer {self.token}"} if self.token else {}
+
+
+def token_of_environment() -> str | None:
+    return next(iter(find_tokens(TOKEN)), None)
 
 
 def _digest(token: str) -> bytes:

@@ -5,7 +5,7 @@ import logging
 import grpc
 from google.protobuf.message import DecodeError
 
-from tf_ps.errors import PostponedError, ServerUnavailableError, TableError
+from tf_ps.errors import PostponedError, ServerUnavailableError, TableError, UnknownCallError
 from tf_ps.rpc.credentials import Denied, Right
 
 logger = logging.getLogger("tf_ps")
@@ -18,6 +18,8 @@ def status_of(error: BaseException) -> grpc.StatusCode:
         return grpc.StatusCode.INVALID_ARGUMENT
     if isinstance(error, ServerUnavailableError):
         return grpc.StatusCode.UNAVAILABLE
+    if isinstance(error, UnknownCallError):
+        return grpc.StatusCode.UNIMPLEMENTED
     if isinstance(error, TableError | OSError):
         return grpc.StatusCode.FAILED_PRECONDITION
     return grpc.StatusCode.INTERNAL

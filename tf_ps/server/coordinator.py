@@ -2,11 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any, cast
 
 from tf_ps.errors import TableError
+from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import meeting_pb2 as pb
 from tf_ps.rpc.protocol import LONGEST_WAIT
 
@@ -79,10 +81,25 @@ class _Job:
 
 
 class Coordinator:
-    def __init__(self) -> None:
+    def __init__(self, saved: Iterable[jb.Job] | None = None) -> None:
+        """Given the jobs of a journal, it goes on from those, and has changes to take."""
         self._jobs: dict[str, _Job] = {}
         self._posted_bytes = 0
         self._closing = False
+        self._changes: list[jb.Job] | None = None if saved is None else []
+        for each in saved or ():
+            job = self._jobs[each.name] = _Job(each.count)
+            for index, member in each.members.items():
+                left_as = cast("pb.Presence.State", member.left_as) or None
+                job.members[index] = _MemberState(member.instance, member.rejoined, 0, left_as)
+            for key, value in each.values.items():
+                self._set(job, key, value)
+
+    def take_changes(self) -> list[jb.Job]:
+        changes = self._changes or []
+        if changes:
+            self._changes = []
+        return changes
 
     @property
     def jobs_are_over(self) -> bool:
@@ -119,6 +136,7 @@ class Coordinator:
         job = self._job_of(member)
         job.members[member.index] = _MemberState(member.instance, rejoined=before is not None)
         job.stop_clocks(member.index)
+        self._note_change(member)
         return pb.JoinResponse(rejoined=before is not None)
 
     async def Stay(self, member: pb.Member) -> pb.Done:
@@ -136,6 +154,7 @@ class Coordinator:
         job, state = self._state_of(request.member)
         state.left_as = pb.Presence.FAILED if request.failed else pb.Presence.FINISHED
         state.since = time.monotonic()
+        self._note_change(request.member)
         job.notify()
         return pb.Done()
 
@@ -147,6 +166,7 @@ class Coordinator:
             raise TableError(f"The jobs on this server may post {MAX_POSTED_BYTES} bytes in all.")
         for key, value in request.values.items():
             self._set(job, key, value)
+        self._note_change(request.member, values=request.values, withdrawn=request.withdrawn)
         job.notify()
         return pb.Done()
 
@@ -218,6 +238,17 @@ class Coordinator:
             raise TableError(f"Another process has taken over as worker {member.index}.")
         return job, state
 
+    def _note_change(self, member: pb.Member, **posted: Any) -> None:
+        if self._changes is not None:
+            state = self._jobs[member.job].members[member.index]
+            known = jb.Job.Member(
+                instance=state.instance, rejoined=state.rejoined, left_as=state.left_as
+            )
+            members = {member.index: known}
+            self._changes.append(
+                jb.Job(name=member.job, count=member.count, members=members, **posted)
+            )
+
     def _set(self, job: _Job, key: str, value: bytes | None) -> None:
         if key in job.values:
             self._posted_bytes -= len(key) + len(job.values.pop(key))
@@ -227,5 +258,7 @@ class Coordinator:
 
     def _forget(self, name: str) -> None:
         job = self._jobs.pop(name)
+        if self._changes is not None:
+            self._changes.append(jb.Job(name=name))
         for key in list(job.values):
             self._set(job, key, None)

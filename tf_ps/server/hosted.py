@@ -110,6 +110,14 @@ class Hosted:
         self.native.drop(table_id)
         return self.tables.pop(table_id, None)
 
+    def allocated_bytes(self) -> int:
+        return sum(table.native.allocated_bytes for table in list(self.tables.values()))
+
+    def restart_counts(self) -> None:
+        """What another process evicted is no news."""
+        for table in self.tables.values():
+            table.evictions_reported, table.evicted_by_shrink = table.info().evicted_for_memory, 0
+
     def __getitem__(self, ref: pb.TableRef) -> HostedTable:
         while True:  # if it is dropped between the two, the check says so next time
             self.native.check(ref.id, ref.name, ref.server)

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import accumulate
 from typing import Any
@@ -20,7 +21,10 @@ from prometheus_client.registry import Collector
 
 from tf_ps import _native
 from tf_ps.rpc.credentials import Certificate, Tokens
-from tf_ps.server.calls.handlers import Handlers
+from tf_ps.server.calls.data_connections import DataConnections
+from tf_ps.server.calls.host import Host
+from tf_ps.server.hosted import HostedTable
+from tf_ps.server.wal.disk_journal import DiskJournal
 
 _MOST_SCRAPES = 16  # at once, so that idle connections here use up no descriptors
 _BOUNDS = [*map(str, _native.LATENCY_BOUNDS), "+Inf"]
@@ -30,33 +34,44 @@ _OF_TABLES = (
     (GaugeMetricFamily, "row_bytes", "row_bytes", "Bytes of the rows themselves."),
     (GaugeMetricFamily, "allocated_bytes", "allocated_bytes", "Bytes for rows and index."),
     (CounterMetricFamily, "budget_evictions", "evicted_for_memory", "Rows evicted for memory."),
+    (CounterMetricFamily, "shrink_evictions", "shrunk", "Rows evicted by shrink."),
 )
 
 
 class Metrics(Collector):
-    def __init__(self, handlers: Handlers) -> None:
-        self._handlers, self.registry = handlers, prometheus.CollectorRegistry()
+    def __init__(self, host: Host, data_connections: DataConnections) -> None:
+        self._host, self._data_connections = host, data_connections
+        self.registry = prometheus.CollectorRegistry()
         prometheus.ProcessCollector(registry=self.registry)
         self.registry.register(self)
 
     def collect(self) -> Iterator[Metric]:
-        server = self._handlers.steps.native if self._handlers.is_open else None
-        sessions, connections = (server.sessions, server.connections) if server else (0, 0)
-        yield GaugeMetricFamily("tf_ps_serving", "0 during recovery.", server is not None)
+        serving, connections = self._host.serving(), len(self._data_connections)
+        sessions = max((handlers.steps.native.sessions for handlers in serving), default=0)
+        yield GaugeMetricFamily("tf_ps_serving", "0 during recovery.", self._host.is_open)
         yield GaugeMetricFamily("tf_ps_sessions", "Clients known.", sessions)
-        yield GaugeMetricFamily("tf_ps_lines", "Clients with a data connection.", connections)
+        yield GaugeMetricFamily("tf_ps_lines", "Clients' data connections.", connections)
         yield from self._of_requests()
         in_use = _native.memory_in_use()
         yield GaugeMetricFamily("tf_ps_memory_bytes", "What --max-memory limits.", in_use)
-        if journal := self._handlers.journal:
-            for kind in ("journal", "snapshot"):
-                size = journal.directory.bytes_of(kind)
-                yield GaugeMetricFamily(f"tf_ps_{kind}_bytes", f"The {kind} on disk.", size)
-            done, failed = journal.compactor.done, journal.compactor.failed
-            yield CounterMetricFamily("tf_ps_snapshots", "Snapshots written.", done)
-            yield CounterMetricFamily("tf_ps_snapshot_failures", "Snapshots not written.", failed)
-        if server:
-            yield from self._of_tables()
+        yield from self._of_directories()
+        if self._host.is_open:
+            yield from self._of_tables(
+                [table for each in serving for table in list(each.service.hosted.tables.values())]
+            )
+        yield from self._host.metrics()
+
+    def _of_directories(self) -> Iterator[Metric]:
+        journals = [j for j in self._host.journals() if isinstance(j, DiskJournal)]
+        if not journals:
+            return
+        for kind in ("journal", "snapshot"):
+            size = sum(journal.directory.bytes_of(kind) for journal in journals)
+            yield GaugeMetricFamily(f"tf_ps_{kind}_bytes", f"The {kind} on disk.", size)
+        done = sum(journal.compactor.done for journal in journals)
+        failed = sum(journal.compactor.failed for journal in journals)
+        yield CounterMetricFamily("tf_ps_snapshots", "Snapshots written.", done)
+        yield CounterMetricFamily("tf_ps_snapshot_failures", "Snapshots not written.", failed)
 
     def _of_requests(self) -> Iterator[Metric]:
         labels = ["method", "status"]
@@ -67,7 +82,7 @@ class Metrics(Collector):
         latency = HistogramMetricFamily(
             "tf_ps_request_seconds", "From a request's arrival to its answer.", labels=["method"]
         )
-        for method, counts in self._handlers.stats.read().items():
+        for method, counts in self._host.stats.read().items():
             for family, by_code in ((alone, counts.alone), (bundled, counts.bundled)):
                 for code, count in by_code.items():
                     family.add_metric([method, _STATUSES[code]], count)
@@ -75,20 +90,19 @@ class Metrics(Collector):
             latency.add_metric([method], buckets, counts.seconds)
         yield from (alone, bundled, latency)
 
-    def _of_tables(self) -> Iterator[Metric]:
-        tables = list(self._handlers.service.hosted.tables.values())
-        described = [(table.name, table.native.describe(False)) for table in tables]
+    def _of_tables(self, tables: list[HostedTable]) -> Iterator[Metric]:
+        """Under etcd a table comes once for each partition that this server is the primary of."""
+        described = [
+            (table.name, {**table.native.describe(False), "shrunk": table.evicted_by_shrink})
+            for table in tables
+        ]
         for kind, name, field, meaning in _OF_TABLES:
-            family = kind(f"tf_ps_{name}", meaning, labels=["table"])
+            family, sums = kind(f"tf_ps_{name}", meaning, labels=["table"]), Counter[str]()
             for table_name, fields in described:
-                family.add_metric([table_name], fields[field])
+                sums[table_name] += fields[field]
+            for table_name, total in sums.items():
+                family.add_metric([table_name], total)
             yield family
-        shrunk = CounterMetricFamily(
-            "tf_ps_shrink_evictions", "Rows evicted by shrink.", labels=["table"]
-        )
-        for table in tables:
-            shrunk.add_metric([table.name], table.evicted_by_shrink)
-        yield shrunk
 
 
 class _Handler(WSGIRequestHandler):

@@ -16,10 +16,10 @@ from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError
 from tf_ps.rpc.binding import bind, bindable, raise_descriptor_limit
 from tf_ps.rpc.credentials import Certificate, Tokens
-from tf_ps.rpc.protocol import COORDINATOR, MESSAGE_OPTIONS, SERVICE
+from tf_ps.rpc.protocol import COORDINATOR, MESSAGE_OPTIONS, REPLICATION, SERVICE
 from tf_ps.server.calls.data_connections import DataConnections
 from tf_ps.server.calls.gate import Gate
-from tf_ps.server.calls.handlers import Handlers
+from tf_ps.server.calls.host import Host
 from tf_ps.server.limits import default_memory, most_connections
 
 logger = logging.getLogger("tf_ps")
@@ -40,7 +40,7 @@ _GRACE_SECONDS = 5
 
 
 def serve(
-    handlers: Handlers,
+    host: Host,
     address: str,
     *,
     insecure: bool = False,
@@ -60,21 +60,20 @@ def serve(
     """
 
     def is_needed() -> bool:
-        job_is_over = exit_after_job and handlers.coordinator.jobs_are_over
+        job_is_over = exit_after_job and host.jobs_are_over
         return parent_pid in (None, os.getppid()) and not job_is_over
 
     tokens = tokens or Tokens()
     may_be_public = insecure or bool(tokens and tls)
-    host, port = bindable(address, may_be_public)
+    ip, port = bindable(address, may_be_public)
     with ExitStack() as stack:
-        if handlers.journal:
-            stack.callback(handlers.journal.close)
         raise_descriptor_limit()
-        data_connections = DataConnections(host, data_port, tls)
+        data_connections = DataConnections(ip, data_port, tls)
+        stack.callback(data_connections.close)
         if metrics_address:
             from tf_ps.server.metrics import Endpoint, Metrics
 
-            metrics = Metrics(handlers)
+            metrics = Metrics(host, data_connections)
             endpoint = Endpoint(*bindable(metrics_address, may_be_public), metrics, tokens, tls)
             stack.callback(endpoint.shutdown)
             fields = {"event": "metrics", "url": endpoint.url}
@@ -82,10 +81,10 @@ def serve(
         _native.keep_freed_memory()
         asyncio.run(
             _serve(
-                handlers,
+                host,
                 tokens,
                 data_connections,
-                host,
+                ip,
                 port,
                 tls,
                 memory or default_memory(),
@@ -96,10 +95,10 @@ def serve(
 
 
 async def _serve(
-    handlers: Handlers,
+    host: Host,
     tokens: Tokens,
     data_connections: DataConnections,
-    host: str,
+    ip: str,
     port: int,
     tls: Certificate | None,
     memory: int,
@@ -107,17 +106,19 @@ async def _serve(
     on_ready: Callable[[str], None],
 ) -> None:
     options = *_OPTIONS, ("grpc.max_allowed_incoming_connections", most_connections())
-    server = grpc.aio.server(handlers=[Gate(handlers, tokens, data_connections)], options=options)
+    server = grpc.aio.server(handlers=[Gate(host, tokens, data_connections)], options=options)
     checks = health.aio.HealthServicer()
     health_pb2_grpc.add_HealthServicer_to_server(checks, server)
     services = (
         SERVICE.full_name,
         COORDINATOR.full_name,
+        REPLICATION.full_name,
         health.SERVICE_NAME,
         reflection.SERVICE_NAME,
     )
     reflection.enable_server_reflection(services, server)
-    port = bind(server, host, port, tls, "--listen")
+    data_connections.grpc_port = bind(server, ip, port, tls, "--listen")
+    address = f"{ip}:{data_connections.grpc_port}"
 
     async def report(status: Any) -> None:
         for name in ("", SERVICE.full_name):
@@ -130,13 +131,13 @@ async def _serve(
     await server.start()
     try:
         recovery, stopped = (
-            asyncio.create_task(handlers.recover()),
+            asyncio.create_task(host.recover(address)),
             asyncio.create_task(stop.wait()),
         )
         while not (recovery.done() or stop.is_set()) and is_needed():
             await asyncio.wait([recovery, stopped], timeout=1, return_when="FIRST_COMPLETED")
-        if not recovery.done() and handlers.journal:
-            handlers.journal.stop()
+        if not recovery.done():
+            host.stop_recovery()
             with suppress(ServerUnavailableError):
                 await recovery
             return
@@ -144,16 +145,15 @@ async def _serve(
         await report(health_pb2.HealthCheckResponse.SERVING)
         # Only now: a lower limit than before must not keep a server from recovering.
         _native.set_memory_limit(memory)
-        handlers.open()
-        data_connections.listen(handlers.steps.native, port)
-        on_ready(f"{host}:{port}")
+        host.open(data_connections)
+        on_ready(address)
 
         while not stop.is_set() and is_needed():
             await asyncio.wait([stopped], timeout=1)
-            await handlers.tidy()
+            await host.tidy()
     finally:
-        handlers.coordinator.close()
+        await host.stop()
         await checks.enter_graceful_shutdown()
         await server.stop(_GRACE_SECONDS)
-        handlers.close()
+        host.close()
     logger.info("Stopped.", extra={"event": "stopped"})

@@ -79,6 +79,11 @@ class HostedServingRows:
             self._holders = {id: each for id, each in self._holders.items() if each.renewed > since}
         self._drop_unheld()
 
+    def forget_all(self) -> None:
+        with self._lock:
+            self._holders = {}
+        self._drop_unheld()
+
     def _builder(self, request: pb.WriteServingRowsRequest) -> _native.ServingRowsBuilder:
         parent, clock = self.rows.get(request.parent), request.halvings
         if request.parent and parent is None:

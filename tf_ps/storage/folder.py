@@ -71,6 +71,9 @@ class Folder:
         """Where to write `name` so that no reader of the folder meets it half written."""
         return self.file(self._draft_name(self._tagged(name)))
 
+    def discard_drafts(self, names: Iterable[str]) -> None:
+        self._remove(self._draft_name(self._tagged(name)) for name in names)
+
     def has_manifest(self) -> bool:
         return self._filesystem.get_file_info(self._in(FILE_NAME)).is_file
 

@@ -1,5 +1,6 @@
 """Writes a table's checkpoints and serving exports."""
 
+import itertools
 import math
 from collections.abc import Iterable
 from functools import partial
@@ -12,7 +13,7 @@ from tf_ps.client.connection import PlacedTable, in_parallel
 from tf_ps.client.maintenance import locked
 from tf_ps.config.checks import integer, number
 from tf_ps.config.table_settings import TableSettings, check_name
-from tf_ps.errors import TableError
+from tf_ps.errors import PrimaryChangedError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import files, paddle, parts, records, streaming
 from tf_ps.storage.folder import Folder
@@ -22,6 +23,7 @@ from tf_ps.table import transfer
 from tf_ps.table.handle import Handle
 
 _PART_BYTES = 256 << 20
+_MOST_RESTARTS = 20  # of one part
 _PARTS_AT_ONCE = 2  # for each process that does the work; each holds a few blocks
 
 
@@ -31,7 +33,7 @@ def servers_reach(table: PlacedTable, folder: Folder) -> bool:
 
 
 def parts_at_once(table: PlacedTable, on_servers: bool) -> int:
-    return _PARTS_AT_ONCE * (table.connection.servers if on_servers else 1)
+    return _PARTS_AT_ONCE * (len(table.connection.processes()) if on_servers else 1)
 
 
 def live_rows(min_score: float, max_unseen_days: int | None, **fields: Any) -> pb.Selection:
@@ -157,6 +159,23 @@ def _write_parts(
     with_stamps = source.settings.has_dense_decay or any(i.HasField("halvings") for i in infos)
     connection, on_servers = table.connection, servers_reach(table, folder)
     count = math.ceil(max(info.row_bytes for info in infos) / _PART_BYTES) or 1
+    spare_numbers = itertools.count(count * connection.servers)
+
+    def write_on_server(scan: pb.ReadRowsRequest, number: int) -> tuple[str, pb.SavePartResponse]:
+        """Each attempt has a file of its own, which a deposed primary cannot write over."""
+        given_up: list[str] = []
+        while True:
+            name = part_name(save_id, next(spare_numbers) if given_up else number)
+            request = pb.SavePartRequest(scan=scan, path=folder.draft(name))
+            try:
+                saved = connection.call(scan.table.server, "SavePart", request)
+            except PrimaryChangedError:
+                if len(given_up) == _MOST_RESTARTS:
+                    raise
+                given_up.append(name)
+            else:
+                folder.discard_drafts(given_up)
+                return name, saved
 
     def write(number: int) -> tuple[File, bytes]:
         # Neighbouring numbers are on different servers, so that all are busy at once.
@@ -170,11 +189,11 @@ def _write_parts(
             end=_native.END_OF_SCAN * (piece + 1) // count,
             selection=selection,
         )
-        name = part_name(save_id, number)
-        request = pb.SavePartRequest(scan=scan, path=folder.draft(name))
         if on_servers:
-            saved = connection.call(server, "SavePart", request)
+            name, saved = write_on_server(scan, number)
         else:
+            name = part_name(save_id, number)
+            request = pb.SavePartRequest(scan=scan, path=folder.draft(name))
             read_rows = partial(connection.call, server, "ReadRows")
             saved = streaming.save_part(read_rows, request, table.settings, folder.options)
         part = saved.part

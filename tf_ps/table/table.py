@@ -295,7 +295,7 @@ class Table:
         by_slot = sum((Counter(dict(info.rows_by_slot)) for info in infos), Counter[int]())
         return {
             **{name: sum(getattr(i, name) for i in infos) for name in (*_SUMMED, "show", "click")},
-            "rows_by_server": [info.rows for info in infos],
+            "rows_by_server": self._placed.rows_by_process(infos),
             "rows_by_slot": dict(sorted(by_slot.items())),
             "steps": max(self._placed.transport.steps, *(info.step for info in infos)),
             "skipped_steps": self._handle.client.skipped_steps,

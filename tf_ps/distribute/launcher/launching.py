@@ -20,6 +20,8 @@ from tf_ps.distribute import gpus, roles
 from tf_ps.distribute.launcher.machines import Machines, Place, Process, ThisMachine
 from tf_ps.distribute.launcher.process_group import PYTHON
 from tf_ps.errors import TableError
+from tf_ps.placement import admin
+from tf_ps.placement.local_etcd import LocalEtcd
 from tf_ps.rpc.credentials import TOKEN, find_tokens
 
 logger = logging.getLogger("tf_ps")
@@ -53,6 +55,7 @@ def launch(
     ray_cpus: float = 0,
     plain_chief: bool = False,
     split_gpus: bool = False,
+    replicas: int = 1,
 ) -> int:
     """Runs `command` once for each worker, and returns 0 or the first failure's status.
 
@@ -71,6 +74,8 @@ def launch(
         plain_chief: The chief's output gets no prefix.
         split_gpus: Each process that runs a tower sees only its share of the GPUs, numbered from
             0. On Ray, heterogeneous workers always do.
+        replicas: With 2 or 3, each row is on so many of the servers that it starts, under an etcd
+            of its own.
     """
     if isinstance(command, str) or not command:
         raise ValueError(f"`command` must be a list of words, but is {command!r}.")
@@ -88,12 +93,24 @@ def launch(
         )
     if data_dir is not None and not (journal and isinstance(servers, int)):
         raise ValueError("--data-dir is for the journals of servers that the launcher starts.")
+    if integer("replicas", replicas, 1, admin.MOST_REPLICAS) > 1:
+        if ray or not isinstance(servers, int):
+            raise ValueError(
+                "--replicas is for servers that the launcher starts on this machine. For others, "
+                "run `tf-ps cluster create`, and give --servers etcd's address."
+            )
+        if servers < replicas:
+            raise ValueError(
+                f"{replicas} replicas need as many servers, but --servers is {servers}."
+            )
     token = next(iter(find_tokens(TOKEN, flags.get("--token-file"))), None)
     if token is None and isinstance(servers, int):
         token = secrets.token_hex(32)
     with ExitStack() as ending:
         machines = _machines(ray, ray_cpus)
         ending.callback(machines.close)
+        if etcd := LocalEtcd(data_dir) if replicas > 1 else None:
+            ending.callback(etcd.stop)
         towers = "heter" if heter_workers else "worker"
         with_own_gpus = towers if split_gpus or (ray and heter_workers) else None
         if not (with_own_gpus or ray) and counts[towers] > 1 and len(gpus.visible()) > 1:
@@ -102,8 +119,11 @@ def launch(
         ending.callback(job.stop)
         if isinstance(servers, int):
             job.start_servers(
-                integer("servers", servers, 1, 256), server_options, journal, data_dir
+                integer("servers", servers, 1, 256), server_options, journal, data_dir, etcd
             )
+            if etcd:
+                etcd.create_cluster(replicas, None)
+                admin.await_settled(etcd.store, lambda _: job.check_servers())
         else:
             job.addresses = roles.addresses(servers)
         return job.run(restarts, keep_going)
@@ -170,7 +190,7 @@ class _Supervisor:
         # In the environment, since anyone on a machine can read its command lines.
         self._shared = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
         self._shared |= {TOKEN: token} if token else {}
-        self._journal = False
+        self._restarts_servers = False
         self._machines, self._command, self._counts, self._grace = machines, command, counts, grace
         self.addresses: tuple[str, ...] = ()
         self._run = ""
@@ -190,11 +210,16 @@ class _Supervisor:
         options: Sequence[str],
         journal: bool,
         data_dir: str | os.PathLike[str] | None,
+        etcd: LocalEtcd | None,
     ) -> None:
-        self._journal = journal
-        self._servers = [_Task("server", i, self._machines.place("server")) for i in range(count)]
+        self._restarts_servers = journal or etcd is not None
+        numbers = etcd.server_numbers(count) if etcd else range(count)
+        self._servers = [_Task("server", i, self._machines.place("server")) for i in numbers]
         for task in self._servers:
             task.options = list(options)
+            if etcd:
+                task.options += etcd.flags_of(task.index)
+                task.environment = etcd.environment
             if journal:
                 parent = task.place.scratch() if data_dir is None else os.path.abspath(data_dir)
                 task.options.append(f"--data-dir={data_dir_of(parent, task.index)}")
@@ -208,6 +233,11 @@ class _Supervisor:
                 time.sleep(_POLL_SECONDS)
         self.addresses = tuple(task.address for task in self._servers)
 
+    def check_servers(self) -> None:
+        for task in self._servers:
+            if task.poll() is not None:
+                raise TableError(f"Table {task} did not start. Its message, if any, is above.")
+
     def run(self, restarts: int, keep_going: bool) -> int:
         self._start_all()
         first_failure = 0
@@ -217,7 +247,7 @@ class _Supervisor:
                 if (status := task.poll()) is None:
                     continue
                 task.failed_starts += 0 < status < 128  # not by a signal
-                if not self._journal or task.failed_starts >= FAILED_STARTS:
+                if not self._restarts_servers or task.failed_starts >= FAILED_STARTS:
                     logger.error("Table %s ended with status %d. Stopping the job.", task, status)
                     return first_failure or status or 1
                 logger.warning("Table %s ended with status %d. Restarting it.", task, status)
@@ -267,7 +297,7 @@ class _Supervisor:
     def _start_server(self, task: _Task) -> None:
         listen = f"--listen={task.address or f'{task.place.host}:0'}"
         command = [PYTHON, "-m", "tf_ps", "server", listen, "--quiet", *task.options]
-        task.process = task.place.start(command, self._shared, True)
+        task.process = task.place.start(command, self._shared | task.environment, True)
 
     def _must_restart_together(self) -> bool:
         connection = connection_of(cluster_at(self.addresses, self._shared.get(TOKEN)))

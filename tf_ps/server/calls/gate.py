@@ -2,39 +2,48 @@
 
 import logging
 import time
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Awaitable, Callable, Mapping
 
 import grpc
 
 from tf_ps.errors import PostponedError
 from tf_ps.protos.tf_ps_pb2 import Empty
 from tf_ps.rpc.credentials import Denied, Right, Tokens
-from tf_ps.rpc.protocol import CALL_ID, COORDINATOR, LSN, REASON, SERVICE, STEP_CALLS
+from tf_ps.rpc.protocol import (
+    CALL_ID,
+    COORDINATOR,
+    LSN,
+    PARTITION,
+    REASON,
+    REPLICATION,
+    SERVICE,
+    STEP_CALLS,
+)
 from tf_ps.rpc.status import details_of, log_if_unexpected, status_of
 from tf_ps.server.calls.data_connections import DataConnections
-from tf_ps.server.calls.handlers import Handlers
+from tf_ps.server.calls.host import Host
 
 logger = logging.getLogger("tf_ps")
 
 _LONGEST_CALL_ID = 64
+_ONLY_FOR_WRITERS = {"Push", "Ping", "Announce", *COORDINATOR.methods_by_name}
 _DENIALS_EVERY = 10.0  # seconds, so that a stranger cannot fill the log
 
 
 class Gate(grpc.GenericRpcHandler):
-    def __init__(
-        self,
-        handlers: Handlers,
-        tokens: Tokens,
-        data_connections: DataConnections,
-    ) -> None:
-        self._handlers, self._tokens, self._data_connections = handlers, tokens, data_connections
+    def __init__(self, host: Host, tokens: Tokens, data_connections: DataConnections) -> None:
+        self._host, self._tokens, self._data_connections = host, tokens, data_connections
         self._next_denial = 0.0
+        answers = {
+            SERVICE: self._serve,
+            COORDINATOR: self._coordinate,
+            REPLICATION: self._replicate,
+        }
         self._routes = {
             f"/{service.full_name}/{method.name}": {
-                right: self._route(method.name, service is COORDINATOR, right) for right in Right
+                right: self._route(method.name, answer, right) for right in Right
             }
-            for service in (SERVICE, COORDINATOR)
+            for service, answer in answers.items()
             for method in service.methods
         }
 
@@ -46,16 +55,17 @@ class Gate(grpc.GenericRpcHandler):
         authorization = dict(call.invocation_metadata).get("authorization", "")
         return routes[self._tokens.right_of(authorization)]
 
-    def _route(self, method: str, coordinates: bool, right: Right) -> grpc.RpcMethodHandler:
-        denied = right == Right.NONE or (right == Right.READ and (coordinates or method == "Push"))
-        answer = partial(self._coordinate if coordinates else self._serve, method, right)
+    def _route(
+        self, method: str, answer: Callable[..., Awaitable[bytes]], right: Right
+    ) -> grpc.RpcMethodHandler:
+        denied = right == Right.NONE or (right == Right.READ and method in _ONLY_FOR_WRITERS)
 
         async def handle(message: bytes, context: grpc.aio.ServicerContext) -> bytes:
             began, status = time.perf_counter(), grpc.StatusCode.CANCELLED
             try:
                 if denied:
                     raise Denied(right, method)
-                response = await answer(message, context)
+                response = await answer(method, right, message, context)
                 status = grpc.StatusCode.OK
                 return response
             except Exception as error:
@@ -63,7 +73,7 @@ class Gate(grpc.GenericRpcHandler):
                 self._log(error, method, context)
                 reason = error.reason if isinstance(error, PostponedError) else 0
             finally:
-                self._handlers.stats.count(method, status.value[0], time.perf_counter() - began)
+                self._host.stats.count(method, status.value[0], time.perf_counter() - began)
             # Outside the `except`, or the error's frames, request and all, would stay in a cycle.
             del message
             return await context.abort(status, details, ((REASON, str(reason)),))
@@ -78,22 +88,31 @@ class Gate(grpc.GenericRpcHandler):
         self, method: str, right: Right, message: bytes, context: grpc.aio.ServicerContext
     ) -> bytes:
         """Not counted: a worker keeps one of these open all its life."""
-        return await self._handlers.meet(method, message)
+        if (handlers := self._host.handlers_for(dict(context.invocation_metadata()))) is None:
+            return await self._host.answer(method, right, message)
+        return await handlers.meet(method, message)
+
+    async def _replicate(
+        self, method: str, right: Right, message: bytes, context: grpc.aio.ServicerContext
+    ) -> bytes:
+        """Not counted: a busy server must not be taken for a dead one."""
+        return await self._host.answer(method, right, message)
 
     async def _serve(
         self, method: str, right: Right, message: bytes, context: grpc.aio.ServicerContext
     ) -> bytes:
-        handlers, journal, is_step = self._handlers, self._handlers.journal, method in STEP_CALLS
+        metadata: Mapping[str, str] = dict(context.invocation_metadata())
+        if (handlers := self._host.handlers_for(metadata)) is None:
+            return await self._host.answer(method, right, message)
         handlers.check_open()
-        metadata: Mapping[str, str] = (
-            dict(context.invocation_metadata()) if journal or not is_step else {}
-        )
+        journal = handlers.journal
         if journal and LSN in metadata:
             journal.check_lsn(metadata[LSN])
         if method == "OpenLine":
             Empty.FromString(message)
-            return self._data_connections.offer(right).SerializeToString()
-        if is_step:
+            partition = int(metadata.get(PARTITION, 0)) if self._host.has_partitions else 0
+            return self._data_connections.offer(right, partition).SerializeToString()
+        if method in STEP_CALLS:
             response = await handlers.step(method, right, message)
         elif len(call_id := metadata.get(CALL_ID, "")) > _LONGEST_CALL_ID:
             raise ValueError(f"{CALL_ID} may have {_LONGEST_CALL_ID} characters.")

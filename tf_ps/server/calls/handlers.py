@@ -27,10 +27,16 @@ T = TypeVar("T")
 class Handlers:
     """Call `recover`, and then `open`. Until then only `meet` works."""
 
-    def __init__(self, service: Service) -> None:
-        self.service, self.stats, self.coordinator = service, _native.RequestStats(), Coordinator()
+    def __init__(
+        self, service: Service, stats: _native.RequestStats | None = None, keeps_jobs: bool = False
+    ) -> None:
+        """With `keeps_jobs`, what the coordinator knows is journaled too."""
+        self.service, self.stats = service, stats or _native.RequestStats()
         self._journaled = service if isinstance(service, JournaledService) else None
         self.journal = self._journaled.journal if self._journaled else None
+        jobs = list(self.journal.calls.jobs.values()) if self.journal and keeps_jobs else None
+        self.coordinator = Coordinator(jobs)
+        self._recording = ThreadPoolExecutor(1, "tf_ps_jobs")  # one, to keep their order
         self._steps: Steps | None = None
         self._repeats = Repeats()
         self._maintaining, self._has_freed = 0, False
@@ -44,6 +50,8 @@ class Handlers:
     def check_open(self) -> None:
         if not self.is_open:
             raise PostponedError("This server is recovering", pb.RECOVERING)
+        if self.journal:
+            self.journal.native.check_lease()
 
     @property
     def steps(self) -> Steps:
@@ -53,9 +61,10 @@ class Handlers:
     async def recover(self) -> None:
         if self._journaled:
             await self._on(self._maintenance, self._journaled.recover)
-            self._repeats.answers.update(self._journaled.journal.calls.answers)
 
     def open(self) -> None:
+        if self.journal:
+            self._repeats.answers.update(self.journal.calls.answers)
         limits, journal = self.service.limits, self.journal.native if self.journal else None
         tables = self.service.hosted.native
         self._steps = Steps(
@@ -63,6 +72,7 @@ class Handlers:
         )
 
     def close(self) -> None:
+        self.coordinator.close()
         if self._steps:
             self._steps.close()
 
@@ -89,9 +99,11 @@ class Handlers:
 
     async def meet(self, method: str, message: bytes) -> bytes:
         kind = getattr(meeting_pb2, COORDINATOR.methods_by_name[method].input_type.name)
-        return (
-            await getattr(self.coordinator, method)(kind.FromString(message))
-        ).SerializeToString()
+        response = await getattr(self.coordinator, method)(kind.FromString(message))
+        if self._journaled and (changes := self.coordinator.take_changes()):
+            record = partial(self._journaled.record_jobs, changes)
+            await asyncio.shield(self._on(self._recording, record))
+        return response.SerializeToString()
 
     async def tidy(self) -> None:
         self.coordinator.forget_idle()

@@ -11,8 +11,11 @@ class Calls:
     def __init__(self) -> None:
         self.answers: dict[str, bytes] = {}  # by call id
         self.passes: dict[int, jb.Pass] = {}  # by table, those that have shards left
+        self.jobs: dict[str, jb.Job] = {}  # by name
 
     def note(self, entry: jb.Entry, request: bytes) -> None:
+        if entry.method == "Job":
+            self._note_job(jb.Job.FromString(request))
         if entry.HasField("shards"):
             if entry.shards.end < _native.SHARDS:
                 self.passes[entry.table_id] = jb.Pass(entry=entry, request=request)
@@ -24,7 +27,20 @@ class Calls:
     def save(self, state: jb.State) -> None:
         state.answers.extend(jb.Answer(call=c, response=r) for c, r in self.answers.items())
         state.passes.extend(self.passes.values())
+        state.jobs.extend(self.jobs.values())
 
     def restore(self, state: jb.State) -> None:
         self.answers = {answer.call: answer.response for answer in state.answers}
         self.passes = {each.entry.table_id: each for each in state.passes}
+        self.jobs = {job.name: job for job in state.jobs}
+
+    def _note_job(self, change: jb.Job) -> None:
+        old = self.jobs.pop(change.name, jb.Job())
+        if not change.count:
+            return
+        # A new message, because protobuf frees what is taken out of one only with the whole.
+        job = self.jobs[change.name] = jb.Job(name=change.name, count=change.count)
+        for index, member in (*old.members.items(), *change.members.items()):
+            job.members[index].CopyFrom(member)
+        job.values.update({key: old.values[key] for key in {*old.values} - {*change.withdrawn}})
+        job.values.update(change.values)

@@ -14,14 +14,18 @@ from tf_ps.storage.filesystem import resolve
 from tf_ps.storage.json_text import MAX_BYTES, parse_json
 
 VERSION = 2
-_FORMAT = "tf_ps data directory"
+_FORMAT, _OF_COPIES = "tf_ps data directory", "tf_ps directory of partitions"
+_VERSIONS = {_FORMAT: VERSION, _OF_COPIES: 1}
 _MARKER, _LOCK = "format.json", "lock"
 
 
 class Directory:
-    """`journal-N` holds the changes from position N on, and `snapshot-N` the state at N."""
+    """`journal-N` holds the changes from position N on, and `snapshot-N` the state at N.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Under etcd, a server's directory holds instead one such for each copy of a partition.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], under_etcd: bool = False) -> None:
         self.path = Path(path).absolute()
         try:
             self.path.mkdir(0o700, parents=True, exist_ok=True)
@@ -32,7 +36,7 @@ class Directory:
         try:
             self._check_ours()
             self._lock()
-            self._check_format()
+            self._check_format(under_etcd)
             self.draft.unlink(missing_ok=True)
         except BaseException:
             self.close()
@@ -51,9 +55,9 @@ class Directory:
 
     def bytes_of(self, kind: str) -> int:
         total = 0
-        for position in self.positions(kind):
+        for path in self.path.glob(f"{kind}-*"):
             with suppress(FileNotFoundError):  # a compaction has just removed it
-                total += self.file(kind, position).stat().st_size
+                total += path.stat().st_size
         return total
 
     def free_bytes(self) -> int:
@@ -69,7 +73,17 @@ class Directory:
     def upgrade(self) -> None:
         """Call it before writing anything: an older release would misread the new entries."""
         if self._version != VERSION:
-            self._write_marker()
+            self._write_marker(_FORMAT)
+
+    @property
+    def has_copies(self) -> bool:
+        return self._format == _OF_COPIES
+
+    def keep_only_copies(self) -> None:
+        """From the new marker on, its own journal counts for nothing."""
+        if not self.has_copies:
+            self._write_marker(_OF_COPIES)
+        self.remove_before(2**64)
 
     def sync(self) -> None:
         os.fsync(self._descriptor)
@@ -97,17 +111,18 @@ class Directory:
                 f"Another server is using {self.path}. Give each server a --data-dir of its own."
             ) from None
 
-    def _write_marker(self) -> None:
+    def _write_marker(self, name: str) -> None:
+        self._format, self._version = name, _VERSIONS[name]
         with self.draft.open("w") as file:
-            print(json.dumps({"format": _FORMAT, "version": VERSION}), file=file, flush=True)
+            print(json.dumps({"format": name, "version": self._version}), file=file, flush=True)
             os.fsync(file.fileno())
         self.draft.rename(self.path / _MARKER)
         self.sync()
 
-    def _check_format(self) -> None:
+    def _check_format(self, under_etcd: bool) -> None:
         marker = self.path / _MARKER
         if not marker.exists():
-            self._write_marker()
+            self._write_marker(_OF_COPIES if under_etcd else _FORMAT)
             with suppress(PermissionError):
                 files.sync(*resolve(self.path.parent))
         try:
@@ -115,9 +130,15 @@ class Directory:
             name, version = fields["format"], fields["version"]
         except (ValueError, KeyError, TypeError) as error:
             raise TableError(f"{marker} is damaged: {error!r}.") from None
-        if name != _FORMAT or version not in range(1, VERSION + 1):
+        newest = _VERSIONS.get(str(name), VERSION)
+        if str(name) not in _VERSIONS or version not in range(1, newest + 1):
             raise TableError(
                 f"{self.path} is a {name} of version {version}, and this tf_ps reads up to version "
-                f"{VERSION}. Use the release that wrote it, or a later one."
+                f"{newest}. Use the release that wrote it, or a later one."
             )
-        self._version = version
+        if name == _OF_COPIES and not under_etcd:
+            raise TableError(
+                f"{self.path} holds partitions of a cluster under etcd. Start its server with "
+                "--etcd, or a local cluster with `replicas`."
+            )
+        self._format, self._version = name, version

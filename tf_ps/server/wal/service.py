@@ -1,5 +1,6 @@
-"""The service of a server that has a data directory."""
+"""The service of a server that has a data directory, or backups."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
@@ -7,10 +8,14 @@ from tf_ps import _native
 from tf_ps.errors import TableError
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.rpc.protocol import SERVICE
 from tf_ps.server.hosted import HostedTable
+from tf_ps.server.maintenance import MaintenanceLock
 from tf_ps.server.service import INDIRECT_CALLS, PASSES, Service, parse_request, table_of
 from tf_ps.server.wal.directory import Directory
+from tf_ps.server.wal.disk_journal import DiskJournal
 from tf_ps.server.wal.journal import Journal
+from tf_ps.server.wal.replay import end_replay
 
 COMPACT_AFTER = 64 << 20
 # Of a table, that a pass takes under the write lock at a time; but at least one shard.
@@ -22,24 +27,49 @@ class JournaledService(Service):
 
     def __init__(
         self,
-        directory: Directory,
+        directory: Directory | None,
         *arguments: Any,
         sync: bool = False,
         compact_after: int = COMPACT_AFTER,
     ) -> None:
         super().__init__(*arguments)
-        self.journal = Journal(self, directory, sync, compact_after)
+        self.journal = (
+            DiskJournal(self, directory, sync, compact_after) if directory else Journal(self)
+        )
 
     def recover(self) -> None:
         self.journal.recover()
+        self.finish_passes()
+
+    def take_over(self) -> None:
+        """Readies a backup's tables for clients, as a restart would."""
+        end_replay(self)
+        self.hosted.restart_counts()
+        for table in self.hosted.tables.values():
+            table.lock = MaintenanceLock(table.name)
+
+    def finish_passes(self) -> None:
+        """Those that another process began."""
         for table_id in list(self.journal.calls.passes):
-            with suppress(TableError):  # the disk is full; the table's next change tries again
-                self._finish_pass(self.hosted.tables[table_id])
+            table = self.hosted.tables[table_id]
+            # If the disk is full, the table's next change tries again.
+            with table.changing, suppress(TableError):
+                if table_id in self.journal.calls.passes:
+                    self._finish_pass(table)
+        self.journal.native.commit()
+
+    def record_jobs(self, changes: Sequence[jb.Job]) -> None:
+        for change in changes:
+            with self.journal.recording(jb.Entry(method="Job"), [change.SerializeToString()]):
+                pass
         self.journal.native.commit()
 
     def make(self, method: str, request: Any, call_id: str = "") -> Any:
         if method in INDIRECT_CALLS or self.only_reads(method, request):
-            return getattr(self, method)(request)
+            response = getattr(self, method)(request)
+            if method == "ReadRows":  # or a save could hold a push that is then undone
+                self.journal.native.commit()
+            return response
         table = self.hosted.tables.get(table_of(request).id)
         try:
             # Only pushes come between the entries of a pass.
@@ -55,6 +85,10 @@ class JournaledService(Service):
             response = self._finish_pass(table)
             if call_id and call_id == unfinished.entry.answer.call:
                 return response
+        # It was still under way here, in an earlier term, when the client sent it again.
+        if call_id in self.journal.calls.answers:
+            kind = getattr(pb, SERVICE.methods_by_name[method].output_type.name)
+            return kind.FromString(self.journal.calls.answers[call_id])
         if method == "TakeRows" and request.source.id in self.journal.calls.passes:
             raise TableError(f"Table '{request.source.name}' is being shrunk or exported.")
         if method in PASSES:
@@ -99,8 +133,7 @@ class JournaledService(Service):
         return response
 
     def Purge(self, _: pb.Empty) -> pb.Empty:
-        self.journal.compactor.compact_now()
-        self.journal.directory.sync()  # or a power loss could bring the deleted files back
+        self.journal.purge()
         return pb.Empty()
 
     def _load_block(self, write: pb.WriteRowsRequest, block: bytes) -> None:

@@ -1,19 +1,16 @@
-"""Writes all of a server's state to one file while changes go on, and reads it back."""
+"""All of a server's state as frames, taken while changes go on: for a file, or for a backup."""
 
 import json
 import os
 import weakref
 from collections.abc import Generator
-from contextlib import closing
 from pathlib import Path
 
 from tf_ps import _native
 from tf_ps.config.table_settings import TableSettings
-from tf_ps.errors import TableError
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.hosted import Hosted, HostedTable
-from tf_ps.server.wal import frames
 from tf_ps.server.wal.calls import Calls
 
 # Left to itself the kernel would flush gigabytes at the end, and the journal would queue behind.
@@ -25,10 +22,14 @@ _Frame = tuple[int, list[bytes]]
 
 
 class Snapshot:
-    """Make it while holding the write lock. `write` takes that again to begin each shard."""
+    """Make it while holding the write lock. `frames` takes that again to begin each shard."""
 
-    def __init__(self, hosted: Hosted, journal: _native.Journal, calls: Calls) -> None:
+    def __init__(
+        self, hosted: Hosted, journal: _native.Journal, calls: Calls, shard_lock: _native.FairLock
+    ) -> None:
+        """It holds `shard_lock` while it copies a shard. Only pushes may change one without it."""
         self.position, self._hosted, self._journal = journal.position, hosted, journal
+        self._shard_lock = shard_lock
         sessions, pieces = journal.session_state()
         state = jb.State.FromString(sessions)
         state.identity = hosted.identity.SerializeToString()
@@ -49,26 +50,12 @@ class Snapshot:
             state.tables
         )
 
-    def write(self, path: Path, shard_lock: _native.FairLock) -> None:
-        """It holds `shard_lock` while it copies a shard. Only pushes may change one without it."""
-        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        try:
-            unsynced = _native.write_frame(descriptor, self.position, self._state, 0)
-            with closing(self._shards(shard_lock)) as pieces:
-                for position, parts in pieces:
-                    unsynced += _native.write_frame(descriptor, position, parts, 0)
-                    if unsynced > _SYNC_BYTES:
-                        os.fdatasync(descriptor)
-                        os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-                        unsynced = 0
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
-
-    def _shards(self, shard_lock: _native.FairLock) -> Generator[_Frame, None, None]:
+    def frames(self) -> Generator[_Frame, None, None]:
+        """Close it, if it is not read to its end."""
+        yield self.position, self._state
         for table_id, original, salt in self._tables:
             for shard in range(_native.SHARDS):
-                with shard_lock:
+                with self._shard_lock:
                     with self._journal.write_lock:
                         position, table = self._journal.position, self._hosted.tables.get(table_id)
                         # Dropped, or with other rows since a Reset: a replay will do the same.
@@ -94,22 +81,56 @@ class Snapshot:
         return [name.SerializeToString(), piece]
 
 
-def read(path: Path, hosted: Hosted, journal: _native.Journal, calls: Calls) -> int:
-    """Returns the position up to which the journal must be replayed to make the state whole."""
-    for number, frame in enumerate(frames.read(path)):
-        journal.check_not_stopping()
-        fields, *payloads = frame.parts
-        if number == 0:
-            state = jb.State.FromString(fields)
-            journal.restore(fields, payloads[len(state.tables) :])
-            calls.restore(state)
-            _restore(state, payloads, hosted)
-        elif (name := jb.Image.FromString(fields)).table_id:
-            rows = _native.Replayable(hosted.tables[name.table_id].native)
-            rows.restore_shard(name.shard, payloads[0], frame.position, name.more)
-        else:
-            return frame.position
-    raise TableError(f"{path} is cut short.")
+class SnapshotFile:
+    """A draft, which is deleted at the end of its `with` block unless it has been renamed."""
+
+    def __init__(self, path: Path) -> None:
+        self.position = self.size = self._unsynced = 0
+        self._path = path
+        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+
+    def write(self, position: int, parts: list[bytes]) -> None:
+        written = _native.write_frame(self._descriptor, position, parts, 0)
+        self.position = self.position if self.size else position
+        self.size, self._unsynced = self.size + written, self._unsynced + written
+        if self._unsynced > _SYNC_BYTES:
+            os.fdatasync(self._descriptor)
+            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+            self._unsynced = 0
+
+    def sync(self) -> None:
+        os.fsync(self._descriptor)
+
+    def __enter__(self) -> "SnapshotFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        os.close(self._descriptor)
+        self._path.unlink(missing_ok=True)
+
+
+class SnapshotReader:
+    """A shard ignores changes until its own frames have come, since those will hold them."""
+
+    def __init__(self, hosted: Hosted, journal: _native.Journal, calls: Calls) -> None:
+        self._hosted, self._journal, self._calls = hosted, journal, calls
+        self._has_state = False
+
+    def take(self, position: int, parts: list[bytes]) -> bool:
+        """Returns whether that was the last frame."""
+        self._journal.check_not_stopping()
+        fields, *payloads = parts
+        if not self._has_state:
+            state, self._has_state = jb.State.FromString(fields), True
+            self._journal.restore(fields, payloads[len(state.tables) :])
+            self._calls.restore(state)
+            _restore(state, payloads, self._hosted)
+            return False
+        if (name := jb.Image.FromString(fields)).table_id:
+            rows = _native.Replayable(self._hosted.tables[name.table_id].native)
+            rows.replay_at(0)
+            rows.restore_shard(name.shard, payloads[0], position, name.more)
+        return not name.table_id
 
 
 def _restore(state: jb.State, payloads: list[bytes], hosted: Hosted) -> None:
@@ -121,6 +142,7 @@ def _restore(state: jb.State, payloads: list[bytes], hosted: Hosted) -> None:
         rows.start(info.epoch, saved.salt, info.halvings.wide, info.halvings.vector)
         if saved.readiness != jb.Table.LOADING:
             table.native.end_load(saved.readiness == jb.Table.READY, info.step)
+        rows.await_snapshot()
         table.complete, table.deletions = info.complete, [deletions]
         table.last_export, table.last_applied = info.last_export, info.last_applied
         table.export_under_way = saved.export_under_way

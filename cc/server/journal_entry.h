@@ -1,8 +1,10 @@
-// The field numbers of protos/journal.proto that native code reads or writes.
-#ifndef CC_SERVER_JOURNAL_FIELDS_H_
-#define CC_SERVER_JOURNAL_FIELDS_H_
+// What native code reads or writes of protos/journal.proto.
+#ifndef CC_SERVER_JOURNAL_ENTRY_H_
+#define CC_SERVER_JOURNAL_ENTRY_H_
 
 #include <cstdint>
+
+#include "cc/table/retention.h"
 
 namespace tf_ps::fields {
 
@@ -30,4 +32,19 @@ enum : uint32_t { kSessions = 3, kRuns = 5 };
 
 }  // namespace tf_ps::fields
 
-#endif  // CC_SERVER_JOURNAL_FIELDS_H_
+namespace tf_ps {
+
+struct EntryFields {
+  explicit EntryFields(std::string_view entry);
+
+  bool is_push = false, is_piece = false;
+  uint64_t table_id = 0;
+  ShardRange shards{0, 0};  // of a pass
+  std::vector<Eviction> evictions;
+};
+
+std::string Encode(const Eviction& eviction);
+
+}  // namespace tf_ps
+
+#endif  // CC_SERVER_JOURNAL_ENTRY_H_

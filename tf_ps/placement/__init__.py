@@ -1,0 +1,1 @@
+"""Which servers have which partitions: the plan, and its home in etcd."""

@@ -1,0 +1,146 @@
+"""A journal in a data directory: its recovery and its snapshots."""
+
+import errno
+import logging
+import os
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+
+from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.protos import journal_pb2 as jb
+from tf_ps.server.service import Service
+from tf_ps.server.wal import frames, log
+from tf_ps.server.wal.compactor import Compactor
+from tf_ps.server.wal.directory import Directory
+from tf_ps.server.wal.journal import Journal
+from tf_ps.server.wal.replay import end_replay, replay
+from tf_ps.server.wal.snapshot import SnapshotFile, SnapshotReader
+
+logger = logging.getLogger("tf_ps")
+
+
+class DiskJournal(Journal):
+    def __init__(self, service: Service, directory: Directory, sync: bool, floor: int) -> None:
+        super().__init__(service, directory.path, sync)
+        self.directory, self._sync = directory, sync
+        self.compactor = Compactor(
+            self.compact, lambda: self.native.work, service.hosted.allocated_bytes, floor
+        )
+
+    def recover(self) -> None:
+        began, directory, hosted = time.monotonic(), self.directory, self._service.hosted
+        position = start = max(directory.positions("snapshot"), default=0)
+        try:
+            whole_at = self._read_snapshot(start) if start else 0
+            for frame in log.read(directory, start, whole_at):
+                self.native.check_not_stopping()
+                (fields, *payloads), position = frame.parts, frame.position
+                replay(self._service, position, frame.parts)
+                self.native.note(position, fields, payloads)
+                self.calls.note(jb.Entry.FromString(fields), payloads[0])
+        except ServerUnavailableError:
+            raise
+        except (TableError, ValueError) as error:
+            raise TableError(
+                f"Cannot recover from {directory.path}: {error} Put back a whole copy of it, or "
+                "start all servers on empty directories and load a checkpoint."
+            ) from None
+        end_replay(self._service)
+        directory.upgrade()
+        last = max(directory.positions("journal"), default=position + 1)
+        self.native.switch_to(log.open_file(directory, last, self._sync), position)
+        self.native.commit()  # those who ask again are about to be told that it is safe
+        if directory.positions("journal")[0] <= start:  # the last run died before it had tidied
+            directory.sync()
+            directory.remove_before(start)
+        hosted.restart_counts()
+        if position:
+            rows = sum(table.info().rows for table in hosted.tables.values())
+            seconds, changes = round(time.monotonic() - began, 3), position - start
+            facts = {"event": "recovered", "rows": rows, "changes": changes, "seconds": seconds}
+            logger.info("Recovered %d rows in %.1f s.", rows, seconds, extra=facts)
+        self.compactor.start()
+
+    def compact(self) -> None:
+        directory, native, began = self.directory, self.native, time.monotonic()
+        # Or the attempt would fill the disk, and changes would be refused meanwhile.
+        if directory.free_bytes() < self._service.hosted.allocated_bytes():
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(directory.path))
+        work, old_file = 0, (-1, 0)
+
+        def at_start() -> None:
+            nonlocal work, old_file
+            if self._sync:
+                native.flush()
+            work, old_file = native.work, self._start_file(native.position)
+
+        if self._sync:
+            native.flush()  # so that little is left to flush under the lock
+        with self.snapshotting(at_start) as taken:
+            log.close_file(*old_file)
+            with SnapshotFile(directory.draft) as file, closing(taken.frames()) as pieces:
+                for position, parts in pieces:
+                    file.write(position, parts)
+                size = self._keep(file)
+        directory.remove_before(taken.position)
+        native.add_work(-work)
+        self.compactor.snapshot_bytes, self.compactor.state_bytes = size, taken.state_bytes
+        seconds = round(time.monotonic() - began, 3)
+        fields = {"event": "snapshot", "bytes": size, "seconds": seconds}
+        logger.info("Wrote a snapshot of %d bytes in %.1f s.", size, seconds, extra=fields)
+
+    @contextmanager
+    def receiving(self) -> Iterator[Callable[[int, list[bytes]], bool]]:
+        """What comes is just what `compact` would have written."""
+
+        def take(position: int, parts: list[bytes]) -> bool:
+            file.write(position, parts)
+            if is_last := take_in_memory(position, parts):
+                self.compactor.snapshot_bytes = self._keep(file)
+            return is_last
+
+        with super().receiving() as take_in_memory, SnapshotFile(self.directory.draft) as file:
+            yield take
+        self.compactor.start()
+
+    def purge(self) -> None:
+        self.compactor.compact_now()
+        self.directory.sync()  # or a power loss could bring the deleted files back
+
+    def close(self) -> None:
+        self.stop()
+        self.compactor.close()
+        with self.native.write_lock:
+            self.native.flush()
+            log.close_file(*self.native.switch_to(-1, self.native.position))
+            self.directory.close()
+
+    def _read_snapshot(self, start: int) -> int:
+        """Returns the position up to which the journal must be replayed to make the state whole."""
+        path = self.directory.file("snapshot", start)
+        reader = SnapshotReader(self._service.hosted, self.native, self.calls)
+        for frame in frames.read(path):
+            if reader.take(frame.position, frame.parts):
+                self.compactor.snapshot_bytes = path.stat().st_size
+                return frame.position
+        raise TableError(f"{path} is cut short.")
+
+    def _keep(self, file: SnapshotFile) -> int:
+        """Makes a whole draft the newest snapshot, and returns its size."""
+        file.sync()
+        self.native.flush()  # the shards are whole only with these changes
+        self.directory.sync()
+        self.directory.draft.rename(self.directory.file("snapshot", file.position))
+        self.directory.sync()
+        return file.size
+
+    def _begin_after(self, position: int) -> None:
+        self._start_file(position)
+
+    def _start_file(self, position: int) -> tuple[int, int]:
+        """Later changes go to a new file, unless the present one is empty. Gives the old one."""
+        if self.directory.file("journal", position + 1).exists():
+            return -1, 0
+        file = log.open_file(self.directory, position + 1, self._sync)
+        return self.native.switch_to(file, position)
