@@ -78,11 +78,11 @@ def free_addresses(count):
     return addresses
 
 
-def wait_until(condition, seconds=120):
+def wait_until(condition, seconds=120, pause=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "timed out"
-        time.sleep(0.02)
+        time.sleep(pause)
     return result
 
 

@@ -7,6 +7,7 @@
 
 #include "cc/net/remote_transport.h"
 #include "cc/server/data_service.h"
+#include "cc/server/follower.h"
 #include "cc/socket/pipe.h"
 #include "cc/table/records.h"
 #include "tests/cc/clients.h"
@@ -43,11 +44,15 @@ struct Server {
     tables->SetPlace(0, 1);
     for (uint64_t id : {1, 2}) tables->Add(id, std::make_shared<Table>("t", OneWeight()));
     journal->SwitchTo(fileno(file.get()), 0);
-    dispatcher = std::make_shared<Dispatcher>(tables, journal, std::make_shared<RequestStats>(),
-                                              Dispatcher::Limits{4096, 60});
     Listener::Settings settings{kGreeting, {kReadKey, kWriteKey}, {}};
     if (has_tls) fingerprint = settings.tls.emplace(TlsContext::SelfSigned()).fingerprint();
     service.emplace(std::move(port.listening), settings, 1000);
+    Open();
+  }
+
+  void Open() {
+    dispatcher = std::make_shared<Dispatcher>(tables, journal, std::make_shared<RequestStats>(),
+                                              Dispatcher::Limits{4096, 60});
     service->Serve(0, dispatcher);
   }
 
@@ -160,6 +165,41 @@ TEST_CASE("what a data connection holds when it ends goes the other way, and is 
   dropping.join();
   CHECK(client.given_back > 0);
   CHECK(server.journal->position() == 24);
+}
+
+TEST_CASE("a backup has the pushes of two clients, and without it none is acknowledged") {
+  Server primary, backup;
+  const auto backups = primary.journal->BeginTerm({"backup"});
+  primary.Open();
+  Port port;
+  Inbox<std::unique_ptr<Stream>> accepted;
+  Listener listener(std::move(port.listening), {kGreeting, {kWriteKey}, {}},
+                    [&](auto stream, size_t) { accepted.Put(std::move(stream)); });
+  backups->Resume("backup", Dial(port.Connect(), {kGreeting, kWriteKey, ""}, 60), "hello", 0);
+  Follower follower(*accepted.Take());
+  REQUIRE(follower.ReadHello(60) == "hello");
+  std::thread following([&] { follower.Next(*backup.journal, true); });
+  {
+    Client first(primary), second(primary);
+    auto train = [&](Client& client, uint64_t table) {
+      TableClient handle("t", OneWeight(), MakeRemoteTransport(client.channel, table, "t", 1));
+      handle.SetPolicy(OneWeight(), {1, 0}, {1, 0});
+      for (int step = 0; step < 50; ++step) AddOne(handle, {1, 2, 3});
+      handle.transport().Drain();
+    };
+    std::thread other(train, std::ref(second), 2);
+    train(first, 1);
+    other.join();
+  }
+  follower.Close();
+  following.join();
+  CHECK(backup.journal->position() == 100);
+  CHECK(backup.Rows() == primary.Rows());
+
+  auto answer = std::async([&] { return primary.Start(FrameHeader::kBundle, BundleOf(9)).get(); });
+  while (primary.journal->position() == 100) std::this_thread::yield();
+  backups->End(0);
+  CHECK(answer.get().first.reason == Reason::kNotPrimary);
 }
 
 TEST_CASE("the parts of synchronous workers are applied as one update of each table") {

@@ -127,7 +127,7 @@ def kill_server(number):
     launcher = os.getppid()
     for pid in Path(f"/proc/{launcher}/task/{launcher}/children").read_text().split():
         with suppress(FileNotFoundError):
-            if Path(f"/proc/{pid}/cmdline").read_text().endswith(f"/server-{number}\0"):
+            if f"server-{number}\0" in Path(f"/proc/{pid}/cmdline").read_text():
                 return os.kill(int(pid), signal.SIGKILL)
     raise AssertionError(f"Server {number} is not running.")
 

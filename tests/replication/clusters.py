@@ -22,10 +22,7 @@ from tf_ps.placement import admin, cluster_map
 from tf_ps.placement.store import Store
 from tf_ps.storage.records import record_type
 
-needs_etcd = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not shutil.which("etcd"), reason="it needs the program etcd"),
-]
+needs_etcd = pytest.mark.skipif(not shutil.which("etcd"), reason="it needs the program etcd")
 
 
 class EtcdProcess:

@@ -1,10 +1,10 @@
 """Spreads partitions evenly over servers, and moves as few copies as it can."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Sequence
 
-# For a partition and a server that has it, the servers to which that may pass.
-Moves = Callable[[int, str], Iterable[str]]
+# Whether a partition may pass from one server to another.
+MayMove = Callable[[int, str, str], bool]
 
 
 def place(present: Sequence[Sequence[str]], servers: Sequence[str], copies: int) -> list[list[str]]:
@@ -15,7 +15,7 @@ def place(present: Sequence[Sequence[str]], servers: Sequence[str], copies: int)
     """
     known = set(servers)
     plan = [[name for name in held if name in known][:copies] for held in present]
-    load = {name: sum(name in held for held in plan) for name in servers}
+    load = Counter(name for held in plan for name in held)
     for index, held in enumerate(plan):
         # Each partition begins elsewhere, so that a server shares partitions with many others.
         turn = index % len(servers)
@@ -24,48 +24,49 @@ def place(present: Sequence[Sequence[str]], servers: Sequence[str], copies: int)
             held.append(least := min(others, key=load.__getitem__))
             load[least] += 1
 
-    def anywhere(index: int, name: str) -> Iterable[str]:
-        return (other for other in servers if other not in plan[index])
-
-    def unless_made(index: int, name: str) -> Iterable[str]:
-        return () if name in present[index] else anywhere(index, name)
-
-    while _level(plan, servers, unless_made) or _level(plan, servers, anywhere):
-        pass
+    # Copies that have yet to be made can go elsewhere for nothing.
+    _level(plan, servers, lambda index, giver, _: giver not in present[index])
+    _level(plan, servers, lambda *_: True)
     primaries = [held[:1] for held in plan]
-    while _level(primaries, servers, lambda index, _: plan[index]):
-        pass
+    _level(primaries, servers, lambda index, _, taker: taker in plan[index])
     return [
         [first, *(name for name in held if name != first)]
         for [first], held in zip(primaries, plan, strict=True)
     ]
 
 
-def _level(plan: list[list[str]], servers: Sequence[str], moves: Moves) -> bool:
-    """Takes one from a server and gives one to a server with two fewer, by the shortest chain."""
-    held = defaultdict(list)
+def _level(plan: list[list[str]], servers: Sequence[str], may_move: MayMove) -> None:
+    held: dict[str, list[int]] = {name: [] for name in servers}
     for index, names in enumerate(plan):
         for name in names:
             held[name].append(index)
-    reached: dict[str, tuple[str, int] | None] = {}  # from whom, and by which partition
-    for source in sorted(servers, key=lambda name: -len(held[name])):
-        if source in reached:
+
+    def can_move(index: int, giver: str, taker: str) -> bool:
+        return taker not in plan[index] and may_move(index, giver, taker)
+
+    while chain := _shortest_chain(held, can_move):
+        for index, giver, taker in chain:
+            plan[index][plan[index].index(giver)] = taker
+            held[giver].remove(index)
+            held[taker].append(index)
+
+
+def _shortest_chain(held: dict[str, list[int]], can_move: MayMove) -> list[tuple[int, str, str]]:
+    """Moves that take one from a server and give one to a server with at least two fewer."""
+    by_load = sorted(held, key=lambda name: len(held[name]))
+    chains: dict[str, list[tuple[int, str, str]]] = {}
+    for source in reversed(by_load):
+        few_enough = len(held[source]) - 2
+        if source in chains or len(held[by_load[0]]) > few_enough:
             continue
-        reached[source], waiting = None, deque([source])
+        chains[source], waiting = [], deque([source])
         while waiting:
             giver = waiting.popleft()
-            new = {
-                taker: (giver, index)
-                for index in held[giver]
-                for taker in moves(index, giver)
-                if taker not in reached
-            }
-            reached |= new
-            waiting += new
-            taker = min(new, key=lambda name: len(held[name]), default=source)
-            if len(held[taker]) <= len(held[source]) - 2:
-                while step := reached[taker]:
-                    giver, index = step
-                    plan[index][plan[index].index(giver)], taker = taker, giver
-                return True
-    return False
+            for taker in (name for name in by_load if name not in chains):
+                index = next((i for i in held[giver] if can_move(i, giver, taker)), None)
+                if index is not None:
+                    chains[taker] = [*chains[giver], (index, giver, taker)]
+                    if len(held[taker]) <= few_enough:
+                        return chains[taker]
+                    waiting.append(taker)
+    return []

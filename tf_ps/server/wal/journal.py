@@ -85,9 +85,10 @@ class Journal:
         reader = SnapshotReader(self._service.hosted, self.native, self.calls)
 
         def take(position: int, parts: list[bytes]) -> bool:
+            is_last = reader.take(position, parts)
             if not self.native.position:
                 self._begin_after(position)
-            return reader.take(position, parts)
+            return is_last
 
         yield take
 
