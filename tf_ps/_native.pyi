@@ -106,6 +106,7 @@ class Journal:
     work: int
     position: int
     flushes: int
+    seconds_in_write: float
     lsn: str
     def __init__(self, tables: HostedTables, directory: bytes, sync: bool, /) -> None: ...
     def reserve(self, size: int, /) -> None: ...

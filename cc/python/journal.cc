@@ -110,6 +110,7 @@ void BindLog(nb::module_& module) {
       .def_prop_ro("work", [](Self& self) { return self->work.load(); })
       .def_prop_ro("position", [](Self& self) { return self->position(); })
       .def_prop_ro("flushes", [](Self& self) { return self->flushes(); })
+      .def_prop_ro("seconds_in_write", [](Self& self) { return self->seconds_in_write(); })
       .def_prop_ro("lsn", [](Self& self) { return self->lsn(); });
 }
 

@@ -81,6 +81,7 @@ class Journal {
   uint64_t position() const { return file_.position(); }
   uint64_t flushes() const { return file_.flushes(); }
 
+  double seconds_in_write() const { return file_.seconds_in_write(); }
   const HostedTables& tables() const { return *tables_; }
   bool is_synchronous() const { return synchronous_; }
 

@@ -13,6 +13,7 @@
 #include <utility>
 
 #include "cc/base/crc32c.h"
+#include "cc/base/meters.h"
 
 namespace tf_ps {
 namespace {
@@ -23,6 +24,12 @@ constexpr size_t kReservedAtOnce = 16 << 20;
 constexpr off_t kBehindBytes = 4 << 20;
 
 [[noreturn]] void FailWith(int error) { throw std::system_error(error, std::generic_category()); }
+
+struct UnderWay {
+  explicit UnderWay(std::atomic<int64_t>& since) : since(since) { since = Nanoseconds(); }
+  ~UnderWay() { since = 0; }
+  std::atomic<int64_t>& since;
+};
 
 void Put(std::string& out, uint64_t number) { out.append(reinterpret_cast<char*>(&number), 8); }
 
@@ -101,6 +108,7 @@ void LogFile::Reserve(size_t bytes) {
     FailWith(EFBIG);
   }
   if (end_ + bytes <= reserved_) return;
+  const UnderWay call(writing_since_);
   int failure = 0;
   for (const size_t wanted : {bytes + kReservedAtOnce, bytes}) {
     if ((failure = Allocate(descriptor_, end_, wanted)) == 0)
@@ -113,10 +121,19 @@ void LogFile::Reserve(size_t bytes) {
 
 void LogFile::Append(const std::vector<Parts>& frames) {
   if (descriptor_ >= 0) {
+    const UnderWay call(writing_since_);
     WriteFrames(descriptor_, position_ + 1, frames, synchronous_ ? synced_ : position_);
   }
   for (const Parts& parts : frames) end_ += FrameBytes(parts);
   position_ += frames.size();
+}
+
+double LogFile::seconds_in_write() const {
+  int64_t longest = 0;
+  for (const int64_t since : {writing_since_.load(), syncing_since_.load()}) {
+    if (since) longest = std::max(longest, Nanoseconds() - since);
+  }
+  return 1e-9 * longest;
 }
 
 void LogFile::WriteBehind() {
@@ -135,6 +152,7 @@ void LogFile::Sync(uint64_t position) {
   std::lock_guard lock(syncing_);
   if (position <= synced_ || descriptor_ < 0) return;
   const uint64_t written = position_;
+  const UnderWay call(syncing_since_);
   if (fdatasync(descriptor_) != 0) FailWith(errno);
   synced_ = written;
   ++flushes_;

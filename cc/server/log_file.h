@@ -45,6 +45,8 @@ class LogFile {
 
   uint64_t position() const { return position_; }
   uint64_t flushes() const { return flushes_; }
+  // For how long a call that is under way has been waiting for the disk.
+  double seconds_in_write() const;
 
  private:
   const bool synchronous_;
@@ -52,6 +54,7 @@ class LogFile {
   int descriptor_ = -1;
   size_t end_ = 0, reserved_ = 0;
   std::atomic<uint64_t> position_{0}, synced_{0}, flushes_{0};
+  std::atomic<int64_t> writing_since_{0}, syncing_since_{0};
 };
 
 }  // namespace tf_ps

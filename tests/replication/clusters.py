@@ -66,11 +66,12 @@ class Cluster:
             self.close()
             raise
 
-    def add(self, *names):
+    def add(self, *names, flags=()):
         for name in names:
             host, prefix = self.network.add_machine() if self.network else ("127.0.0.1", ())
-            flags = [f"--etcd={self.address}", f"--name={name}", "--insecure", *self._flags]
+            own = [f"--etcd={self.address}", f"--name={name}", "--insecure", *self._flags]
             self.servers[name] = Server(
+                *own,
                 *flags,
                 *[f"--data-dir={self.folder / name}"] * self._on_disk,
                 address=f"{host}:{7470 if self.network else 0}",

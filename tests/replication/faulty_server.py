@@ -9,7 +9,9 @@ import threading
 from contextlib import suppress
 from pathlib import Path
 
+from tests.jobs import wait_until
 from tf_ps.cli.main import main
+from tf_ps.server.replicas import primary as primaries
 from tf_ps.server.replicas.copies import Copy
 from tf_ps.server.replicas.election import Election
 from tf_ps.server.replicas.primary import Primary
@@ -48,6 +50,17 @@ def midway(phase, thread):
     return check
 
 
+def hang_disk(primary, _):
+    """Its journal becomes a pipe that nobody reads."""
+    with suppress(FileNotFoundError):
+        Path(os.environ["DIE_AT"], "disk hangs").unlink()
+        primaries.MOST_SILENCE, journal = 0.5, primary._copy.journal.native
+        with journal.write_lock:
+            journal.switch_to(os.pipe()[1], journal.position)
+            threading.Thread(target=journal.write, args=[[b"", bytes(1 << 20)]]).start()
+            wait_until(lambda: journal.seconds_in_write > 0.5)
+
+
 def install():
     def is_adding(group, in_sync):
         return len(in_sync) > len(group.in_sync)
@@ -66,6 +79,7 @@ def install():
     around(Election, "_fence", lambda *_: reach("election opened"), lambda *_: reach("fenced"))
     around(Primary, "__init__", lambda *_: reach("elected"))
     around(Copy, "discard", lambda *_: reach("discarding"))
+    around(Primary, "maintain", hang_disk)
     if os.environ.get("NO_FENCE"):
         swap = Primary._swap
         Primary._swap = lambda self, *a: swap(self, *a) if is_adding(*a) else True

@@ -141,7 +141,8 @@ def test_a_fixed_lists_directories_are_taken_in_with_their_chain_of_deltas(tmp_p
 
 @pytest.mark.slow
 @needs_etcd
-def test_etcd_and_the_servers_end_with_a_killed_script():
+def test_etcd_and_the_servers_end_with_a_killed_script(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     code = """
         import os, pathlib, tf_ps
         tf_ps.local_cluster(2, replicas=2)
@@ -151,6 +152,7 @@ def test_etcd_and_the_servers_end_with_a_killed_script():
     children = run_python(code, check=False).stdout.split()
     assert len(children) == 3
     jobs.wait_until(lambda: not any(map(jobs.is_running, children)))
+    jobs.wait_until(lambda: not list(tmp_path.iterdir()))
 
 
 def meet_through_kills():

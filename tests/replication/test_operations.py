@@ -1,12 +1,13 @@
 """What docs/replicas.md promises an operator."""
 
 import json
+import os
 import shutil
 import signal
 import urllib.request
 from base64 import b64encode
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import numpy as np
@@ -19,8 +20,13 @@ from tests.replication.clusters import Cluster, EtcdProcess, needs_etcd
 from tests.servers import KEYS, ONES, Server, certify, counting_table, newest
 from tests.support import everything, run_cli, train_randomly
 from tf_ps.client.cluster import connection_of
+from tf_ps.client.maintenance import locked
 from tf_ps.client.membership import look_in
+from tf_ps.placement import admin
 from tf_ps.placement.etcd import Etcd, EtcdAddress
+from tf_ps.protos import replication_pb2 as rb
+from tf_ps.rpc.credentials import Credentials
+from tf_ps.rpc.servers import Servers
 from tf_ps.storage.records import servers_of
 
 pytestmark = [pytest.mark.slow, needs_etcd]
@@ -49,7 +55,10 @@ def add_one(table):
 
 
 def test_an_operator_creates_grows_and_drains_and_a_lost_server_is_replaced(tmp_path):
-    with Cluster(tmp_path, 2, flags=["--metrics=127.0.0.1:0"]) as cluster:
+    with Cluster(tmp_path, 3, flags=["--metrics=127.0.0.1:0"]) as cluster:
+        cluster.signal("s2", signal.SIGTERM)
+        assert cluster.servers["s2"].process.wait(60) == 0
+        cluster.servers.pop("s2").kill()
         refused = run_cli("cluster", "create", cluster.address, "--replicas=3", check=False)
         assert "need 3 running servers, and the cluster would have s0, s1" in refused.stderr
         shown = show("create", cluster.address, "--partitions=6", "--replace-after=2")
@@ -184,6 +193,35 @@ def test_a_save_outlasts_a_primary_that_hangs_while_writing_and_then_wakes(tmp_p
     assert [path.name[-13:] for path in root.glob("saved/*part-*")] == ["00001.parquet"]
 
 
+def test_a_tables_lock_stays_with_its_holder_through_a_move(tmp_path):
+    with Cluster(tmp_path, 2, on_disk=False) as cluster, cluster.create(1, partitions=1).connect():
+        table = counting_table()
+        add_one(table)
+        with cluster.connect(), ThreadPoolExecutor(1) as pool:
+            with locked("save", table._placed):
+                clearing = pool.submit(counting_table().clear)
+                admin.drain(cluster.store, [cluster.read().groups[0].primary])
+                cluster.settle()
+                assert not wait([clearing], 0.5).done
+                table.save(tmp_path / "saved")
+            clearing.result()
+        assert (len(table), len(tf_ps.Table.open(tmp_path / "saved"))) == (0, len(KEYS))
+
+
+def test_a_full_server_holds_up_no_other_copy_and_a_hanging_disk_ends_a_primary(tmp_path):
+    with Cluster(tmp_path, 1) as cluster, cluster.create(1, partitions=1).connect():
+        table = counting_table()
+        table.push(np.arange(1, 50_000), -np.ones((49_999, 1)))
+        cluster.add("s1", flags=["--max-memory=1M"])
+        cluster.add("s2")
+        admin.grow(cluster.store, [], replicas=3)
+        wait_until(lambda: set(cluster.read().groups[0].in_sync) == {"s0", "s2"})
+        assert "no room" in wait_until(lambda: cluster.events("backup_failed"))[0]["message"]
+        (cluster.triggers / "disk hangs").touch()
+        assert cluster.servers["s0"].process.wait(60) == os.EX_IOERR
+        assert add_one(table) == 2
+
+
 def test_a_server_refuses_what_would_mix_up_or_destroy_rows(tmp_path):
     def refusal(*flags):
         done = run_cli("server", "--listen=127.0.0.1:0", *flags, check=False)
@@ -199,13 +237,22 @@ def test_a_server_refuses_what_would_mix_up_or_destroy_rows(tmp_path):
         own, etcd = f"--data-dir={tmp_path / 's0'}", f"--etcd={cluster.address}"
         assert "Start its server with --etcd" in refusal(own)
         assert "not 'testing' in this etcd" in refusal(own, f"{etcd}ing")
-        assert "the --name that it had" in refusal(own, etcd, "--name=other")
+        assert "belongs to the server 's0'" in refusal(own, etcd, "--name=other")
         foreign = shutil.copytree(SAMPLE.with_name("journal_v1") / "data", tmp_path / "foreign")
         assert "is not waiting for" in refusal(f"--data-dir={foreign}", etcd)
         with Server(etcd, "--name=s0") as twin:
+            assert "'s0' is running already" in refusal(own, etcd, "--name=s0")
+            twin.process.send_signal(signal.SIGSTOP)
             cluster.servers["s0"].start()
+            twin.process.send_signal(signal.SIGCONT)
             assert twin.process.wait(60) == 1
         assert "under the name 's0'" in twin.lines[-1]
+        news = rb.Announcement(cluster_id=1, server="s0", group=rb.Group(term=99, revision=99))
+        with (
+            closing(Servers(Credentials())) as servers,
+            pytest.raises(tf_ps.TableError, match="meant"),
+        ):
+            servers.call(cluster.servers["s0"].address, "Announce", news, rb.Copy, 60)
         cluster.settle()
         with cluster.connect():
             assert add_one(counting_table()) == 2

@@ -186,6 +186,21 @@ def test_a_copy_that_has_seen_no_change_since_its_snapshot_honours_its_own_recei
     copy.journal.check_lsn(receipt)
 
 
+def test_a_call_that_began_in_an_earlier_term_changes_nothing(group):
+    open_table(group)
+    handlers, drop = Handlers(group.primary.service), pb.TableRef(id=1).SerializeToString()
+
+    async def call_late():
+        handlers.open()
+        handlers.close()
+        group.hand_over(group.primary, {})
+        await handlers.maintain("DropTable", Right.WRITE, drop, "")
+
+    with pytest.raises(PostponedError, match="has ended"):
+        asyncio.run(call_late())
+    assert list(group.primary.service.hosted.tables) == [1]
+
+
 def test_a_primary_stops_answering_pulls_before_its_backup_may_take_over(group):
     open_table(group)
     group.add("backup")

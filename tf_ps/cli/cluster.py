@@ -27,7 +27,8 @@ def cluster() -> None:
     """Create, show, grow and drain a cluster with replicas.
 
     ETCD is etcd://HOST:PORT,HOST:PORT/NAME, or etcds:// with TLS. Its credentials come from
-    TF_PS_ETCD_CA, TF_PS_ETCD_CERT and TF_PS_ETCD_KEY, and TF_PS_ETCD_USER and TF_PS_ETCD_PASSWORD.
+    TF_PS_ETCD_CA, TF_PS_ETCD_CERT and TF_PS_ETCD_KEY, and TF_PS_ETCD_USER with TF_PS_ETCD_PASSWORD
+    or TF_PS_ETCD_PASSWORD_FILE.
     """
 
 
@@ -165,6 +166,9 @@ def _state_of(found: "ClusterMap") -> str:
         "short of copies": sum(len(group.in_sync) < replicas for group in groups),
     }
     news = [f"{left} partitions to settle", *(f"{n} {what}" for what, n in counts.items() if n)]
+    if behind := cluster_map.servers_behind(found):
+        seconds = found.cluster.replace_after
+        news.append(f"copies due on {' and '.join(behind)} (replaced after {seconds} s away)")
     if len(cluster_map.usable_servers(found)) < replicas:
         news.append(f"fewer than {replicas} servers running")
     return ", ".join(news)

@@ -4,6 +4,7 @@ The map comes from the servers, so clients put no load on etcd, and can connect 
 """
 
 import itertools
+import logging
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -19,6 +20,9 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.credentials import Credentials
 from tf_ps.rpc.servers import Servers
 
+logger = logging.getLogger("tf_ps")
+
+_QUIET_ATTEMPTS = 3
 _ASK_SECONDS, _PURGE_SECONDS = 0.5, 6 * 3600
 _FIRST_PAUSE, _URGENT_PAUSE, _CALM_PAUSE = 0.01, 0.2, 1.0
 
@@ -40,24 +44,24 @@ class Routes:
         """None unless `addresses` are etcd's, or one of them answers as a server under etcd."""
         servers, deadline = Servers(credentials), time.monotonic() + timeout
         store = Store(",".join(addresses)) if is_etcd_address(addresses[0]) else None
-        while True:
+        for attempt in itertools.count():
             try:
-                found = store.read() if store else _ask_any(servers, addresses)
-            except ServerUnavailableError:
-                if time.monotonic() > deadline:
-                    raise
-            else:
-                if found is None:
-                    servers.close()
-                    return None
+                if (found := store.read() if store else _ask_any(servers, addresses)) is None:
+                    break
                 if found.HasField("cluster"):
                     return cls(found, servers, store)
-                if time.monotonic() > deadline:
-                    raise ServerUnavailableError(
-                        f"There is no cluster at {','.join(addresses)} yet. Start its servers with "
-                        "--etcd, and run `tf-ps cluster create`."
-                    )
+                raise ServerUnavailableError(
+                    f"There is no cluster at {','.join(addresses)} yet. Start its servers with "
+                    "--etcd, and run `tf-ps cluster create`."
+                )
+            except ServerUnavailableError as error:
+                if (left := deadline - time.monotonic()) < 0:
+                    raise
+                if attempt == _QUIET_ATTEMPTS:
+                    logger.warning("Waiting for up to %.0f s more. %s", left, error)
             time.sleep(_URGENT_PAUSE)
+        servers.close()
+        return None
 
     def addresses(self) -> list[str]:
         return list(cluster_map.addresses_of(self.map).values())

@@ -89,9 +89,10 @@ def await_settled(store: Store, meanwhile: Callable[[rb.ClusterMap], None]) -> r
 
 def read_cluster(store: Store) -> rb.ClusterMap:
     if not (found := store.read()).HasField("cluster"):
+        waiting = ", ".join(cluster_map.usable_servers(found)) or "none"
         raise TableError(
             f"This etcd has no cluster '{store.address.cluster}'. Start its servers with --etcd, "
-            "and run `tf-ps cluster create`."
+            f"and run `tf-ps cluster create`. The servers that wait for that: {waiting}."
         )
     return found
 
@@ -108,8 +109,7 @@ def _check_enough(servers: Sequence[str], replicas: int) -> None:
     if len(servers) < replicas:
         raise TableError(
             f"The copies of a partition need {replicas} running server{'s' * (replicas > 1)}, and "
-            f"the cluster would have {', '.join(servers) or 'none'}. Start more with "
-            "`tf-ps server --etcd`."
+            f"the cluster would have {', '.join(servers) or 'none'}. Add a server first."
         )
 
 
@@ -129,9 +129,10 @@ def _to_adopt(found: rb.ClusterMap, names: Sequence[str]) -> list[str]:
         raise TableError(f"The servers {', '.join(servers)} have rows of different clusters.")
     in_order = sorted(servers, key=lambda name: servers[name].index)
     places, count = [servers[name].index for name in in_order], servers[in_order[0]].count
-    if places != list(range(count)):
+    if (wrong := next((n for n in range(count) if places.count(n) != 1), None)) is not None:
         raise TableError(
-            f"The servers have rows of a cluster of {count}, but are its numbers {places}. Start "
-            "each of its servers once, with --etcd and its own --data-dir."
+            f"The rows are from a list of {count} servers, and number {wrong} of those is "
+            f"{'here twice' if wrong in places else 'missing'}. Start each once, with --etcd and "
+            "its own --data-dir."
         )
     return in_order

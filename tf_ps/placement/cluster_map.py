@@ -63,6 +63,18 @@ def partitions_to_settle(found: rb.ClusterMap) -> int:
     return sum(not is_in_place(found, partition) for partition in partitions)
 
 
+def servers_behind(found: rb.ClusterMap) -> list[str]:
+    """Those that lack a copy that the plan gives them."""
+    return sorted(
+        {
+            name
+            for partition, placement in enumerate(found.cluster.plan)
+            for name in placement.servers
+            if name not in holders_of(found, partition)
+        }
+    )
+
+
 def loss_in(found: rb.ClusterMap, partition: int) -> str:
     """What to tell a user if every copy of it is gone, or else nothing."""
     if partition not in found.groups or not found.groups[partition].is_lost:

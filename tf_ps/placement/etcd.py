@@ -1,8 +1,10 @@
 """Calls to etcd, at whichever of its members answers."""
 
+import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +19,7 @@ _ADDRESS = re.compile(r"(etcds?)://([^/@]+)(?:/([\w.-]*))?", re.ASCII)
 
 
 def is_etcd_address(text: str) -> bool:
-    return text.startswith(("etcd://", "etcds://"))
+    return text.startswith(("etcd:/", "etcds:/"))
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,11 @@ class Etcd:
         except ImportError:
             raise TableError("etcd's client is not installed: pip install 'tf-ps[etcd]'") from None
 
-        self._user, passwords = environment.get(USER), find_tokens(PASSWORD, None, environment)
+        try:
+            self._user, passwords = environment.get(USER), find_tokens(PASSWORD, None, environment)
+        except OSError as error:
+            cause = str(error).partition(": ")[2]
+            raise OSError(f"Cannot read the file that {PASSWORD}_FILE names: {cause}") from None
         if bool(self._user) != bool(passwords) or (CERT in environment) != (KEY in environment):
             raise ValueError(f"{USER} goes with {PASSWORD}, and {CERT} with {KEY}.")
         self._password = next(iter(passwords), "")
@@ -65,7 +71,7 @@ class Etcd:
         ]
         for client in self._clients:
             client.session.trust_env = False  # a proxy of the environment must not get the password
-        self._first = 0
+        self._first, self._address = 0, address
 
     def post(self, path: str, request: dict[str, Any]) -> Any:
         """A call of etcd's JSON gateway. It may be made twice, and may be made though it raises."""
@@ -82,15 +88,20 @@ class Etcd:
                 exceptions.InternalServerError,
                 OSError,  # all that `requests` raises
             ) as error:
-                cause = getattr(error, "detail_text", None) or error
+                cause = _cause_of(error)
                 continue
             except exceptions.Etcd3Exception as error:
                 raise TableError(
-                    f"etcd at {client.base_url} refuses: {str(error.detail_text).strip()}"
+                    f"etcd at {client.base_url} refuses: {_cause_of(error)}. {USER} "
+                    f"({self._user or 'not set'}) and {PASSWORD} must be of a user who may read "
+                    f"and write /tf_ps/{self._address.cluster}/."
                 ) from None
             self._first = index % count
             return answer
-        raise ServerUnavailableError(f"etcd does not answer at {client.base_url}: {cause}")
+        raise ServerUnavailableError(
+            f"etcd does not answer at {client.base_url} ({cause}). Check the port, and that the "
+            "address begins with etcds:// if it has TLS and etcd:// if not."
+        )
 
     def _post_as_user(self, client: Any, path: str, request: dict[str, Any]) -> Any:
         from etcd3gw.exceptions import ConnectionFailedError, ConnectionTimeoutError, Etcd3Exception
@@ -109,3 +120,13 @@ class Etcd:
         token = client.post(url, json=login, headers={"Authorization": None})["token"]
         headers["Authorization"] = token
         return client.post(client.get_url(path), json=request)
+
+
+def _cause_of(error: BaseException) -> str:
+    """etcd's own words, or else those of the first error in the chain."""
+    with suppress(ValueError, KeyError, TypeError):
+        return json.loads(getattr(error, "detail_text", ""))["message"].removeprefix("etcdserver: ")
+    while error.__context__:
+        error = error.__context__
+    said = getattr(error, "strerror", None) or getattr(error, "detail_text", None) or str(error)
+    return said.strip() if said.strip().isprintable() else "it is not etcd"

@@ -16,8 +16,10 @@ from tf_ps.placement.etcd import PASSWORD, USER, Etcd, EtcdAddress
 from tf_ps.placement.store import Store
 
 _START_SECONDS, _REPLACE_AFTER = 60, 10
-# It ends when its standard input does, so also when this process is killed.
-_TIED_TO_INPUT = 'exec 3<&0; { read -r _ <&3; kill $$; } & exec "$@"'
+# It ends when its standard input does, so also when this process is killed. Its scratch goes too.
+_TIED_TO_INPUT = '''exec 3<&0; scratch=$1; shift
+{ read -r _ <&3 || was_killed=yes; kill $$; [ -z "$was_killed" ] || rm -rf "$scratch"; } &
+exec "$@"'''
 
 
 class LocalEtcd:
@@ -35,8 +37,8 @@ class LocalEtcd:
                 "etcd-server or conda-forge's etcd."
             )
         with ExitStack() as ending:
-            parent = parent or ending.enter_context(tempfile.TemporaryDirectory(prefix="tf_ps-"))
-            folder = Path(parent, "etcd").expanduser()
+            scratch = ending.enter_context(tempfile.TemporaryDirectory(prefix="tf_ps-"))
+            folder = Path(parent or scratch, "etcd").expanduser()
             folder.mkdir(0o700, parents=True, exist_ok=True)
             if not (password := folder / "password").exists():
                 password.write_text(secrets.token_hex(16))
@@ -46,7 +48,15 @@ class LocalEtcd:
             self.store = Store(self.address, self.environment)
             with (folder / "log").open("w") as log:
                 self._process = subprocess.Popen(
-                    ["sh", "-c", _TIED_TO_INPUT, "-", program, *_flags(folder, client, peer)],
+                    [
+                        "sh",
+                        "-c",
+                        _TIED_TO_INPUT,
+                        "-",
+                        scratch,
+                        program,
+                        *_flags(folder, client, peer),
+                    ],
                     env={name: v for name, v in os.environ.items() if not name.startswith("ETCD")},
                     stdin=subprocess.PIPE,
                     stdout=log,

@@ -73,6 +73,13 @@ class Store:
         answer = self._etcd.post("/kv/put", self._put(f"servers/{name}", server))
         return int(answer["header"]["revision"])
 
+    def withdraw(self, name: str) -> None:
+        """Of a server, unless the cluster has been created."""
+        keys = [_packed(f"{self._prefix}{kind}/{name}") for kind in ("servers", "alive")]
+        is_absent = {"key": _packed(f"{self._prefix}cluster"), "target": "MOD", "mod_revision": 0}
+        deletions = [{"request_delete_range": {"key": key}} for key in keys]
+        self._etcd.post("/kv/txn", {"compare": [is_absent], "success": deletions})
+
     def declare_alive(self, name: str, seconds: int) -> str:
         """Returns the lease, for `renew`."""
         lease = self._etcd.post("/lease/grant", {"TTL": seconds})["ID"]

@@ -16,6 +16,7 @@ from tf_ps.server.calls.repeats import Repeats
 from tf_ps.server.calls.steps import Steps
 from tf_ps.server.coordinator import Coordinator
 from tf_ps.server.service import Service, parse_request
+from tf_ps.server.wal.journal import term_of_call
 from tf_ps.server.wal.service import JournaledService
 
 # After these, small tables' rows are free on the heap, which would keep them from the kernel.
@@ -36,12 +37,13 @@ class Handlers:
         self.journal = self._journaled.journal if self._journaled else None
         jobs = list(self.journal.calls.jobs.values()) if self.journal and keeps_jobs else None
         self.coordinator = Coordinator(jobs)
-        self._recording = ThreadPoolExecutor(1, "tf_ps_jobs")  # one, to keep their order
+        in_term = partial(term_of_call.set, self.journal.terms if self.journal else 0)
+        self._recording = ThreadPoolExecutor(1, "tf_ps_jobs", in_term)  # one, to keep their order
         self._steps: Steps | None = None
         self._repeats = Repeats()
         self._maintaining, self._has_freed = 0, False
-        self._maintenance = ThreadPoolExecutor(32, "tf_ps_maintenance")
-        self._tidying = ThreadPoolExecutor(1, "tf_ps_tidy")  # never behind a long save
+        self._maintenance = ThreadPoolExecutor(32, "tf_ps_maintenance", in_term)
+        self._tidying = ThreadPoolExecutor(1, "tf_ps_tidy", in_term)  # never behind a long save
 
     @property
     def is_open(self) -> bool:

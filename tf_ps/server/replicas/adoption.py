@@ -3,6 +3,8 @@
 Its equal range of the keys' hashes is exactly some whole partitions, so no row leaves the machine.
 """
 
+import secrets
+
 import numpy as np
 
 from tf_ps import _native
@@ -48,7 +50,9 @@ def adopt(old: Hosted, cluster: rb.Cluster, partitions: range, maker: Copies) ->
 def _divide(table: HostedTable, parts: dict[int, HostedTable], count: int) -> None:
     info, is_ready = table.info(), _native.Replayable(table.native).state == jb.Table.READY
     for part in parts.values():
-        part.native.reset(info.epoch, True, info.halvings.wide, info.halvings.vector)
+        # In the order of an index of the same salt, the rows would pile up at one end of it.
+        clock = info.halvings.wide, info.halvings.vector
+        _native.Replayable(part.native).start(info.epoch, secrets.randbits(64), *clock)
         part.complete = table.complete
         part.last_export, part.last_applied = table.last_export, table.last_applied
     if is_ready:

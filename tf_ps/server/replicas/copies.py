@@ -5,6 +5,7 @@ import logging
 import re
 import secrets
 import shutil
+import threading
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,16 +34,18 @@ class Copy:
     may_lack_tail: The machine has stopped while its latest changes were only in the page cache.
     """
 
-    def __init__(self, service: JournaledService, path: Path | None, sync: bool) -> None:
+    def __init__(
+        self, service: JournaledService, path: Path | None, sync: bool, server: str
+    ) -> None:
         self.service, self.journal = service, service.journal
-        self.id, self.is_whole, self.may_lack_tail = 0, False, False
-        self._path, self._sync = path, sync
+        self.id, self.is_whole, self.is_filling, self.may_lack_tail = 0, False, False, False
+        self._path, self._sync, self._server = path, sync, server
 
     def keep(self, copy_id: int) -> None:
         """Call it when it is whole, or is to count as that, and before it acknowledges anything."""
         self.id = copy_id
         self._label("" if self._sync else _BOOT.read_text().strip())
-        self.is_whole, self.may_lack_tail = True, False
+        self.is_whole, self.is_filling, self.may_lack_tail = True, False, False
 
     def close(self) -> None:
         self.journal.close()
@@ -50,7 +53,7 @@ class Copy:
             self._label("")
 
     def discard(self) -> None:
-        self.is_whole = False
+        self.is_whole = self.is_filling = False
         self.journal.close()
         for table_id in list(self.service.hosted.tables):
             self.service.hosted.drop(table_id)
@@ -62,6 +65,7 @@ class Copy:
             cluster_id = self.service.hosted.identity.cluster_id
             fields = {
                 "cluster": cluster_id,
+                "server": self._server,
                 "copy": self.id,
                 "unflushed_in_boot": unflushed_in_boot,
             }
@@ -77,11 +81,15 @@ class Copies:
 
     def __init__(self, make_service: MakeService, folder: Path | None, sync: bool) -> None:
         self._make_service, self._folder, self._sync = make_service, folder, sync
+        self.server = ""  # its name, once that is known
         self._recovering: JournaledService | None = None
         self._is_stopped = False
+        self._filling: dict[Copy, int] = {}
+        self._lock = threading.Lock()
 
-    def clusters_on_disk(self) -> set[int]:
-        return {label["cluster"] for label in self._labels().values()}
+    def owners_on_disk(self) -> set[tuple[int, str]]:
+        """Clusters' ids, and servers' names."""
+        return {(label["cluster"], label["server"]) for label in self._labels().values()}
 
     def recover(self) -> dict[int, Copy]:
         """One that is damaged counts as missing, and its files stay until it is replaced."""
@@ -122,9 +130,13 @@ class Copies:
         if service := self._recovering:
             service.journal.stop()
 
-    def begin(self, partition: int) -> Copy:
-        """For a primary to fill."""
-        copy = self._open_empty(partition)
+    def begin(self, partition: int, size: int = 0) -> Copy:
+        """For a primary to fill with `size` bytes, beside those that others are filling."""
+        with self._lock:
+            self._filling = {copy: size for copy, size in self._filling.items() if copy.is_filling}
+            _native.check_room(size + sum(self._filling.values()))
+            copy = self._open_empty(partition)
+            self._filling[copy], copy.is_filling = size, True
         copy.journal.native.replicate()
         return copy
 
@@ -143,7 +155,9 @@ class Copies:
         return self._open(path)
 
     def _open(self, path: Path | None) -> Copy:
-        return Copy(self._make_service(Directory(path) if path else None), path, self._sync)
+        return Copy(
+            self._make_service(Directory(path) if path else None), path, self._sync, self.server
+        )
 
     def _path_of(self, partition: int) -> Path | None:
         return self._folder / f"partition-{partition}" if self._folder else None
@@ -156,7 +170,7 @@ class Copies:
             try:
                 label = parse_json((path / _LABEL).read_bytes())
                 labels[int(match[1])] = {
-                    n: label[n] for n in ("cluster", "copy", "unflushed_in_boot")
+                    n: label[n] for n in ("cluster", "server", "copy", "unflushed_in_boot")
                 }
             except FileNotFoundError:
                 _delete(path)

@@ -43,7 +43,8 @@ class Copying:
             try:
                 if self._is_wanted():
                     self._send()
-            except TableError as error:
+            except Exception as error:
+                self._backups.remove(self.name)
                 if self._is_wanted():
                     partition = self.hello.partition
                     fields = {"event": "copy_failed", "partition": partition, "server": self.name}
@@ -52,6 +53,7 @@ class Copying:
                         partition,
                         self.name,
                         error,
+                        exc_info=not isinstance(error, TableError),
                         extra=fields,
                     )
 

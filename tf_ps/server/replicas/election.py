@@ -39,7 +39,9 @@ class Election:
             return
         if not holders:
             return self._declare_lost(group)
-        winner = self._best(group, sound or holders)
+        winner = (
+            self._best(group, sound) if sound else max(holders, key=lambda n: holders[n].position)
+        )
         if group.primary not in holders:
             time.sleep(min(copy.lease_left for copy in (sound or holders).values()))
         # One that is ahead has only changes that nobody was told of, but cannot undo them.

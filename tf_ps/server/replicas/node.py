@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from typing import TYPE_CHECKING, TypeVar
 
 from google.protobuf.message import DecodeError
@@ -40,7 +41,7 @@ logger = logging.getLogger("tf_ps")
 
 T = TypeVar("T")
 
-_POLL_SECONDS, _GLANCE, _HELLO_SECONDS = 0.5, 0.05, 5.0
+_POLL_SECONDS, _GLANCE, _HELLO_SECONDS, _PING_SECONDS = 0.5, 0.05, 5.0, 1.0
 
 
 class Node:
@@ -93,7 +94,10 @@ class Node:
             for replica in list(self._replicas.values()):
                 await self._off_loop(replica.purge)
             return b""
-        group = rb.Group.FromString(message)
+        news, view = rb.Announcement.FromString(message), context.view
+        if (news.cluster_id, news.server) != (view.map.cluster.id, view.name):
+            raise TableError("Another server than the one that was meant answers at this address.")
+        group = news.group
         announce = self._replica(context, group.partition).announce
         return (await self._off_loop(lambda: announce(group))).SerializeToString()
 
@@ -151,7 +155,9 @@ class Node:
             place = old.identity
             me.cluster_id, me.index, me.count = place.cluster_id, place.index, place.count
         self._when_etcd_answers(view.refresh)
+        self._copies.server = view.name
         self._check_directory(view)
+        self._check_name_is_free(view)
         self._when_etcd_answers(lambda: view.register(me))
         self._view = view
         self._start(lambda: self._keep_up(view))
@@ -178,16 +184,32 @@ class Node:
         if self._to_adopt:
             if view.map.HasField("cluster"):
                 adoption.partitions_to_adopt(self._to_adopt, view.map, view.name)
-        elif self._copies.clusters_on_disk() - {view.map.cluster.id}:
+            return
+        for cluster_id, name in self._copies.owners_on_disk():
+            if cluster_id != view.map.cluster.id:
+                raise TableError(
+                    f"{self._options.data_dir} has partitions of a cluster that is not "
+                    f"'{view.store.address.cluster}' in this etcd. Check --etcd, or give the "
+                    "server an empty --data-dir."
+                )
+            if name != view.name:
+                raise TableError(
+                    f"{self._options.data_dir} belongs to the server {name!r}, and this one is "
+                    f"{view.name!r}. Give it that --name, or its own --data-dir."
+                )
+
+    def _check_name_is_free(self, view: View) -> None:
+        if (other := view.map.servers.get(view.name)) is None:
+            return
+        with closing(Servers(self._options.credentials)) as servers:
+            try:
+                answer = servers.call(other.address, "Ping", rb.Nothing(), rb.Server, _PING_SECONDS)
+            except TableError:
+                return
+        if answer.instance == other.instance:
             raise TableError(
-                f"{self._options.data_dir} has partitions of a cluster that is not "
-                f"'{view.store.address.cluster}' in this etcd. Check --etcd, or give the server an "
-                "empty --data-dir."
-            )
-        elif self._copies.clusters_on_disk() and view.name not in view.map.servers:
-            raise TableError(
-                f"{self._options.data_dir} has partitions, but the cluster has never had a server "
-                f"named {view.name!r}. Give it the --name that it had."
+                f"A server named {view.name!r} is running already, at {other.address}. Give each "
+                "its own --name."
             )
 
     def _when_etcd_answers(self, call: Callable[[], None]) -> None:
@@ -291,6 +313,9 @@ class Node:
             thread.join()
         for replica in self._replicas.values():
             replica.close()
+        if (view := self._view) and not (view.map.HasField("cluster") or view.is_replaced):
+            with suppress(TableError):  # or `create` would count it in
+                view.store.withdraw(view.name)
 
     def _start(self, work: Callable[[], None]) -> None:
         def run() -> None:

@@ -68,10 +68,8 @@ class Peers:
             return len(self._pings) > 1 and all(pings.failed for pings in self._pings.values())
 
     def announce(self, name: str, group: rb.Group) -> rb.Copy:
-        copy = self._call(name, "Announce", group, rb.Copy)
-        if copy.instance != self._view.map.servers[name].instance:
-            raise ServerUnavailableError(f"Another process answers at the address of {name}.")
-        return copy
+        news = rb.Announcement(cluster_id=self._view.map.cluster.id, server=name, group=group)
+        return self._call(name, "Announce", news, rb.Copy)
 
     def dial(self, name: str) -> _native.Dialled:
         offer = self._call(name, "OpenLine", pb.Empty(), pb.LineOffer)

@@ -20,7 +20,7 @@ logger = logging.getLogger("tf_ps")
 # Pings that fail in a row. A backup needs more of them, so over a cut link the primary stays.
 FAILURES_OF_BACKUP, FAILURES_OF_PRIMARY, _FAILURES_WHEN_CUT_OFF = 4, 5, 9
 # A backup that answers pings may be busy with a large change, but also have a disk that hangs.
-_MOST_SILENCE = 30.0
+MOST_SILENCE = 30.0
 # When a stream ends, an election may be under way, or all servers may be stopping together.
 _AFTER_A_BREAK = 0.3
 # Pushes wait for a new copy only once it is less than this behind.
@@ -73,6 +73,11 @@ class Primary:
 
     def maintain(self, group: rb.Group) -> bool:
         """Takes a step towards the plan. Returns whether another server should now take over."""
+        journal = self._copy.journal.native
+        if len(group.in_sync) > 1 and journal.seconds_in_write > MOST_SILENCE:
+            journal.halt(
+                f"its disk has not answered for {MOST_SILENCE:g} s"
+            )  # so a backup takes over
         planned, states = self._view.planned(self._partition), self.backups.states()
         is_complete = set(planned) <= set(group.in_sync)
         is_last_step = is_complete and planned[0] == self._view.name
@@ -89,7 +94,8 @@ class Primary:
         elif not is_complete and self.handlers and time.monotonic() > self._next_copying:
             self._begin_copying([name for name in planned if name not in group.in_sync])
         else:
-            return is_complete and not is_last_step and self.handlers is not None
+            can_hand_over = self.handlers is not None and self._view.is_alive(planned[0])
+            return is_complete and not is_last_step and can_hand_over
         return False
 
     def _open(self, members: dict[str, _Member]) -> None:
@@ -123,7 +129,7 @@ class Primary:
         member, peers = self._members[name], self._context.peers
         failures = _FAILURES_WHEN_CUT_OFF if peers.is_cut_off else FAILURES_OF_BACKUP
         is_gone = peers.is_gone(name, member.copy.instance, member.since, failures)
-        is_silent = state.silence > (_AFTER_A_BREAK if state.is_broken else _MOST_SILENCE)
+        is_silent = state.silence > (_AFTER_A_BREAK if state.is_broken else MOST_SILENCE)
         return is_gone or is_silent or member.has_failed
 
     def _remove(
@@ -153,6 +159,8 @@ class Primary:
 
     def _begin_copying(self, missing: list[str]) -> None:
         view, peers, now = self._view, self._context.peers, time.monotonic()
+        # The one that was tried longest ago first, so that one which refuses holds up no other.
+        missing.sort(key=lambda name: self._members[name].since if name in self._members else 0)
         for name in filter(view.is_alive, missing):
             instance = view.map.servers[name].instance
             if peers.answers(name, instance, self._last_failure):

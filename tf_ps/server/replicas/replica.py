@@ -8,6 +8,7 @@ from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.placement import cluster_map
 from tf_ps.protos import replication_pb2 as rb
+from tf_ps.protos.tf_ps_pb2 import Empty
 from tf_ps.server.replicas.backup import Backup
 from tf_ps.server.replicas.context import Context
 from tf_ps.server.replicas.copies import Copy
@@ -18,7 +19,7 @@ logger = logging.getLogger("tf_ps")
 
 _GLANCE, _AFTER_AN_ERROR = 0.05, 1.0
 # An election that is open for longer has lost its server, and another finishes it.
-_ELECTION_SECONDS, _BETWEEN_ELECTIONS = 3.0, 0.25
+_ELECTION_SECONDS, _BETWEEN_ELECTIONS, _BETWEEN_HANDOVERS = 3.0, 0.25, 2.0
 # When all servers start together, the first would otherwise have every other copy made anew.
 _START_SECONDS = 5.0
 
@@ -35,6 +36,7 @@ class Replica:
         self._term = group.term if (group := self._view.group(partition)) else 0
         self._last_hello = 0, 0
         self._led_term = self._opened_term = 0
+        self._next_handover = 0.0
         self._started = time.monotonic()
         self._has_had_role = self._is_closed = False
         self._lease_ends = (
@@ -72,23 +74,28 @@ class Replica:
             self._leave_role()
             if not hello.copy.position:
                 self._discard()
-                _native.check_room(hello.bytes)
-                self.copy = self._context.copies.begin(self.partition)
+                self.copy = self._context.copies.begin(self.partition, hello.bytes)
             elif not self._has(hello.copy):
                 return
             assert self.copy
             self._role, self._has_had_role = Backup(self.copy, follower, hello), True
 
     def purge(self) -> None:
+        def is_in_sync(copy: Copy) -> bool:
+            group = self._view.group(self.partition) or rb.Group()
+            return copy.is_whole and group.in_sync.get(self._view.name, rb.Copy()).id == copy.id
+
+        if (copy := self.copy) and not is_in_sync(copy):
+            self._view.refresh()
+            self._tidy(self._view.group(self.partition))
         if (copy := self.copy) is None:
             return
-        group = self._view.group(self.partition)
-        if not (group and (member := group.in_sync.get(self._view.name)) and member.id == copy.id):
+        if not is_in_sync(copy):
             raise TableError(
                 f"Partition {self.partition} is being copied or dropped here. Purge again after "
                 "`tf-ps cluster show --wait`."
             )
-        copy.journal.purge()
+        copy.service.Purge(Empty())
 
     def stop(self) -> None:
         with self._lock:
@@ -160,7 +167,8 @@ class Replica:
         elif group.is_electing:
             self._finish_election(group)
         elif primary := self.primary:
-            if primary.maintain(group):
+            if primary.maintain(group) and time.monotonic() > self._next_handover:
+                self._next_handover = time.monotonic() + _BETWEEN_HANDOVERS
                 self._elect(group)
         elif group.primary == self._view.name and self._lead(group):
             pass
@@ -238,7 +246,7 @@ class Replica:
         if (now := self._view.group(self.partition)) and not now.is_electing:
             self._wake.set()
 
-    def _tidy(self, group: rb.Group) -> None:
+    def _tidy(self, group: rb.Group | None) -> None:
         """Frees a copy that is of no more use. A stale one stays until it is replaced."""
 
         def is_needless(group: rb.Group | None) -> bool:

@@ -16,6 +16,8 @@ from tf_ps.server.wal.directory import Directory
 from tf_ps.server.wal.journal import Journal
 from tf_ps.server.wal.replay import end_replay, replay
 from tf_ps.server.wal.snapshot import SnapshotFile, SnapshotReader
+from tf_ps.storage import files
+from tf_ps.storage.filesystem import resolve
 
 logger = logging.getLogger("tf_ps")
 
@@ -114,7 +116,11 @@ class DiskJournal(Journal):
         with self.native.write_lock:
             self.native.flush()
             log.close_file(*self.native.switch_to(-1, self.native.position))
-            self.directory.close()
+            try:  # a snapshot that was given up has left an older file that counts too
+                for start in self.directory.positions("journal")[:-1]:
+                    files.sync(*resolve(self.directory.file("journal", start)))
+            finally:
+                self.directory.close()
 
     def _read_snapshot(self, start: int) -> int:
         """Returns the position up to which the journal must be replayed to make the state whole."""

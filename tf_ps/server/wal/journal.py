@@ -7,16 +7,20 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tf_ps import _native
-from tf_ps.errors import AllocationError
+from tf_ps.errors import AllocationError, PostponedError
 from tf_ps.protos import journal_pb2 as jb
+from tf_ps.protos.tf_ps_pb2 import NOT_PRIMARY
 from tf_ps.server.service import Service
 from tf_ps.server.wal.calls import Calls
 from tf_ps.server.wal.replay import SHARD_BY_SHARD, replay
 from tf_ps.server.wal.snapshot import Snapshot, SnapshotReader
 
 _OUTCOME_BYTES = 16 << 10  # room for a frame's own bytes, and for what an entry gains meanwhile
+# On a thread that makes a client's call: the journal's `terms` when the call arrived.
+term_of_call: ContextVar[int] = ContextVar("term_of_call")
 
 
 class Journal:
@@ -24,6 +28,7 @@ class Journal:
 
     def __init__(self, service: Service, path: str | os.PathLike[str] = "", sync: bool = False):
         self.calls = Calls()
+        self.terms = 0  # that this process has had as its primary
         self.native = _native.Journal(service.hosted.native, os.fsencode(path), sync)
         self._service = service
         self._snapshot_lock, self._shard_lock = threading.Lock(), _native.FairLock()
@@ -46,6 +51,8 @@ class Journal:
         The change is safe after the next `native.commit`.
         """
         with self._in_order(entry):
+            if term_of_call.get(self.terms) != self.terms:  # its client has sent it again
+                raise PostponedError("The term in which this call began has ended", NOT_PRIMARY)
             self.native.reserve(sum(map(len, payloads)) + extra + _OUTCOME_BYTES)
             try:
                 yield

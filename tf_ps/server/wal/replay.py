@@ -5,7 +5,7 @@ from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.service import PASSES, Service, parse_request
 
-_NO_CALLS = ("Push", "Piece", "Job")
+_NO_CALLS = ("Push", "Piece", "Job", "Lock", "Unlock")
 # What these do to a shard depends on no other shard or table, so they may happen between the shards
 # of a snapshot (see cc/table/shard_snapshot.h). Any other change waits for its end, and is replayed
 # on the whole state.

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from typing import Any
 
+from google.protobuf.message import Message
+
 from tf_ps import _native
-from tf_ps.errors import TableError
+from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.rpc.protocol import SERVICE
 from tf_ps.server.hosted import HostedTable
 from tf_ps.server.maintenance import MaintenanceLock
 from tf_ps.server.service import INDIRECT_CALLS, PASSES, Service, parse_request, table_of
@@ -42,11 +43,14 @@ class JournaledService(Service):
         self.finish_passes()
 
     def take_over(self) -> None:
-        """Readies a backup's tables for clients, as a restart would."""
+        """Readies a backup's tables for the clients of a new term."""
         end_replay(self)
+        self.journal.terms += 1
         self.hosted.restart_counts()
         for table in self.hosted.tables.values():
             table.lock = MaintenanceLock(table.name)
+            if held := self.journal.calls.locks.get(table.id):
+                table.lock.request(held, lambda: None)
 
     def finish_passes(self) -> None:
         """Those that another process began."""
@@ -60,9 +64,36 @@ class JournaledService(Service):
 
     def record_jobs(self, changes: Sequence[jb.Job]) -> None:
         for change in changes:
-            with self.journal.recording(jb.Entry(method="Job"), [change.SerializeToString()]):
-                pass
+            self._record(jb.Entry(method="Job"), change)
+
+    def Lock(self, request: pb.LockRequest) -> pb.LockResponse:
+        """Under etcd its holder is journaled, or every move could hand it to one who waits."""
+        response, ref = super().Lock(request), request.table
+        is_news = (
+            ref.id in self.hosted.tables and self.journal.calls.holder_of(ref.id) != ref.holder
+        )
+        if self.journal.terms and response.held and is_news:
+            self._record_unless_full(jb.Entry(method="Lock", table_id=ref.id), request)
+        return response
+
+    def Unlock(self, request: pb.TableRef) -> pb.Empty:
+        if request.holder and self.journal.calls.holder_of(request.id) == request.holder:
+            self._record_unless_full(jb.Entry(method="Unlock", table_id=request.id), request)
+        return super().Unlock(request)
+
+    def _record(self, entry: jb.Entry, payload: Message) -> None:
+        with self.journal.recording(entry, [payload.SerializeToString()]):
+            pass
         self.journal.native.commit()
+
+    def _record_unless_full(self, entry: jb.Entry, payload: Message) -> None:
+        """A server with a full disk can still be saved."""
+        try:
+            self._record(entry, payload)
+        except ServerUnavailableError:
+            raise
+        except TableError:
+            pass
 
     def make(self, method: str, request: Any, call_id: str = "") -> Any:
         if method in INDIRECT_CALLS or self.only_reads(method, request):
@@ -85,10 +116,6 @@ class JournaledService(Service):
             response = self._finish_pass(table)
             if call_id and call_id == unfinished.entry.answer.call:
                 return response
-        # It was still under way here, in an earlier term, when the client sent it again.
-        if call_id in self.journal.calls.answers:
-            kind = getattr(pb, SERVICE.methods_by_name[method].output_type.name)
-            return kind.FromString(self.journal.calls.answers[call_id])
         if method == "TakeRows" and request.source.id in self.journal.calls.passes:
             raise TableError(f"Table '{request.source.name}' is being shrunk or exported.")
         if method in PASSES:
