@@ -13,6 +13,7 @@ import signal
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -89,7 +90,7 @@ class Training:
             except BaseException as error:
                 self._failure = error
 
-        def after(step, _):
+        def after(step, logs):
             self.ends.append(time.perf_counter())
             if work and step == w.WARMUP:
                 self._thread = threading.Thread(target=run)
@@ -144,7 +145,7 @@ def fill(table, rows):
 
 
 def digest(table, fields):
-    """Of the rows in the order of their keys, a partition's worth at a time."""
+    """Of the rows in the order of their keys."""
     blocks = [block[fields] for block in transfer.scan(table._placed, "state" in fields)]
     rows = np.concatenate(blocks)
     order, total = np.argsort(rows["key"]), hashlib.sha256()
@@ -155,7 +156,7 @@ def digest(table, fields):
 
 def resize(args):
     results, folder = [], Path((scratch := tempfile.TemporaryDirectory()).name)
-    dataset, saves = make_dataset(args.steps), []
+    dataset, saves, saving, pool = make_dataset(args.steps), [], [], ThreadPoolExecutor(1)
 
     def change(count):
         """To `count` servers in one plan, as `tf-ps cluster` does it."""
@@ -181,15 +182,14 @@ def resize(args):
         results.append({"quiet_longest_step_s": training.longest_step(lambda: time.sleep(5))})
         for before, after in ((2, 3), (3, 5), (5, 2)):
             began, logged, rows = time.monotonic(), copied_rows(), len(table)
-            saver = threading.Thread(target=save_meanwhile)
 
             def both():
-                saver.start()  # noqa: B023
+                saving.append(pool.submit(save_meanwhile))
                 change(after)  # noqa: B023
 
             longest = training.longest_step(both)
             seconds = round(time.monotonic() - began, 1)
-            saver.join()
+            saving[-1].result()
             least = 2 * rows * abs(after - before) / max(before, after)
             moved = round((copied_rows() - logged) / least, 3)
             results.append(

@@ -22,6 +22,7 @@ from tf_ps.server.calls.data_connections import DataConnections
 from tf_ps.server.calls.handlers import Handlers
 from tf_ps.server.replicas.backup import Backup
 from tf_ps.server.replicas.copies import Copies
+from tf_ps.server.roots import Roots
 from tf_ps.server.service import Service
 from tf_ps.server.wal.service import JournaledService
 
@@ -199,6 +200,15 @@ def test_a_call_that_began_in_an_earlier_term_changes_nothing(group):
     with pytest.raises(PostponedError, match="has ended"):
         asyncio.run(call_late())
     assert list(group.primary.service.hosted.tables) == [1]
+
+
+def test_a_save_at_a_deposed_primary_is_sent_back_and_not_taken_for_a_failure_of_the_disk(group, tmp_path):
+    open_table(group)
+    group.end_term()
+    service, scan = group.primary.service, pb.ReadRowsRequest(table={"id": 1}, end=1)
+    service._roots = Roots([str(tmp_path)])
+    with pytest.raises(PostponedError, match="not the partition's primary"):
+        service.call("SavePart", pb.SavePartRequest(scan=scan, path=f"{tmp_path}/part.parquet"))
 
 
 def test_a_primary_stops_answering_pulls_before_its_backup_may_take_over(group):

@@ -44,6 +44,8 @@ def create(path: str, options: StorageOptions) -> Iterator[DigestingWriter]:
         with filesystem.open_output_stream(inside, compression=None) as stream:
             yield DigestingWriter(stream)
         sync(filesystem, inside)
+    except TableError:  # of the rows' source. One that is away is an OSError too.
+        raise
     except OSError as error:
         raise OSError(f"Cannot write {path}: {error}") from None
 
