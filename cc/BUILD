@@ -12,7 +12,8 @@ package(default_visibility = ["//visibility:public"])
     )
     for name, deps in {
         "base": [],
-        "table": [":base"],
+        "disk": [":base"],
+        "table": [":disk"],
         "serving": [":table"],
         "embedding": [":table"],
         "socket": [":base"],

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from tf_ps.client.cluster import Cluster, connect, embedded, local_cluster
     from tf_ps.config.retention import Retention, Score
     from tf_ps.config.snapshots import Snapshots
+    from tf_ps.config.tiering import Tiering
     from tf_ps.layers.feature import Feature
     from tf_ps.ops.step.step_context import step
     from tf_ps.serving.exporting import export
@@ -48,6 +49,7 @@ __all__ = [
     "SplitModel",
     "Table",
     "TableError",
+    "Tiering",
     "WordVectors",
     "admission",
     "callbacks",
@@ -77,6 +79,7 @@ _HOMES = {
     "Snapshots": "tf_ps.config.snapshots",
     "SplitModel": "tf_ps.training.split_model",
     "Table": "tf_ps.table.table",
+    "Tiering": "tf_ps.config.tiering",
     "WordVectors": "tf_ps.word2vec.word_vectors",
     "connect": "tf_ps.client.cluster",
     "embedded": "tf_ps.client.cluster",

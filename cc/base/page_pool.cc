@@ -12,7 +12,7 @@
 namespace tf_ps {
 namespace {
 
-constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kHugePage = 2 << 20, kLeastMappedBytes = 1 << 20;
 constexpr size_t kHeapOverhead = 64;  // malloc's header, and the block's entry in the pool's set
 constexpr int kMadviseCollapse = 25;  // Linux 6.1; older headers lack the name
 
@@ -32,6 +32,7 @@ PagePool::PagePool(size_t row_bytes) {
 PagePool::~PagePool() {
   for (const auto& [start, slab] : slabs_) munmap(start, kSlabBytes);
   for (void* block : heap_blocks_) std::free(block);
+  for (const auto& [block, bytes] : mapped_blocks_) munmap(block, bytes);
   held_by_all_pools -= held_;
 }
 
@@ -41,6 +42,13 @@ void* PagePool::do_allocate(size_t bytes, size_t alignment) {
   std::lock_guard lock(mutex_);
   if (bytes == page_bytes_) return TakePage();
   void* block;
+  if (bytes >= kLeastMappedBytes) {
+    block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (block == MAP_FAILED) FailForMemory();
+    madvise(block, bytes, MADV_HUGEPAGE);
+    Account(mapped_blocks_[block] = bytes);
+    return block;
+  }
   if (posix_memalign(&block, std::max(alignment, sizeof block), bytes) != 0) FailForMemory();
   heap_blocks_.insert(block);
   Account(bytes + kHeapOverhead);
@@ -50,6 +58,7 @@ void* PagePool::do_allocate(size_t bytes, size_t alignment) {
 void PagePool::do_deallocate(void* block, size_t bytes, size_t) {
   std::lock_guard lock(mutex_);
   if (bytes == page_bytes_) return ReturnPage(static_cast<char*>(block));
+  if (mapped_blocks_.erase(block)) return munmap(block, bytes), Account(-bytes);
   heap_blocks_.erase(block);
   std::free(block);
   Account(-(bytes + kHeapOverhead));

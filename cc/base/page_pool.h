@@ -15,7 +15,8 @@ namespace tf_ps {
 // All the memory of one table: its rows, its index and its pending deletions. Thread-safe.
 //
 // A block of exactly page_bytes() is a page. Pages lie in huge pages of the kernel, and go back to
-// it as soon as they are freed. Other blocks come from the heap, so that a small table stays small.
+// it as soon as they are freed. So do large blocks. Others come from the heap, so that a small
+// table stays small.
 // The contents of a new block are arbitrary, and allocating throws kResourceExhausted. What is
 // still allocated when the pool is destroyed goes with it.
 class PagePool : public std::pmr::memory_resource {
@@ -56,6 +57,7 @@ class PagePool : public std::pmr::memory_resource {
   std::map<char*, Slab> slabs_;
   std::set<char*> slabs_with_room_;
   std::unordered_set<void*> heap_blocks_;
+  std::map<void*, size_t> mapped_blocks_;
 };
 
 }  // namespace tf_ps

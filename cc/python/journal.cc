@@ -130,7 +130,18 @@ void BindJournal(nb::module_& module) {
   });
   BindLog(module);
 
+  module.def("remove_unused_files", [](const nb::bytes& directory) {
+    const std::string path(ViewOf(directory));
+    nb::gil_scoped_release released;
+    ExtentFile::RemoveUnused(path, true);
+  });
+  nb::class_<Pins>(module, "Pins")
+      .def(nb::init<>())
+      .def("sync", &Pins::Sync, WithoutGil())
+      .def("end_claims", &Pins::EndClaims)
+      .def("release", &Pins::Release, WithoutGil());
   nb::class_<Shared<ShardSnapshot>>(module, "ShardSnapshot")
+      .def_prop_ro("names_segments", [](Shared<ShardSnapshot>& self) { return self->names_segments(); })
       .def_prop_ro("done", [](Shared<ShardSnapshot>& self) { return self->done(); })
       .def(
           "close", [](Shared<ShardSnapshot>& self) { self.pointer.reset(); }, WithoutGil())
@@ -149,10 +160,16 @@ void BindJournal(nb::module_& module) {
            })
       .def(
           "snapshot_shard",
-          [](Replayable& self, size_t shard) {
-            return Shared<ShardSnapshot>{std::make_shared<ShardSnapshot>(self.view(), shard)};
+          [](Replayable& self, size_t shard, Pins* pins) {
+            return Shared<ShardSnapshot>{std::make_shared<ShardSnapshot>(self.view(), shard, pins)};
           },
-          WithoutGil())
+          nb::arg(), nb::arg().none(), nb::keep_alive<0, 3>(), WithoutGil())
+      .def("restore_segments",
+           [](Replayable& self, size_t shard, const nb::bytes& piece, Pins& pins) {
+             const std::string_view bytes = ViewOf(piece);
+             nb::gil_scoped_release released;
+             ReadSegmentsSnapshot(self.view(), shard, bytes, pins);
+           })
       .def(
           "restore_shard",
           [](Replayable& self, size_t shard, const nb::bytes& piece, uint64_t position, bool more) {
@@ -165,7 +182,7 @@ void BindJournal(nb::module_& module) {
       .def("await_snapshot",
            [](Replayable& self) {
              self.view().rows->ForEachShard(
-                 [](Shard& shard) { shard.snapshot_position = UINT64_MAX; });
+                 [](Shard& shard) { shard.snapshot_position = Shard::kAwaited; });
            })
       .def("forget_evictions", [](Replayable& self) { TakeEvictions(self.view()); });
 }

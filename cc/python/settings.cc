@@ -65,6 +65,7 @@ Settings ToSettings(const nb::dict& fields) {
   Settings s;
   Read(fields, "dim", s.dim);
   Read(fields, "wide", s.wide);
+  Read(fields, "counts", s.counts);
   Read(fields, "precision", s.precision);
   Read(fields, "seed", s.seed);
   s.has_padding = !fields["padding_id"].is_none();

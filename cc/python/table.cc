@@ -4,6 +4,7 @@
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
+#include "cc/table/spilling.h"
 #include "cc/table/swap_rows.h"
 
 namespace tf_ps::python {
@@ -32,6 +33,10 @@ nb::dict Describe(Self& table, bool with_totals) {
   out["row_bytes"] = stats.row_bytes;
   out["allocated_bytes"] = stats.allocated_bytes;
   out["evicted_for_memory"] = stats.evicted_for_memory;
+  out["rows_on_disk"] = stats.rows_on_disk;
+  out["disk_bytes"] = stats.disk_bytes;
+  out["memory_hits"] = stats.hits;
+  out["disk_hits"] = stats.misses;
   out["epoch"] = stats.generation;
   out["step"] = stats.step;
   if (stats.halvings) {
@@ -58,7 +63,7 @@ nb::tuple ScanRecords(Self& table, uint64_t generation, uint64_t cursor, uint64_
     out.reserve(bytes * 5 / 4);
     const size_t limit = bytes / RecordBytes(*now.rules, format) + 1;
     cursor = Scan(*now.rows, cursor, end, limit, [&](Row& row) {
-      if (Selects(selection, now.rules->settings.score, row, withdrawn)) {
+      if (Selects(selection, now.rules->settings, row, withdrawn)) {
         AppendRecord(now, row, format, out);
       }
     });
@@ -91,6 +96,38 @@ void BindTable(nb::module_& module) {
                  settings.retention.max_bytes < self->settings().retention.max_bytes;
              self->SetPolicy(settings);
              if (tighter) EnforceBudget(self->view(true));
+           })
+      .def(
+          "set_tiering",
+          [](Self& self, std::optional<uint64_t> bytes, const nb::bytes& directory, bool durable) {
+            const Tiering tiering{bytes.value_or(Tiering::kOff), std::string(ViewOf(directory)),
+                                  durable};
+            nb::gil_scoped_release released;
+            self->SetTiering(tiering);
+          },
+          nb::arg().none(), nb::arg(), nb::arg())
+      .def(
+          "erase_dead_rows", [](Self& self) { EraseDeadRows(*self->view(true).rows); },
+          WithoutGil())
+      .def(
+          "erase_freed_segments",
+          [](Self& self) {
+            for (const auto& file : self->view(true).rows->tier.files()) file->Tidy(true);
+          },
+          WithoutGil())
+      .def(
+          "freeze_files", [](Self& self) { self->view(true).rows->tier.Freeze(); }, WithoutGil())
+      .def_prop_ro("is_tiered", [](Self& self) { return self->view(true).rows->tier.is_on(); })
+      .def_prop_ro("disk_reads",
+                   [](Self& self) { return self->view(true).rows->tier.reads.load(); })
+      .def_prop_ro("disk_written_bytes",
+                   [](Self& self) { return self->view(true).rows->tier.written_bytes.load(); })
+      .def("prepare_shrink",
+           [](Self& self, size_t first, size_t end, bool ages_first) {
+             return TextOf([&] {
+               nb::gil_scoped_release released;
+               return PrepareShrink(*self, {first, end}, ages_first);
+             }());
            })
       .def("describe", Describe)
       .def_prop_ro("allocated_bytes", [](Self& self) { return self->view(true).rows->pool.held(); })

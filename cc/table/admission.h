@@ -33,7 +33,10 @@ inline Stage EarnedStage(const Settings& settings, double show, double click) {
 // The stage of a key after a push, or none if it still has no row. `row` may be null.
 inline std::optional<Stage> StageAfterPush(const Settings& settings, uint64_t key, const Row* row,
                                            float show, float click, uint64_t step) {
-  if (row) return std::max(row->stage, EarnedStage(settings, row->show + show, row->click + click));
+  if (row) {
+    const Counts counts = CountsOf(*row, settings.counts);
+    return std::max(row->stage, EarnedStage(settings, counts.show + show, counts.click + click));
+  }
   if (DeservesRow(settings, key, show, step)) return EarnedStage(settings, show, click);
   return std::nullopt;
 }

@@ -31,7 +31,8 @@ class KeyIndex {
     while ((sizeof(Bucket) << page_shift_) < pool.page_bytes()) ++page_shift_;
   }
 
-  uint32_t PositionOf(uint64_t hash) const { return (hash * multiplier_) >> 32; }
+  static uint32_t PositionOf(uint64_t hash, uint64_t salt) { return (hash * (salt | 1)) >> 32; }
+  uint32_t PositionOf(uint64_t hash) const { return PositionOf(hash, multiplier_); }
 
   bool full() const { return inserted_ >= bucket_count_ * kEntriesPerBucket; }
 

@@ -1,8 +1,10 @@
-// Vectors stored in 16 bits.
+// Vectors stored in 16 or 8 bits.
 #ifndef CC_TABLE_PRECISION_H_
 #define CC_TABLE_PRECISION_H_
 
 #include <algorithm>
+#include <cmath>
+#include <vector>
 
 #include "cc/base/hash.h"
 #include "cc/base/simd.h"
@@ -40,12 +42,39 @@ inline uint16_t ToFloat16(float value, uint32_t noise) {
   return (bits >> 16 & 0x8000) | (magnitude < kSmallestNormal ? subnormal : normal);
 }
 
+// A scale, and then whole multiples of it, of which the largest is 127 or -127. The scale has only
+// 16 significant bits, so that each product is exact. Storing what was loaded then changes nothing,
+// and a checkpoint of floats is exact too.
+template <class Noise>
+void StoreInt8(const float* __restrict values, size_t dim, void* stored, Noise noise) {
+  constexpr uint32_t kLeast = 27 << 23, kMost = 253 << 23;  // about 1e-30 and 1e38
+  uint32_t largest = 0;
+  for (size_t i = 0; i < dim; ++i) {
+    largest = std::max(largest, BitCast<uint32_t>(values[i]) & 0x7FFFFFFF);
+  }
+  const float top = BitCast<float>(std::clamp(largest, kLeast, kMost));
+  const float scale = BitCast<float>((BitCast<uint32_t>(top / 127) + (noise(dim) >> 8)) & ~0xFFu);
+  *static_cast<float*>(stored) = largest < kLeast ? 0 : scale;
+  auto* __restrict steps = static_cast<int8_t*>(stored) + sizeof scale;
+  TF_PS_INDEPENDENT
+  for (uint32_t i = 0; i < dim; ++i) {
+    const float ratio = std::min(127.0f, std::max(-127.0f, values[i] / scale));
+    const float exact = std::abs(values[i]) >= top ? std::copysign(127.0f, values[i]) : ratio;
+    const int32_t step = (static_cast<int32_t>(exact * 0x1p16f) + int32_t(noise(i))) >> 16;
+    steps[i] = largest < kLeast ? 0 : step;
+  }
+}
+
 inline void LoadVector(Precision precision, const void* stored, size_t dim, float* __restrict out) {
   const auto* halves = static_cast<const uint16_t*>(stored);
   const auto* floats = static_cast<const float*>(stored);
   if (precision == Precision::kFloat32) {
     TF_PS_INDEPENDENT
     for (size_t i = 0; i < dim; ++i) out[i] = floats[i];
+  } else if (precision == Precision::kInt8) {
+    const auto* steps = static_cast<const int8_t*>(stored) + sizeof(float);
+    TF_PS_INDEPENDENT
+    for (size_t i = 0; i < dim; ++i) out[i] = floats[0] * steps[i];
   } else if (precision == Precision::kFloat16) {
     TF_PS_INDEPENDENT
     for (size_t i = 0; i < dim; ++i) out[i] = FromFloat16(halves[i]);
@@ -62,6 +91,8 @@ void StoreVector(Precision precision, const float* __restrict values, size_t dim
   auto* halves = static_cast<uint16_t*>(stored);
   if (precision == Precision::kFloat32) {
     std::memcpy(stored, values, dim * sizeof(float));
+  } else if (precision == Precision::kInt8) {
+    StoreInt8(values, dim, stored, noise);
   } else if (precision == Precision::kFloat16) {
     TF_PS_INDEPENDENT
     for (uint32_t i = 0; i < dim; ++i) halves[i] = ToFloat16(values[i], noise(i));
@@ -73,6 +104,15 @@ void StoreVector(Precision precision, const float* __restrict values, size_t dim
 
 inline void StoreVector(Precision precision, const float* values, size_t dim, void* stored) {
   StoreVector(precision, values, dim, stored, [](uint32_t) { return kNearest; });
+}
+
+__attribute__((noinline)) inline void RoundToInt8(float* values, size_t dim) {
+  thread_local std::vector<float> stored;
+  stored.resize(dim / 4 + 2);
+  Vectorised(dim, [&, bytes = stored.data()](size_t width) {
+    StoreVector(Precision::kInt8, values, width, bytes);
+    LoadVector(Precision::kInt8, bytes, width, values);
+  });
 }
 
 }  // namespace tf_ps

@@ -1,29 +1,53 @@
 #include "cc/table/publishing.h"
 
+#include "cc/base/status.h"
+#include "cc/table/residency.h"
+
 namespace tf_ps {
+namespace {
+
+// Returns whether the export has spent the row's delta score.
+bool Commit(uint8_t& marks) {
+  const bool is_untouched = marks & kUntouched;
+  if (is_untouched) marks &= ~(kChanged | kRewritten);
+  if (marks & kExported) marks |= kPublished;
+  if (marks & kWithdrawn) marks &= ~kPublished;
+  marks &= ~kExportMarks;
+  return is_untouched;
+}
+
+}  // namespace
 
 std::vector<uint64_t> BeginExport(Table& table, ShardRange shards) {
   std::vector<uint64_t> deletions;
   table.view().rows->ForEachShard(shards, [&](Shard& shard) {
-    shard.ForEach([](Row& row) { row.marks &= kStoredMarks; });
-    shard.deletions_in_export = shard.deletions.size();
-    for (const uint64_t key : shard.deletions) {
-      // Evicted during the last export, and back in time to be part of it.
-      const Row* row = shard.Find(Mix(key), key);
-      if (!row || !(row->marks & kPublished)) deletions.push_back(key);
+    // Evicted during the last export, and back in time to be part of it.
+    const std::vector<uint64_t> keys(shard.deletions.begin(), shard.deletions.end());
+    std::vector<bool> is_back(keys.size());
+    // A pass that has begun must end. If a row is damaged, the export's scan says so.
+    Attempt([&] {
+      VisitCold(shard, keys, [&](size_t i, Row& row) { is_back[i] = row.marks & kPublished; });
+    });
+    for (size_t i = 0; i < keys.size(); ++i) {
+      const Row* row = shard.Find(Mix(keys[i]), keys[i]);
+      if (!(row ? row->marks & kPublished : is_back[i])) deletions.push_back(keys[i]);
     }
+    shard.deletions_in_export = keys.size();
+    shard.ForEach([](Row& row) { row.marks &= ~kExportMarks; });
+    if (shard.cold()) shard.cold()->ChangeMarks([](uint8_t& marks) { marks &= ~kExportMarks; });
   });
   return deletions;
 }
 
-bool Selects(const Selection& selection, const Score& score, Row& row,
+bool Selects(const Selection& selection, const Settings& settings, Row& row,
              std::vector<uint64_t>& withdrawn) {
   using Kind = Selection::Kind;
-  if (selection.kind == Kind::kAll) return row.show >= selection.min_show;
+  const Counts counts = CountsOf(row, settings.counts);
+  if (selection.kind == Kind::kAll) return counts.show >= selection.min_show;
   const bool live = row.stage != Stage::kCounted &&
-                    score.Of(row.show, row.click) >= selection.min_score &&
+                    settings.score.Of(counts.show, counts.click) >= selection.min_score &&
                     row.unseen_days <= selection.max_unseen_days;
-  if (selection.kind == Kind::kLive) return live && row.show >= selection.min_show;
+  if (selection.kind == Kind::kLive) return live && counts.show >= selection.min_show;
   if (!live) {
     if (!(row.marks & kPublished)) return false;
     row.marks |= kWithdrawn;
@@ -31,23 +55,23 @@ bool Selects(const Selection& selection, const Score& score, Row& row,
     return false;
   }
   const bool due = !(row.marks & kPublished) || (row.marks & kRewritten) ||
-                   ((row.marks & kChanged) && row.delta_score >= selection.min_delta_score);
+                   ((row.marks & kChanged) && counts.delta_score >= selection.min_delta_score);
   if (selection.kind == Kind::kDelta && !due) return false;
   row.marks |= kExported | kUntouched;
   return true;
 }
 
 void CommitExport(Table& table, ShardRange shards) {
-  table.view().rows->ForEachShard(shards, [](Shard& shard) {
-    shard.ForEach([](Row& row) {
-      if (row.marks & kUntouched) {
-        row.marks &= ~(kChanged | kRewritten);
-        row.delta_score = 0;
-      }
-      if (row.marks & kExported) row.marks |= kPublished;
-      if (row.marks & kWithdrawn) row.marks &= ~kPublished;
-      row.marks &= kStoredMarks;
+  const Table::View now = table.view();
+  now.rows->ForEachShard(shards, [&](Shard& shard) {
+    shard.ForEach([&](Row& row) {
+      if (Commit(row.marks) && now.rules->settings.counts) CountsIn(row).delta_score = 0;
     });
+    if (shard.cold()) {
+      shard.cold()->ChangeMarks([](uint8_t& marks) {
+        if (Commit(marks)) marks |= ColdRows::kScoreSpent;
+      });
+    }
     const auto sent = shard.deletions.begin() + std::exchange(shard.deletions_in_export, 0);
     shard.deletions.erase(shard.deletions.begin(), sent);
     shard.deletions.shrink_to_fit();

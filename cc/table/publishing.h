@@ -26,7 +26,7 @@ struct Selection {
 std::vector<uint64_t> BeginExport(Table& table, ShardRange shards = {});
 
 // For a delta, a published key that is no longer live is added to `withdrawn`.
-bool Selects(const Selection& selection, const Score& score, Row& row,
+bool Selects(const Selection& selection, const Settings& settings, Row& row,
              std::vector<uint64_t>& withdrawn);
 
 void CommitExport(Table& table, ShardRange shards = {});

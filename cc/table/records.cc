@@ -3,12 +3,13 @@
 #include <cmath>
 
 #include "cc/table/memory_limit.h"
+#include "cc/table/residency.h"
 #include "cc/table/retention.h"
 
 namespace tf_ps {
 namespace {
 
-constexpr size_t kUpdatesOffset = sizeof(Row), kWeightsOffset = kUpdatesOffset + 8;
+constexpr size_t kUpdatesOffset = sizeof(StoredHeader), kWeightsOffset = kUpdatesOffset + 8;
 
 size_t StampsOffset(const Rules& rules, RecordFormat format) {
   const size_t state = rules.layout.wide_state_width + rules.layout.vector_state_width;
@@ -28,11 +29,10 @@ const char* WeightsIn(const Rules& rules, const char* record, RecordFormat forma
 }
 
 void CheckRecord(const Rules& rules, const char* record, RecordFormat format, Write mode) {
-  Row row;
-  std::memcpy(&row, record, sizeof row);
+  const StoredHeader row = HeaderAt(record);
   const uint64_t key = row.key;
   Require(row.stage <= Stage::kFull, "the row of key ", key, " has an unknown stage");
-  Require(std::isfinite(row.show) && std::isfinite(row.click), "the counts of key ", key,
+  Require(std::isfinite(row.counts.show) && std::isfinite(row.counts.click), "the counts of key ", key,
           " are not finite");
   if (format.with_stamps) {
     const Halvings stamp = StampIn(rules, record, format);
@@ -53,8 +53,7 @@ void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, Row* row, cons
                  RecordFormat format, Write mode, Halvings stamp, float* weights) {
   const Settings& settings = rules.settings;
   const RowLayout& layout = rules.layout;
-  Row given;
-  std::memcpy(&given, record, sizeof given);
+  const StoredHeader given = HeaderAt(record);
   const bool full = given.stage == Stage::kFull;
   if (!row) {
     row = shard.Add(hash, given.key, full);
@@ -62,9 +61,9 @@ void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, Row* row, cons
     row = shard.Resize(hash, given.key, full);
   }
   const uint8_t marks = mode == Write::kRestore
-                            ? given.marks & kStoredMarks
+                            ? (given.marks & kStoredMarks) | (row->marks & kUses)
                             : (row->marks | kChanged | kRewritten) & ~kUntouched;
-  if (mode != Write::kAssign) *row = given;
+  if (mode != Write::kAssign) SetHeader(*row, settings.counts, given);
   row->stage = given.stage;
   row->unseen_days = given.unseen_days;
   row->marks = marks;
@@ -102,30 +101,31 @@ void AppendRecord(const Table::View& table, Row& row, RecordFormat format, std::
   const RowLayout& layout = rules.layout;
   const size_t start = out.size();
   out.resize(start + RecordBytes(rules, format));
-  Row* record = reinterpret_cast<Row*>(&out[start]);
-  *record = row;
-  record->marks &= kStoredMarks;
-  float* weights = record->At<float>(kWeightsOffset);
+  char* const record = &out[start];
+  StoredHeader header = HeaderOf(row, settings.counts);
+  header.marks &= kStoredMarks;
+  std::memcpy(&out[start], &header, sizeof header);
+  float* weights = reinterpret_cast<float*>(record + kWeightsOffset);
   float* state = weights + settings.width();
   auto copy = [&](void* to, size_t offset, size_t words) {
     if (offset && format.with_state) std::memcpy(to, row.At<char>(offset), 4 * words);
   };
   if (settings.wide && row.stage != Stage::kCounted) {
     weights[0] = *row.At<float>(layout.wide);
-    copy(record->At<char>(kUpdatesOffset), layout.wide_updates, 1);
+    copy(record + kUpdatesOffset, layout.wide_updates, 1);
     copy(state, layout.wide_state, layout.wide_state_width);
   }
   if (row.stage == Stage::kFull) {
     LoadVector(settings.precision, row.At<char>(layout.vector), settings.dim,
                weights + settings.wide);
-    copy(record->At<char>(kUpdatesOffset + 4), layout.vector_updates, 1);
+    copy(record + kUpdatesOffset + 4, layout.vector_updates, 1);
     if (format.with_state) {
       copy(state + layout.wide_state_width, layout.vector_state, layout.vector_state_width);
     }
   }
   const Halvings now = table.rows->halvings(), stamp = now ? StampOf(row, settings.wide) : now;
   if (format.with_stamps) {
-    char* stamps = record->At<char>(StampsOffset(rules, format));
+    char* stamps = record + StampsOffset(rules, format);
     std::memcpy(stamps, &stamp, sizeof stamp);
     std::memcpy(stamps + sizeof stamp, weights, 4 * settings.width());
   }
@@ -141,13 +141,14 @@ uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit,
           "a scan's cursor or limit is out of range");
   // A few thousand rows to a lock: requests wait little, and the rows are still cached when
   // visited.
-  constexpr size_t kRowsPerLock = 2048;
+  // On disk a range is spread over many segments, and must be longer to be read in large pieces.
+  constexpr size_t kRowsPerLock = 2048, kColdRowsPerLock = 32768;
   for (size_t seen = 0; seen < limit && cursor < end;) {
     const uint64_t first = static_cast<uint32_t>(cursor);
     uint64_t last = std::min<uint64_t>(first + end - cursor - 1, ~0u);
     rows.Visiting(rows.shards[cursor >> 32], [&](Shard& shard) {
-      const uint64_t span =
-          (uint64_t{std::min(limit - seen, kRowsPerLock)} << 32) / (shard.size() + 1);
+      const uint64_t wanted = std::min(limit - seen, shard.cold() ? kColdRowsPerLock : kRowsPerLock);
+      const uint64_t span = (wanted << 32) / (shard.size() + shard.cold_rows() + 1);
       last = std::min(last, first + span);
       const std::vector<Row*> found = shard.RowsBetween(first, last);
       for (size_t i = 0; i < found.size(); ++i) {
@@ -155,6 +156,11 @@ uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit,
         visit(*found[i]);
       }
       seen += found.size();
+      if (!shard.cold()) return;
+      std::vector<ColdRef> refs;
+      shard.cold()->Find(first, last, refs);
+      seen += refs.size();
+      shard.cold()->Visit(std::move(refs), visit);
     });
     cursor += last - first + 1;
   }
@@ -164,12 +170,33 @@ uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit,
 std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count,
                         RecordFormat format) {
   const Table::View now = table.view();
-  std::string out;
+  std::array<std::vector<uint64_t>, kShards> by_shard;
+  std::array<std::vector<size_t>, kShards> places;
   for (size_t i = 0; i < count; ++i) {
-    const uint64_t hash = Mix(keys[i]);
-    Shard& shard = now.rows->shards[ShardOf(hash)];
+    by_shard[ShardOf(Mix(keys[i]))].push_back(keys[i]);
+    places[ShardOf(Mix(keys[i]))].push_back(i);
+  }
+  std::string found;
+  std::vector<size_t> starts(count, std::string::npos);
+  for (size_t number = 0; number < kShards; ++number) {
+    auto append = [&](size_t i, Row& row) {
+      starts[places[number][i]] = found.size();
+      AppendRecord(now, row, format, found);
+    };
+    Shard& shard = now.rows->shards[number];
+    const std::vector<uint64_t>& wanted = by_shard[number];
+    if (wanted.empty()) continue;
     std::lock_guard lock(shard);
-    if (Row* row = shard.Find(hash, keys[i])) AppendRecord(now, *row, format, out);
+    for (size_t i = 0; i < wanted.size(); ++i) {
+      if (Row* row = shard.Find(Mix(wanted[i]), wanted[i])) append(i, *row);
+    }
+    VisitCold(shard, wanted, append);
+  }
+  std::string out;
+  out.reserve(found.size());
+  const size_t stride = RecordBytes(*now.rules, format);
+  for (const size_t start : starts) {
+    if (start != std::string::npos) out.append(found, start, stride);
   }
   return out;
 }
@@ -201,23 +228,28 @@ void AcceptRecords(const Table::View& now, const char* records, size_t bytes, Re
                    Write mode) {
   const size_t stride = RecordBytes(*now.rules, format);
   auto stage_after = [&](const Probe& probe, const Row*) {
-    return static_cast<Stage>(records[probe.position * stride + offsetof(Row, stage)]);
+    return static_cast<Stage>(records[probe.position * stride + offsetof(StoredHeader, stage)]);
   };
+  Residency residency(*now.rows, records, bytes / stride, stride, Residency::Use::kWrite);
   {
     const Reservation room(now, records, bytes / stride, stride, stage_after);
     WriteRecords(now, records, bytes, format, mode);
   }
+  residency.End();
   if (mode != Write::kRestore) EnforceBudget(now);
 }
 
 uint64_t EraseKeys(Table& table, const uint64_t* keys, size_t count) {
   std::atomic<uint64_t> erased = 0;
-  table.view().rows->ForRunsOf(keys, count, sizeof *keys, [&](Run run) {
+  const std::shared_ptr<Rows> rows = table.view().rows;
+  Residency residency(*rows, keys, count, sizeof *keys, Residency::Use::kErase);
+  rows->ForRunsOf(keys, count, sizeof *keys, [&](Run run) {
     for (const Probe& probe : run) {
       erased += run.ShardOf(probe).Erase(probe.key);
       if (&probe + 1 == run.end() || (&probe)[1].shard != probe.shard) run.ShardOf(probe).Trim();
     }
   });
+  residency.End();
   return erased;
 }
 

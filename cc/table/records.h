@@ -1,6 +1,6 @@
 // Whole rows, in and out, as records of one size:
 //
-//   Row | wide updates, vector updates: uint32 | weights: float[width] | wide state | vector state
+//   StoredHeader | wide updates, vector updates: uint32 | weights: float[width] | wide state | vector state
 //
 //   | wide stamp, vector stamp: double | the weights as of those stamps: float[width]
 //
@@ -46,6 +46,7 @@ enum class Write {
 
 // Records without state get fresh state, and those without stamps decay from now on. Stamps are by
 // a clock that is `behind` the table's. Throws, and changes nothing, if a record is malformed.
+// Hold a Residency of their keys.
 void WriteRecords(const Table::View& now, const char* records, size_t bytes, RecordFormat format,
                   Write mode, Halvings behind = {});
 

@@ -10,9 +10,10 @@ namespace tf_ps {
 
 struct Stats {
   uint64_t rows = 0, full_rows = 0, row_bytes = 0, allocated_bytes = 0, evicted_for_memory = 0;
+  uint64_t rows_on_disk = 0, disk_bytes = 0, hits = 0, misses = 0;
   uint64_t generation = 0, step = 0;
   Halvings halvings;
-  double show = 0, click = 0;                          // only `with_totals`, which reads every row
+  double show = 0, click = 0;  // only `with_totals`, which reads the hot rows
   std::unordered_map<int32_t, uint64_t> rows_by_slot;  // likewise
 };
 
@@ -20,6 +21,11 @@ Stats Measure(const Table& table, bool with_totals);
 
 // Every row has gone unseen for one more day.
 void Age(Table& table, ShardRange shards = {});
+
+// Finds which cold rows the next DecayAndEvict will evict, after one Age if `ages_first`. That then
+// need not read them under its locks. It changes nothing. Rows that are damaged will stay, and it
+// returns what to say of one.
+std::string PrepareShrink(Table& table, ShardRange shards, bool ages_first);
 
 // Decays the counts, evicts by score and by unseen days, and returns the number evicted.
 uint64_t DecayAndEvict(Table& table, ShardRange shards = {});

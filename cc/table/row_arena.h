@@ -88,6 +88,24 @@ class RowArena {
     }
   }
 
+  // Adds up to `count` rows that have not been used lately. A hand goes round, and takes one use
+  // off each row that it passes: the CLOCK algorithm.
+  void LeastUsed(size_t count, std::vector<Row*>& out) {
+    uint32_t first_taken = kNone;
+    for (count = std::min(count, size_); count > 0; hand_ = Next(hand_)) {
+      if (hand_ >= end_) hand_ = 0;
+      if (hand_ == first_taken) return;
+      Row* row = Get(hand_);
+      if (row->stage == Stage::kFree) continue;
+      if (row->marks & kUses) {
+        row->marks -= kOneUse;
+        continue;
+      }
+      if (first_taken == kNone) first_taken = hand_;
+      out.push_back(row), --count;
+    }
+  }
+
   // Drops the rows that `keep(row)` refuses, closes the gaps and gives spare pages back.
   template <class Keep>
   void Compact(Keep keep) {
@@ -151,7 +169,7 @@ class RowArena {
   PagePool* pool_;
   size_t stamp_bytes_, row_bytes_;
   uint32_t rows_per_page_;
-  uint32_t slot_bits_ = 0, end_ = 0, first_free_ = kNone;
+  uint32_t slot_bits_ = 0, end_ = 0, first_free_ = kNone, hand_ = 0;
   size_t size_ = 0, capacity_ = 0;
   std::vector<char*> pages_;           // the first header of each
   std::vector<uint32_t> small_pages_;  // the rows of each

@@ -57,9 +57,9 @@ class Rows::Sorted {
 Rows::Rows(const RowLayout& layout, uint64_t generation, uint64_t salt)
     : generation(generation),
       salt(salt),
+      layout(layout),
       pool(layout.full_bytes),
-      shards(MakeShards(pool, layout, salt, std::make_index_sequence<kShards>())),
-      stamp_bytes_(layout.stamp_bytes) {}
+      shards(MakeShards(pool, layout, salt, std::make_index_sequence<kShards>())) {}
 
 // Shards that are locked are left for the end. Waiting for each in its turn, a request could follow
 // a shrink through the whole table.
@@ -113,6 +113,17 @@ size_t Rows::bytes() const {
   return total;
 }
 
+size_t Rows::hot_bytes() const {
+  size_t total = 0;
+  for (const Shard& shard : shards) total += shard.last_hot_bytes();
+  return total;
+}
+
+ColdRows& Rows::ColdOf(Shard& shard) {
+  if (!shard.cold()) shard.SetCold(std::make_unique<ColdRows>(pool, layout, tier, salt));
+  return *shard.cold();
+}
+
 void Rows::AdvanceClock(Halvings by) {
   std::lock_guard lock(clock_mutex_);
   SetClock(halvings() + by);
@@ -129,7 +140,7 @@ void Rows::SetClock(Halvings now) {
     // Also those that a replay skips: an empty shard's snapshot does not say that it had stamps.
     for (Shard& shard : shards) {
       std::lock_guard lock(shard);
-      shard.AddStamps(stamp_bytes_);
+      shard.AddStamps(layout.stamp_bytes);
     }
   }
   wide_halvings_ = now.wide;

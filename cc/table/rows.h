@@ -35,6 +35,8 @@ struct Rules {
       for (size_t i = 0; i < dim; ++i) out[i] = FromFloat16(ToFloat16(out[i], kNearest));
     } else if (settings.precision == Precision::kBfloat16) {
       for (size_t i = 0; i < dim; ++i) out[i] = FromBfloat16(ToBfloat16(out[i], kNearest));
+    } else if (settings.precision == Precision::kInt8) {
+      RoundToInt8(out, dim);
     }
   }
 
@@ -97,8 +99,13 @@ class Rows {
     ForEachShard({}, visit);
   }
 
-  // It takes no lock, so it leaves out the changes that are under way.
+  // Of all rows, as they are in memory, and of those that are there. These take no lock, so they
+  // leave out the changes that are under way.
   size_t bytes() const;
+  size_t hot_bytes() const;
+
+  // Made at the first call. Hold the shard's lock.
+  ColdRows& ColdOf(Shard& shard);
 
   // The clock of dense_decay.h. Once it is not zero, every row has stamps. Read with a shard
   // locked, it is behind none of that shard's stamps.
@@ -108,7 +115,9 @@ class Rows {
   void AdvanceClockTo(Halvings at_least);
 
   const uint64_t generation, salt;
+  const RowLayout layout;
   PagePool pool;
+  Tier tier;
   std::array<Shard, kShards> shards;
   std::atomic<uint64_t> step{0};       // the highest that a push has carried
   std::atomic<uint64_t> replaying{0};  // the position of a journal's change; see shard_snapshot.h
@@ -125,7 +134,6 @@ class Rows {
   uint64_t VisitFreeShards(const Sorted& keys, ShardRange range, const Visit& visit);
   void SetClock(Halvings now);
 
-  const size_t stamp_bytes_;
   std::mutex clock_mutex_;  // for those who move it
   std::atomic<double> wide_halvings_{0}, vector_halvings_{0};
 };

@@ -10,7 +10,12 @@ namespace tf_ps {
 
 constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
-enum class Precision { kFloat32, kFloat16, kBfloat16 };
+enum class Precision { kFloat32, kFloat16, kBfloat16, kInt8 };
+
+constexpr size_t VectorBytes(Precision precision, size_t dim) {
+  if (precision == Precision::kInt8) return sizeof(float) + dim;
+  return dim * (precision == Precision::kFloat32 ? 4 : 2);
+}
 
 struct Initializer {
   enum class Kind { kUniform, kNormal, kTruncatedNormal };
@@ -82,7 +87,7 @@ struct Score {
 
 struct Settings {
   size_t dim = 0;
-  bool wide = false;
+  bool wide = false, counts = true;
   Precision precision = Precision::kFloat32;
   uint64_t seed = 0;
   bool has_padding = true;

@@ -10,7 +10,8 @@ Shard::Shard(PagePool& pool, const RowLayout& layout, size_t number, uint64_t sa
       short_(pool, layout.short_bytes),
       full_(pool, layout.full_bytes),
       short_bytes_(layout.short_bytes),
-      number_(number) {}
+      number_(number),
+      has_counts_(layout.has_counts()) {}
 
 size_t Shard::BytesToAdd(size_t keys, size_t short_rows, size_t full_rows) const {
   const size_t index = keys > index_.spare() ? (size() + keys) * kIndexBytesPerRow : 0;
@@ -29,14 +30,32 @@ Row* Shard::Resize(uint64_t hash, uint64_t key, bool full) {
 bool Shard::Erase(uint64_t key) {
   uint32_t* entry = Entry(Mix(key), key);
   if (!entry) return false;
-  NoteDeletion(*Get(*entry));
+  NoteDeletion(key, Get(*entry)->marks);
   Free(*entry);
   index_.Erase(entry);
   return true;
 }
 
-void Shard::Trim() {
-  if (short_.spare() + full_.spare() > size()) Sweep([](const Row&) { return true; });
+void Shard::Adopt(Row& row) {
+  Row* place = Add(Mix(row.key), row.key, row.stage == Stage::kFull);
+  std::memcpy(full_.StartOf(*place), full_.StartOf(row), BytesOf(row));
+}
+
+void Shard::Forget(uint64_t key) {
+  uint32_t* entry = Entry(Mix(key), key);
+  Free(*entry);
+  index_.Erase(entry);
+}
+
+std::vector<Row*> Shard::LeastUsed(size_t bytes) {
+  std::vector<Row*> rows;
+  const double share = double(bytes) / hot_bytes();
+  for (RowArena* arena : {&short_, &full_}) arena->LeastUsed(std::ceil(share * arena->size()), rows);
+  return rows;
+}
+
+void Shard::Trim(double share) {
+  if (short_.spare() + full_.spare() > share * size()) Sweep([](const Row&) { return true; });
 }
 
 void Shard::AddStamps(size_t bytes) {
@@ -51,10 +70,12 @@ void Shard::AddStamps(size_t bytes) {
 
 void Shard::Fill(std::string_view short_rows, std::string_view full_rows, std::string_view stamps) {
   for (auto [arena, rows] : {std::pair{&short_, short_rows}, {&full_, full_rows}}) {
-    const size_t bytes = arena->row_bytes() - stamp_bytes();
-    for (size_t at = 0; at < rows.size(); at += bytes) {
+    const size_t header_bytes = sizeof(Row) + has_counts_ * sizeof(Counts);
+    const size_t rest = arena->row_bytes() - stamp_bytes() - header_bytes;
+    for (size_t at = 0; at < rows.size(); at += sizeof(StoredHeader) + rest) {
       Row* row = arena->Get(arena->Allocate());
-      std::memcpy(row, &rows[at], bytes);
+      SetHeader(*row, has_counts_, HeaderAt(&rows[at]));
+      std::memcpy(row->At<char>(header_bytes), rows.data() + at + sizeof(StoredHeader), rest);
       stamps.remove_prefix(stamps.copy(arena->StartOf(*row), stamp_bytes()));
     }
   }

@@ -9,15 +9,18 @@
 
 #include "cc/base/simd.h"
 #include "cc/table/arena_copy.h"
+#include "cc/table/cold_rows.h"
 #include "cc/table/key_index.h"
 #include "cc/table/row_arena.h"
 
 namespace tf_ps {
 
-// The rows of one 64th of a table's keys. Callers lock it around every use.
+// The rows of one 64th of a table's keys. Callers lock it around every use. With tiering, some
+// are in `cold`, and what does not name those is about the hot ones, in memory.
 class alignas(64) Shard {
  public:
   static constexpr size_t kIndexBytesPerRow = 10;  // on average
+  static constexpr uint64_t kAwaited = ~uint64_t{0};
 
   struct Guess {
     Row* row;
@@ -30,19 +33,34 @@ class alignas(64) Shard {
   };
 
   Shard(PagePool& pool, const RowLayout& layout, size_t number, uint64_t salt);
+  ~Shard() { delete cold(); }
 
   void lock() const { mutex_.lock(); }
   bool try_lock() const { return mutex_.try_lock(); }
   void unlock() const {
-    last_bytes_.store(bytes(), std::memory_order_relaxed);
+    last_hot_bytes_.store(hot_bytes(), std::memory_order_relaxed);
+    if (cold()) last_cold_bytes_.store(cold_bytes(), std::memory_order_relaxed);
     mutex_.unlock();
   }
-  // bytes() as of the last unlock. It needs no lock.
-  size_t last_bytes() const { return last_bytes_.load(std::memory_order_relaxed); }
+  // As of the last unlock. These need no lock.
+  size_t last_hot_bytes() const { return last_hot_bytes_.load(std::memory_order_relaxed); }
+  size_t last_bytes() const {
+    return last_hot_bytes() + last_cold_bytes_.load(std::memory_order_relaxed);
+  }
 
   size_t size() const { return short_.size() + full_.size(); }
   size_t full_rows() const { return full_.size(); }
-  size_t bytes() const { return short_.bytes() + full_.bytes(); }
+  size_t hot_bytes() const { return short_.bytes() + full_.bytes(); }
+
+  // Null until it has had a row on disk. It needs no lock.
+  ColdRows* cold() const { return cold_.load(std::memory_order_acquire); }
+  void SetCold(std::unique_ptr<ColdRows> cold) { cold_ = cold.release(); }
+  size_t cold_rows() const { return cold() ? cold()->size() : 0; }
+  // What those would take in memory.
+  size_t cold_bytes() const {
+    const size_t full = cold() ? cold()->full_rows() : 0;
+    return full * full_.row_bytes() + (cold_rows() - full) * short_.row_bytes();
+  }
 
   size_t BytesOf(const Row& row) const {
     return (row.stage == Stage::kFull ? full_ : short_).row_bytes();
@@ -73,7 +91,7 @@ class alignas(64) Shard {
     if (index_.full()) RebuildIndex(size() * 5 / 2 + 1);
     const uint32_t ref = Allocate(full);
     index_.Insert(hash, ref);
-    *Get(ref) = Row{key, 0, 0, 0, -1, 0, Stage::kCounted, 0};
+    SetHeader(*Get(ref), has_counts_, {key, {}, -1, 0, Stage::kCounted, 0});
     if (stamp_bytes()) std::memset(full_.StartOf(*Get(ref)), 0, stamp_bytes());
     return Get(ref);
   }
@@ -83,17 +101,26 @@ class alignas(64) Shard {
 
   bool Erase(uint64_t key);
 
-  // Gives the room of erased rows back, if that is most of it.
-  void Trim();
+  // Copies a row in that has stamps before it, and takes one out, without serving hearing of either.
+  void Adopt(Row& row);
+  void Forget(uint64_t key);
+  // About `bytes` of rows, to go to the disk.
+  std::vector<Row*> LeastUsed(size_t bytes);
+
+  // Gives the room of erased rows back, if it is more than this share of the rows.
+  void Trim(double share = 1);
 
   // Gives each row, present and future, room for its stamps, unless it has that.
   void AddStamps(size_t stamp_bytes);
 
-  // Takes in packed rows, and their stamps if the shard has stamps. None can be found before
+  // Takes in the rows of a snapshot, and their stamps if the shard has stamps. None can be found before
   // EndFill.
   void Fill(std::string_view short_rows, std::string_view full_rows, std::string_view stamps);
   void EndFill() { RebuildIndex(2 * size()); }
   bool has_index() const { return index_.bucket_count() > 0; }
+
+  // Nothing of its snapshot has come yet, but perhaps some of the index of its cold rows.
+  bool awaits_snapshot() const { return snapshot_position == kAwaited; }
 
   // While there is a copy, call Preserve before changing a row in place.
   void BeginCopy() { copy_.reset(new Copy{ArenaCopy(short_), ArenaCopy(full_)}); }
@@ -123,12 +150,16 @@ class alignas(64) Shard {
     for (RowArena* arena : {&short_, &full_}) {
       arena->Compact([&](Row& row) {
         const bool kept = keep(row);
-        if (!kept) NoteDeletion(row);
+        if (!kept) NoteDeletion(row.key, row.marks);
         return kept;
       });
     }
     Reindex();
     return before - size();
+  }
+
+  void NoteDeletion(uint64_t key, uint8_t marks) {
+    if (marks & (kPublished | kExported)) deletions.push_back(key);
   }
 
   std::pmr::vector<uint64_t> deletions;  // of keys that serving still has
@@ -158,9 +189,6 @@ class alignas(64) Shard {
   uint32_t* Entry(uint64_t hash, uint64_t key) const {
     return index_.Find(hash, [&](uint32_t ref) { return Get(ref)->key == key; });
   }
-  void NoteDeletion(const Row& row) {
-    if (row.marks & (kPublished | kExported)) deletions.push_back(uint64_t{row.key});
-  }
   // Never larger than it is: with the rows moved, a failed allocation could not be undone.
   void Reindex() {
     RebuildIndex(std::min(2 * size(), index_.bucket_count() * KeyIndex::kEntriesPerBucket));
@@ -168,11 +196,15 @@ class alignas(64) Shard {
   __attribute__((noinline)) void RebuildIndex(size_t capacity);
 
   mutable std::mutex mutex_;
-  mutable std::atomic<size_t> last_bytes_{0};
+  mutable std::atomic<size_t> last_hot_bytes_{0};
+  std::atomic<ColdRows*> cold_{nullptr};
   std::unique_ptr<Copy> copy_;
   KeyIndex index_;
   RowArena short_, full_;
-  size_t short_bytes_, number_;
+  uint32_t short_bytes_;
+  uint16_t number_;
+  bool has_counts_;
+  mutable std::atomic<size_t> last_cold_bytes_{0};
 };
 
 }  // namespace tf_ps

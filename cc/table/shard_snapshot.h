@@ -8,13 +8,16 @@
 // A shard is one or more pieces, which add up:
 //
 //   counts of short rows, full rows, deletions, deletions in an export, rows evicted: uint64
-//   deletions: uint64[] | short rows | full rows, both as row.h lays them out
+//   deletions: uint64[] | short rows | full rows, as in row.h but with a StoredHeader
 //   the rows' stamps in the same order, if the table decays
+//
+// Before those may come pieces that name the segments of its cold rows; see cold_snapshot.h.
 #ifndef CC_TABLE_SHARD_SNAPSHOT_H_
 #define CC_TABLE_SHARD_SNAPSHOT_H_
 
 #include <string_view>
 
+#include "cc/table/cold_snapshot.h"
 #include "cc/table/table.h"
 
 namespace tf_ps {
@@ -22,17 +25,25 @@ namespace tf_ps {
 // A shard as it is when this is made. Until it is `done`, only pushes may change the shard.
 class ShardSnapshot {
  public:
-  ShardSnapshot(Table::View table, size_t shard);
+  // With `pins`, which must outlive it, it names the cold rows' segments. Otherwise it reads them.
+  ShardSnapshot(Table::View table, size_t shard, Pins* pins = nullptr);
   ShardSnapshot(const ShardSnapshot&) = delete;
   ~ShardSnapshot();
 
   // About `bytes` of rows, and any that pushes have changed since the last piece.
   std::string NextPiece(size_t bytes);
   bool done() const { return done_; }
+  // Whether the next piece is one for ReadSegmentsSnapshot.
+  bool names_segments() const { return pins_ && cold_ && !cold_->done(); }
 
  private:
+  // Each row follows its stamps.
+  std::string Encode(std::string& short_rows, std::string& full_rows);
+
   const Table::View table_;
   Shard& shard_;
+  Pins* const pins_;
+  std::optional<ColdSnapshot> cold_;
   size_t stamp_bytes_;
   std::vector<uint64_t> deletions_;
   uint64_t deletions_in_export_, evicted_for_memory_;
@@ -43,6 +54,8 @@ class ShardSnapshot {
 // and changes nothing, if the piece is malformed.
 void ReadShardSnapshot(const Table::View& table, size_t shard, std::string_view piece,
                        uint64_t position, bool more);
+void ReadSegmentsSnapshot(const Table::View& table, size_t shard, std::string_view piece,
+                          Pins& pins);
 
 }  // namespace tf_ps
 

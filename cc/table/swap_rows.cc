@@ -3,6 +3,7 @@
 #include "cc/table/memory_limit.h"
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
+#include "cc/table/residency.h"
 
 namespace tf_ps {
 namespace {
@@ -17,26 +18,36 @@ Table::View Matching(const Table& table, const Table& source, uint64_t generatio
   return from;
 }
 
+void WriteAll(const Table::View& from, const Table::View& to) {
+  const Halvings halvings = from.rows->halvings();
+  to.rows->AdvanceClockTo(halvings);
+  const Halvings behind = to.rows->halvings() - halvings;
+  const RecordFormat format{false, bool(halvings)};
+  const size_t stride = RecordBytes(*from.rules, format);
+  std::string block;
+  for (uint64_t cursor = 0; cursor < kEndOfScan; block.clear()) {
+    cursor = Scan(*from.rows, cursor, kEndOfScan, kBlockBytes / stride + 1,
+                  [&](Row& row) { AppendRecord(from, row, format, block); });
+    Residency residency(*to.rows, block.data(), block.size() / stride, stride, Residency::Use::kMerge);
+    WriteRecords(to, block.data(), block.size(), format, Write::kMerge, behind);
+    residency.End();
+  }
+}
+
 }  // namespace
 
 void MergeRows(Table& table, Table& source, uint64_t generation) {
   const Table::View from = Matching(table, source, generation), to = table.view();
   const std::vector<uint64_t> deletions = PendingDeletions(source);
-  const Halvings halvings = from.rows->halvings();
-  if (halvings) CheckRoomForStamps(to);
+  if (from.rows->halvings()) CheckRoomForStamps(to);
   source.Reset(generation + 1, false);
 
   const auto held = table.HoldPulls();
-  EraseKeys(table, deletions.data(), deletions.size());
-  to.rows->AdvanceClockTo(halvings);
-  const Halvings behind = to.rows->halvings() - halvings;
-  const RecordFormat format{false, bool(halvings)};
-  const size_t limit = kBlockBytes / RecordBytes(*from.rules, format) + 1;
-  std::string block;
-  for (uint64_t cursor = 0; cursor < kEndOfScan; block.clear()) {
-    cursor = Scan(*from.rows, cursor, kEndOfScan, limit,
-                  [&](Row& row) { AppendRecord(from, row, format, block); });
-    WriteRecords(to, block.data(), block.size(), format, Write::kMerge, behind);
+  try {
+    EraseKeys(table, deletions.data(), deletions.size());
+    WriteAll(from, to);
+  } catch (const Error& error) {
+    throw Error(Code::kResourceExhausted, error.what());  // whatever the cause, it is half made
   }
 }
 

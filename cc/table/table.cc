@@ -2,48 +2,71 @@
 
 #include "cc/table/admission.h"
 #include "cc/table/memory_limit.h"
+#include "cc/table/residency.h"
 #include "cc/table/retention.h"
+#include "cc/table/spilling.h"
 #include "cc/table/update.h"
 
 namespace tf_ps {
 namespace {
 
+// When tiering is turned on. The rest follows in the background.
+constexpr size_t kSpilledAtOnce = 32 << 20;
+
+// Gives `use` what writes a key's values from its row, which may be null.
+template <class Use>
+void WithWriter(const Rules& rules, size_t dim, PullOptions options, Halvings now, float* rows,
+                Use use) {
+  const RowLayout layout = rules.layout;
+  const Precision precision = rules.settings.precision;
+  const bool wide = rules.settings.wide;
+  const bool initial = options.training && rules.settings.admission.kind == Admission::Kind::kAlways;
+  const bool decays = bool(now);
+  const size_t stride = 2 * options.with_counts + wide + dim;
+  use(stride, [&](const Probe& probe, uint64_t, Row* row) {
+    const uint64_t key = probe.key;
+    const Stage stage = row ? row->stage : Stage::kCounted;
+    float* out = rows + probe.position * stride;
+    if (options.with_counts) {
+      *out++ = row ? CountsIn(*row).show : 0;
+      *out++ = row ? CountsIn(*row).click : 0;
+    }
+    if (wide && stage != Stage::kCounted) {
+      *out++ = *row->At<float>(layout.wide);
+    } else if (wide) {
+      *out++ = initial ? rules.InitialWide(key) : 0;
+    }
+    if (stage == Stage::kFull) {
+      LoadVector(precision, row->At<char>(layout.vector), dim, out);
+    } else if (initial) {
+      rules.InitialVector(key, dim, out);
+    } else {
+      std::fill_n(out, dim, 0.0f);
+    }
+    if (decays) {
+      DecayFactors(row ? now - StampOf(*row, wide) : now, wide).Apply(out - wide, wide, dim);
+    }
+  });
+}
+
 void PullRun(const Rules& rules, Run run, PullOptions options, Halvings now, float* rows) {
   Vectorised(rules.settings.dim, [&](size_t dim) {
-    const RowLayout layout = rules.layout;
-    const Precision precision = rules.settings.precision;
-    const bool wide = rules.settings.wide;
-    const bool initial =
-        options.training && rules.settings.admission.kind == Admission::Kind::kAlways;
-    const bool decays = bool(now);
-    const size_t stride = 2 * options.with_counts + wide + dim;
-    auto soon = [&](const Probe& probe) {
-      PrefetchBytes(rows + probe.position * stride, stride * sizeof(float));
-    };
-    Walk(run, layout.vector_state, soon, [&](const Probe& probe, uint64_t, Row* row) {
-      const uint64_t key = probe.key;
-      const Stage stage = row ? row->stage : Stage::kCounted;
-      float* out = rows + probe.position * stride;
-      if (options.with_counts) {
-        *out++ = row ? row->show : 0;
-        *out++ = row ? row->click : 0;
-      }
-      if (wide && stage != Stage::kCounted) {
-        *out++ = *row->At<float>(layout.wide);
-      } else if (wide) {
-        *out++ = initial ? rules.InitialWide(key) : 0;
-      }
-      if (stage == Stage::kFull) {
-        LoadVector(precision, row->At<char>(layout.vector), dim, out);
-      } else if (initial) {
-        rules.InitialVector(key, dim, out);
-      } else {
-        std::fill_n(out, dim, 0.0f);
-      }
-      if (decays) {
-        DecayFactors(row ? now - StampOf(*row, wide) : now, wide).Apply(out - wide, wide, dim);
-      }
+    WithWriter(rules, dim, options, now, rows, [&](size_t stride, auto write) {
+      auto soon = [&](const Probe& probe) {
+        PrefetchBytes(rows + probe.position * stride, stride * sizeof(float));
+      };
+      Walk(run, rules.layout.vector_state, soon, write);
     });
+  });
+}
+
+void PullColdOfRun(const Rules& rules, Run run, PullOptions options, Halvings now, float* rows) {
+  WithWriter(rules, rules.settings.dim, options, now, rows, [&](size_t, auto write) {
+    for (const Probe *first = run.begin(), *end = first; first != run.end(); first = end) {
+      std::vector<uint64_t> keys;
+      for (; end != run.end() && end->shard == first->shard; ++end) keys.push_back(end->key);
+      VisitCold(run.ShardOf(*first), keys, [&](size_t i, Row& row) { write(first[i], 0, &row); });
+    }
   });
 }
 
@@ -120,14 +143,35 @@ void Table::SetPolicy(const Settings& settings) {
   view_.rules = std::move(rules);
 }
 
+void Table::SetTiering(const Tiering& tiering) {
+  std::unique_lock lock(mutex_);
+  tiering_ = tiering;
+  const std::shared_ptr<Rows> rows = view_.rows;
+  ConfigureTier();
+  lock.unlock();
+  Spill(*rows, kSpilledAtOnce);
+}
+
+void Table::ConfigureTier() {
+  Tier& tier = view_.rows->tier;
+  if (tiering_.memory_bytes != Tiering::kOff && tier.TurnOn()) KeepInBackground(view_.rows);
+  tier.Configure(tiering_);
+}
+
 uint64_t Table::Pull(const uint64_t* keys, size_t count, PullOptions options, float* out) const {
   std::unique_lock passing(turnstile_);
   const std::shared_lock open(gate_);
   passing.unlock();
   const View now = view();
+  Require(now.rules->settings.counts || !options.with_counts, "table '", name_,
+          "' has counts=False, so it has no shows and clicks to give");
+  Residency residency(*now.rows, keys, count, sizeof *keys, Residency::Use::kPull);
   now.rows->ForRunsOf(keys, count, sizeof *keys, [&](Run run) {
-    PullRun(*now.rules, run, options, now.rows->halvings(), out);
+    const Halvings clock = now.rows->halvings();
+    PullRun(*now.rules, run, options, clock, out);
+    if (!residency.is_complete()) PullColdOfRun(*now.rules, run, options, clock, out);
   });
+  residency.End();
   return now.rows->generation;
 }
 
@@ -138,6 +182,8 @@ void Table::Push(const Update& update) {
     return StageAfterPush(now.rules->settings, probe.key, row, counts[0], counts[1],
                           update.header.step);
   };
+  Residency residency(*now.rows, update.keys, update.count, sizeof *update.keys,
+                      Residency::Use::kPush);
   {
     const Reservation room(now, update.keys, update.count, sizeof *update.keys, stage_after);
     if (update.header.halvings) {
@@ -147,6 +193,7 @@ void Table::Push(const Update& update) {
     now.rows->ForRunsOf(update.keys, update.count, sizeof *update.keys,
                         [&](Run run) { UpdateRun(*now.rules, update, now.rows->halvings(), run); });
   }
+  residency.End();
   uint64_t step = now.rows->step;
   while (step < update.header.step &&
          !now.rows->step.compare_exchange_weak(step, update.header.step)) {
@@ -162,12 +209,14 @@ void Table::Reset(uint64_t generation, bool loading, Halvings halvings,
   rows->AdvanceClock(halvings);
   std::lock_guard lock(mutex_);
   view_.rows.swap(rows);  // the old rows are freed after the lock is
+  ConfigureTier();
   state_ = loading ? State::kLoading : State::kReady;
 }
 
 void Table::Adopt(std::shared_ptr<Rows> rows) {
   std::lock_guard lock(mutex_);
   view_.rows.swap(rows);
+  ConfigureTier();
   state_ = State::kReady;
 }
 

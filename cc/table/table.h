@@ -77,6 +77,8 @@ class Table final : public RowSource {
 
   // The schema must stay the same.
   void SetPolicy(const Settings& settings);
+  // It changes no value. Without a limit, rows that are on disk come back as they are used.
+  void SetTiering(const Tiering& tiering);
 
   size_t width() const override { return settings().width(); }
   uint64_t Pull(const uint64_t* keys, size_t count, PullOptions options, float* out) const override;
@@ -102,6 +104,8 @@ class Table final : public RowSource {
   View ViewOf(uint64_t generation, bool any_state) const;
 
  private:
+  void ConfigureTier();
+
   const std::string name_;
   const uint64_t salt_;
   mutable std::mutex mutex_;
@@ -109,6 +113,7 @@ class Table final : public RowSource {
   mutable std::mutex turnstile_;
   mutable std::shared_mutex gate_;
   View view_;
+  Tiering tiering_;
   State state_ = State::kReady;
 };
 

@@ -128,9 +128,12 @@ void UpdateRun(const Rules& rules, const Update& update, Halvings now, Run run) 
       // Paddle's rule: the push that earns the vector only initialises it.
       trains_vector = earned == Stage::kFull && settings.admission.kind != Admission::Kind::kScore;
     }
-    row->show += show;
-    row->click += click;
-    row->delta_score += settings.score.Of(show, click);
+    if (settings.counts) {
+      Counts& counts = CountsIn(*row);
+      counts.show += show;
+      counts.click += click;
+      counts.delta_score += settings.score.Of(show, click);
+    }
     row->unseen_days = 0;
     row->marks = (row->marks | kChanged) & ~kUntouched;
     if (update.slots) row->slot = update.slots[i];

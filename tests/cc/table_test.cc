@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <filesystem>
+#include <map>
 #include <numeric>
 #include <random>
 #include <set>
@@ -13,6 +15,7 @@
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
+#include "cc/table/spilling.h"
 
 namespace tf_ps {
 namespace {
@@ -141,7 +144,7 @@ TEST_CASE("pulls, pushes, shrinks and exports at once lose nothing and tear no r
         Keys withdrawn = BeginExport(table);
         Scan(*table.view().rows, 0, kEndOfScan, 1 << 20, [&](Row& row) {
           Selects({Selection::Kind::kDelta}, {}, row, withdrawn);
-          torn += row.show != *row.At<float>(sizeof(Row));
+          torn += CountsIn(row).show != *row.At<float>(sizeof(Row) + sizeof(Counts));
         });
         CommitExport(table);
       }),
@@ -149,6 +152,75 @@ TEST_CASE("pulls, pushes, shrinks and exports at once lose nothing and tear no r
   for (std::thread& thread : threads) thread.join();
   CHECK(torn == 0);
   CHECK(Read(table, keys) == std::vector<float>(17 * keys.size(), 20));
+}
+
+TEST_CASE("rows that go to the disk and back beside all else count every push once") {
+  const auto owner = std::make_unique<Table>("t", Counting(16));
+  Table& table = *owner;
+  Settings evicting = Counting(16);
+  evicting.retention.max_unseen_days = 1000;
+  table.SetPolicy(evicting);
+  const Keys keys = Range(1, 5000);
+  std::atomic<int> torn = 0;
+  auto repeat = [](auto work) {
+    return std::thread([work] {
+      for (int i = 0; i < 10; ++i) work(i);
+    });
+  };
+  const std::string directory = std::filesystem::temp_directory_path();
+  std::thread threads[] = {
+      repeat([&](int) { AddOne(table, keys); }),
+      repeat([&](int) { AddOne(table, keys); }),
+      repeat([&](int i) {
+        table.SetTiering({uint64_t(i % 3 + 1) * 20'000, directory});
+        PrepareShrink(table, {}, true), Age(table), DecayAndEvict(table);
+        EraseDeadRows(*table.view().rows);
+      }),
+      repeat([&](int) {
+        const std::vector<float> rows = Read(table, keys);
+        for (size_t i = 0; i < rows.size(); ++i) torn += rows[i] != rows[i - i % 17];
+      }),
+      repeat([&](int) {
+        Keys withdrawn = BeginExport(table);
+        Scan(*table.view().rows, 0, kEndOfScan, 1 << 20, [&](Row& row) {
+          Selects({Selection::Kind::kDelta}, {}, row, withdrawn);
+          torn += CountsIn(row).show != *row.At<float>(sizeof(Row) + sizeof(Counts));
+        });
+        CommitExport(table);
+      }),
+  };
+  for (std::thread& thread : threads) thread.join();
+  CHECK(torn == 0);
+  CHECK(Read(table, keys) == std::vector<float>(17 * keys.size(), 20));
+  CHECK(Measure(table, false).rows_on_disk > 4000);
+}
+
+TEST_CASE("the index of cold rows holds what a map does, also where positions pile up") {
+  std::mt19937_64 random(0);
+  ColdIndex index(*std::pmr::new_delete_resource());
+  std::map<ColdIndex::Entry, uint8_t> expected;
+  for (uint32_t step = 0; step < 20'000; ++step) {
+    const uint32_t position = step % 50 ? random() : step % 100 ? 0 : ~0u - random() % 3;
+    const auto near = expected.lower_bound(ColdIndex::EntryOf(position, 0));
+    if (random() % 10 < (step < 12'000 ? 2 : 9) && near != expected.end()) {
+      REQUIRE(*index.MarksOf(near->first) == near->second);
+      index.Erase(index.MarksOf(near->first)), index.Trim();
+      REQUIRE(!index.MarksOf(near->first));
+      expected.erase(near);
+    } else {
+      index.Reserve(index.size() + 1);
+      index.Insert(ColdIndex::EntryOf(position, step), step);
+      expected[ColdIndex::EntryOf(position, step)] = step;
+    }
+    if (step % 500) continue;
+    std::map<ColdIndex::Entry, uint8_t> found;
+    for (const auto& [first, last] : {std::pair{0u, position / 2}, {position / 2 + 1, ~0u}}) {
+      index.ForEach(first, last, [&](auto entry, uint8_t marks) {
+        REQUIRE(found.emplace(entry, marks).second);
+      });
+    }
+    REQUIRE(found == expected);
+  }
 }
 
 TEST_CASE("a push from an earlier generation is refused") {

@@ -15,7 +15,7 @@ import pytest
 import tf_ps
 from tests.jobs import ROOT, free_addresses, wait_until
 from tests.replication import network as networks
-from tests.server.history import in_order, recovered
+from tests.server.history import clear_what_differs_between_copies, in_order, recovered
 from tests.servers import Server
 from tf_ps import _native
 from tf_ps.placement import admin, cluster_map
@@ -170,7 +170,7 @@ def _contents(path):
     service, seen = recovered(path), []
     for table in service.hosted.tables.values():
         info = table.info()
-        info.ClearField("allocated_bytes")
+        clear_what_differs_between_copies(info)
         span = info.epoch, 0, _native.END_OF_SCAN
         rows = table.native.scan(*span, 1 << 26, True, True, _native.Selection(0, 0, 0, 0, 0))
         assert rows[1] == _native.END_OF_SCAN

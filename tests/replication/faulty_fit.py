@@ -1,7 +1,7 @@
 """A one-worker `fit` on a cluster that suffers faults, beside one on a fixed list of servers.
 
 unshare --map-root-user --net sh -c 'ip link set lo up &&
-    python -m tests.replication.faulty_fit FAULTS REPLICAS [SEED]'
+    python -m tests.replication.faulty_fit FAULTS REPLICAS [SEED [MEMORY]]'
 """
 
 import json
@@ -48,7 +48,7 @@ class Disturbing(keras.callbacks.Callback):
             print(f"{count} faults, {self.steps} steps", file=sys.stderr, flush=True)
 
 
-def compare(count, replicas, seed=0):
+def compare(count, replicas, seed=0, memory=0):
     tf.config.experimental.enable_op_determinism()
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -57,7 +57,7 @@ def compare(count, replicas, seed=0):
     ):
         with cluster.create(replicas, PARTITIONS).connect():
             callback = Disturbing(faults := Faults(cluster, seed), count)
-            disturbed = train(10**7, [callback], BATCHES)
+            disturbed = train(10**7, [callback], BATCHES, tf_ps.Tiering(memory) if memory else None)
         copies = cluster.stop_and_compare_copies()
     with tf_ps.local_cluster(PARTITIONS):
         undisturbed = train(callback.steps, batches=BATCHES)

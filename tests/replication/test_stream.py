@@ -56,14 +56,14 @@ class Group:
         follower.read_hello(60)
         self.following[name] = Backup(copy, follower, rb.Hello(copy=rb.Copy(id=9)))
 
-    def add(self, name, folder=None, meanwhile=lambda: None):
+    def add(self, name, folder=None, meanwhile=lambda _: None):
         copy, dialled = maker(folder).begin(0), self.dial()
         begin = lambda: self.backups.begin_copy(name, dialled, b"")  # noqa: E731
         with self.primary.journal.snapshotting(begin) as taken, closing(taken.frames()) as frames:
             self.follow(name, copy)
             for position, parts in frames:
                 self.backups.send_snapshot(name, position, parts)
-                meanwhile()
+                meanwhile(parts)
             self.backups.end_copy(name)
         self.backups.begin_awaiting(name)
         self.primary.journal.native.commit()
@@ -90,7 +90,7 @@ def group():
         yield Group(stack)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=SOAK) for n in range(2, 12))])
+@pytest.mark.parametrize("seed", [0, 3, *(pytest.param(n, marks=SOAK) for n in range(4, 16))])
 def test_any_changes_reach_a_copy_that_is_made_amid_them_and_it_can_take_over(
     group, tmp_path, monkeypatch, seed
 ):
@@ -98,7 +98,7 @@ def test_any_changes_reach_a_copy_that_is_made_amid_them_and_it_can_take_over(
         monkeypatch.setattr("tf_ps.server.wal.service.PASS_BYTES", 10_000)
     twin, random, made = Service(), np.random.default_rng(seed), set()
     twin.call("Claim", pb.Identity.FromString(IDENTITY.SerializeToString()))
-    history = History(twin, seed)
+    history = History(twin, seed, tiers=seed % 4 >= 2)
 
     def change(count, **kinds):
         for _ in range(count):
@@ -111,7 +111,7 @@ def test_any_changes_reach_a_copy_that_is_made_amid_them_and_it_can_take_over(
         change(30)
         folder = tmp_path / str(number) if number % 2 else None
         copy = group.add(
-            "new", folder, lambda: change(int(random.random() < 0.2), across_tables=False)
+            "new", folder, lambda parts: change(int(random.random() < 0.2), after=parts)
         )
         change(20)
         old = group.primary
@@ -202,7 +202,9 @@ def test_a_call_that_began_in_an_earlier_term_changes_nothing(group):
     assert list(group.primary.service.hosted.tables) == [1]
 
 
-def test_a_save_at_a_deposed_primary_is_sent_back_and_not_taken_for_a_failure_of_the_disk(group, tmp_path):
+def test_a_save_at_a_deposed_primary_is_sent_back_and_not_taken_for_a_failure_of_the_disk(
+    group, tmp_path
+):
     open_table(group)
     group.end_term()
     service, scan = group.primary.service, pb.ReadRowsRequest(table={"id": 1}, end=1)

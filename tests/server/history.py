@@ -3,11 +3,15 @@
 import asyncio
 import itertools
 import json
+from contextlib import suppress
+from types import SimpleNamespace
 
 import numpy as np
+from google.protobuf.message import DecodeError
 
 import tf_ps
 from tf_ps import _native
+from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.credentials import Right
 from tf_ps.server.calls.handlers import Handlers
@@ -54,8 +58,13 @@ def perform(service, method, request):
     if method == "ReadDeletions":
         return in_order(answer.keys, 8)
     if isinstance(answer, pb.TableInfo):
-        answer.ClearField("allocated_bytes")
+        clear_what_differs_between_copies(answer)
     return answer
+
+
+def clear_what_differs_between_copies(info):
+    for name in ("allocated_bytes", "rows_on_disk", "disk_bytes", "memory_hits", "disk_hits"):
+        info.ClearField(name)
 
 
 def push(service, request):
@@ -95,14 +104,29 @@ def contents(service):
     return seen
 
 
+def is_piece_before_others(fields):
+    with suppress(DecodeError):  # the snapshot's first frame is no Image
+        return jb.Image.FromString(fields).more
+
+
 class History:
     """Looks at `service` to choose a change that mostly makes sense."""
 
-    def __init__(self, service, seed, keys=1500):
+    def __init__(self, service, seed, keys=1500, tiers=False):
         self._service, self._random, self._keys = service, np.random.default_rng(seed), keys
-        self._step = 0
+        self._step, self._tiers = 0, tiers
+        if tiers:  # the service that is looked at keeps its rows in memory all the same
+            service.hosted.cold_place = SimpleNamespace(configure=lambda *_: None)
 
-    def next(self, across_tables=True):
+    def next(self, across_tables=True, after=None):
+        """`after` a frame of a snapshot, it is one that need not wait for the next."""
+        is_amid_shard = after and len(after) == 2 and is_piece_before_others(after[0])
+        while True:
+            method, request = self._next(across_tables and not after)
+            if method == "Push" or not is_amid_shard:
+                return method, request
+
+    def _next(self, across_tables):
         hosted, random = self._service.hosted, self._random
         self._step += 1
         if not hosted.identity.cluster_id:
@@ -186,4 +210,7 @@ class History:
     def _settings(self, number):
         budget = [None, 25 * self._keys, 45 * self._keys][self._random.integers(3)]
         retention = {"decay": 0.9, "min_score": 0.2, "max_unseen_days": 3, "max_bytes": budget}
-        return json.dumps({**SCHEMAS[number], "retention": retention})
+        settings = {**SCHEMAS[number], "retention": retention}
+        if self._tiers and (memory := self._random.integers(-1, 4) * 2 * self._keys) >= 0:
+            settings["tiering"] = {"memory_bytes": int(memory)}
+        return json.dumps(settings)

@@ -49,19 +49,19 @@ def meanwhile(monkeypatch, work):
     shards = Snapshot.frames
 
     def interleaved(*arguments):
-        for shard in shards(*arguments):
-            yield shard
-            work()
+        for position, parts in shards(*arguments):
+            yield position, parts
+            work(parts)
 
     monkeypatch.setattr(Snapshot, "frames", interleaved)
 
 
-@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(n, marks=SOAK) for n in range(2, 8))])
+@pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=SOAK) for n in range(3, 16))])
 def test_any_changes_come_back_to_the_bit_also_from_amid_a_snapshot(tmp_path, monkeypatch, seed):
     if seed % 2:  # passes then take several entries
         monkeypatch.setattr("tf_ps.server.wal.service.PASS_BYTES", 10_000)
-    pair, random = Pair(tmp_path, seed), np.random.default_rng(seed)
-    meanwhile(monkeypatch, lambda: pair.change(int(random.random() < 0.4), across_tables=False))
+    pair, random = Pair(tmp_path, seed, tiers=seed % 4 >= 2), np.random.default_rng(seed)
+    meanwhile(monkeypatch, lambda parts: pair.change(int(random.random() < 0.4), after=parts))
     for _ in range(12):
         pair.change(30)
         if random.random() < 0.7:
@@ -114,7 +114,7 @@ def test_a_death_at_any_step_of_a_compaction_loses_nothing(tmp_path, monkeypatch
     pair.change(20)
     shards = iter(range(1000))
     with monkeypatch.context() as patch:
-        meanwhile(patch, lambda: pair.change(next(shards) % 20 == 0, across_tables=False))
+        meanwhile(patch, lambda _: pair.change(next(shards) % 20 == 0, across_tables=False))
         for name in ("fsync", "fdatasync", "ftruncate", "rename", "unlink"):
             patch.setattr(os, name, before(getattr(os, name)))
         pair.service.journal.compact()
@@ -198,7 +198,7 @@ def test_a_directory_that_is_not_whole_is_refused(tmp_path, written, harm, messa
 def test_a_snapshot_is_refused_without_the_changes_made_during_it(tmp_path, monkeypatch):
     pair = Pair(tmp_path, 5, keys=100)
     pair.change(20)
-    meanwhile(monkeypatch, lambda: pair.change(across_tables=False))
+    meanwhile(monkeypatch, lambda _: pair.change(across_tables=False))
     pair.service.journal.compact()
     pair.service.journal.close()
     os.truncate(newest(tmp_path, "journal"), 0)
@@ -251,7 +251,7 @@ def test_pushes_between_the_pieces_of_a_shard_do_not_show_in_its_snapshot(tmp_pa
     pair.both("EraseRows", pb.EraseRowsRequest(table=pb.TableRef(id=1), keys=gaps))
     random, seeds = np.random.default_rng(0), itertools.count(1)
 
-    def push():
+    def push(_):
         seed, keys = next(seeds), np.unique(random.integers(1, 6000, 100))
         pair.both("Push", showing(keys, seed, halvings=0.01 * (seed > 100)))
 

@@ -1,6 +1,6 @@
 """A one-worker `fit` whose servers are killed, beside one that is left in peace.
 
-python -m tests.system.killed_fit KILLS [SEED]
+python -m tests.system.killed_fit KILLS [SEED [MEMORY]]
 """
 
 import json
@@ -26,7 +26,7 @@ SERVERS, BATCH, SLOTS, STEPS_A_KILL, STEPS_AN_EPOCH = 2, 256, 8, 10, 20
 MOMENTS = ("any moment", "a snapshot", "any moment", "a recovery", "a snapshot")
 
 
-def train(steps, callbacks=(), batches=None):
+def train(steps, callbacks=(), batches=None, tiering=None):
     """With all that depends on more than the push at hand: draws, a budget, and shrinks."""
     keras.utils.set_random_seed(0)
     table = tf_ps.Table(
@@ -37,6 +37,7 @@ def train(steps, callbacks=(), batches=None):
         precision="bfloat16",
         admission=tf_ps.admission.Probability(0.7),
         retention=tf_ps.Retention(decay=0.9, max_unseen_days=3, max_bytes=1_500_000),
+        tiering=tiering,
     )
     rng = np.random.default_rng(0)
     keys = rng.zipf(1.1, ((batches or steps) * BATCH, SLOTS)) % 2**40 + 1
@@ -118,7 +119,8 @@ class Killer(keras.callbacks.Callback):
             return False
 
 
-def compare(kills, seed=0):
+def compare(kills, seed=0, memory=0):
+    """With `memory`, the rows beyond that are on the disks of the servers that are killed."""
     tf.config.experimental.enable_op_determinism()
     steps = -(-(kills + 2) * STEPS_A_KILL // STEPS_AN_EPOCH) * STEPS_AN_EPOCH
     with tf_ps.local_cluster(SERVERS):
@@ -129,7 +131,9 @@ def compare(kills, seed=0):
         try:
             with tf_ps.connect(servers.addresses, timeout=300):
                 killer = Killer(servers, folder, kills, seed)
-                disturbed = train(steps, [killer])
+                disturbed = train(
+                    steps, [killer], tiering=tf_ps.Tiering(memory) if memory else None
+                )
         finally:
             servers.stop()
     same = [ours == theirs for ours, theirs in zip(disturbed, undisturbed, strict=True)]

@@ -92,6 +92,14 @@ def _print(layout: "Layout", report: dict[str, Any]) -> None:
     _print_labels(report["labels"])
     click.echo(f"keys:        {_count(report['keys'], report['keys_is_exact'])}")
     click.echo(f"table:       about {decimal(report['table_bytes'])} at width {report['dim']}")
+    sizes = {
+        name.removesuffix("_bytes"): decimal(report[name]) for name in report if "_bytes" in name
+    }
+    click.echo(
+        "             {bfloat16} in bfloat16, {int8} in int8, {int8_without_counts} also without "
+        "counts;\n             {tiered_memory} with a tenth of its rows in memory, and up to "
+        "{tiered_disk} of disk".format(**sizes)
+    )
 
 
 def _count(count: int, exact: bool) -> str:

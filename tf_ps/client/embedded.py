@@ -11,6 +11,7 @@ from tf_ps.client.connection import Connection, PlacedTable, new_id
 from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.cold_place import ColdPlace
 from tf_ps.server.service import Service
 
 
@@ -20,6 +21,7 @@ class EmbeddedConnection(Connection):
     def __init__(self) -> None:
         self._service = Service()
         self._service.hosted.identity = pb.Identity(cluster_id=new_id(), count=1, complete=True)
+        self._service.hosted.cold_place = ColdPlace(follows_tables=True)
         self._placed: weakref.WeakValueDictionary[int, PlacedTable] = weakref.WeakValueDictionary()
 
     def call(self, server: int, method: str, request: Message) -> Any:

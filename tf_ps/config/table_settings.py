@@ -11,13 +11,14 @@ from tf_ps.config.checks import integer, store
 from tf_ps.config.initializer import ZEROS, Initializer
 from tf_ps.config.optimizers import Optimizer, ShowAdagrad
 from tf_ps.config.retention import Retention, Score
+from tf_ps.config.tiering import Tiering
 
 MAX_DIM = 16384
 DEFAULT_OPTIMIZER = ShowAdagrad(0.1, initial_g2sum=0.3)
 DEFAULT_INITIALIZER = Initializer("uniform", -0.01, 0.01)
 
 # In the order of the native enumerations.
-_PRECISIONS = ("float32", "float16", "bfloat16")
+_PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 _ADMISSIONS = (type(None), Count, Probability, ScoreThreshold)
 
 
@@ -45,6 +46,8 @@ class TableSettings:
     admission: Admission | None = None
     retention: Retention = field(default_factory=Retention)
     score: Score = field(default_factory=Score)
+    counts: bool = True
+    tiering: Tiering | None = None
 
     def __post_init__(self) -> None:
         store(self, dim=integer("dim", self.dim, 1, MAX_DIM), wide=bool(self.wide))
@@ -60,9 +63,29 @@ class TableSettings:
             ("admission", _ADMISSIONS, "tf_ps.admission.Count, Probability or ScoreThreshold"),
             ("retention", (Retention,), "tf_ps.Retention"),
             ("score", (Score,), "tf_ps.Score"),
+            ("tiering", (Tiering, type(None)), "tf_ps.Tiering"),
         ):
             if type(value := getattr(self, name)) not in kinds:
                 raise TypeError(f"`{name}` must be a {wanted}, but is {value!r}.")
+        store(self, counts=bool(self.counts))
+        for what, is_used in (
+            ("This `admission`", isinstance(self.admission, Count | ScoreThreshold)),
+            ("A retention's `min_score`", self.retention.min_score is not None),
+            ("A retention's `decay`", self.retention.decay != 1),
+        ):
+            if is_used:
+                self.check_counts(what)
+
+    def check_counts(self, what: str) -> None:
+        if not self.counts:
+            raise ValueError(
+                f"{what} needs each key's shows and clicks, which a table with counts=False does "
+                "not keep."
+            )
+
+    def portable(self) -> "TableSettings":
+        """Without what is of this machine."""
+        return replace(self, tiering=self.tiering and Tiering(self.tiering.memory_bytes))
 
     @property
     def width(self) -> int:
@@ -101,6 +124,7 @@ class TableSettings:
             "dim": self.dim,
             "wide": self.wide,
             "precision": self.precision,
+            "counts": self.counts,
             "seed": self.seed,
             "padding_id": self.padding_id,
             "initializer": self.initializer.to_json(),
@@ -132,7 +156,7 @@ class TableSettings:
 
     def to_json(self) -> dict[str, Any]:
         admission, wide_optimizer = self.admission, self.wide_optimizer
-        return {
+        fields = {
             **self.schema(),
             "optimizer": optimizer_config.to_json(self.optimizer),
             "wide_optimizer": wide_optimizer and optimizer_config.to_json(wide_optimizer),
@@ -140,6 +164,10 @@ class TableSettings:
             "retention": asdict(self.retention),
             "score": asdict(self.score),
         }
+        # Only where they are used, so that older servers and readers understand the rest.
+        if self.counts:
+            del fields["counts"]
+        return fields | ({"tiering": asdict(self.tiering)} if self.tiering else {})
 
     @classmethod
     def from_json(cls, fields: Any) -> "TableSettings":
@@ -151,6 +179,7 @@ class TableSettings:
             "admission": _admission_from_json,
             "retention": lambda values: Retention(**values),
             "score": lambda values: Score(**values),
+            "tiering": lambda values: Tiering(**values),
         }
         try:
             arguments = dict(fields)

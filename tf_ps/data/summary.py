@@ -15,6 +15,7 @@ from tf_ps.table.table import Table
 
 _KEPT_PER_SLOT = 1 << 14
 _KEPT_IN_ALL = 1 << 18
+_COLD_INDEX_BYTES, _DISK_TO_ROWS = 12, 2
 _INDEX_BYTES = 9  # for each key, at the index's mean load
 
 
@@ -132,16 +133,29 @@ def report(layout: Layout, summary: Summary, progress: Progress, dim: int) -> di
         "keys": keys,
         "keys_is_exact": summary.keys.exact,
         "dim": dim,
-        "table_bytes": keys * _bytes_per_key(dim),
+        **_sizes(keys, dim),
         "layout": json.loads(layout.to_json()),
     }
 
 
-def _bytes_per_key(dim: int) -> int:
-    """In the table that `tf-ps train` makes, measured on one row."""
-    table = Table("one_row", dim, wide=True, cluster=embedded())
-    table.assign([1], np.zeros((1, 1 + dim)))
-    return table.stats()["row_bytes"] + _INDEX_BYTES
+def _sizes(keys: int, dim: int) -> dict[str, int]:
+    """Of the table that `tf-ps train` makes, and of that under each choice that saves memory."""
+
+    def row_bytes(**choices: Any) -> int:
+        table = Table("one_row", dim, wide=True, cluster=embedded(), **choices)
+        table.assign([1], np.zeros((1, 1 + dim)))
+        return table.stats()["row_bytes"]
+
+    row = row_bytes()
+    return {
+        "table_bytes": keys * (row + _INDEX_BYTES),
+        "bfloat16_bytes": keys * (row_bytes(precision="bfloat16") + _INDEX_BYTES),
+        "int8_bytes": keys * (row_bytes(precision="int8") + _INDEX_BYTES),
+        "int8_without_counts_bytes": keys
+        * (row_bytes(precision="int8", counts=False) + _INDEX_BYTES),
+        "tiered_memory_bytes": keys * (row + _INDEX_BYTES + 9 * _COLD_INDEX_BYTES) // 10,
+        "tiered_disk_bytes": keys * row * _DISK_TO_ROWS,
+    }
 
 
 def _by_slot(lists: Lists) -> Iterable[tuple[Array, int]]:

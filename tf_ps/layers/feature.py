@@ -13,7 +13,7 @@ from tf_ps.ops.ids import Ids, arrange
 from tf_ps.ops.lookup import Lines
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.slots import check_labels
-from tf_ps.table.table import Table
+from tf_ps.table.table import Table, settings_of
 
 Shape = tuple[int | None, ...]
 
@@ -36,7 +36,8 @@ class Feature:
 
     Raises:
         TypeError: `table` is not a Table.
-        ValueError: The combiner is unknown, or `return_wide` is asked of a table that is not wide.
+        ValueError: The combiner is unknown, or `return_wide` is asked of a table that is not wide,
+            or `cvm` of one without counts.
     """
 
     table: Table
@@ -52,6 +53,8 @@ class Feature:
         check_combiner(self.combiner)
         if self.return_wide and not self.table.wide:
             raise ValueError(f"`return_wide` needs Table('{self.table.name}', ..., wide=True).")
+        if self.cvm:
+            settings_of(self.table).check_counts("`cvm`")
         if self.slots is not None:
             object.__setattr__(self, "slots", check_labels(self.slots))
 

@@ -62,7 +62,7 @@ def describe(user: keras.Layer, table: Table | None = None) -> dict[str, Any]:
         "name": table.name,
         "id": config_id,
         "user": f"{id(user):x}",
-        "settings": settings_of(table).to_json(),
+        "settings": settings_of(table).portable().to_json(),
         "schedules": {
             name: keras.saving.serialize_keras_object(rate)
             for name, rate in rates.items()

@@ -9,6 +9,7 @@ from tf_ps import _native
 from tf_ps.config.table_settings import TableSettings
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server.cold_place import ColdPlace
 from tf_ps.server.maintenance import MaintenanceLock
 
 logger = logging.getLogger("tf_ps")
@@ -59,6 +60,14 @@ class HostedTable:
     def has_budget(self) -> bool:
         return self.settings.retention.max_bytes is not None
 
+    def prepare_shrink(self, request: pb.ShrinkRequest, shards: range) -> None:
+        """Reads rows on disk, which can take long, so hold no lock."""
+        if request.evict and (
+            damage := self.native.prepare_shrink(shards[0], shards.stop, request.age)
+        ):
+            fields = {"event": "damaged", "table": self.name}
+            logger.error("A shrink of '%s' leaves rows out: %s", self.name, damage, extra=fields)
+
     def report_evictions(self) -> None:
         if not self.has_budget:
             return
@@ -78,6 +87,7 @@ class Hosted:
         self.native, self._identity = _native.HostedTables(), pb.Identity()
         self.tables: dict[int, HostedTable] = {}
         self.lock = threading.Lock()
+        self.cold_place = ColdPlace()
 
     @property
     def identity(self) -> pb.Identity:
@@ -101,6 +111,7 @@ class Hosted:
     def add(self, table_id: int, name: str, settings: TableSettings) -> HostedTable:
         salt = table_id ^ self.identity.cluster_id
         native = _native.Table(name, settings.to_native(self.identity.count), salt)
+        self.cold_place.configure(native, settings.tiering, self.identity.count)
         table = HostedTable(table_id, name, settings, native, MaintenanceLock(name))
         self.tables[table_id] = table
         self.native.add(table_id, native)

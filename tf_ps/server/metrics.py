@@ -33,6 +33,10 @@ _OF_TABLES = (
     (GaugeMetricFamily, "rows", "rows", "Rows."),
     (GaugeMetricFamily, "row_bytes", "row_bytes", "Bytes of the rows themselves."),
     (GaugeMetricFamily, "allocated_bytes", "allocated_bytes", "Bytes for rows and index."),
+    (GaugeMetricFamily, "rows_on_disk", "rows_on_disk", "Of the rows, those not in memory."),
+    (GaugeMetricFamily, "disk_bytes", "disk_bytes", "Bytes of their files."),
+    (CounterMetricFamily, "memory_hits", "memory_hits", "Pulled rows that were in memory."),
+    (CounterMetricFamily, "disk_hits", "disk_hits", "Pulled rows that were read from the disk."),
     (CounterMetricFamily, "budget_evictions", "evicted_for_memory", "Rows evicted for memory."),
     (CounterMetricFamily, "shrink_evictions", "shrunk", "Rows evicted by shrink."),
 )

@@ -146,7 +146,9 @@ class Service:
         table = self.hosted[request.table]
         if settings := _settings(request.settings):
             table.check_schema(settings)
-            table.native.set_policy(settings.to_native(self.hosted.identity.count))
+            servers = self.hosted.identity.count
+            self.hosted.cold_place.configure(table.native, settings.tiering, servers)
+            table.native.set_policy(settings.to_native(servers))
             table.settings = settings
         table.complete = True
         return pb.Empty()
@@ -183,10 +185,13 @@ class Service:
         return pb.Empty()
 
     def Shrink(self, request: pb.ShrinkRequest, shards: range = _ALL_SHARDS) -> pb.Count:
-        table = self.hosted[request.table]
-        if request.age:
-            table.native.age(shards.start, shards.stop)
-        evicted = table.native.decay_and_evict(shards.start, shards.stop) if request.evict else 0
+        table, evicted = self.hosted[request.table], 0
+        # What is found out about rows on disk takes memory, so they go a shard at a time.
+        for piece in [range(n, n + 1) for n in shards] if table.native.is_tiered else [shards]:
+            table.prepare_shrink(request, piece)
+            if request.age:
+                table.native.age(piece.start, piece.stop)
+            evicted += table.native.decay_and_evict(piece.start, piece.stop) if request.evict else 0
         table.evicted_by_shrink += evicted
         return pb.Count(count=evicted)
 
@@ -245,6 +250,8 @@ class Service:
         return pb.Count(count=native.erase(records.unpack_keys(request.keys)))
 
     def Purge(self, _: pb.Empty) -> pb.Empty:
+        for table in list(self.hosted.tables.values()):
+            table.native.erase_dead_rows()
         return pb.Empty()
 
     def TakeRows(self, request: pb.TakeRowsRequest) -> pb.Empty:

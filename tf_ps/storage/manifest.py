@@ -77,7 +77,7 @@ class Manifest:
             "format": FORMAT,
             "version": VERSION,
             **vars(self),
-            "settings": self.settings.to_json(),
+            "settings": self.settings.portable().to_json(),
             "rows": self.rows,
             "parts": [asdict(part) for part in self.parts],
             "deletions": self.deletions and asdict(self.deletions),

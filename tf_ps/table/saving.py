@@ -68,6 +68,8 @@ def save_checkpoint(source: Handle, folder: Folder, chosen_id: str = "") -> None
 
 def publish(source: Handle, folder: Folder, selection: pb.Selection, chosen_id: str = "") -> None:
     """Writes a base or a delta, and only then lets the table note what serving has."""
+    if selection.min_score or selection.min_delta_score:
+        source.settings.check_counts("`min_score` or `min_delta_score`")
     with locked("export", source.placed):
         _publish(source, folder, selection, chosen_id)
 

@@ -24,6 +24,7 @@ from tf_ps.config.optimizers import LearningRate, Optimizer
 from tf_ps.config.retention import Retention, Score
 from tf_ps.config.snapshots import Snapshots
 from tf_ps.config.table_settings import TableSettings, check_name
+from tf_ps.config.tiering import Tiering
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import paddle, records
@@ -36,7 +37,10 @@ from tf_ps.table.handle import Handle
 logger = logging.getLogger("tf_ps")
 
 Path = str | os.PathLike[str]
-_SUMMED = ("rows", "full_rows", "row_bytes", "allocated_bytes", "evicted_for_memory")
+_SUMMED = (
+    *("rows", "full_rows", "row_bytes", "allocated_bytes", "evicted_for_memory", "show", "click"),
+    *("rows_on_disk", "disk_bytes"),
+)
 
 
 class Table:
@@ -59,10 +63,13 @@ class Table:
         wide_initializer: By default zeros.
         seed: With the key, it decides a row's first values and every random draw.
         padding_id: The id that reads as zeros and never has a row. None makes every id a key.
-        precision: How vectors are stored: "float32", "float16" or "bfloat16".
+        precision: How vectors are stored: "float32", "float16", "bfloat16" or "int8".
+        counts: False saves 20 bytes a row. The table then keeps no shows, clicks or scores, and
+            refuses what needs them.
         admission: From tf_ps.admission. By default a key has its weights from its first push.
         retention: Which rows `shrink` and the memory budget evict. By default none.
         score: How shows and clicks make the score that those policies use.
+        tiering: Keeps only the often-used rows in memory, and the others on disk.
         read_only: This handle cannot train or edit the rows. It can still `load` and `apply`.
         snapshots: How Keras' saving carries the table.
         storage_options: For pyarrow's file system, when a path is an object store's URL.
@@ -85,9 +92,11 @@ class Table:
         seed: int = 0,
         padding_id: int | None = 0,
         precision: str = "float32",
+        counts: bool = True,
         admission: Admission | None = None,
         retention: Retention | None = None,
         score: Score | None = None,
+        tiering: Tiering | None = None,
         read_only: bool = False,
         snapshots: Snapshots | None = None,
         storage_options: StorageOptions = None,
@@ -99,9 +108,12 @@ class Table:
         policy = {
             **given(optimizer_config.get, optimizer=optimizer, wide_optimizer=wide_optimizer),
             **given(lambda value: value, admission=admission, retention=retention, score=score),
+            **given(lambda value: value, tiering=tiering),
         }
         starts = given(initializers.get, initializer=initializer, wide_initializer=wide_initializer)
-        settings = TableSettings(dim, wide, precision, seed, padding_id, **starts, **policy)
+        settings = TableSettings(
+            dim, wide, precision, seed, padding_id, counts=counts, **starts, **policy
+        )
         self._open(name, settings, policy, cluster, read_only)
         self.snapshots, self.storage_options = snapshots or Snapshots(), storage_options
 
@@ -247,6 +259,15 @@ class Table:
     def score(self, score: Score) -> None:
         change_policy(self, score=score)
 
+    @property
+    def tiering(self) -> Tiering | None:
+        """After it is set to None, the rows that are on disk come back as they are used."""
+        return self._settings.tiering
+
+    @tiering.setter
+    def tiering(self, tiering: Tiering | None) -> None:
+        change_policy(self, tiering=tiering)
+
     def __repr__(self) -> str:
         where = ",".join(self._cluster.addresses) or "embedded"
         return f"<tf_ps.Table '{self.name}' dim={self.dim} wide={self.wide} {where}>"
@@ -293,8 +314,14 @@ class Table:
         """Sizes and totals. docs/tables.md explains each."""
         infos = self._placed.describe(with_totals=True, after_load=True)
         by_slot = sum((Counter(dict(info.rows_by_slot)) for info in infos), Counter[int]())
+        sums = {name: sum(getattr(info, name) for info in infos) for name in _SUMMED}
+        hits, misses = (
+            sum(getattr(i, name) for i in infos) for name in ("memory_hits", "disk_hits")
+        )
         return {
-            **{name: sum(getattr(i, name) for i in infos) for name in (*_SUMMED, "show", "click")},
+            **sums,
+            "rows_in_memory": sums["rows"] - sums["rows_on_disk"],
+            "hit_rate": hits / (hits + misses) if misses else 1.0,
             "rows_by_server": self._placed.rows_by_process(infos),
             "rows_by_slot": dict(sorted(by_slot.items())),
             "steps": max(self._placed.transport.steps, *(info.step for info in infos)),
@@ -309,6 +336,7 @@ class Table:
 
     def top(self, count: int) -> pa.Table:
         """The rows with the most shows, most first."""
+        self._settings.check_counts("`top`")
         rows = transfer.most_shown(self._placed, integer("count", count, 1, 2**31), pb.Selection())
         return records.to_arrow(rows, False)
 
@@ -461,6 +489,7 @@ class Table:
     def save_hot(self, path: Path, count: int) -> None:
         """Exports the `count` most shown rows, for a cache. The chain of deltas is not affected."""
         count = integer("count", count, 1, 2**31)
+        self._settings.check_counts("`save_hot`")
         saving.save_hot(self._handle, self._folder(path), count)
 
     def apply(self, path: Path, *, side_by_side: bool = False) -> None:

@@ -30,7 +30,7 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "help": "Columns with a table of their own, of this width.",
     },
     "precision": {
-        "type": click.Choice(["float32", "float16", "bfloat16"]),
+        "type": click.Choice(["float32", "float16", "bfloat16", "int8"]),
         "help": "Of the stored vectors.",
     },
     "tower": {

@@ -137,7 +137,8 @@ class Rows(_Section):
 class TableKeys(_Section):
     dim: Count
     wide: bool = True
-    precision: Literal["float32", "float16", "bfloat16"] = "float32"
+    precision: Literal["float32", "float16", "bfloat16", "int8"] = "float32"
+    counts: bool = True
     seed: int | None = None
     padding_id: int | None = 0
     optimizer: str | dict[str, Any] | None = None
@@ -147,10 +148,13 @@ class TableKeys(_Section):
     admission: dict[str, Any] | None = None
     retention: dict[str, Any] | None = None
     score: dict[str, Any] | None = None
+    tiering: dict[str, Any] | None = None
     publish: Rows = Rows()
 
     def _check(self) -> None:
-        self.settings(0)
+        settings = self.settings(0)
+        if self.publish.min_score or self.publish.min_delta_score:
+            settings.check_counts("A score in `publish`")
 
     def settings(self, seed: int) -> Any:
         keys = self.model_dump(exclude={"publish"})

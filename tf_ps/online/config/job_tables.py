@@ -7,6 +7,7 @@ from tf_ps.config import admission, initializer, optimizer_config
 from tf_ps.config.optimizers import Optimizer
 from tf_ps.config.retention import Retention, Score
 from tf_ps.config.table_settings import TableSettings
+from tf_ps.config.tiering import Tiering
 
 _ADMISSIONS = {
     kind.__name__.lower(): kind
@@ -23,6 +24,7 @@ def table_settings(keys: dict[str, Any]) -> TableSettings:
         "admission": _admission,
         "retention": lambda given: _made(Retention, given),
         "score": lambda given: _made(Score, given),
+        "tiering": lambda given: _made(Tiering, given),
     }
     arguments = {name: value for name, value in keys.items() if name not in readers}
     for name, read in readers.items():

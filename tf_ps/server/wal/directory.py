@@ -46,6 +46,11 @@ class Directory:
     def draft(self) -> Path:
         return self.path / "draft"
 
+    @property
+    def cold(self) -> Path:
+        """The folder of the rows that are not in memory."""
+        return self.path / "cold"
+
     def file(self, kind: str, position: int) -> Path:
         return self.path / f"{kind}-{position:020d}"
 
@@ -84,6 +89,7 @@ class Directory:
         if not self.has_copies:
             self._write_marker(_OF_COPIES)
         self.remove_before(2**64)
+        shutil.rmtree(self.cold, ignore_errors=True)
 
     def sync(self) -> None:
         os.fsync(self._descriptor)

@@ -7,34 +7,40 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
+from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import journal_pb2 as jb
+from tf_ps.server.cold_place import ColdPlace
 from tf_ps.server.service import Service
 from tf_ps.server.wal import frames, log
 from tf_ps.server.wal.compactor import Compactor
 from tf_ps.server.wal.directory import Directory
 from tf_ps.server.wal.journal import Journal
 from tf_ps.server.wal.replay import end_replay, replay
-from tf_ps.server.wal.snapshot import SnapshotFile, SnapshotReader
+from tf_ps.server.wal.snapshot import Snapshot, SnapshotFile, SnapshotReader
 from tf_ps.storage import files
 from tf_ps.storage.filesystem import resolve
 
 logger = logging.getLogger("tf_ps")
+
+_READ_WORK = 4 << 10  # replaying this much of a journal takes as long as a read from the disk
 
 
 class DiskJournal(Journal):
     def __init__(self, service: Service, directory: Directory, sync: bool, floor: int) -> None:
         super().__init__(service, directory.path, sync)
         self.directory, self._sync = directory, sync
-        self.compactor = Compactor(
-            self.compact, lambda: self.native.work, service.hosted.allocated_bytes, floor
-        )
+        service.hosted.cold_place = ColdPlace(str(directory.cold))
+        self._pins: list[_native.Pins] = []  # of each snapshot that a recovery might read
+        self._disk_work_done = 0
+        self.compactor = Compactor(self.compact, self._work, service.hosted.allocated_bytes, floor)
 
     def recover(self) -> None:
         began, directory, hosted = time.monotonic(), self.directory, self._service.hosted
         position = start = max(directory.positions("snapshot"), default=0)
         try:
             whole_at = self._read_snapshot(start) if start else 0
+            _native.remove_unused_files(os.fsencode(directory.cold))
             for frame in log.read(directory, start, whole_at):
                 self.native.check_not_stopping()
                 (fields, *payloads), position = frame.parts, frame.position
@@ -69,7 +75,7 @@ class DiskJournal(Journal):
         # Or the attempt would fill the disk, and changes would be refused meanwhile.
         if directory.free_bytes() < self._service.hosted.allocated_bytes():
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(directory.path))
-        work, old_file = 0, (-1, 0)
+        work, old_file, disk_work = 0, (-1, 0), self._disk_work()
 
         def at_start() -> None:
             nonlocal work, old_file
@@ -81,12 +87,13 @@ class DiskJournal(Journal):
             native.flush()  # so that little is left to flush under the lock
         with self.snapshotting(at_start) as taken:
             log.close_file(*old_file)
-            with SnapshotFile(directory.draft) as file, closing(taken.frames()) as pieces:
-                for position, parts in pieces:
-                    file.write(position, parts)
-                size = self._keep(file)
+            size = self._write(taken)
         directory.remove_before(taken.position)
+        while len(self._pins) > 1:
+            self._pins.pop(0).release()
+        _native.remove_unused_files(os.fsencode(directory.cold))
         native.add_work(-work)
+        self._disk_work_done = disk_work
         self.compactor.snapshot_bytes, self.compactor.state_bytes = size, taken.state_bytes
         seconds = round(time.monotonic() - began, 3)
         fields = {"event": "snapshot", "bytes": size, "seconds": seconds}
@@ -108,11 +115,16 @@ class DiskJournal(Journal):
 
     def purge(self) -> None:
         self.compactor.compact_now()
+        for table in list(self._service.hosted.tables.values()):
+            table.native.erase_freed_segments()
         self.directory.sync()  # or a power loss could bring the deleted files back
 
     def close(self) -> None:
         self.stop()
         self.compactor.close()
+        for table in list(self._service.hosted.tables.values()):
+            table.native.freeze_files()
+        self._pins.clear()
         with self.native.write_lock:
             self.native.flush()
             log.close_file(*self.native.switch_to(-1, self.native.position))
@@ -126,11 +138,37 @@ class DiskJournal(Journal):
         """Returns the position up to which the journal must be replayed to make the state whole."""
         path = self.directory.file("snapshot", start)
         reader = SnapshotReader(self._service.hosted, self.native, self.calls)
+        self._pins.append(reader.pins)
         for frame in frames.read(path):
             if reader.take(frame.position, frame.parts):
+                reader.pins.end_claims()
                 self.compactor.snapshot_bytes = path.stat().st_size
                 return frame.position
         raise TableError(f"{path} is cut short.")
+
+    def _work(self) -> int:
+        return self.native.work + max(self._disk_work() - self._disk_work_done, 0)
+
+    def _disk_work(self) -> int:
+        """A replay reads rows from the disk too, and a snapshot frees what the last one pinned."""
+        tables = [table.native for table in list(self._service.hosted.tables.values())]
+        return sum(
+            _READ_WORK * each.disk_reads + each.disk_written_bytes
+            for each in tables
+            if each.is_tiered
+        )
+
+    def _write(self, taken: Snapshot) -> int:
+        pins = _native.Pins()
+        try:
+            with SnapshotFile(self.directory.draft) as file, closing(taken.frames(pins)) as pieces:
+                for position, parts in pieces:
+                    file.write(position, parts)
+                pins.sync()
+                return self._keep(file)
+        finally:
+            is_in_place = self.directory.file("snapshot", taken.position).exists()
+            self._pins.append(pins) if is_in_place else pins.release()
 
     def _keep(self, file: SnapshotFile) -> int:
         """Makes a whole draft the newest snapshot, and returns its size."""

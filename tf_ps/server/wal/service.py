@@ -149,6 +149,8 @@ class JournaledService(Service):
             entry = jb.Entry(method=method, table_id=table.id, answer=so_far)
             entry.shards.first, entry.shards.end = shards.start, shards.stop
             payloads = [request.SerializeToString()]
+            if method == "Shrink":
+                table.prepare_shrink(request, shards)
             with self.journal.recording(entry, payloads, extra):
                 response = getattr(self, method)(request, shards)
                 if method == "Shrink":
@@ -159,7 +161,8 @@ class JournaledService(Service):
             so_far = entry.answer
         return response
 
-    def Purge(self, _: pb.Empty) -> pb.Empty:
+    def Purge(self, request: pb.Empty) -> pb.Empty:
+        super().Purge(request)
         self.journal.purge()
         return pb.Empty()
 

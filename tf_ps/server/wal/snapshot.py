@@ -50,8 +50,8 @@ class Snapshot:
             state.tables
         )
 
-    def frames(self) -> Generator[_Frame, None, None]:
-        """Close it, if it is not read to its end."""
+    def frames(self, pins: _native.Pins | None = None) -> Generator[_Frame, None, None]:
+        """With `pins` it names the rows on disk, and does not copy them. Close it after use."""
         yield self.position, self._state
         for table_id, original, salt in self._tables:
             for shard in range(_native.SHARDS):
@@ -63,7 +63,7 @@ class Snapshot:
                             break
                         if (rows := _native.Replayable(table.native)).salt != salt:
                             break
-                        copy = rows.snapshot_shard(shard)
+                        copy = rows.snapshot_shard(shard, pins)
                     try:
                         parts = self._piece(copy, table_id, shard)
                         while not copy.done:
@@ -76,8 +76,9 @@ class Snapshot:
 
     def _piece(self, copy: _native.ShardSnapshot, table_id: int, shard: int) -> list[bytes]:
         self._journal.check_not_stopping()
+        name = jb.Image(table_id=table_id, shard=shard, names_segments=copy.names_segments)
         piece = copy.next_piece(PIECE_BYTES)
-        name = jb.Image(table_id=table_id, shard=shard, more=not copy.done)
+        name.more = not copy.done
         return [name.SerializeToString(), piece]
 
 
@@ -114,7 +115,7 @@ class SnapshotReader:
 
     def __init__(self, hosted: Hosted, journal: _native.Journal, calls: Calls) -> None:
         self._hosted, self._journal, self._calls = hosted, journal, calls
-        self._has_state = False
+        self._has_state, self.pins = False, _native.Pins()
 
     def take(self, position: int, parts: list[bytes]) -> bool:
         """Returns whether that was the last frame."""
@@ -129,7 +130,10 @@ class SnapshotReader:
         if (name := jb.Image.FromString(fields)).table_id:
             rows = _native.Replayable(self._hosted.tables[name.table_id].native)
             rows.replay_at(0)
-            rows.restore_shard(name.shard, payloads[0], position, name.more)
+            if name.names_segments:
+                rows.restore_segments(name.shard, payloads[0], self.pins)
+            else:
+                rows.restore_shard(name.shard, payloads[0], position, name.more)
         return not name.table_id
 
 
