@@ -90,6 +90,7 @@ def table_alone(args, pids):
         wide=True,
         optimizer=optimizer_of(args),
         precision=args.precision,
+        counts=not args.no_counts,
         admission=tf_ps.admission.ScoreThreshold(10) if args.short_rows else None,
     )
     gradients = np.ones((w.TABLE_CHUNK, w.DIM + 1), np.float32)
@@ -138,6 +139,7 @@ def main():
     one_server.add_options(parser)
     parser.add_argument("--keys", type=int, default=w.TABLE_KEYS, help="for `table`")
     parser.add_argument("--precision", default="float32", help="for `table`")
+    parser.add_argument("--no-counts", action="store_true", help="for `table`")
     parser.add_argument("--short-rows", action="store_true", help="no key earns its vector")
     args = parser.parse_args()
     run = table_alone if args.mode == "table" else train

@@ -84,8 +84,7 @@ def train(args, folder):
             for name, table in tables.items():
                 keras.utils.set_random_seed(0)
                 model, before = bench_tf_ps.build_model(table, options), pulls(table)
-                if depth:
-                    model.compile("adam", "binary_crossentropy", pipeline=tf_ps.Pipeline(depth))
+                model.pipeline = tf_ps.Pipeline(depth) if depth else None
                 (wall, _), _ = bench_tf_ps.timed_fit(model, dataset, args.steps, (), table.flush)
                 hits, misses = (pulls(table) - before) / len(drawn)
                 step = wall / args.steps
@@ -233,18 +232,19 @@ def recover(cluster, table):
     yield {"answers_after_s": round(time.monotonic() - began, 1), "same": before == after}
 
 
-def overwrite(args, folder):
-    keys = w.mix(0, np.arange(args.keys))
-    for where in ("embedded", "journal"):
+def overwrite(args, scratch):
+    keys = w.mix(0, np.arange(args.overwritten))
+    for where in ("journal", "embedded"):
+        folder = tempfile.mkdtemp(dir=scratch)
         with tf_ps.local_cluster(1, data_dir=folder) if where == "journal" else tf_ps.embedded():
-            table, most = new_table(args.keys * ROW_BYTES // 10, f"{folder}/embedded"), 0
+            table, sizes = new_table(len(keys) * ROW_BYTES // 10, folder), []
             for number in range(11):
                 for batch in np.random.default_rng(number).permutation(keys).reshape(-1, 50_000):
                     table.push(batch, np.ones((len(batch), WIDTH), np.float32))
                     usage = subprocess.run(["du", "-sB1", folder], capture_output=True).stdout
-                    most = max(most, int(usage.split()[0]))
-            yield {"table": where, "most_disk_to_rows": round(most / table.stats()["row_bytes"], 2)}
-            table.clear()
+                    sizes.append([table.stats()["disk_bytes"], int(usage.split()[0])])
+            cold, whole = (np.max(sizes, 0) / table.stats()["row_bytes"]).round(2)
+            yield {"table": where, "cold_files_to_rows": cold, "directory_to_rows": whole}
 
 
 def disk(args, folder):
@@ -267,7 +267,8 @@ if __name__ == "__main__":
     parser.add_argument("--warm-steps", type=int, default=600)
     parser.add_argument("--rocksdb-warm-steps", type=int, default=100)
     parser.add_argument("--write-share", type=float, default=0.5, help="of RocksDB's memory")
-    parser.add_argument("--keys", type=int, default=100_000_000, help="for `large` and `overwrite`")
+    parser.add_argument("--keys", type=int, default=100_000_000, help="for `large`")
+    parser.add_argument("--overwritten", type=int, default=2_000_000, help="keys, for `overwrite`")
     parser.add_argument("--memory", type=int, default=600_000_000, help="for `large`")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as scratch:

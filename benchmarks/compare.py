@@ -89,6 +89,8 @@ SUITES = {
             "per_row": "tf_ps table --accumulators per_row",
             "50M": "tf_ps table --accumulators per_row --keys 50000000",
             "bfloat16": "tf_ps table --accumulators per_row --precision bfloat16",
+            "int8": "tf_ps table --accumulators per_row --precision int8",
+            "no_counts": "tf_ps table --accumulators per_row --precision int8 --no-counts",
             "no_vector": "tf_ps table --short-rows",
         },
         [("per_row", "50M")],

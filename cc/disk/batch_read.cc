@@ -92,7 +92,9 @@ class Reader {
   aio_context_t context_ = 0;
 };
 
-uint64_t EndOf(const Span& span) { return (span.offset + span.size + kBlock - 1) / kBlock * kBlock; }
+uint64_t EndOf(const Span& span) {
+  return (span.offset + span.size + kBlock - 1) / kBlock * kBlock;
+}
 
 }  // namespace
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <memory_resource>
+#include <utility>
 #include <vector>
 
 #include "cc/base/simd.h"
@@ -63,6 +64,21 @@ class ColdIndex {
     }
     entries_[at] = kVacant;
     --size_;
+  }
+
+  // In one pass, which is faster than Erase for many.
+  template <class IsDoomed>
+  void EraseIf(IsDoomed is_doomed) {
+    for (size_t from = 0, to = 0; from < entries_.size(); ++from) {
+      const Entry entry = std::exchange(entries_[from], kVacant);
+      if (entry == kVacant) continue;
+      if (is_doomed(entry, marks_[from])) {
+        --size_;
+        continue;
+      }
+      to = std::max(to, Home(entry >> 32));
+      entries_[to] = entry, marks_[to++] = marks_[from];
+    }
   }
 
   // Calls `visit(entry, marks)` for the positions from `first` to `last`, in order.

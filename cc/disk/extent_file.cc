@@ -10,12 +10,15 @@
 #include <cstring>
 #include <filesystem>
 #include <random>
+#include <thread>
 #include <utility>
 
 #include "cc/base/error.h"
 
 namespace tf_ps {
 namespace {
+
+constexpr uint64_t kBlock = 4096, kPieceBytes = 16 << 20, kLeastCostBytes = 1 << 20;
 
 std::string PrefixOf(bool is_durable) { return is_durable ? "rows-" : "tf_ps-rows-"; }
 
@@ -30,7 +33,7 @@ std::string PathOf(const std::string& directory, bool is_durable, uint64_t id) {
 }
 
 struct stat StatusOf(int descriptor) {
-  struct stat status {};
+  struct stat status{};
   fstat(descriptor, &status);
   return status;
 }
@@ -135,22 +138,18 @@ uint64_t ExtentFile::Write(std::string_view bytes) {
   reader();
   std::lock_guard lock(mutex_);
   if (is_frozen_) FailAt("write", path_, EROFS);
-  const auto hole = std::find_if(holes_.begin(), holes_.end(),
-                                 [&](const auto& each) { return each.second.size >= bytes.size(); });
-  const uint64_t offset = hole == holes_.end() ? end_ : hole->first;
+  const auto hole = std::find_if(holes_.ends().begin(), holes_.ends().end(), [&](const auto& each) {
+    return each.second - each.first >= bytes.size();
+  });
+  const uint64_t offset = hole == holes_.ends().end() ? end_ : hole->first;
   for (size_t done = 0; done < bytes.size();) {
     const ssize_t written = pwrite(writer_, &bytes[done], bytes.size() - done, offset + done);
     if (written < 0 && errno != EINTR) FailAt("write", path_, errno);
     done += std::max<ssize_t>(written, 0);
   }
-  if (hole == holes_.end()) {
-    end_ += bytes.size();
-  } else {
-    const Hole rest{hole->second.size - bytes.size(), hole->second.is_punched};
-    holes_.erase(hole);
-    if (rest.size) holes_[offset + bytes.size()] = rest;
-    if (!rest.is_punched) unpunched_ -= bytes.size();
-  }
+  end_ = std::max(end_, offset + bytes.size());
+  holes_.Remove(offset, offset + bytes.size());
+  unpunched_.Remove(offset, offset + bytes.size());
   has_pages_ = true;
   return offset;
 }
@@ -179,43 +178,44 @@ void ExtentFile::EndClaims() {
 }
 
 void ExtentFile::AddHole(uint64_t offset, uint64_t size) {
-  auto join = [&](std::map<uint64_t, Hole>::iterator other) {
-    if (!other->second.is_punched) unpunched_ -= other->second.size;
-    offset = std::min(offset, other->first), size += other->second.size;
-    holes_.erase(other);
-  };
-  if (const auto next = holes_.find(offset + size); next != holes_.end()) join(next);
-  if (auto before = holes_.lower_bound(offset); before != holes_.begin()) {
-    if (--before, before->first + before->second.size == offset) join(before);
-  }
-  holes_[offset] = {size, false};
-  unpunched_ += size;
+  holes_.Add(offset, offset + size);
+  unpunched_.Add(offset, offset + size);
 }
 
-void ExtentFile::PunchHoles() {
-  if (!holes_.empty()) {
-    const auto [offset, last] = *holes_.rbegin();
-    if (offset + last.size == end_ && ftruncate(writer_, offset) == 0) holes_.erase(end_ = offset);
+bool ExtentFile::PunchPiece() {
+  std::lock_guard lock(mutex_);
+  for (size_t left = kPieceBytes; left && unpunched_.bytes() && !is_frozen_;) {
+    const auto [first, end] = *unpunched_.ends().rbegin();
+    const uint64_t start = end - std::min(end - first, left);
+    unpunched_.Remove(start, end);
+    left -= std::min(left, std::max(end - start, kLeastCostBytes));
+    // A block is freed only if it is punched whole.
+    const auto [hole_start, hole_end] = *std::prev(holes_.ends().upper_bound(start));
+    const uint64_t from = std::max(hole_start, start - start % kBlock);
+    if (hole_end == end_ && ftruncate(writer_, from) == 0) {
+      holes_.Remove(from, end_), unpunched_.Remove(from, end_);
+      end_ = from;
+    } else {
+      const uint64_t to = std::min(hole_end, end + kBlock);
+      fallocate(writer_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, from, to - from);
+    }
   }
-  for (auto& [offset, hole] : holes_) {
-    if (std::exchange(hole.is_punched, true)) continue;
-    fallocate(writer_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, offset, hole.size);
-  }
-  unpunched_ = 0;
+  return unpunched_.bytes() && !is_frozen_;
 }
 
 void ExtentFile::Tidy(bool erase) {
   if (process_ != getpid()) return;
-  {
-    std::lock_guard lock(mutex_);
-    if (is_frozen_) return;
-    std::unique_lock freed_lock(freed_mutex_);
-    const auto freed = std::exchange(freed_, {});
-    freed_lock.unlock();
-    for (const auto& [offset, size] : freed) AddHole(offset, size);
-    // Not each at once: it holds up reads, and most are soon filled again.
-    if (erase || unpunched_ > end_ / 4) PunchHoles();
-  }
+  std::unique_lock lock(mutex_);
+  if (is_frozen_) return;
+  std::unique_lock freed_lock(freed_mutex_);
+  const auto freed = std::exchange(freed_, {});
+  freed_lock.unlock();
+  for (const auto& [offset, size] : freed) AddHole(offset, size);
+  // Not each at once, since most are soon filled again.
+  const bool punches = erase || unpunched_.bytes() > (end_ - holes_.bytes()) / 4;
+  lock.unlock();
+  // The file system holds up reads meanwhile, so they get a turn between the pieces.
+  while (punches && PunchPiece()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
   if (!has_pages_.exchange(false)) return;
   sync_file_range(writer_, 0, 0, SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
   posix_fadvise(writer_, 0, 0, POSIX_FADV_DONTNEED);

@@ -11,6 +11,8 @@
 #include <string_view>
 #include <vector>
 
+#include "cc/disk/extents.h"
+
 namespace tf_ps {
 
 // A file of extents, each of which is written once and freed as a whole. Its pages do not stay in
@@ -51,14 +53,10 @@ class ExtentFile {
   int reader() const;
 
  private:
-  struct Hole {
-    uint64_t size;
-    bool is_punched;
-  };
-
   ExtentFile(std::string path, uint64_t id, int descriptor, bool is_durable);
   void AddHole(uint64_t offset, uint64_t size);
-  void PunchHoles();
+  // Returns whether more is left.
+  bool PunchPiece();
 
   const std::string path_;
   const uint64_t id_;
@@ -67,9 +65,9 @@ class ExtentFile {
   const int writer_, reader_;
 
   std::mutex mutex_;
-  std::map<uint64_t, Hole> holes_;
+  Extents holes_, unpunched_;  // the latter are the holes that still take room
   std::map<uint64_t, uint64_t> claimed_;
-  uint64_t end_ = 0, unclaimed_end_ = 0, unpunched_ = 0;
+  uint64_t end_ = 0, unclaimed_end_ = 0;
   bool is_frozen_ = false;
   std::atomic<bool> has_pages_{false};
 

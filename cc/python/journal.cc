@@ -141,7 +141,8 @@ void BindJournal(nb::module_& module) {
       .def("end_claims", &Pins::EndClaims)
       .def("release", &Pins::Release, WithoutGil());
   nb::class_<Shared<ShardSnapshot>>(module, "ShardSnapshot")
-      .def_prop_ro("names_segments", [](Shared<ShardSnapshot>& self) { return self->names_segments(); })
+      .def_prop_ro("names_segments",
+                   [](Shared<ShardSnapshot>& self) { return self->names_segments(); })
       .def_prop_ro("done", [](Shared<ShardSnapshot>& self) { return self->done(); })
       .def(
           "close", [](Shared<ShardSnapshot>& self) { self.pointer.reset(); }, WithoutGil())

@@ -49,9 +49,12 @@ Row* ColdRows::Current(ColdBatch& batch, size_t i) {
 
 void ColdRows::Erase(const ColdRef& ref) {
   index_.Erase(MarksOf(ref));
-  Segment& segment = *ref.segment;
+  NoteDeath(*ref.segment);
+}
+
+void ColdRows::NoteDeath(Segment& segment) {
   full_rows_ -= segment.is_full;
-  dead_bytes_ += segment.stride;
+  dead_bytes_.store(dead_bytes_ + segment.stride, std::memory_order_relaxed);  // under the lock
   if (--segment.live_rows > 0) return;
   dead_bytes_ -= segment.bytes();
   --segment_count_;
@@ -61,7 +64,7 @@ void ColdRows::Erase(const ColdRef& ref) {
 void ColdRows::Subtract(double show, double click, int32_t slot) {
   totals_.show -= show, totals_.click -= click;
   if (--totals_.rows_by_slot[slot] == 0) totals_.rows_by_slot.erase(slot);
-  if (size() == 0) totals_ = {};  // without what rounding has left
+  if (totals_.rows_by_slot.empty()) totals_ = {};  // without what rounding has left
 }
 
 void ColdRows::Remove(const ColdRef& ref, const Row& row) {
@@ -216,21 +219,35 @@ void ColdRows::CheckDead(const SegmentPtr& segment, const std::vector<uint32_t>&
 
 size_t ColdRows::Sweep(const Keep& keep, Verdicts verdicts,
                        const std::function<void(uint64_t, uint8_t)>& on_eviction) {
-  const size_t before = size();
+  // For each place of a segment with doomed rows, by its number. An erased row's is its marks.
+  constexpr uint8_t kKept = 0xFF, kNotInIndex = 0xFE;
+  std::vector<std::vector<uint8_t>> fates(segments_.size());
+  std::vector<SegmentPtr> affected;
   for (const SegmentPtr& segment : segments()) {
     auto [verdict, is_new] = verdicts.try_emplace(segment->serial);
     std::vector<uint32_t> damaged;
     if (is_new) verdict->second = Judge(segment, passes_, keep, damaged);
-    const std::vector<Doomed> doomed = std::move(verdict->second);
-    ColdRef ref{segment, 0, 0};
-    for (size_t i = 0; i < doomed.size(); ++i) {
-      if (i + kLead < doomed.size()) index_.Prefetch(PositionOf(doomed[i + kLead].key));
-      ref.position = PositionOf(doomed[i].key), ref.place = doomed[i].place;
-      const uint8_t* marks = MarksOf(ref);
-      if (!marks) continue;
-      on_eviction(doomed[i].key, *marks);
-      Erase(ref);
-      Subtract(doomed[i].show, doomed[i].click, doomed[i].slot);
+    if (verdict->second.empty()) continue;
+    affected.push_back(segment);
+    fates[segment->number].assign(segment->rows, kKept);
+    for (const Doomed& row : verdict->second) fates[segment->number][row.place] = kNotInIndex;
+  }
+  if (affected.empty()) return 0;
+
+  const size_t before = size();
+  index_.EraseIf([&](ColdIndex::Entry entry, uint8_t marks) {
+    std::vector<uint8_t>& places = fates[entry >> 16 & 0xFFFF];
+    if (places.empty() || places[entry & 0xFFFF] == kKept) return false;
+    places[entry & 0xFFFF] = marks & ~kUses;
+    return true;
+  });
+  for (const SegmentPtr& segment : affected) {
+    for (const Doomed& row : verdicts[segment->serial]) {
+      const uint8_t marks = fates[segment->number][row.place];
+      if (marks == kNotInIndex) continue;
+      on_eviction(row.key, marks);
+      NoteDeath(*segment);
+      Subtract(row.show, row.click, row.slot);
     }
   }
   index_.Trim();

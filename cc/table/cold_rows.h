@@ -10,7 +10,8 @@
 
 namespace tf_ps {
 
-// A shrink's change to every row. Cold rows are not rewritten for it, but get it when they are read.
+// A shrink's change to every row. Cold rows are not rewritten for it, but get it when they are
+// read.
 struct Pass {
   uint64_t ages;
   double decay;  // of the counts
@@ -111,6 +112,7 @@ class ColdRows {
   }
   uint8_t* MarksOf(const ColdRef& ref);
   void Erase(const ColdRef& ref);
+  void NoteDeath(Segment& segment);
   void Subtract(double show, double click, int32_t slot);
   // Sorts the rows into the order that it gives them.
   SegmentPtr WriteSegment(std::vector<Row*>& rows, size_t stamp_bytes);

@@ -76,8 +76,9 @@ void ColdSnapshot::NextRows(size_t bytes, const std::function<void(Row&)>& visit
   if (next_ == 0) {
     in_disk_order_.resize(entries_.size());
     std::iota(in_disk_order_.begin(), in_disk_order_.end(), 0);
-    std::sort(in_disk_order_.begin(), in_disk_order_.end(),
-              [&](uint32_t a, uint32_t b) { return uint32_t(entries_[a]) < uint32_t(entries_[b]); });
+    std::sort(in_disk_order_.begin(), in_disk_order_.end(), [&](uint32_t a, uint32_t b) {
+      return uint32_t(entries_[a]) < uint32_t(entries_[b]);
+    });
   }
   const size_t first = next_;
   next_ += std::min(bytes / layout_.full_bytes + 1, entries_.size() - next_);

@@ -2,7 +2,8 @@
 // copies only the index:
 //
 //   counts of passes, segments, slots and entries here, and of all entries: uint64
-//   show, click: double | Pass[] | SegmentFacts[] | (slot, rows: int64)[] | entries: uint64[] | marks
+//   show, click: double | Pass[] | SegmentFacts[] | (slot, rows: int64)[] | entries: uint64[] |
+//   marks
 //
 // Pieces after the first have only entries. For another machine, the rows themselves are read.
 #ifndef CC_TABLE_COLD_SNAPSHOT_H_

@@ -32,8 +32,8 @@ void CheckRecord(const Rules& rules, const char* record, RecordFormat format, Wr
   const StoredHeader row = HeaderAt(record);
   const uint64_t key = row.key;
   Require(row.stage <= Stage::kFull, "the row of key ", key, " has an unknown stage");
-  Require(std::isfinite(row.counts.show) && std::isfinite(row.counts.click), "the counts of key ", key,
-          " are not finite");
+  Require(std::isfinite(row.counts.show) && std::isfinite(row.counts.click), "the counts of key ",
+          key, " are not finite");
   if (format.with_stamps) {
     const Halvings stamp = StampIn(rules, record, format);
     Require(std::isfinite(stamp.wide) && std::isfinite(stamp.vector), "the stamps of key ", key,
@@ -147,7 +147,8 @@ uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit,
     const uint64_t first = static_cast<uint32_t>(cursor);
     uint64_t last = std::min<uint64_t>(first + end - cursor - 1, ~0u);
     rows.Visiting(rows.shards[cursor >> 32], [&](Shard& shard) {
-      const uint64_t wanted = std::min(limit - seen, shard.cold() ? kColdRowsPerLock : kRowsPerLock);
+      const uint64_t wanted =
+          std::min(limit - seen, shard.cold() ? kColdRowsPerLock : kRowsPerLock);
       const uint64_t span = (wanted << 32) / (shard.size() + shard.cold_rows() + 1);
       last = std::min(last, first + span);
       const std::vector<Row*> found = shard.RowsBetween(first, last);

@@ -1,6 +1,7 @@
 // Whole rows, in and out, as records of one size:
 //
-//   StoredHeader | wide updates, vector updates: uint32 | weights: float[width] | wide state | vector state
+//   StoredHeader | wide updates, vector updates: uint32 | weights: float[width] | wide state |
+//   vector state
 //
 //   | wide stamp, vector stamp: double | the weights as of those stamps: float[width]
 //

@@ -20,15 +20,18 @@ void Residency::Fetch(const void* keys, size_t count, size_t stride) {
   std::vector<Probe> wanted;  // for each of those
   rows_.ForRunsOf(keys, count, stride, [&](Run run) {
     std::vector<Probe> absent;
-    Walk(run, sizeof(Row), [](const Probe&) {}, [&](const Probe& probe, uint64_t, Row* row) {
-      if (!row) return absent.push_back(probe);
-      if (is_use && (row->marks & kUses) != kUses) row->marks += kOneUse;
-    });
+    Walk(
+        run, sizeof(Row), [](const Probe&) {},
+        [&](const Probe& probe, uint64_t, Row* row) {
+          if (!row) return absent.push_back(probe);
+          if (is_use && (row->marks & kUses) != kUses) row->marks += kOneUse;
+        });
     std::vector<ColdRef> found;
     std::vector<Probe> found_for;
     for (size_t i = 0; i < absent.size(); ++i) {
       const Probe& soon = absent[std::min(i + kLead, absent.size() - 1)];
-      if (const ColdRows* cold = run.ShardOf(soon).cold()) cold->Prefetch(cold->PositionOf(soon.key));
+      if (const ColdRows* cold = run.ShardOf(soon).cold())
+        cold->Prefetch(cold->PositionOf(soon.key));
       if (ColdRows* cold = run.ShardOf(absent[i]).cold()) {
         const uint32_t position = cold->PositionOf(absent[i].key);
         cold->Find(position, position, found);

@@ -58,7 +58,8 @@ ColdBatch::ColdBatch(std::vector<ColdRef> wanted, const RowLayout& layout,
     const Segment& segment = *refs[i].segment;
     uint32_t checksum;
     std::memcpy(&checksum, start_of(i) + segment.stride - sizeof checksum, sizeof checksum);
-    is_whole_[i] = checksum == ChecksumOf(start_of(i), segment.stride, segment.serial, refs[i].place);
+    is_whole_[i] =
+        checksum == ChecksumOf(start_of(i), segment.stride, segment.serial, refs[i].place);
   }
 }
 

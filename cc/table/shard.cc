@@ -50,7 +50,8 @@ void Shard::Forget(uint64_t key) {
 std::vector<Row*> Shard::LeastUsed(size_t bytes) {
   std::vector<Row*> rows;
   const double share = double(bytes) / hot_bytes();
-  for (RowArena* arena : {&short_, &full_}) arena->LeastUsed(std::ceil(share * arena->size()), rows);
+  for (RowArena* arena : {&short_, &full_})
+    arena->LeastUsed(std::ceil(share * arena->size()), rows);
   return rows;
 }
 

@@ -101,7 +101,8 @@ class alignas(64) Shard {
 
   bool Erase(uint64_t key);
 
-  // Copies a row in that has stamps before it, and takes one out, without serving hearing of either.
+  // Copies a row in that has stamps before it, and takes one out, without serving hearing of
+  // either.
   void Adopt(Row& row);
   void Forget(uint64_t key);
   // About `bytes` of rows, to go to the disk.
@@ -113,8 +114,8 @@ class alignas(64) Shard {
   // Gives each row, present and future, room for its stamps, unless it has that.
   void AddStamps(size_t stamp_bytes);
 
-  // Takes in the rows of a snapshot, and their stamps if the shard has stamps. None can be found before
-  // EndFill.
+  // Takes in the rows of a snapshot, and their stamps if the shard has stamps. None can be found
+  // before EndFill.
   void Fill(std::string_view short_rows, std::string_view full_rows, std::string_view stamps);
   void EndFill() { RebuildIndex(2 * size()); }
   bool has_index() const { return index_.bucket_count() > 0; }

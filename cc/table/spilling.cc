@@ -60,7 +60,8 @@ size_t SpillFullestShard(Rows& rows) {
     std::lock_guard lock(shard);
     const size_t before = shard.hot_bytes();
     if (before <= share || !shard.has_index()) continue;  // a snapshot is still filling it
-    const size_t wanted = std::min(std::max(before - share, share / kSpillsForShare), kSegmentBytes);
+    const size_t wanted =
+        std::min(std::max(before - share, share / kSpillsForShare), kSegmentBytes);
     Writing(rows.tier, [&] { Demote(rows, shard, shard.LeastUsed(wanted)); });
     return before - shard.hot_bytes();
   }
@@ -185,7 +186,9 @@ bool Reclaim(Rows& rows, double dead_share) {
   std::lock_guard one_at_a_time(rows.tier.reclaiming);
   try {
     if (crowded) {
-      auto is_smaller = [](const Segment& a, const Segment& b) { return a.live_rows < b.live_rows; };
+      auto is_smaller = [](const Segment& a, const Segment& b) {
+        return a.live_rows < b.live_rows;
+      };
       auto is_small = [](const Segment& segment) { return 4 * segment.bytes() < kSegmentBytes; };
       const size_t before = crowded->cold()->segment_count();
       MergeSegments(rows, *crowded, is_smaller, is_small);
@@ -224,7 +227,8 @@ void KeepInBackground(std::weak_ptr<Rows> rows) {
   static auto* mutex = new std::mutex;
   static Keeper* keeper = nullptr;  // never freed, since its thread never ends
   std::lock_guard lock(*mutex);
-  if (!keeper || keeper->process != getpid()) std::thread(&Keeper::Run, keeper = new Keeper).detach();
+  if (!keeper || keeper->process != getpid())
+    std::thread(&Keeper::Run, keeper = new Keeper).detach();
   keeper->Add(std::move(rows));
 }
 

@@ -28,7 +28,8 @@ void WriteAll(const Table::View& from, const Table::View& to) {
   for (uint64_t cursor = 0; cursor < kEndOfScan; block.clear()) {
     cursor = Scan(*from.rows, cursor, kEndOfScan, kBlockBytes / stride + 1,
                   [&](Row& row) { AppendRecord(from, row, format, block); });
-    Residency residency(*to.rows, block.data(), block.size() / stride, stride, Residency::Use::kMerge);
+    Residency residency(*to.rows, block.data(), block.size() / stride, stride,
+                        Residency::Use::kMerge);
     WriteRecords(to, block.data(), block.size(), format, Write::kMerge, behind);
     residency.End();
   }

@@ -20,7 +20,8 @@ void WithWriter(const Rules& rules, size_t dim, PullOptions options, Halvings no
   const RowLayout layout = rules.layout;
   const Precision precision = rules.settings.precision;
   const bool wide = rules.settings.wide;
-  const bool initial = options.training && rules.settings.admission.kind == Admission::Kind::kAlways;
+  const bool initial =
+      options.training && rules.settings.admission.kind == Admission::Kind::kAlways;
   const bool decays = bool(now);
   const size_t stride = 2 * options.with_counts + wide + dim;
   use(stride, [&](const Probe& probe, uint64_t, Row* row) {
