@@ -8,7 +8,6 @@ from typing import Any
 def loaders(
     package: str, names: Sequence[str], homes: Mapping[str, str]
 ) -> tuple[Callable[[str], Any], Callable[[], list[str]]]:
-    """The package's `__getattr__` and `__dir__`. A name without a home is a subpackage."""
     """The package's `__getattr__` and `__dir__`. A name without a home is itself a module."""
 
     def load(name: str) -> Any:

@@ -2,11 +2,24 @@
 
 
 class TableError(RuntimeError):
-    """A table, a server or a saved file is not in the state that the call needs."""
+    """A table, a server or a saved file is not in the state that the call needs.
+
+    Examples:
+        >>> try:
+        ...     tf_ps.embedded().drop("absent")
+        ... except tf_ps.TableError as error:
+        ...     print(str(error).split(".")[0])
+        There is no table 'absent'
+    """
 
 
 class ServerUnavailableError(TableError, ConnectionError):
-    """A server did not answer in time."""
+    """A server did not answer within the cluster's timeout.
+
+    Examples:
+        >>> issubclass(tf_ps.ServerUnavailableError, tf_ps.TableError)
+        True
+    """
 
 
 class PostponedError(ServerUnavailableError):

@@ -1,7 +1,5 @@
 """The examples, the docstrings' examples and the manual's snippets all run."""
 
-import doctest
-import importlib
 import re
 import runpy
 import subprocess
@@ -61,32 +59,6 @@ def test_the_retrieval_example_finds_a_users_own_items_by_their_whole_ids(run_on
     names, recalls = run_on_ratings("two_tower_retrieval.py", "--embedding", "keras", "table")
     assert len(recalls) == 4 and min(recalls) > 0.9  # at random, 0.11
     assert all(0 <= best[0] - 2**60 - 100 * (user % 8) < 24 for user, best in names["best"].items())
-
-
-@pytest.mark.parametrize(
-    "module",
-    [
-        "table.table",
-        "client.cluster",
-        "data.value_keys",
-        "layers.sparse_embedding",
-        "layers.embedding_collection",
-        "layers.feature",
-        "layers.feature_keys",
-        "layers.data_norm",
-        "models.wide_deep",
-        "models.deep_fm",
-        "models.dcn",
-        "models.tasks",
-        "word2vec.layers.negative_sampling",
-        "word2vec.layers.hierarchical_sigmoid",
-        "word2vec.vocabulary",
-        "word2vec.word_vectors",
-    ],
-)
-def test_docstring_examples_hold(module):
-    result = doctest.testmod(importlib.import_module(f"tf_ps.{module}"))
-    assert (result.failed, result.attempted > 0) == (0, True)
 
 
 def test_the_files_that_the_manual_names_exist():

@@ -20,13 +20,27 @@ from tf_ps.training.hooks import Frozen
 
 
 class CopyTables(StepCallback):
-    """Copies each source to its destination before the first step, every so many, and last.
+    """Copies tables or weights before the first step, at intervals, and after the last step.
 
     Args:
         pairs: `(source, destination)`: two Tables, DenseTables, layers or variables.
         every: The steps between two copies.
         touched_only: Of a Table, copies only the keys that this process has trained since the last
             copy. Otherwise the chief copies all rows.
+
+    Raises:
+        TypeError: A pair is not two things of one of those kinds.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> ids, labels = np.array([[7, 9], [8, 9]]), np.array([[1], [0]])
+        >>> backup = tf_ps.Table("backup", dim=4, wide=True)
+        >>> copying = tf_ps.callbacks.CopyTables([(table, backup)])
+        >>> history = model.fit(ids, labels, verbose=0, callbacks=[copying])
+        >>> len(backup)
+        3
     """
 
     def __init__(

@@ -25,8 +25,9 @@ _ESCAPES = str.maketrans({"\\": "\\\\", "\t": "\\t", "\n": "\\n", "\r": "\\r"})
 
 
 class Dump(StepCallback):
-    """Writes `id TAB name:count:value:value... TAB ...` for each example, to `part-WORKER-N`.
+    """Writes tensors for each example of a `fit`, and weights, to text files.
 
+    An example's line is `id TAB name:count:value:value... TAB ...`, in the file `part-WORKER-N`.
     Weights go to `weights-WORKER-N`, as `(step,path):value:value...`. N counts the calls of `fit`.
 
     Args:
@@ -38,6 +39,20 @@ class Dump(StepCallback):
             model dumps the same ones.
         weights: Layers, or paths of weights.
         weights_every: The steps between two dumps of those.
+        storage_options: Arguments for pyarrow's file system, when a path is an object store's URL.
+
+    Raises:
+        ValueError: Neither tensors nor weights are named.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> ids, labels = np.array([[7, 9], [8, 9]]), np.array([[1], [0]])
+        >>> dump = tf_ps.callbacks.Dump("dump", "label")
+        >>> history = model.fit(ids, labels, shuffle=False, verbose=0, callbacks=[dump])
+        >>> next(pathlib.Path("dump").iterdir()).read_text().split()
+        ['0', 'label:1:1', '1', 'label:1:0']
     """
 
     _calls_python = True

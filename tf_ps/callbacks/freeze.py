@@ -17,14 +17,28 @@ from tf_ps.training.hooks import Frozen
 
 
 class Freeze(StepCallback):
-    """For the `fit` that it is given to, these are read as in serving, and neither learn nor count.
+    """Keeps slots, tables or layers from learning and counting, for the `fit` that it is given to.
 
-    Another model that shares them, or a later `fit`, still trains them.
+    They are read as in serving. Another model that shares them, or a later `fit`, still trains
+    them.
 
     Args:
         slots: Numbers, as rows record them.
         tables: Tables, or their names.
         layers: Layers, or their names.
+
+    Raises:
+        TypeError: An argument is not a list.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> ids, labels = np.array([[7, 9], [8, 9]]), np.array([[1], [0]])
+        >>> freeze = tf_ps.callbacks.Freeze(slots=[0])
+        >>> history = model.fit(ids, labels, verbose=0, callbacks=[freeze])
+        >>> table.rows()["key"].to_pylist()
+        [9]
     """
 
     def __init__(

@@ -22,8 +22,24 @@ class WeighRareItems(StepCallback):
     and metrics are not affected.
 
     Args:
+        table: The table that counts the items' shows.
         item: The place of the item's slot along axis 1 of the ids (`x["ids"]`, or `x`), or a
             function from `x` to the items' keys.
+        threshold: The number of shows from which an item is no longer rare.
+        ratio: How much more an unseen item weighs, in the formula above.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> ids, labels = np.array([[7, 9], [8, 9]]), np.array([[1], [0]])
+        >>> rare = tf_ps.callbacks.WeighRareItems(table, item=1, threshold=1000, ratio=20)
+        >>> history = model.fit(ids, labels, verbose=0, callbacks=[rare])
+        >>> round(history.history["loss"][0] / np.log(2).item())  # ln(e + 20) times the usual
+        3
     """
 
     def __init__(

@@ -27,13 +27,27 @@ class StageReport(StepCallback):
 
     Args:
         log_dir: Also writes the figures there, for TensorBoard.
-        every: Also reports after each so many steps.
+        every: Also reports at intervals of this many steps.
         trace: `(first, last)`: these steps of the fit, counted from 1, are traced into `log_dir`
             with TensorFlow's profiler.
         verbose: Prints each report on standard error.
 
     Attributes:
         reports: The figures of each report, as dicts.
+
+    Raises:
+        ValueError: `trace` is given without `log_dir`.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> ids, labels = np.array([[7, 9], [8, 9]]), np.array([[1], [0]])
+        >>> report = tf_ps.callbacks.StageReport(verbose=False)
+        >>> x, y = np.tile(ids, (320, 1)), np.tile(labels, (320, 1))
+        >>> history = model.fit(x, y, verbose=0, callbacks=[report])
+        >>> "bottleneck" in report.reports[0]
+        True
     """
 
     _times_steps = True

@@ -11,10 +11,28 @@ from tf_ps.training.hooks import Watched
 
 
 class StopOnNaN(StepCallback):
-    """Raises FloatingPointError at NaN or Inf in a named tensor, before the step updates anything.
+    """Stops `fit` at NaN or Inf in a named tensor, before the step updates anything.
 
-    A name is "prediction", "loss", "label", "sample_weight", "inputs", an entry of a dict of inputs
-    or labels, a layer (its output), or the path of a weight. The first in the list is reported.
+    Args:
+        tensors: "prediction", "loss", "label", "sample_weight", "inputs", an entry of a dict of
+            inputs or labels, a layer (its output), or the path of a weight. The first in the list
+            that is not finite is reported.
+
+    Raises:
+        ValueError: No tensor is named.
+        FloatingPointError: From `fit`, when one is not finite.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> ids, labels = np.array([[7, 9], [8, 9]]), np.array([[1], [0]])
+        >>> stop = tf_ps.callbacks.StopOnNaN("label")
+        >>> try:
+        ...     model.fit(ids, labels * np.nan, verbose=0, callbacks=[stop])
+        ... except FloatingPointError:
+        ...     len(table)
+        0
     """
 
     def __init__(self, tensors: str | Sequence[str] = ("prediction", "loss")) -> None:
@@ -28,10 +46,27 @@ class StopOnNaN(StepCallback):
 
 
 class Fetch(StepCallback):
-    """Calls `handler({name: array})` with a step's values: the first, and then every `seconds`.
+    """Hands a step's values to a function: those of the first step, and then at intervals.
 
-    Names are as for StopOnNaN. One with several tensors gives a list; a ragged tensor is `(values,
-    offsets)`. The handler runs between steps. Under a strategy the values are one replica's.
+    The function runs between steps. Under a strategy the values are one replica's.
+
+    Args:
+        tensors: Named as for StopOnNaN. A name with several tensors gives a list, and a ragged
+            tensor is `(values, offsets)`.
+        handler: Is called with `{name: array}`.
+        seconds: The time between two calls.
+
+    Raises:
+        TypeError: `handler` is not a function.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> ids, labels = np.array([[7, 9], [8, 9]]), np.array([[1], [0]])
+        >>> fetch = tf_ps.callbacks.Fetch("prediction", lambda got: print(got["prediction"].shape))
+        >>> history = model.fit(ids, labels, verbose=0, callbacks=[fetch])
+        (2, 1)
     """
 
     _calls_python = True

@@ -28,7 +28,20 @@ _default_lock = threading.Lock()
 
 
 class Cluster:
-    """Where tables live. `connect`, `local_cluster` and `embedded` return one."""
+    """A place where tables live: a set of servers, or this process.
+
+    `connect`, `local_cluster` and `embedded` return one. Leaving its `with` block closes it.
+
+    Args:
+        connection: Internal. Use the functions above to make a cluster.
+        processes: Internal.
+
+    Examples:
+        >>> with tf_ps.local_cluster(servers=1) as cluster:
+        ...     table = tf_ps.Table("ads", dim=4)
+        ...     cluster.tables()
+        ['ads']
+    """
 
     def __init__(self, connection: Connection, processes: ServerProcesses | None = None) -> None:
         self._connection, self._processes = connection, processes
@@ -45,6 +58,11 @@ class Cluster:
         return tuple(p.pid for p in self._processes.processes) if self._processes else ()
 
     def tables(self) -> list[str]:
+        """Lists the cluster's tables.
+
+        Returns:
+            Their names.
+        """
         return sorted(table.name for table in self._connection.tables())
 
     def clear(self) -> None:
@@ -59,7 +77,14 @@ class Cluster:
                     maintenance.clear(table)
 
     def drop(self, name: str) -> None:
-        """Removes a table with its schema, so that the name can be used afresh."""
+        """Deletes a table with its rows and its schema, so that the name can be used afresh.
+
+        Args:
+            name: The table's name.
+
+        Raises:
+            TableError: There is no such table.
+        """
         found = [table for table in self._connection.tables() if table.name == name]
         if not found:
             raise TableError(f"There is no table '{name}'. The tables are {self.tables()}.")
@@ -67,15 +92,16 @@ class Cluster:
             maintenance.drop(table)
 
     def purge(self) -> None:
-        """Takes the bytes of rows that have gone out of the servers' data directories.
+        """Erases the bytes of removed rows from the servers' data directories.
 
         Each server writes a snapshot of all its tables, and deletes its older files. Training goes
-        on meanwhile. Without a data directory there is nothing to do.
-
-        >>> embedded().purge()
+        on meanwhile.
 
         Raises:
             TableError: A server's disk has no room for the snapshot, or the server is too old.
+
+        Examples:
+            >>> tf_ps.embedded().purge()
         """
         try:
             self._connection.purge()
@@ -154,13 +180,25 @@ def connect(
     """Connects to running servers, and makes them the default for new tables.
 
     Args:
-        servers: "host:port,host:port", or a list. Every client must give the same order.
-            For a cluster under etcd, "etcd://host:port,host:port/name", or any of its servers.
+        servers: "host:port,host:port", or a list. Every client must give the same order. For a
+            cluster under etcd, "etcd://host:port,host:port/name", or any of its servers.
         timeout: The seconds for which a request is retried before its server counts as down. By
             default TF_PS_TIMEOUT, or 30.
         token: By default TF_PS_TOKEN, or the first line of the file TF_PS_TOKEN_FILE.
         tls_ca: A PEM file of the authorities that may sign the servers' certificates. It turns TLS
             on. By default TF_PS_TLS_CA.
+
+    Returns:
+        The cluster. Closing it leaves the servers running.
+
+    Raises:
+        ServerUnavailableError: A server does not answer in time.
+        TableError: The token is refused, or the servers are not in their cluster's order.
+
+    Examples:
+        >>> with tf_ps.local_cluster(1) as running, tf_ps.connect(running.addresses) as cluster:
+        ...     tf_ps.Table("ads", dim=4).cluster is cluster
+        True
     """
     listed = servers.split(",") if isinstance(servers, str) else servers
     addresses = [address.strip() for address in listed if address.strip()]
@@ -178,13 +216,32 @@ def local_cluster(
 ) -> Cluster:
     """Starts servers on this machine, and makes them the default for new tables.
 
-    They stop when the cluster is closed or this process ends. Their rows go with them, unless they
-    have a `data_dir`; then one that dies is also started again. Under `root` they write and read
-    checkpoints themselves.
+    They stop when the cluster is closed or this process ends.
 
-    With 2 or 3 `replicas`, each row is on so many of them, and one that dies is started again and
-    catches up. That, or a number of `partitions`, also starts etcd, and allows `add_server` and
-    `remove_server`. It needs the program `etcd` and the extra `tf-ps[etcd]`.
+    Args:
+        servers: How many to start.
+        replicas: With 2 or 3, each row is on that many servers, and one that dies is started again
+            and catches up. This starts etcd, and allows `add_server` and `remove_server`. It needs
+            the program `etcd` and the extra `tf-ps[etcd]`.
+        partitions: Into how many parts the keys are divided. Giving it also starts etcd.
+        root: A folder under which the servers write and read checkpoints themselves.
+        timeout: As for `connect`.
+        data_dir: A folder for the servers' journals. Their rows then outlast them, and one that
+            dies is started again.
+
+    Returns:
+        The cluster.
+
+    Raises:
+        ValueError: There are fewer servers than replicas.
+        TableError: A server does not start.
+
+    Examples:
+        >>> with tf_ps.local_cluster(servers=2):
+        ...     table = tf_ps.Table("ads", dim=4)
+        ...     table.assign(np.arange(1, 101), np.ones((100, 4)))
+        ...     len(table.stats()["rows_by_server"]), len(table)
+        (2, 100)
     """
     arguments = [] if root is None else [f"--root={os.fspath(root)}"]
     credentials = Credentials(token_of_environment())
@@ -208,7 +265,15 @@ def local_cluster(
 
 
 def embedded() -> Cluster:
-    """This process, for a `Table(cluster=...)` that stays here while servers are the default."""
+    """Names this process as a place for tables, also while servers are the default.
+
+    Returns:
+        The cluster to give to `Table(cluster=...)`.
+
+    Examples:
+        >>> tf_ps.Table("ads", dim=4, cluster=tf_ps.embedded()).cluster.addresses
+        ()
+    """
     return Cluster(_embedded_connection)
 
 

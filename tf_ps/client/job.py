@@ -40,17 +40,30 @@ _current: list["Job"] = []
 
 
 class Job:
-    """What `tf_ps.distribute.join` returns. Leaving its `with` block, or exiting, leaves the job.
+    """This process's place among the processes that train together. `join` returns it.
+
+    Leaving its `with` block, or exiting, leaves the job.
 
     `barrier`, `gather`, `broadcast`, `sum` and `exchange` are for the workers, which must all make
-    the same calls in the same order. Each raises TableError, naming who is missing, when its time
-    is up or when a worker that it needs is gone. A `timeout` may be `math.inf`. Another thread can
-    make a series of such calls of its own, under other names.
+    the same calls in the same order. A `timeout` may be `math.inf`. Another thread can make a
+    series of such calls of its own, under other names.
+
+    Args:
+        role: "worker", "heter", or under Kubeflow "evaluator", which belongs to no barrier.
+        index: Its number among the processes of its role.
+        workers: How many workers the job has.
+        heter_workers: How many heterogeneous workers it has.
+        cluster: The job's servers.
+        attendance: Internal: the membership that `join` has registered with the servers.
+        timeout: The seconds to wait at a barrier, unless a call says otherwise.
 
     Attributes:
-        role: "worker", "heter", or under Kubeflow "evaluator", which belongs to no barrier.
-        index: Among the processes of its role.
         rejoined: This process takes the place of one that died while the job went on.
+
+    Examples:
+        >>> with tf_ps.distribute.join() as job:
+        ...     job.shard(["day1.csv", "day2.csv"]), job.sum("examples", [3]).tolist()
+        (['day1.csv', 'day2.csv'], [3])
     """
 
     def __init__(
@@ -79,10 +92,12 @@ class Job:
 
     @property
     def is_chief(self) -> bool:
+        """Whether this is worker 0, which alone saves."""
         return self.role == "worker" and self.index == 0
 
     @property
     def cluster(self) -> Cluster:
+        """The job's servers, or this process if it has none."""
         return self._cluster or default_cluster()
 
     @property
@@ -100,14 +115,28 @@ class Job:
         return f"[{host}]" if ":" in host else host
 
     def shard(self, items: Sequence[T]) -> list[T]:
-        """This worker's share of a list that all workers have in the same order."""
+        """Picks this worker's share of a list.
+
+        Args:
+            items: A list that all workers have in the same order.
+
+        Returns:
+            Every `workers`-th item, from this worker's index on.
+
+        Raises:
+            TypeError: `items` is a string.
+        """
         if isinstance(items, str):
             raise TypeError(f"`items` must be a list, but is the text {items!r}.")
         return list(items[self.index :: self.workers] if self.role == "worker" else items)
 
     def roster(self) -> list[str]:
-        """For each worker and then each heterogeneous one: "absent", "present", "lost",
-        "finished" or "failed"."""
+        """Tells who is alive.
+
+        Returns:
+            For each worker and then each heterogeneous one: "absent", "present", "lost", "finished"
+            or "failed".
+        """
         if self._membership is None:
             return ["present"]
         return [pb.Presence.State.Name(p.state).lower() for p in self._membership.look([]).roster]
@@ -115,16 +144,35 @@ class Job:
     def barrier(
         self, name: str = "barrier", *, timeout: float | None = None, survivors: bool = False
     ) -> None:
-        """Returns when all workers are here and their pushes are applied.
+        """Waits until all workers are here and their pushes are applied.
 
-        With `survivors`, workers that have died or left are not waited for.
+        Args:
+            name: The same on all workers.
+            timeout: In seconds. By default the job's.
+            survivors: Goes on without the workers that have died or left.
+
+        Raises:
+            TableError: The time is up, or a worker is gone. It names who is missing.
         """
         self.gather(name, b"", timeout=timeout, survivors=survivors)
 
     def gather(
         self, name: str, value: bytes, *, timeout: float | None = None, survivors: bool = False
     ) -> list[bytes]:
-        """A barrier that returns every worker's value, in their order."""
+        """A barrier at which each worker gives a value to all.
+
+        Args:
+            name: The same on all workers.
+            value: This worker's.
+            timeout: In seconds. By default the job's.
+            survivors: Goes on without the workers that have died or left.
+
+        Returns:
+            Every worker's value, in their order.
+
+        Raises:
+            TableError: The time is up, a worker is gone, or this process is not a worker.
+        """
         if self.role != "worker":
             raise TableError(f"Only workers meet at '{name}', and this is a {self.role} process.")
         if _is_main_thread():
@@ -145,13 +193,39 @@ class Job:
         return [found[key] for key in keys if key in found]
 
     def broadcast(self, name: str, value: bytes | None, *, timeout: float | None = None) -> bytes:
-        """A barrier that returns the chief's value."""
+        """A barrier at which the chief gives a value to all.
+
+        Args:
+            name: The same on all workers.
+            value: The chief's counts, and the others may give None.
+            timeout: In seconds. By default the job's.
+
+        Returns:
+            The chief's value.
+
+        Raises:
+            TableError: The time is up, or a worker is gone.
+        """
         return self.gather(name, (value or b"") if self.is_chief else b"", timeout=timeout)[0]
 
     def sum(
         self, name: str, values: ArrayLike, *, timeout: float | None = None, survivors: bool = False
     ) -> NDArray[Any]:
-        """The sum of every worker's array, as float64 or int64, with the same bits on all."""
+        """A barrier that adds up an array from each worker.
+
+        Args:
+            name: The same on all workers.
+            values: Numbers, in the same shape on all workers.
+            timeout: In seconds. By default the job's.
+            survivors: Goes on without the workers that have died or left.
+
+        Returns:
+            The sum in that shape, as float64 or int64, with the same bits on all workers.
+
+        Raises:
+            ValueError: The shapes differ.
+            TableError: The time is up, or a worker is gone.
+        """
         mine = np.asarray(values)
         packed = io.BytesIO()
         np.save(packed, mine.astype(np.int64 if mine.dtype.kind in "biu" else np.float64))
@@ -166,7 +240,20 @@ class Job:
     def exchange(
         self, name: str, values: Sequence[bytes], *, timeout: float | None = None
     ) -> list[bytes]:
-        """Sends `values[i]`, of any size, to worker i, and returns what each worker sent here."""
+        """A barrier at which each worker sends a value of any size to each.
+
+        Args:
+            name: The same on all workers.
+            values: `values[i]` goes to worker i.
+            timeout: In seconds. By default the job's.
+
+        Returns:
+            What each worker sent to this one, in their order.
+
+        Raises:
+            ValueError: There is not one value for each worker.
+            TableError: The time is up, a worker is gone, or a server restarted meanwhile.
+        """
         if len(values) != self.workers:
             raise ValueError(f"There are {self.workers} workers, but {len(values)} values.")
         if self._membership is None or self.workers == 1:
@@ -197,7 +284,12 @@ class Job:
         ]
 
     def announce(self, name: str, value: bytes = b"") -> None:
-        """Leaves a value for any process of the job to read, without waiting for them."""
+        """Leaves a value for any process of the job to read, without waiting for them.
+
+        Args:
+            name: For `wait_for`.
+            value: What that returns.
+        """
         self._announced[name] = value
         if self._membership is not None:
             self._membership.announce(f"said/{name}", value)
@@ -205,10 +297,18 @@ class Job:
     def wait_for(
         self, name: str, *, sender: int | None = None, timeout: float | None = None
     ) -> bytes:
-        """What was announced under `name`.
+        """Waits for what another process announces.
 
         Args:
+            name: As given to `announce`.
             sender: Its place in `roster()`. If it is given, its end stops the wait at once.
+            timeout: In seconds. By default the job's.
+
+        Returns:
+            The announced value.
+
+        Raises:
+            TableError: The time is up, the sender is gone, or this process is alone.
         """
         if name in self._announced:
             return self._announced[name]
@@ -221,7 +321,11 @@ class Job:
         self.announce(RESTART_TOGETHER)
 
     def close(self, failed: bool = False) -> None:
-        """Waits for this process's pushes, and leaves. The job's own servers then can exit."""
+        """Waits for this process's pushes, and leaves. The job's own servers then can exit.
+
+        Args:
+            failed: Tells the others that this process failed, and did not finish.
+        """
         if self not in _current:
             return
         _current.remove(self)

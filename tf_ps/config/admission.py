@@ -7,7 +7,20 @@ from tf_ps.config.checks import integer, number, store
 
 @dataclass(frozen=True)
 class Count:
-    """A key is admitted by the push that brings its shows to `shows`. Until then it is counted."""
+    """Admits a key once it has been shown often enough. Until then it is only counted.
+
+    Args:
+        shows: The push that brings the key's shows to this number admits it.
+
+    Raises:
+        ValueError: `shows` is negative.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, admission=tf_ps.admission.Count(2))
+        >>> table.push([7, 7, 8], np.ones((3, 4)))
+        >>> len(table), table.stats()["full_rows"]
+        (2, 1)
+    """
 
     shows: int
 
@@ -17,7 +30,20 @@ class Count:
 
 @dataclass(frozen=True)
 class Probability:
-    """Each show admits its key with probability `p`. Until then it takes no memory at all."""
+    """Admits keys at random. Until then a key takes no memory at all.
+
+    Args:
+        p: The probability with which each show admits its key.
+
+    Raises:
+        ValueError: `p` is not from 0 to 1.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, admission=tf_ps.admission.Probability(0.1))
+        >>> table.push(np.arange(1, 10_001), np.ones((10_000, 4)))
+        >>> 900 < len(table) < 1100
+        True
+    """
 
     p: float
 
@@ -27,9 +53,20 @@ class Probability:
 
 @dataclass(frozen=True)
 class ScoreThreshold:
-    """PaddlePaddle's rule: the wide weight learns at once, and the vector from a score of `score`.
+    """PaddlePaddle's rule: the wide weight learns at once, and the vector from a certain score.
 
-    The push that reaches the score only initialises the vector.
+    Args:
+        score: The push that reaches this `tf_ps.Score` initialises the vector, and later ones train
+            it.
+
+    Raises:
+        ValueError: `score` is negative.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", 4, wide=True, admission=tf_ps.admission.ScoreThreshold(1))
+        >>> table.push([7, 8], np.ones((2, 5)), click=[1, 0])
+        >>> len(table), table.stats()["full_rows"]
+        (2, 1)
     """
 
     score: float

@@ -89,7 +89,24 @@ class Optimizer:
 
 @dataclass(frozen=True)
 class SGD(Optimizer):
-    """Gradient descent. With momentum, a row's velocity moves only in the steps that touch it."""
+    """Gradient descent.
+
+    It also takes the [arguments of every optimiser][tf_ps.config.optimizers.Optimizer].
+
+    Args:
+        learning_rate: A number, or a Keras schedule.
+        momentum: From 0 to 1. A row's velocity moves only in the steps that touch the row.
+        nesterov: Uses Nesterov's momentum.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", 1, optimizer=tf_ps.optimizers.SGD(0.5), initializer="zeros")
+        >>> table.push([7], [[2]])
+        >>> table.lookup([7]).tolist()
+        [[-1.0]]
+    """
 
     learning_rate: LearningRate = 0.01
     momentum: float = 0.0
@@ -110,10 +127,26 @@ class SGD(Optimizer):
 
 @dataclass(frozen=True)
 class Adagrad(Optimizer):
-    """One accumulator for each weight.
+    """Adagrad, with one accumulator for each weight.
 
     Keras' defaults barely move a rare key at a large batch size. Lower `initial_accumulator_value`,
-    or use ShowAdagrad.
+    or use `ShowAdagrad`. It also takes the [arguments of every
+    optimiser][tf_ps.config.optimizers.Optimizer].
+
+    Args:
+        learning_rate: A number, or a Keras schedule.
+        initial_accumulator_value: Where a new row's sums of squared gradients start.
+        epsilon: Added to the accumulator under the square root.
+
+    Raises:
+        ValueError: A number is out of range, or the last two are both 0.
+
+    Examples:
+        >>> adagrad = tf_ps.optimizers.Adagrad(0.5, initial_accumulator_value=0)
+        >>> table = tf_ps.Table("ads", 1, optimizer=adagrad, initializer="zeros")
+        >>> table.push([7], [[100]])
+        >>> round(table.lookup([7]).item(), 3)
+        -0.5
     """
 
     learning_rate: LearningRate = 0.001
@@ -131,7 +164,26 @@ class Adagrad(Optimizer):
 
 @dataclass(frozen=True)
 class Adam(Optimizer):
-    """Adam, with a count of steps for each row: a new row gets a first step's bias correction."""
+    """Adam, with a count of steps for each row: a new row gets a first step's bias correction.
+
+    It also takes the [arguments of every optimiser][tf_ps.config.optimizers.Optimizer].
+
+    Args:
+        learning_rate: A number, or a Keras schedule.
+        beta_1: The decay of the first moment.
+        beta_2: The decay of the second moment.
+        epsilon: Added to the square root of the second moment.
+        amsgrad: Uses the largest second moment so far.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", 1, optimizer=tf_ps.optimizers.Adam(0.5), initializer="zeros")
+        >>> table.push([7], [[100]])
+        >>> round(table.lookup([7]).item(), 3)
+        -0.5
+    """
 
     learning_rate: LearningRate = 0.001
     beta_1: float = 0.9
@@ -155,7 +207,30 @@ class Adam(Optimizer):
 
 @dataclass(frozen=True)
 class Ftrl(Optimizer):
-    """Follow the regularised leader, the usual choice for a wide weight."""
+    """Follow the regularised leader, the usual choice for a wide weight.
+
+    Its arguments mean what those of Keras' `Ftrl` do. It also takes the [arguments of every
+    optimiser][tf_ps.config.optimizers.Optimizer].
+
+    Args:
+        learning_rate: A number, or a Keras schedule.
+        learning_rate_power: How the rate falls with the accumulator. 0 keeps it constant.
+        initial_accumulator_value: Where a new row's sums of squared gradients start.
+        l1_regularization_strength: Keeps weights with little evidence at exactly zero.
+        l2_regularization_strength: A penalty that stabilises the weights.
+        l2_shrinkage_regularization_strength: A penalty on the size of the step's weights.
+        beta: The paper's smoothing of the first steps.
+
+    Raises:
+        ValueError: A number is out of range, or `dense_decay` is given.
+
+    Examples:
+        >>> ftrl = tf_ps.optimizers.Ftrl(0.1, l1_regularization_strength=1)
+        >>> table = tf_ps.Table("ads", dim=4, wide=True, wide_optimizer=ftrl)
+        >>> table.push([7, 8], [[0.5] * 5, [5] * 5])
+        >>> (table.lookup([7, 8])[:, 0] == 0).tolist()
+        [True, False]
+    """
 
     learning_rate: LearningRate = 0.001
     learning_rate_power: float = -0.5
@@ -190,8 +265,24 @@ class ShowAdagrad(Optimizer):
 
         weight -= learning_rate * h * sqrt(initial_g2sum / (initial_g2sum + G));  G += h * h
 
-    G is one number for the row, which takes the mean of h * h, or one for each weight if
-    `per_weight`.
+    It also takes the [arguments of every optimiser][tf_ps.config.optimizers.Optimizer].
+
+    Args:
+        learning_rate: A number, or a Keras schedule.
+        initial_g2sum: The larger it is, the later the steps shrink.
+        per_weight: Keeps a G for each weight. Otherwise the row has one, which takes the mean of h
+            * h.
+        per_show: Divides the gradient by the key's shows in the step.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Examples:
+        >>> adagrad = tf_ps.optimizers.ShowAdagrad(0.5)
+        >>> table = tf_ps.Table("ads", dim=1, optimizer=adagrad, initializer="zeros")
+        >>> table.push([7], [[8]], show=4)
+        >>> table.lookup([7]).tolist()
+        [[-1.0]]
     """
 
     learning_rate: LearningRate = 0.05
@@ -219,7 +310,24 @@ class AdamD2Sum(Optimizer):
         d = beta_2 * d + 1;  G = beta_2 * G + g * g;  m = beta_1 * m + (1 - beta_1) * g
         weight -= learning_rate * m * sqrt(d * (1 + epsilon) / (G + d * epsilon))
 
-    m has no bias correction, so the first steps are small.
+    m has no bias correction, so the first steps are small. It also takes the [arguments of every
+    optimiser][tf_ps.config.optimizers.Optimizer].
+
+    Args:
+        learning_rate: A number, or a Keras schedule.
+        beta_1: The decay of the first moment, m.
+        beta_2: The decay of the sum of squares, G, and of its count, d.
+        epsilon: Keeps the divisor above zero.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Examples:
+        >>> tower = tf_ps.DenseTable("tower", [()], optimizer=tf_ps.optimizers.AdamD2Sum(1.0))
+        >>> tower.assign([0])
+        >>> tower.push([100])
+        >>> round(tower.read()[0].item(), 3)
+        -0.01
     """
 
     learning_rate: LearningRate = 0.001
@@ -242,7 +350,21 @@ class AdamD2Sum(Optimizer):
 class DecayedSum(Optimizer):
     """For running statistics: `value = decay * value + what is pushed`, kept to about 48 bits.
 
-    A push with a show of 0 adds without decaying. `learning_rate` multiplies what is pushed.
+    A push with a show of 0 adds without decaying.
+
+    Args:
+        learning_rate: Multiplies what is pushed.
+        decay: From 0 to 1.
+
+    Raises:
+        ValueError: A number is out of range, or `dense_decay` is given.
+
+    Examples:
+        >>> sums = tf_ps.DenseTable("sums", [()], optimizer=tf_ps.optimizers.DecayedSum(0.5))
+        >>> sums.assign([8])
+        >>> sums.push([1])
+        >>> sums.read()[0].item()
+        5.0
     """
 
     learning_rate: LearningRate = dataclasses.field(default=1.0, kw_only=True)

@@ -7,7 +7,22 @@ from tf_ps.config.checks import integer, number, store
 
 @dataclass(frozen=True, kw_only=True)
 class Score:
-    """A row's score is `nonclick * (show - click) + click * click`, by these two factors."""
+    """How a row's shows and clicks make the score that admission and retention go by.
+
+    Args:
+        nonclick: What each show without a click adds.
+        click: What each click adds.
+
+    Raises:
+        ValueError: A factor is negative.
+
+    Examples:
+        >>> only_clicks = tf_ps.Score(nonclick=0)
+        >>> table = tf_ps.Table("ads", 1, score=only_clicks, retention=tf_ps.Retention(min_score=1))
+        >>> table.push([7], [[0]], show=1000)
+        >>> table.shrink()
+        1
+    """
 
     nonclick: float = 0.1
     click: float = 1.0
@@ -18,14 +33,24 @@ class Score:
 
 @dataclass(frozen=True, kw_only=True)
 class Retention:
-    """Which rows go. The defaults keep every row.
+    """Which rows a table evicts. The defaults keep every row.
 
     Args:
         decay: Each `shrink` multiplies show and click by this.
         min_score: `shrink` then evicts rows that score less.
-        max_unseen_days: And rows that have had more shrinks than this since their last push.
-        max_bytes: For the rows themselves, over all servers. A server whose share is exceeded
-            evicts its lowest scores at once, until a tenth of the share is free.
+        max_unseen_days: `shrink` also evicts rows that have had more shrinks than this since their
+            last push.
+        max_bytes: A budget for the rows themselves, over all servers. A server whose share is
+            exceeded evicts its lowest scores at once, until a tenth of the share is free.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=1, retention=tf_ps.Retention(min_score=0.5))
+        >>> table.push([7, 8], [[0], [0]], click=[1, 0])
+        >>> table.shrink(), table.rows()["key"].to_pylist()
+        (1, [7])
     """
 
     decay: float = 1.0

@@ -8,13 +8,23 @@ from tf_ps.config.checks import integer, number, store
 
 @dataclass(frozen=True, kw_only=True)
 class Snapshots:
-    """A small table goes inside the saved file. A larger one is checkpointed, and the file names
-    it.
+    """How Keras' saving carries a table.
+
+    A small table goes inside the saved file. A larger one is checkpointed, and the file names the
+    checkpoint.
 
     Args:
         inline_bytes: Up to this many bytes of rows, the file is self-contained.
         directory: Where the checkpoints of a larger table go: a local path or a store's URL.
         keep: How many of those are kept for a path that is saved to again. None keeps all.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Examples:
+        >>> snapshots = tf_ps.Snapshots(inline_bytes=0, directory="checkpoints", keep=5)
+        >>> tf_ps.Table("ads", dim=4, snapshots=snapshots).snapshots.keep
+        5
     """
 
     inline_bytes: int = 256 << 20

@@ -15,6 +15,15 @@ class Tiering:
             bytes of memory more.
         directory: For an embedded table: a folder on a local SSD. By default TMPDIR, or /var/tmp.
             It is not saved with the table. A server uses its own directory.
+
+    Raises:
+        ValueError: `memory_bytes` is negative, or `directory` is not a local folder.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, tiering=tf_ps.Tiering(100_000, "cold"))
+        >>> table.assign(np.arange(1, 50_001), np.ones((50_000, 4)))
+        >>> table.stats()["rows_on_disk"] > 40_000, table.lookup([7]).tolist()
+        (True, [[1.0, 1.0, 1.0, 1.0]])
     """
 
     memory_bytes: int

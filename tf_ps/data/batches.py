@@ -18,7 +18,24 @@ _ERROR_START = "Cannot read the click log: "
 
 
 def error_message(error: BaseException) -> str | None:
-    """The reader's own message within what TensorFlow raised, or None if it is another error."""
+    r"""Finds the reader's own message within the long error that TensorFlow raises.
+
+    Args:
+        error: What iterating over a dataset, or `fit`, raised.
+
+    Returns:
+        The message, or None if the error is not a reader's.
+
+    Examples:
+        >>> _ = pathlib.Path("clicks.csv").write_text("click,user,price\n1,ann,2.5\n0,bo,1.5\n")
+        >>> layout = tf_ps.data.detect("clicks.csv")
+        >>> _ = pathlib.Path("bad.csv").write_text("click,user,price\n1,ann,2.5\n0,bo\n")
+        >>> try:
+        ...     list(tf_ps.data.read("bad.csv", layout, batch_size=8))
+        ... except tf.errors.InvalidArgumentError as error:
+        ...     print(tf_ps.data.error_message(error).split(". ")[0])
+        bad.csv, line 3: expected 3 fields, found 2
+    """
     found = re.search(f"{_ERROR_START}(.*?)\n\n", str(error), re.DOTALL)
     return found[1] if found else None
 

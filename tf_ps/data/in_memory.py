@@ -20,9 +20,22 @@ from tf_ps.data.passes import Passes
 
 
 class InMemoryDataset:
-    """Takes the arguments of `read`, except for `batch_size` and `shuffle_buffer`.
+    r"""A click log that is held in memory, to shuffle it fully and to read it several times.
 
     After `preload`, whatever needs the examples waits for them, and raises what reading raised.
+
+    Args:
+        files: As for `read`.
+        layout: Detected if None.
+        **options: The other arguments of `read`, except for `batch_size` and `shuffle_buffer`.
+
+    Examples:
+        >>> _ = pathlib.Path("clicks.csv").write_text("click,user,price\n1,ann,2.5\n0,bo,1.5\n")
+        >>> examples = tf_ps.data.InMemoryDataset("clicks.csv")
+        >>> examples.load()
+        >>> examples.shuffle()
+        >>> len(list(examples.batches(1)))
+        2
     """
 
     def __init__(self, files: Data, layout: Layout | None = None, **options: Any) -> None:
@@ -33,6 +46,7 @@ class InMemoryDataset:
 
     @property
     def layout(self) -> Layout:
+        """How the files are read."""
         return self._passes.layout
 
     def preload(self) -> None:
@@ -43,7 +57,11 @@ class InMemoryDataset:
             threading.Thread(target=self._load, args=arguments, name="tf_ps preload").start()
 
     def load(self) -> None:
-        """Returns when all examples are in memory."""
+        """Reads the files, and returns when all examples are in memory.
+
+        Raises:
+            ValueError: A line is bad.
+        """
         self.preload()
         try:
             self._examples()
@@ -63,6 +81,13 @@ class InMemoryDataset:
 
         Every worker calls it. They end with nearly equal numbers, and need room for three times
         their examples meanwhile. If it fails, this worker keeps those that it had.
+
+        Args:
+            job: By default the job that this process has joined, or else this process alone.
+            seed: Decides the order. By default the dataset's own seed does.
+
+        Raises:
+            TableError: A worker does not come in time, or dies.
         """
         job, examples = job or current_job(), self._examples()
         own_seed = None if seed is None else [seed % 2**64, job.index]
@@ -84,7 +109,14 @@ class InMemoryDataset:
         self._order = random.permutation(len(examples or ()))
 
     def batches(self, batch_size: int) -> tf.data.Dataset:
-        """Batches like those of `read`. Each pass has the order of the latest `shuffle`."""
+        """Makes a dataset of the examples. Each pass has the order of the latest `shuffle`.
+
+        Args:
+            batch_size: The number of examples in a batch.
+
+        Returns:
+            Batches like those of `read`.
+        """
         self._examples()
         return to_dataset(self._in_order, self._passes.spec(), batch_size, self._passes.arrange)
 

@@ -30,8 +30,10 @@ class Column:
     """A column of a table, or a slot of a slot file.
 
     Attributes:
+        name: As in the file.
         role: "slot" (categories or keys), "dense" (`width` numbers), "floats" (any count of
             numbers), "label", "weight", "id" or "ignored".
+        width: How many numbers a dense column has.
         multi_value: Whether a table's cell is a list, or text to split at the layout's separator.
         form: How a table wrote its categories, if all as whole numbers or as dates. A file that
             writes them otherwise gets a warning.
@@ -41,7 +43,16 @@ class Column:
         sequence: A slot keeps this many values, the last of its list, in their order.
         separator: What stands between this column's values, if not the layout's separator.
         brackets: Whether a list is written as `[12, 65]` or `['a', 'b']`.
-        mean, scale: A regression label's mean and standard deviation in the first rows.
+        mean: A regression label's mean in the first rows.
+        scale: Its standard deviation there.
+
+    Raises:
+        ValueError: The role or the task is unknown, or two fields do not go together.
+
+    Examples:
+        >>> from tf_ps.data import Column, Layout
+        >>> Layout("csv", (Column("click", "label"), Column("user"))).slots
+        ('user',)
     """
 
     name: str
@@ -90,21 +101,36 @@ class Column:
 
 @dataclass(frozen=True)
 class Layout:
-    """How to read a click log. `detect` makes one.
+    r"""How to read a click log: its format, and the role of each column. `detect` makes one.
 
     A layout of one tabular format reads the others too, with the columns in any order.
 
     Attributes:
+        format: One of the formats that `detect` lists.
+        columns: A `Column` for each column or slot.
         ragged: Whether `ids` is `[batch, slots, None]` rather than `[batch, slots]`.
-        positive, negative: The two labels, unless they are 1 and 0, 1 and -1, or true and false.
+        positive: The label of a click, unless the labels are 1 and 0, 1 and -1, or true and false.
+        negative: The other label.
         header: False if tables may come without a header, with the columns in this order.
         leading: The column of a first token without a colon, in the formats of pairs, and of a
             Vowpal Wabbit line's label.
         ignore_other_slots: Whether a slot that is not listed here is dropped without a warning.
         separator: What stands between the values of a multi-value cell.
-        delimiter, decimal, encoding: Found for each file where None.
+        delimiter: What stands between cells. Detected for each file if None.
+        decimal: The decimal mark. Detected for each file if None.
+        encoding: The text's encoding. Detected for each file if None.
         quotes: False if a quotation mark in a table is an ordinary character.
         label_order: The labels, if there are several, as they lie along axis 1 of a batch's label.
+
+    Raises:
+        ValueError: No column holds categories, a name is repeated, or two fields do not go
+            together.
+
+    Examples:
+        >>> _ = pathlib.Path("clicks.csv").write_text("click,user,price\n1,ann,2.5\n0,bo,1.5\n")
+        >>> layout = tf_ps.data.detect("clicks.csv")
+        >>> tf_ps.data.Layout.from_json(layout.to_json()) == layout
+        True
     """
 
     format: str
@@ -152,6 +178,14 @@ class Layout:
             raise ValueError("A layout with sequences must be ragged.")
 
     def names(self, role: str) -> tuple[str, ...]:
+        """Lists the columns that have one role.
+
+        Args:
+            role: One of the roles of a `Column`.
+
+        Returns:
+            Their names, in order.
+        """
         return self._names_by_role.get(role, ())
 
     # Readers ask for these once for each column, which must not take as long again.
@@ -165,6 +199,7 @@ class Layout:
 
     @property
     def tabular(self) -> bool:
+        """Whether the format has named columns of raw values, and is not a slot file."""
         return self.format in TABULAR_FORMATS
 
     @property
@@ -208,6 +243,17 @@ class Layout:
         return {name: self.column(name).task for name in self.labels}
 
     def column(self, name: str) -> Column:
+        """Finds a column.
+
+        Args:
+            name: Its name.
+
+        Returns:
+            The column.
+
+        Raises:
+            ValueError: There is none of that name.
+        """
         if name in self._columns_by_name:
             return self._columns_by_name[name]
         known = listing([column.name for column in self.columns])
@@ -220,29 +266,62 @@ class Layout:
 
     @property
     def weight(self) -> str | None:
+        """The name of the column of sample weights, if any."""
         return next(iter(self.names("weight")), None)
 
     @property
     def id(self) -> str | None:
+        """The name of the column that identifies the examples, if any."""
         return next(iter(self.names("id")), None)
 
     def feature_spec(self) -> dict[str, tf.TypeSpec]:
-        """The features that `read` gives, with any batch size."""
+        """Describes the `x` that `read` gives.
+
+        Returns:
+            A spec for each entry, with any batch size.
+        """
         return raw_inputs.feature_spec(self)
 
     def input_signature(self) -> dict[str, tf.TypeSpec]:
-        """What `features` takes: a tensor for each column of a table, else the packed tensors."""
+        """Describes what `features` takes.
+
+        Returns:
+            A spec for each column of a table, or else for each packed tensor.
+        """
         return raw_inputs.input_signature(self)
 
     def features(self, raw: Mapping[str, Any]) -> dict[str, Any]:
-        """The features that `read` gives for the same values, in stock ops, for an export."""
+        """Makes the `x` that `read` would give for the same values, in stock ops, for an export.
+
+        Args:
+            raw: Tensors that fit `input_signature()`.
+
+        Returns:
+            Tensors that fit `feature_spec()`.
+        """
         return raw_inputs.features(self, raw)
 
     def to_json(self) -> str:
+        """Serialises the layout.
+
+        Returns:
+            Text for `from_json`.
+        """
         return json.dumps({"version": VERSION, **dataclasses.asdict(self)})
 
     @classmethod
     def from_json(cls, text: str) -> "Layout":
+        """Restores a layout.
+
+        Args:
+            text: What `to_json` gave, or a model folder's `layout.json`.
+
+        Returns:
+            The layout.
+
+        Raises:
+            ValueError: The text is no layout, or is from a newer tf_ps.
+        """
         try:
             fields = dict(parse_json(text))
             if (version := fields.pop("version")) > VERSION:
@@ -252,7 +331,11 @@ class Layout:
             raise ValueError(f"Cannot read the layout: {error}") from None
 
     def describe(self) -> str:
-        """A few lines that tell a user how the files are read."""
+        """Explains how the files are read.
+
+        Returns:
+            A few lines for a person to read.
+        """
         label = ", ".join(self._describe_label(self.column(name)) for name in self.labels) or "none"
         lines = {"format": self.format, "label": label, "weight": self.weight, "id": self.id}
         groups = {

@@ -22,6 +22,17 @@ class NumericFeatures(keras.layers.Layer):
     Args:
         columns: `layout.dense + layout.floats`. The names keep the columns' buckets apart.
         bits: Each doubling has `2 ** bits` buckets: with 1, they start at 1, 1.5, 2, 3, 4, 6, ...
+
+    Returns:
+        The batch's dict, with `dense` scaled, and one more slot in `ids` for each column.
+
+    Raises:
+        ValueError: `columns` is not a list of names, or `bits` is out of range.
+
+    Examples:
+        >>> layer = tf_ps.data.NumericFeatures(["price"])
+        >>> layer({"ids": np.array([[7, 9]]), "dense": np.array([[2.5]])})["ids"].shape
+        TensorShape([1, 3])
     """
 
     def __init__(self, columns: Sequence[str], bits: int = 1, **kwargs: Any) -> None:

@@ -29,7 +29,7 @@ def prefetch_rows(
     *,
     depth: int = 1,
 ) -> tf.data.Dataset:
-    """The same batches, whose rows are fetched while the steps before them train. Apply it last.
+    """Fetches the rows of coming batches while the present step trains. Apply it last.
 
     A step's rows then lack up to `depth` of this process's latest updates, and never more than
     `depth + 1`: staler rows are pulled again. Nothing is lost, and no row is made or counted.
@@ -38,10 +38,28 @@ def prefetch_rows(
     request to each server, at the least of the depths.
 
     Args:
+        dataset: The batches for `fit`.
         table: A table, or a collection for all of its features.
         ids: Gives the ids that the layer will see, from a batch's `x`. By default they are
             `x["ids"]`, `x[0]` or `x` itself, and for a collection the entries of `x`.
         depth: How many batches ahead to fetch.
+
+    Returns:
+        A dataset of the same batches.
+
+    Raises:
+        TypeError: `table` is neither a Table nor an EmbeddingCollection.
+        ValueError: A batch lacks one of the collection's features.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> ids, labels = np.array([[7, 9], [8, 9]]), np.array([[1], [0]])
+        >>> batches = tf.data.Dataset.from_tensor_slices((ids, labels)).batch(1)
+        >>> history = model.fit(tf_ps.data.prefetch_rows(batches, table), shuffle=False, verbose=0)
+        >>> len(table)
+        3
     """
 
     def wanted(x: Any) -> list[tuple[Table, Any]]:

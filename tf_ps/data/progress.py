@@ -17,13 +17,23 @@ class NoExamples(ValueError):
 
 @dataclass
 class Progress:
-    """Counts of the current pass over the files, which run a little ahead of training.
+    r"""Counts of the current pass over the files, which run a little ahead of training.
 
     Attributes:
-        bytes_read, total_bytes: Of the files as they are stored, so compressed or unconverted.
-        examples, positives: After negatives were downsampled. `positives` is of the first label.
-        problems: What was wrong with the first few of the `skipped_lines`.
+        bytes_read: Of the files as they are stored, so compressed or unconverted.
+        total_bytes: The size of all the files, in the same terms.
+        examples: The examples read, after negatives were downsampled.
+        positives: Those of them whose first label is positive.
+        skipped_lines: The bad lines that `skip_bad_lines` has passed over.
+        problems: What was wrong with the first few of those.
         positives_by_label: For each label that is binary, once examples have been read.
+
+    Examples:
+        >>> _ = pathlib.Path("clicks.csv").write_text("click,user,price\n1,ann,2.5\n0,bo,1.5\n")
+        >>> progress = tf_ps.data.Progress()
+        >>> batches = list(tf_ps.data.read("clicks.csv", batch_size=8, progress=progress))
+        >>> progress.examples, progress.positives
+        (2, 1)
     """
 
     bytes_read: int = 0
@@ -35,7 +45,11 @@ class Progress:
     positives_by_label: dict[str, int] | None = field(default=None, compare=False)
 
     def require_both_classes(self) -> None:
-        """Raises ValueError if the labels read were all alike. Call it after a pass."""
+        """Checks, after a pass, that there was something to learn.
+
+        Raises:
+            ValueError: All examples had the same label.
+        """
         by_label = self.positives_by_label
         for name, positives in ({"": self.positives} if by_label is None else by_label).items():
             if self.examples and positives in (0, self.examples):

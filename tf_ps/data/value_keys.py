@@ -18,13 +18,6 @@ from tf_ps.table.arrays import as_keys
 def keys_of(column: str, values: Any, layout: Layout | None = None) -> NDArray[np.uint64]:
     """The key of each raw value of a column, of the type that `Table.rows` gives, so they join.
 
-    >>> import tf_ps
-    >>> keys = keys_of("user", [196, 7])
-    >>> table = tf_ps.Table("users", dim=2)
-    >>> table.assign(keys[:1], [[1, 2]])
-    >>> table.rows(keys)["key"].to_pylist() == keys[:1].tolist()
-    True
-
     Args:
         column: Its name.
         values: A list, an array or a pandas Series, with one value in each place.
@@ -38,6 +31,13 @@ def keys_of(column: str, values: Any, layout: Layout | None = None) -> NDArray[n
     Raises:
         ValueError: The layout makes no keys of this column, or the readers would refuse a value.
         TypeError: `values` is no list of values, or has floats and there is no layout.
+
+    Examples:
+        >>> keys = tf_ps.data.keys_of("user", [196, 7])
+        >>> table = tf_ps.Table("users", dim=2)
+        >>> table.assign(keys[:1], [[1, 2]])
+        >>> table.rows(keys)["key"].to_pylist() == keys[:1].tolist()
+        True
     """
     cells = Cells({column: _as_array(values)}, lambda: ())
     if layout is not None and column not in layout.slots:

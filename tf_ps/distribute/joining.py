@@ -40,11 +40,26 @@ def join(
 
     Args:
         role: "server", "chief", "worker" or "heter". The chief is worker 0.
+        index: This process's number among those of its role.
+        workers: How many workers the job has.
         servers: Their addresses, in the same order for all.
+        heter_workers: How many heterogeneous workers it has.
         name: Keeps apart jobs that run at the same time on the same servers.
         timeout: The seconds to wait for the servers to start, and by default at a barrier.
-        server_options: Flags of `tf-ps server`, for a process that turns out to be one. They
-            follow those in TF_PS_SERVER_OPTIONS.
+        server_options: Flags of `tf-ps server`, for a process that turns out to be one. They follow
+            those in TF_PS_SERVER_OPTIONS.
+
+    Returns:
+        The job. Use it in a `with` block, so that a failure is told from a finish.
+
+    Raises:
+        ValueError: The arguments or the variables give only half of a place.
+        TableError: This process has joined a job already, or the servers do not start in time.
+
+    Examples:
+        >>> with tf_ps.distribute.join() as job:
+        ...     job.index, job.workers, job.is_chief
+        (0, 1, True)
     """
     timeout = number("timeout", timeout, 0, open_="(")
     if membership_of(current_job()) is not None:

@@ -21,26 +21,35 @@ _OPTIONS = ("slot_dim", "slots", "decay", "per_batch", "epsilon", "initial_size"
 
 @keras.saving.register_keras_serializable("tf_ps")
 class DataNorm(keras.Layer):
-    """`(x - sum / size) * sqrt(size / square_sum)` for each column of `[batch, columns]`.
+    """Normalises each column of `[batch, columns]` by running statistics, as PaddlePaddle's does.
 
-    >>> layer = DataNorm(initial_size=1, decay=1)
-    >>> layer(tf.constant([[4.0]]), training=True).numpy().tolist()  # a fresh one is the identity
-    [[4.0]]
-    >>> layer.batch_sum.numpy().tolist(), layer.batch_size.numpy().tolist()
-    ([4.0], [2.0])
-
-    The present batch plays no part in its own output, so training and serving agree. Each training
-    step multiplies the three statistics by `decay`, and adds its count, its sum, and its squares
-    about the mean so far. Values that are not finite are not added.
+    The output is `(x - sum / size) * sqrt(size / square_sum)`. The present batch plays no part in
+    its own output, so training and serving agree. Each training step multiplies the three
+    statistics by `decay`, and adds its count, its sum, and its squares about the mean so far.
+    Values that are not finite are not added.
 
     Args:
         slot_dim: The columns are blocks of this width, each starting with a slot's ln(show+1). A
             block without shows gives zeros, gets no gradient, and is left out of the statistics.
         slots: How many blocks there are, if plain columns follow them.
+        decay: What each step multiplies the statistics by.
         per_batch: Adds a batch's means with a count of 1, so that its size does not matter.
         epsilon: Added to each square.
         initial_size: The weight of the first statistics, a mean of 0 and a variance of 1.
         scale_and_shift: Follows with a trained factor and bias for each column.
+
+    Returns:
+        A tensor of the input's shape.
+
+    Raises:
+        ValueError: `slots` is given without `slot_dim`, or a number is out of range.
+
+    Examples:
+        >>> layer = tf_ps.layers.DataNorm(initial_size=1, decay=1)
+        >>> layer(tf.constant([[4.0]]), training=True).numpy().tolist()  # at first the identity
+        [[4.0]]
+        >>> layer.batch_sum.numpy().tolist(), layer.batch_size.numpy().tolist()
+        ([4.0], [2.0])
     """
 
     def __init__(
@@ -112,7 +121,14 @@ class DataNorm(keras.Layer):
         return tf.cast(y if shown is None else y * shown, self.compute_dtype)
 
     def shift(self, decay: float) -> None:
-        """Moves the mean of each block's ln(show+1) by ln(decay), as a table's `shrink` does."""
+        """Moves the mean of each block's ln(show+1) by ln(decay), as a table's `shrink` does.
+
+        Args:
+            decay: That of the table's retention.
+
+        Raises:
+            ValueError: The layer has no `slot_dim`.
+        """
         if self.slot_dim is None:
             raise ValueError(f"'{self.name}' has no `slot_dim`, so it knows of no shows to shift.")
         starts = np.arange(self._blocks) * self.slot_dim

@@ -28,17 +28,11 @@ class _Ordered:
 class EmbeddingCollection(TableLayer):
     """Looks up any number of features and tables in one op, with one request to each server.
 
-    >>> items = Table("items", dim=4)
-    >>> layer = EmbeddingCollection({"item": Feature(items), "history": Feature(items, "mean")})
-    >>> ids = {"item": tf.constant([7, 9], tf.int64), "history": tf.constant([[7], [0]], tf.int64)}
-    >>> layer(ids)["history"].shape
-    TensorShape([2, 4])
-
     Call it as `layer(ids, weights=None)`. `ids` is a dict with a dense, ragged or sparse tensor for
     each feature, and `weights` a dict with one weight for each id, for some of them.
 
     Args:
-        features: By name.
+        features: A `tf_ps.Feature` under the name of each input.
         concatenate: Gives one tensor, with the features side by side in the order of `features`.
             Each must then give one vector for each example.
         loss_reduction: "sum" if your own code sums the loss over the batch, which ShowAdagrad must
@@ -50,6 +44,13 @@ class EmbeddingCollection(TableLayer):
     Raises:
         ValueError: A feature is missing or unknown, or cannot be concatenated.
         TypeError: A feature's ids are not integers.
+
+    Examples:
+        >>> items = tf_ps.Table("items", dim=4)
+        >>> features = {"item": tf_ps.Feature(items), "history": tf_ps.Feature(items, "mean")}
+        >>> layer = tf_ps.layers.EmbeddingCollection(features, concatenate=True)
+        >>> layer({"item": np.array([7, 9]), "history": np.array([[7, 8], [7, 0]])}).shape
+        TensorShape([2, 8])
     """
 
     def __init__(
@@ -78,6 +79,7 @@ class EmbeddingCollection(TableLayer):
 
     @property
     def features(self) -> dict[str, Feature]:
+        """The features, by name."""
         return dict(self._ordered.features)
 
     def _features(self) -> Sequence[Feature]:

@@ -22,14 +22,13 @@ Shape = tuple[int | None, ...]
 class Feature:
     """How one input of an `EmbeddingCollection` is looked up: what one `SparseEmbedding` does.
 
-    >>> history = Feature(Table("items", dim=8), combiner="mean")
-
     Args:
-        table: Features may share one.
+        table: The table to look the ids up in. Features may share one.
         combiner: "sum", "mean", "sqrtn" or "max" pools the last axis. Without one, ids `[batch]`
-            give `[batch, dim]`, and a sequence keeps its axis and has its padding masked.
-            "max" takes no weights.
-        cvm: Puts ln(show+1) and ln(click+1) - ln(show+1) before the vector.
+            give `[batch, dim]`, and a sequence keeps its axis and has its padding masked. "max"
+            takes no weights.
+        cvm: Puts the two show and click (CVM) columns before the vector: ln(show+1), and
+            ln(click+1) - ln(show+1).
         return_wide: The feature's output is `(deep, wide)`, where `wide` has width 1.
         slots: The number of the slot that the ids are from, or one for each place along their axis
             1. Rows record it, `stats` counts by it, and `callbacks.Freeze` goes by it.
@@ -38,6 +37,12 @@ class Feature:
         TypeError: `table` is not a Table.
         ValueError: The combiner is unknown, or `return_wide` is asked of a table that is not wide,
             or `cvm` of one without counts.
+
+    Examples:
+        >>> history = tf_ps.Feature(tf_ps.Table("items", dim=8), combiner="mean")
+        >>> layer = tf_ps.layers.EmbeddingCollection({"history": history})
+        >>> layer({"history": np.array([[7, 9, 0]])})["history"].shape
+        TensorShape([1, 8])
     """
 
     table: Table

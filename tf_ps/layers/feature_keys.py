@@ -17,17 +17,24 @@ from tf_ps.ops.stock.feature_keys import column_salts, feature_keys
 class FeatureKeys(keras.Layer):
     """Turns (column, integer or string value) into a 64-bit key, so user 5 and item 5 differ.
 
-    >>> FeatureKeys(["user", "item"])(tf.constant([["5", ""]])).numpy() != 0
-    array([[ True, False]])
-
     7 and "7" are one key, an empty string is the padding id 0, and the value 0 is not. The readers
     of tf_ps.data make the same keys.
 
     Args:
         columns: One name, for a tensor of any shape. Or a list of names, for a tensor whose axis 1
-            runs over them, or for a dict of `[batch]` or `[batch, 1]` tensors, which gives
-            `[batch, columns]`. Without it, a dict's own names are taken, in sorted order.
+            runs over them, or for a dict of `[batch]` or `[batch, 1]` tensors, which gives `[batch,
+            columns]`. Without it, a dict's own names are taken, in sorted order.
         mask_value: A value that gives the padding id too, such as the 0 that pads a history.
+
+    Returns:
+        int64 keys in the shape of the values, or `[batch, columns]` for a dict.
+
+    Raises:
+        TypeError: The columns are not names, or the values are neither integers nor strings.
+
+    Examples:
+        >>> tf_ps.layers.FeatureKeys(["user", "item"])(tf.constant([["5", ""]])).numpy() != 0
+        array([[ True, False]])
     """
 
     def __init__(

@@ -17,21 +17,33 @@ from tf_ps.table.table import Table
 class SparseEmbedding(SingleTableLayer):
     """Looks dense, ragged or sparse ids up in a table, which learns from the gradient.
 
-    >>> layer = SparseEmbedding(Table("words", dim=4), combiner="sum")
-    >>> layer(tf.ragged.constant([[7, 9], []], tf.int64)).shape
-    TensorShape([2, 4])
-
-    Call it as `layer(ids, weights=None)`. The output has the shape of the ids, less a pooled axis,
-    plus one of width `dim`, or `2 + dim` with `cvm`. It is ragged only for unpooled ragged ids.
+    Call it as `layer(ids, weights=None)`, with int64 or uint64 ids, and optionally a weight for
+    each.
 
     Args:
+        table: The table to look the ids up in.
         combiner: "sum", "mean", "sqrtn" or "max" pools the last axis. Unpooled, padding is masked.
-        cvm: Puts ln(show+1) and ln(click+1) - ln(show+1) before the vector.
+        cvm: Puts the two show and click (CVM) columns before the vector: ln(show+1), and
+            ln(click+1) - ln(show+1).
         return_wide: Returns `(deep, wide)`, where `wide` has width 1.
         loss_reduction: "sum" if your own code sums the loss over the batch, which ShowAdagrad must
             know. A compiled loss's `reduction` is seen without it.
         slots: The number of the slot that the ids are from, or one for each place along their axis
             1. Rows record it, `stats` counts by it, and `callbacks.Freeze` goes by it.
+
+    Returns:
+        A tensor with the shape of the ids, less a pooled axis, plus a last axis of width `dim`, or
+        `2 + dim` with `cvm`. It is ragged only for unpooled ragged ids.
+
+    Raises:
+        ValueError: The combiner is unknown, or the table lacks the wide weight or the counts that
+            are asked for.
+        TypeError: The ids are not integers.
+
+    Examples:
+        >>> layer = tf_ps.layers.SparseEmbedding(tf_ps.Table("words", dim=4), combiner="sum")
+        >>> layer(tf.ragged.constant([[7, 9], []], tf.int64)).shape
+        TensorShape([2, 4])
     """
 
     def __init__(

@@ -15,20 +15,28 @@ _EXAMPLE = np.dtype([("user", "<u8"), ("prediction", "<f8"), ("clicked", "?")])
 def user_auc(
     users: ArrayLike, labels: ArrayLike, predictions: ArrayLike, job: Job | None = None
 ) -> dict[str, float]:
-    """The exact AUC within each user's examples, averaged over those who have both classes.
+    """Computes the exact AUC within each user's examples, and averages it over the users.
 
-    All workers of the job call it with their own examples; a user's may be on several.
-
-    >>> user_auc([7, 7, 7, 8, 8, 9], [1, 0, 0, 1, 0, 1], [0.9, 0.1, 0.2, 0.3, 0.4, 0.5])
-    {'user_auc': 0.5, 'weighted_user_auc': 0.6, 'users': 2}
+    Users count if they have both classes. All workers of the job call it with their own examples; a
+    user's may be on several.
 
     Args:
-        users: 64-bit ids. layers.FeatureKeys makes them from text.
-        labels: Above 0 is a click, and an example with a label below 0 is left out.
+        users: `[examples]` of 64-bit ids. `layers.FeatureKeys` makes them from text.
+        labels: `[examples]`. Above 0 is a click, and an example with a label below 0 is left out.
+        predictions: `[examples]`.
+        job: By default the job that this process has joined, or else this process alone.
 
     Returns:
         The plain mean, the mean weighted by the users' examples, and how many users counted. With
         none, the means are NaN.
+
+    Raises:
+        ValueError: The lengths differ, or a prediction is NaN.
+
+    Examples:
+        >>> users, labels = [7, 7, 7, 8, 8, 9], [1, 0, 0, 1, 0, 1]
+        >>> tf_ps.metrics.user_auc(users, labels, [0.9, 0.1, 0.2, 0.3, 0.4, 0.5])
+        {'user_auc': 0.5, 'weighted_user_auc': 0.6, 'users': 2}
     """
     job = job or current_job()
     ids, label, predicted = as_keys(users).reshape(-1), np.ravel(labels), np.ravel(predictions)

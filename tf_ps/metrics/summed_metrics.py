@@ -30,11 +30,6 @@ _RESULTS = (
 class ClickMetrics(keras.metrics.Metric):
     """The quality and the calibration of click probabilities, from float64 sums.
 
-    >>> metric = ClickMetrics(["auc", "copc"])
-    >>> metric.update_state([0, 0, 1], [0.2, 0.6, 0.4])
-    >>> {name: round(float(value), 3) for name, value in metric.result().items()}
-    {'auc': 0.5, 'copc': 0.833}
-
     The prediction is the last column of `y_pred`, and the label the last of `y_true`: above 0 is a
     click, and an example with a label below 0 is left out.
 
@@ -44,6 +39,20 @@ class ClickMetrics(keras.metrics.Metric):
             weights). By default, all. XLA cannot compile "bucket_error".
         num_thresholds: Predictions within `1 / num_thresholds` of each other may count as tied.
             Raise it for rates below a percent.
+        name: The metric's name in Keras.
+        dtype: As for any Keras metric. The sums are float64 whatever it is.
+
+    Returns:
+        From `result`, a dict with a scalar for each name in `report`.
+
+    Raises:
+        ValueError: `report` has an unknown name.
+
+    Examples:
+        >>> metric = tf_ps.metrics.ClickMetrics(["auc", "copc"])
+        >>> metric.update_state([0, 0, 1], [0.2, 0.6, 0.4])
+        >>> {name: round(float(value), 3) for name, value in metric.result().items()}
+        {'auc': 0.5, 'copc': 0.833}
     """
 
     def __init__(
@@ -129,7 +138,7 @@ def _last_column(values: Any) -> tf.Tensor:
 def over_workers(
     metrics: Any, job: Job | None = None, *, name: str = "metrics", survivors: bool = False
 ) -> dict[str, float]:
-    """The results that `metrics` would have if they had seen every worker's examples.
+    """Computes the results that metrics would have if they had seen every worker's examples.
 
     All workers call it, as they do `job.barrier`. Their own metrics stay as they are. It is for
     workers without a strategy: under one, results are over all replicas already.
@@ -137,6 +146,21 @@ def over_workers(
     Args:
         metrics: One or a list whose variables are sums, as those of ClickMetrics, AUC and Keras'
             means are; or a model, after its `fit` or `evaluate`.
+        job: By default the job that this process has joined, or else this process alone.
+        name: The name of the barrier at which the workers exchange their sums.
+        survivors: Goes on without the workers that have died or left.
+
+    Returns:
+        Each result under its name, the same on all workers.
+
+    Raises:
+        TableError: A worker does not come in time.
+
+    Examples:
+        >>> metric = tf_ps.metrics.ClickMetrics(["auc"])
+        >>> metric.update_state([0, 0, 1], [0.2, 0.6, 0.4])
+        >>> tf_ps.metrics.over_workers(metric)
+        {'auc': 0.5}
     """
     if isinstance(metrics, keras.Model) and metrics.distribute_strategy.num_replicas_in_sync > 1:
         return plain_logs(metrics.get_metrics_result())

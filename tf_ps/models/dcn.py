@@ -35,18 +35,25 @@ class _CrossTower(Tower):
 
 @keras.saving.register_keras_serializable("tf_ps")
 class DCN(RankingModel):
-    """Cross layers, `x0 * (W x + b) + x`, beside the hidden layers.
+    """Deep & Cross Network version 2: cross layers, `x0 * (W x + b) + x`, beside the hidden ones.
 
-    >>> from tf_ps import Table
-    >>> DCN(Table("ads", dim=4), cross_layers=2)(keras.ops.ones((2, 26), "int64")).shape
-    TensorShape([2, 1])
-
-    Its inputs, outputs, other arguments and errors are `WideDeep`'s. It needs no wide part, and
-    uses one if there is one.
+    It takes the inputs and arguments of `WideDeep`, and two more. It needs no wide part, and uses
+    one if there is one.
 
     Args:
         cross_layers: How many; by default 3. Each raises the degree of the crosses by one.
         cross_rank: Makes each `W` a product of two matrices of this rank, for many slots.
+
+    Returns:
+        `[batch, 1]`, or as for `WideDeep`.
+
+    Raises:
+        ValueError: A number is out of range, or two arguments do not go together.
+
+    Examples:
+        >>> model = tf_ps.models.DCN(tf_ps.Table("ads", dim=4), cross_layers=2)
+        >>> model(np.ones((2, 26), np.int64)).shape
+        TensorShape([2, 1])
     """
 
     _TOWER = _CrossTower

@@ -20,12 +20,19 @@ class _FactorisationTower(Tower):
 class DeepFM(RankingModel):
     """Wide&deep whose wide part also sums the dot product of each pair of slots' vectors.
 
-    >>> from tf_ps import Table
-    >>> DeepFM(Table("ads", dim=4, wide=True))(keras.ops.ones((2, 26), "int64")).shape
-    TensorShape([2, 1])
+    It takes the inputs and arguments of `WideDeep`. Vectors of different widths are multiplied over
+    the narrower one's width.
 
-    Its inputs, outputs, arguments and errors are `WideDeep`'s. Vectors of different widths are
-    multiplied over the narrower one's.
+    Returns:
+        `[batch, 1]`, or as for `WideDeep`.
+
+    Raises:
+        ValueError: There is no wide part, or two arguments do not go together.
+
+    Examples:
+        >>> model = tf_ps.models.DeepFM(tf_ps.Table("ads", dim=4, wide=True))
+        >>> model(np.ones((2, 26), np.int64)).shape
+        TensorShape([2, 1])
     """
 
     _TOWER = _FactorisationTower

@@ -19,16 +19,23 @@ _SQUARED_ERROR_WEIGHT = 1 / 8
 class Task:
     """One column of a model's output and of its labels.
 
-    >>> tasks = [Task("click"), Task("minutes", "regression", mean=12, scale=20)]
-
     Args:
+        name: The label's name.
         kind: "binary" gives a probability, and "regression" any number.
         weight: Its share in a `TaskLoss`.
-        mean, scale: Roughly a regression label's mean and standard deviation. The model learns
-            the standardised label, and predicts in the label's own unit.
+        mean: Roughly a regression label's mean. The model learns the standardised label, and
+            predicts in the label's own unit.
+        scale: Roughly its standard deviation.
 
     Raises:
         ValueError: The kind is unknown, or a number is out of range.
+
+    Examples:
+        >>> click = tf_ps.models.Task("click")
+        >>> minutes = tf_ps.models.Task("minutes", "regression", mean=12, scale=20)
+        >>> model = tf_ps.models.DCN(tf_ps.Table("ads", dim=4), tasks=[click, minutes])
+        >>> model(np.ones((3, 26), np.int64)).shape
+        TensorShape([3, 2])
     """
 
     name: str
@@ -72,14 +79,20 @@ def loss_for(tasks: Sequence[Task] | None) -> "str | TaskLoss":
 class TaskLoss(keras.losses.Loss):
     """The weighted sum of each task's log loss, or of its standardised squared error over 8.
 
-    >>> loss = TaskLoss([Task("click"), Task("rating", "regression", scale=2)])
-    >>> round(float(loss(tf.constant([[1.0, 5.0]]), tf.constant([[0.5, 1.0]]))), 3)
-    1.193
-
     Labels and predictions are `[batch, tasks]`.
+
+    Args:
+        tasks: Those of the model, in the same order.
+        name: The loss's name in Keras.
 
     Raises:
         ValueError: The labels have another number of columns.
+
+    Examples:
+        >>> from tf_ps.models import Task, TaskLoss
+        >>> loss = TaskLoss([Task("click"), Task("rating", "regression", scale=2)])
+        >>> round(float(loss(tf.constant([[1.0, 5.0]]), tf.constant([[0.5, 1.0]]))), 3)
+        1.193
     """
 
     def __init__(self, tasks: Sequence[Task], name: str = "task_loss", **kwargs: Any) -> None:

@@ -48,7 +48,28 @@ logger = logging.getLogger("tf_ps")
 
 
 def run(job_file: str | os.PathLike[str]) -> Pass:
-    """What `tf-ps online` does, in the present job and with its default cluster."""
+    """Runs a job file as `tf-ps online` does, in the present job and with its default cluster.
+
+    Args:
+        job_file: The path of the YAML file.
+
+    Returns:
+        The point that is checkpointed when the schedule ends or the job is stopped.
+
+    Raises:
+        ValueError: The file has a mistake, which the message names with its line.
+
+    Examples:
+        >>> _ = pathlib.Path("job.yaml").write_text('''
+        ... output: trained
+        ... schedule: {start: 2024-05-01, end: 2024-05-01, split_minutes: 1440}
+        ... data: {root: logs, template: "%Y%m%d"}
+        ... tables: {features: {dim: 4}}
+        ... phases: [{name: ranker, network: {tower: [8]}}]
+        ... ''')
+        >>> tf_ps.online.run("job.yaml").day_name
+        '20240502'
+    """
     file = JobFile.read(job_file)
     keys, job = file.keys, current_job()
     for note in file.notes if job.is_chief else ():

@@ -21,13 +21,21 @@ _FIRST_CVM_SCALE = 1e-4  # of the variance
 
 @dataclass(frozen=True)
 class Parts:
-    """The first argument of a job file's `function`, which returns a model.
+    """What a job file's `function` gets to build a phase's model from.
 
     Attributes:
-        features: A layer from a batch's `x` to that of the phase's `slots`, with its numbers
-            scaled and bucketed. It has the names as `slots` and `dense`.
+        phase: The phase's name.
+        tables: The job's tables, by name.
+        layout: That of the phase's data.
+        features: A layer from a batch's `x` to that of the phase's `slots`, with its numbers scaled
+            and bucketed. It has the names as `slots` and `dense`.
         shared: The job file's `shared` networks. A function can leave layers here for later phases.
-        show: For tf_ps.Model, so that a sampled negative counts for those that were dropped.
+        show: For `tf_ps.Model`, so that a sampled negative counts for those that were dropped.
+
+    Examples:
+        >>> def build(parts: tf_ps.online.Parts, width=64):  # network: {function: "FILE.py:build"}
+        ...     table = parts.tables["features"]
+        ...     return tf_ps.models.DCN(table, tower=[width], features=parts.features)
     """
 
     phase: str

@@ -23,19 +23,32 @@ logger = logging.getLogger("tf_ps")
 
 
 class Phase:
-    """
+    """One of the models that train on each pass of an online job.
+
     Args:
         name: Letters, digits, '_' and '-'. A checkpoint's weights are found by it.
         model: Compiled. It takes the batches of `data.read`, and its output ends with a column for
             each label. Phases share a table, or any layer, by using the same object.
         data: Which of the job's sources it reads, if there are several.
+        batch_size: For each worker.
         update_tables: Whether it trains and counts its tables' rows; or the names of those it does.
         publish: Whether bases and deltas carry its network, and its tables.
         callbacks: For each pass's `fit`.
-        slots, dense: For a slot change, what the first layer's input is: a block of one width for
-            each of `slots`, and then a column for each of `dense`. By default the layout's.
+        slots: The first layer's input has a block of one width for each of these, which lets a
+            restart change them. By default the layout's.
+        dense: After those blocks, it has a column for each of these.
         slot_layers: The layers whose weights have a row for each of those columns. By default the
             first Dense and each DataNorm before it.
+
+    Raises:
+        ValueError: The name is not allowed, or the model is not compiled.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> [table.name for table in tf_ps.online.Phase("ranker", model).tables]
+        ['ads']
     """
 
     def __init__(
@@ -72,6 +85,7 @@ class Phase:
 
     @property
     def tables(self) -> list[Table]:
+        """The tables of its model."""
         return tables_of(self.model)
 
     def _updated(self) -> list[Table]:

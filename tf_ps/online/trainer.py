@@ -48,20 +48,38 @@ Path = str | os.PathLike[str]
 class Trainer:
     """Trains on logs as they land, publishes for serving, and resumes from its last checkpoint.
 
-    In a job of several workers each makes one and calls `run`. docs/online.md has the rules.
+    In a job of several workers each makes one and calls `run`. The manual's page on online training
+    has the rules.
 
     Args:
         output: A folder or URL, which one trainer at a time may write to.
         phases: They train on each pass in this order.
         data: One source, or several by the names that phases give.
+        schedule: Which days there are, and what a pass is.
+        publishing: When bases and deltas are written.
         checkpoint_every: In passes. There is also one at the end of each day, and on a stop.
         keep_checkpoints: None keeps all.
+        late: What to do about data that has not landed. By default it waits for ever.
         statistics_decay: By which each DataNorm with a `slot_dim` is shifted after a shrink. By
             default the decay of its phase's tables.
         start_from: A checkpoint or base of another job, for when `output` has no checkpoint.
         start_tables: Which tables to load from there. By default all that it has.
         tables: Others than the phases', to shrink and checkpoint too.
         seed: With the day and the pass, it decides the order of the examples.
+        hooks: Code of your own, for the stages of the job.
+        storage_options: Arguments for pyarrow's file system, when a path is an object store's URL.
+
+    Raises:
+        ValueError: There is no phase, or the phases and the data do not fit each other.
+
+    Examples:
+        >>> from tf_ps import online
+        >>> model = tf_ps.models.WideDeep(tf_ps.Table("ads", dim=4, wide=True), tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> logs = online.Source("logs", tf_ps.data.detect("logs/20240501"), template="%Y%m%d")
+        >>> one_day = online.Schedule(20240501, 20240501, split_minutes=1440)
+        >>> online.Trainer("trained", [online.Phase("ranker", model)], logs, one_day).run().day_name
+        '20240502'
     """
 
     def __init__(
@@ -113,7 +131,14 @@ class Trainer:
         self._stopping.set()
 
     def run(self) -> Pass:
-        """Returns the point that is checkpointed, when the schedule ends or the job is stopped."""
+        """Trains until the schedule ends or the job is stopped.
+
+        Returns:
+            The point that is checkpointed.
+
+        Raises:
+            TableError: Another trainer has the output, or a worker or a server is lost.
+        """
         with owning(self._output, current_job()) as done:
             return self._run(done)
 

@@ -15,6 +15,19 @@ _ATTRIBUTES = ("combiner", "weighted", "has_counts", "cvm", "has_wide", "dim", "
 
 
 class Filled(NamedTuple):
+    """What `fill_cvm` returns.
+
+    Attributes:
+        deep: The vectors, after the show and click columns if those were asked for.
+        wide: The wide weights, with a last axis of width 1. None if the table has none.
+
+    Examples:
+        >>> pulled = tf_ps.ops.pull(tf_ps.Table("ads", dim=4, wide=True), np.array([7, 9]))
+        >>> deep, wide = tf_ps.ops.fill_cvm(pulled)
+        >>> deep.shape, wide.shape
+        (TensorShape([2, 4]), TensorShape([2, 1]))
+    """
+
     deep: Any
     wide: Any  # None if the table has no wide weight
 
@@ -41,6 +54,7 @@ def fill_cvm(
     """Puts each id's row in the id's place. Differentiable in `pulled.rows` and `weights`.
 
     Args:
+        pulled: What `pull` returned.
         combiner: "sum", "mean", "sqrtn" or "max" pools the last axis. Padding does not count.
         cvm: Puts ln(show+1) and ln(click+1) - ln(show+1) before the vector. Pooled, they are of the
             plainly summed counts. Without it, counts that were pulled stay hidden.
@@ -49,6 +63,16 @@ def fill_cvm(
     Returns:
         `deep` of shape `ids.shape + [dim]`, less the pooled axis and plus 2 for `cvm`, and `wide`
         of the same shape with width 1.
+
+    Raises:
+        ValueError: The combiner is unknown, or `cvm` is asked of rows that were pulled without
+            counts.
+
+    Examples:
+        >>> ids = np.array([[7, 9], [7, 0]])
+        >>> pulled = tf_ps.ops.pull(tf_ps.Table("ads", dim=4), ids, counts=True)
+        >>> tf_ps.ops.fill_cvm(pulled, "sum", cvm=True).deep.shape
+        TensorShape([2, 6])
     """
     with on_cpu():
         deep, wide = fill_lines(pulled, combiner, cvm, weights)

@@ -61,11 +61,23 @@ def push(
     """Queues one update of the pulled keys.
 
     Args:
-        gradients: For `pulled.rows`.
+        pulled: What `pull` returned.
+        gradients: For `pulled.rows`, and of their shape.
         show: One value, or one for each example. By default 1.
-        click: Likewise. By default 0.
+        click: One value, or one for each example. By default 0.
         examples: How many examples the loss is the mean of, by which ShowAdagrad recovers their
             sum. By default the batch size; 1 for a summed loss.
+
+    Raises:
+        ValueError: `gradients` is None.
+        tf.errors.InvalidArgumentError: A gradient is not finite. No row has changed.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=1, optimizer="sgd", initializer="zeros")
+        >>> pulled = tf_ps.ops.pull(table, np.array([7]))
+        >>> tf_ps.ops.push(pulled, [[100.0]])
+        >>> table.lookup([7]).tolist()
+        [[-1.0]]
     """
     if gradients is None:
         raise ValueError("`gradients` is None. Call tape.watch(pulled.rows) before using them.")

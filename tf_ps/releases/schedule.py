@@ -12,13 +12,24 @@ _POLICIES = ("fail", "skip", "partial")
 
 
 class Pass(NamedTuple):
-    """A pass of a day, from 1. As a point in the job, that pass's end; 0 is the day's start."""
+    """One of a day's passes, or as a point in the job, the end of that pass.
+
+    Attributes:
+        day: The date.
+        number: From 1. As a point, 0 is the day's start.
+
+    Examples:
+        >>> at = tf_ps.online.Pass(datetime.date(2024, 5, 1), 6)
+        >>> at.next_day().day_name, at.next_day().number
+        ('20240502', 0)
+    """
 
     day: date
     number: int
 
     @property
     def day_name(self) -> str:
+        """The day as YYYYMMDD."""
         return f"{self.day:%Y%m%d}"
 
     @property
@@ -27,6 +38,11 @@ class Pass(NamedTuple):
         return int(datetime.combine(self.day, time(), timezone.utc).timestamp())
 
     def next_day(self) -> "Pass":
+        """Steps to the following day.
+
+        Returns:
+            The point at its start.
+        """
         return Pass(self.day + timedelta(1), 0)
 
     def __str__(self) -> str:
@@ -50,10 +66,18 @@ class Schedule:
     """When data lands, and how much of it makes a pass.
 
     Args:
-        start, end: The first and the last day, as dates or YYYYMMDD. No `end` goes on for ever.
+        start: The first day, as a date or YYYYMMDD.
+        end: The last day. Without it, the job goes on for ever.
         split_minutes: The time that one folder of logs covers.
-        splits_per_pass: The day's last pass takes what is left over.
+        splits_per_pass: How many folders make a pass. The day's last pass takes what is left over.
         hours: The first and the last hour of each day that have data.
+
+    Raises:
+        ValueError: `end` is before `start`, or `split_minutes` does not divide the day.
+
+    Examples:
+        >>> tf_ps.online.Schedule(20240501, split_minutes=5, splits_per_pass=12).passes_per_day
+        24
     """
 
     start: Any
@@ -85,16 +109,32 @@ class Schedule:
 
     @property
     def passes_per_day(self) -> int:
+        """How many passes a day has."""
         return -(-self._minutes // (self.split_minutes * self.splits_per_pass))
 
     def span(self, at: Pass) -> tuple[datetime, datetime]:
-        """The time that a pass's data covers."""
+        """Finds the time that a pass's data covers.
+
+        Args:
+            at: The pass.
+
+        Returns:
+            Its start and its end.
+        """
         first = datetime.combine(at.day, time(self.hours[0]))
         length = self.split_minutes * self.splits_per_pass
         start, stop = (min(n * length, self._minutes) for n in (at.number - 1, at.number))
         return first + timedelta(minutes=start), first + timedelta(minutes=stop)
 
     def after(self, point: Pass) -> Iterator[Pass]:
+        """Lists the passes that are still to come.
+
+        Args:
+            point: Where the job is.
+
+        Returns:
+            An iterator over them, which is endless if the schedule is.
+        """
         day, done = max(point, Pass(self.start, 0))
         while self.end is None or day <= self.end:
             yield from (Pass(day, n) for n in range(done + 1, self.passes_per_day + 1))
@@ -109,6 +149,14 @@ class Late:
         timeout: The seconds to wait, from the end of the time that the pass covers (by this
             machine's clock and zone) or from the first look, whichever is later. None: for ever.
         then: "fail"; "skip" the pass; or "partial": train on the folders that are complete.
+        poll_seconds: The time between two looks.
+
+    Raises:
+        ValueError: `then` is unknown, or is not "fail" and has no `timeout`.
+
+    Examples:
+        >>> tf_ps.online.Late(timeout=3600, then="skip").then
+        'skip'
     """
 
     timeout: float | None = None

@@ -38,6 +38,8 @@ def export(
     takes them by name. There a ragged input `x` is `x_values` and `x_row_splits`.
 
     Args:
+        model: A Keras model with tables.
+        path: The folder to write, or an object store's URL.
         input_signature: Specs in the structure of the inputs. Needed only for a subclassed
             keras.Model, or with `preprocess`.
         preprocess: Stock ops from those inputs to the model's.
@@ -45,6 +47,19 @@ def export(
             outputs of `embed` as its inputs.
         examples: Makes its one input `examples`, a batch of serialised `tf.train.Example`s with a
             feature for each input.
+        storage_options: Arguments for pyarrow's file system, when a path is an object store's URL.
+
+    Raises:
+        ValueError: The model's inputs are not known, or `tower_only` is given with `examples` or
+            for a model that is no `SplitModel`.
+
+    Examples:
+        >>> table, ids = tf_ps.Table("ads", dim=2), keras.Input((), dtype="int64")
+        >>> table.assign([7], [[1, 2]])
+        >>> tf_ps.export(keras.Model(ids, tf_ps.layers.SparseEmbedding(table)(ids)), "exported")
+        >>> loaded = tf.saved_model.load("exported")
+        >>> loaded.serve(np.array([7, 8])).numpy().tolist()
+        [[1.0, 2.0], [0.0, 0.0]]
     """
     if isinstance(model, keras.Model) and not gets_ready_to_save(model, path):
         return

@@ -37,17 +37,26 @@ class Applied(NamedTuple):
 
 
 class Follower:
-    """Applies an output's bases and deltas to tables of the same names, and stores its networks.
+    """Keeps a serving copy of an online job's tables and networks up to date.
 
-    Where it has got to is kept with the tables, so a new follower goes on from there.
+    It applies the job's bases and deltas to tables of the same names. Its position is kept with the
+    tables, so a new follower goes on from there. It needs no TensorFlow.
 
     Args:
+        output: The job's output folder or URL.
         cluster: For serving; never the job's own. By default the last connected, or this process.
         side_by_side: Loads a base beside the rows that serve, which takes memory for both.
             Otherwise predictions wait for the load.
+        storage_options: Arguments for pyarrow's file system, when a path is an object store's URL.
 
     Attributes:
         tables: By name, once a release has been applied.
+
+    Examples:
+        >>> follower = tf_ps.online.Follower("output")
+        >>> while applied := follower.step():
+        ...     print(applied.release)
+        20240502/base
     """
 
     def __init__(
@@ -64,7 +73,15 @@ class Follower:
         self.tables: dict[str, Table] = {}
 
     def step(self) -> Applied | None:
-        """Applies the next release, if any. Those before the newest base are passed over."""
+        """Applies the next release, if any. Those before the newest base are passed over.
+
+        Returns:
+            Its folder as `release`, the `rows` that the copy then has, and the `seconds` it took.
+            None if there is no new release.
+
+        Raises:
+            TableError: The release cannot be read.
+        """
         releases = self._done.releases()
         bases = [i for i, entry in enumerate(releases) if entry.kind == "base"]
         chain = releases[bases[-1] :] if bases else []
@@ -78,9 +95,15 @@ class Follower:
         stop: threading.Event | None = None,
         on_applied: Callable[[Applied], object] | None = None,
     ) -> None:
-        """Follows until `stop` is set. A release that cannot be read is tried again.
+        """Follows the job until it is told to stop.
 
-        The copy meanwhile serves the one before. Errors that waiting cannot mend are raised.
+        A release that cannot be read is tried again, while the copy serves the one before. Errors
+        that waiting cannot mend are raised.
+
+        Args:
+            poll_seconds: The time between two looks for a new release.
+            stop: Set it, from another thread, to make this return.
+            on_applied: Is called with what `step` returns, after each release.
         """
         pause, stop = number("poll_seconds", poll_seconds, 0), stop or threading.Event()
         last_news = ""

@@ -51,6 +51,17 @@ class ServingModel:
         refresh_seconds: How soon a thread of its own finds a new release. With 0 there is no such
             thread, and each `predict` looks first.
         build: Makes the model from `(tables by name, layout)`, if its description cannot.
+
+    Raises:
+        TableError: The serving copy has no release yet, or no such phase.
+
+    Examples:
+        >>> follower = tf_ps.online.Follower("output")
+        >>> applied = follower.step()
+        >>> model = tf_ps.online.ServingModel(follower, refresh_seconds=0)
+        >>> batches = tf_ps.data.read("logs/20240501", model.layout, batch_size=2, labels=False)
+        >>> model.predict(next(iter(batches))).shape
+        (2, 1)
     """
 
     def __init__(
@@ -84,7 +95,14 @@ class ServingModel:
         return self._current.layout
 
     def predict(self, x: Any) -> NDArray[np.float32]:
-        """For one batch of `layout.feature_spec()`."""
+        """Predicts with the newest release that the model has taken up.
+
+        Args:
+            x: One batch that fits `layout.feature_spec()`.
+
+        Returns:
+            float32 `[batch, labels]`.
+        """
         if not self._interval and not self._refreshing.locked():
             self.refresh()
         *_, layout, network, weights = self._current

@@ -29,21 +29,29 @@ _ROWS_IN_A_RUN = 256
 class DenseTable:
     """A fixed list of arrays, such as a tower's weights, that many processes read and update.
 
-    >>> table = DenseTable("tower", [(2,), ()], optimizer=tf_ps.optimizers.SGD(0.5))
-    >>> table.assign([[1, 2], 3])
-    >>> table.push([[2, 0], -2])
-    >>> [array.tolist() for array in table.read()]
-    [[0.0, 2.0], 4.0]
-
-    It is kept as a Table with one row for each block of values, spread over the servers, and has
-    that table's guarantees. A read may see one server's blocks before another worker's push and
-    another's after it.
+    It is kept as a `Table` with one row for each block of values, spread over the servers, and has
+    that table's guarantees. A read may see one server's blocks before another worker's push, and
+    another server's after it.
 
     Args:
         name: On servers, the table's identity, in the same space as the sparse tables' names.
-        shapes: Of the arrays. They are fixed: other shapes under the same name are an error.
+        shapes: The shape of each array. They are fixed when the table is made.
         optimizer: From tf_ps.optimizers, or the matching Keras optimiser or its name. DecayedSum
             keeps statistics. `clipnorm` is of all the arrays together.
+        storage_options: Arguments for pyarrow's file system, when a path is an object store's URL.
+        cluster: Where the table lives. By default the cluster that was opened last, or else this
+            process.
+
+    Raises:
+        ValueError: The shapes hold no values, or differ from those of the table of this name on the
+            servers; or the optimiser is `ShowAdagrad`.
+
+    Examples:
+        >>> table = tf_ps.DenseTable("tower", [(2,), ()], optimizer=tf_ps.optimizers.SGD(0.5))
+        >>> table.assign([[1, 2], 3])
+        >>> table.push([[2, 0], -2])
+        >>> [array.tolist() for array in table.read()]
+        [[0.0, 2.0], 4.0]
     """
 
     def __init__(
@@ -88,10 +96,12 @@ class DenseTable:
 
     @property
     def name(self) -> str:
+        """The table's name."""
         return self._blocks.name
 
     @property
     def optimizer(self) -> Optimizer:
+        """The optimiser that applies the pushes."""
         return self._blocks.optimizer
 
     @property
@@ -109,7 +119,15 @@ class DenseTable:
         return len(self._blocks) == len(self._all_keys)
 
     def assign(self, arrays: Sequence[ArrayLike], *, keep_state: bool = False) -> None:
-        """Sets the values, and resets the optimiser's state unless told to keep it."""
+        """Sets the values.
+
+        Args:
+            arrays: One for each of the table's shapes.
+            keep_state: Keeps the optimiser's state, which is otherwise reset.
+
+        Raises:
+            ValueError: An array has the wrong shape, or is not finite.
+        """
         rows = self._join("arrays", arrays)
         if not (keep_state and self.has_values and np.isfinite(rows).all()):
             return self._blocks.assign(self._all_keys, rows)
@@ -122,7 +140,11 @@ class DenseTable:
             self._blocks._write([changed], pb.WriteRowsRequest.MERGE, with_state=True)
 
     def read(self) -> list[NDArray[np.float32]]:
-        """The values, after this process's pushes."""
+        """Reads the values, with all of this process's pushes applied.
+
+        Returns:
+            A float32 array for each of the table's shapes.
+        """
         require_values(self)
         ends = np.cumsum([len(keys) for keys in self._keys])
         pieces = np.split(self._blocks.lookup(self._all_keys), ends[:-1])
@@ -132,18 +154,38 @@ class DenseTable:
         ]
 
     def push(self, gradients: Sequence[ArrayLike], *, decay: bool = True) -> None:
-        """Queues one update. Without `decay`, a DecayedSum only adds."""
+        """Queues one update.
+
+        Args:
+            gradients: One for each of the table's shapes.
+            decay: With False, a `DecayedSum` adds them without decaying first.
+
+        Raises:
+            ValueError: A gradient has the wrong shape, or is not finite.
+        """
         self._blocks.push(self._all_keys, self._join("gradients", gradients), show=float(decay))
 
     def flush(self) -> None:
-        """Returns when this process's pushes are acknowledged, and raises what they raised."""
+        """Waits until this process's pushes are acknowledged.
+
+        Raises:
+            TableError: One of them failed.
+        """
         self._blocks.flush()
 
     def clear(self) -> None:
+        """Removes the values and the optimiser's state."""
         self._blocks.clear()
 
     def copy_to(self, other: "DenseTable") -> None:
-        """The optimiser's state goes along if both tables have the same kind of optimiser."""
+        """Writes the values over another dense table's.
+
+        Args:
+            other: It gets the optimiser's state too, if it has the same kind of optimiser.
+
+        Raises:
+            ValueError: The two tables' shapes differ.
+        """
         if other.shapes != self.shapes:
             raise ValueError(
                 f"Dense table '{self.name}' does not fit '{other.name}': its shapes are "
@@ -153,12 +195,25 @@ class DenseTable:
         self._blocks.copy_to(other._blocks)
 
     def save(self, path: Path) -> None:
-        """Writes a checkpoint of the values and the optimiser's state."""
+        """Writes a checkpoint of the values and the optimiser's state.
+
+        Args:
+            path: A folder, or an object store's URL.
+        """
         require_values(self)
         self._blocks.save(path)
 
     def load(self, path: Path, *, weights_only: bool = False) -> None:
-        """With `weights_only` the optimiser starts afresh, and may be of another kind."""
+        """Replaces the values with a checkpoint's.
+
+        Args:
+            path: A folder that `save` wrote.
+            weights_only: The optimiser starts afresh, and may be of another kind.
+
+        Raises:
+            ValueError: The checkpoint has other shapes.
+            TableError: It is missing or damaged.
+        """
         saved = self._blocks._folder(path).manifest().settings
         if difference := saved.schema_difference(self._blocks._settings, ("seed",)):
             raise self._explained(ValueError(difference), f"The checkpoint {path}")

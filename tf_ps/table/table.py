@@ -46,20 +46,19 @@ _SUMMED = (
 class Table:
     """Rows of weights under 64-bit keys, in this process or on servers.
 
-    >>> table = Table("ads", dim=2, optimizer="sgd", initializer="zeros")
-    >>> table.push([7, 7], [[100, 0], [0, -200]])
-    >>> table.lookup([7, 8]).tolist()
-    [[-1.0, 2.0], [0.0, 0.0]]
+    A row has `width` weights: the wide weight if there is one, and then the `dim` of its vector.
+    Any call can raise `ServerUnavailableError` if a server does not answer in time.
 
     Args:
         name: On servers, the table's identity: the same name attaches to the same rows. Policy
             arguments that are left out then stay as they are.
         dim: The width of the vector.
         wide: Adds one scalar weight to each row. In arrays of rows it is the first column.
-        optimizer: From tf_ps.optimizers, or the matching Keras optimiser or its name.
+        optimizer: From `tf_ps.optimizers`, or the matching Keras optimiser or its name. By default
+            `ShowAdagrad(0.1, initial_g2sum=0.3)`.
         wide_optimizer: For the wide weight. By default, `optimizer`.
-        initializer: Keras' zeros, constant, uniform, normal or truncated normal. By default
-            uniform within 0.01.
+        initializer: Keras' zeros, constant, uniform, normal or truncated normal. By default uniform
+            within 0.01.
         wide_initializer: By default zeros.
         seed: With the key, it decides a row's first values and every random draw.
         padding_id: The id that reads as zeros and never has a row. None makes every id a key.
@@ -73,7 +72,19 @@ class Table:
         read_only: This handle cannot train or edit the rows. It can still `load` and `apply`.
         snapshots: How Keras' saving carries the table.
         storage_options: For pyarrow's file system, when a path is an object store's URL.
-        cluster: By default the last one connected, or this process.
+        cluster: Where the table lives. By default the cluster that was opened last, or else this
+            process.
+
+    Raises:
+        ValueError: An argument is out of range, or the servers have a table of this name with
+            another schema.
+        TypeError: An argument has the wrong type.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=2, optimizer="sgd", initializer="zeros")
+        >>> table.push([7, 7], [[100, 0], [0, -200]])
+        >>> table.lookup([7, 8]).tolist()
+        [[-1.0, 2.0], [0.0, 0.0]]
     """
 
     snapshots: Snapshots
@@ -121,7 +132,20 @@ class Table:
     def attach(
         cls, name: str, *, read_only: bool = False, cluster: Cluster | None = None
     ) -> "Table":
-        """A table that exists on the servers, with the settings that it has there."""
+        """Opens a table that exists on the servers, with the settings that it has there.
+
+        Args:
+            name: The table's name.
+            read_only: The handle cannot train or edit the rows.
+            cluster: Where the table lives. By default the cluster that was opened last, or else
+                this process.
+
+        Returns:
+            A handle of the table.
+
+        Raises:
+            TableError: There is no such table.
+        """
         table = cls.__new__(cls)
         table._open(name, None, {}, cluster, read_only)
         return table
@@ -135,7 +159,22 @@ class Table:
         storage_options: StorageOptions = None,
         cluster: Cluster | None = None,
     ) -> "Table":
-        """A new table with the settings and the rows of a checkpoint, a base or a hot subset."""
+        """Makes a new table with the settings and the rows of a saved one.
+
+        Args:
+            path: The folder of a checkpoint, a base or a hot subset.
+            name: By default the saved table's name.
+            storage_options: Arguments for pyarrow's file system, when a path is an object store's
+                URL.
+            cluster: Where the table lives. By default the cluster that was opened last, or else
+                this process.
+
+        Returns:
+            The loaded table.
+
+        Raises:
+            TableError: The folder is missing or damaged, or the servers have rows under this name.
+        """
         manifest = Folder(path, storage_options).manifest()
         table = cls._from_settings(name or manifest.table, manifest.settings, cluster)
         table.storage_options = storage_options
@@ -188,22 +227,27 @@ class Table:
 
     @property
     def name(self) -> str:
+        """The table's name."""
         return self._placed.name
 
     @property
     def dim(self) -> int:
+        """The width of a row's vector."""
         return self._settings.dim
 
     @property
     def wide(self) -> bool:
+        """Whether a row also has a wide weight."""
         return self._settings.wide
 
     @property
     def padding_id(self) -> int | None:
+        """The id that reads as zeros and never has a row, if any."""
         return self._settings.padding_id
 
     @property
     def cluster(self) -> Cluster:
+        """Where the table lives."""
         return self._cluster
 
     @property
@@ -221,6 +265,7 @@ class Table:
 
     @property
     def optimizer(self) -> Optimizer:
+        """The vectors' optimiser. It can be set to another of the same kind."""
         return self._settings.optimizer
 
     @optimizer.setter
@@ -229,6 +274,7 @@ class Table:
 
     @property
     def wide_optimizer(self) -> Optimizer | None:
+        """The wide weights' own optimiser, if any. It can be set to another of the same kind."""
         return self._settings.effective_wide_optimizer if self.wide else None
 
     @wide_optimizer.setter
@@ -237,6 +283,7 @@ class Table:
 
     @property
     def admission(self) -> Admission | None:
+        """When a key gets its weights. It can be set at any time."""
         return self._settings.admission
 
     @admission.setter
@@ -245,6 +292,7 @@ class Table:
 
     @property
     def retention(self) -> Retention:
+        """Which rows are evicted. It can be set at any time."""
         return self._settings.retention
 
     @retention.setter
@@ -253,6 +301,7 @@ class Table:
 
     @property
     def score(self) -> Score:
+        """How a row's score is computed. It can be set at any time."""
         return self._settings.score
 
     @score.setter
@@ -261,7 +310,10 @@ class Table:
 
     @property
     def tiering(self) -> Tiering | None:
-        """After it is set to None, the rows that are on disk come back as they are used."""
+        """How many rows stay in memory. It can be set at any time.
+
+        After it is set to None, the rows that are on disk come back as they are used.
+        """
         return self._settings.tiering
 
     @tiering.setter
@@ -273,7 +325,18 @@ class Table:
         return f"<tf_ps.Table '{self.name}' dim={self.dim} wide={self.wide} {where}>"
 
     def lookup(self, keys: ArrayLike, training: bool = False) -> NDArray[np.float32]:
-        """The keys' weights. Unknown keys read as zeros, or if `training` as their first values."""
+        """Reads weights, with all of this process's pushes applied. It changes nothing.
+
+        Args:
+            keys: Integers of any shape.
+            training: A key without a row reads as its initial values, and not as zeros.
+
+        Returns:
+            float32 of shape `keys.shape + (width,)`.
+
+        Raises:
+            TypeError: The keys are not integers.
+        """
         keys = as_keys(keys)
         rows = np.empty((*keys.shape, self._settings.width), np.float32)
         self._handle.client.lookup(keys, bool(training), rows)
@@ -288,7 +351,19 @@ class Table:
         *,
         slot: ArrayLike | None = None,
     ) -> None:
-        """Queues one update. Repeated keys are summed; each has 1 show and no click by default."""
+        """Queues one update, which makes rows for new keys. Repeated keys are summed.
+
+        Args:
+            keys: Integers of any shape.
+            gradients: Of shape `keys.shape + (width,)`.
+            show: One number, or one for each key. By default 1.
+            click: One number, or one for each key. By default 0.
+            slot: The number of the slot that the rows record: one, or one for each key.
+
+        Raises:
+            ValueError: A shape does not fit, or a value is not finite. No row has changed.
+            TableError: The table is read-only, or an earlier push failed.
+        """
         check_writable(self)
         keys = as_keys(keys)
         gradients = as_rows("gradients", gradients, keys, self._settings.width)
@@ -301,7 +376,11 @@ class Table:
             self._handle.client.push(keys, gradients, counts, np.ascontiguousarray(slots), *rates)
 
     def flush(self) -> None:
-        """Returns when this process's pushes are acknowledged, and raises what they raised."""
+        """Waits until this process's pushes are acknowledged.
+
+        Raises:
+            TableError: One of them failed.
+        """
         self._placed.flush()
 
     def __len__(self) -> int:
@@ -311,7 +390,12 @@ class Table:
         return True
 
     def stats(self) -> dict[str, Any]:
-        """Sizes and totals. docs/tables.md explains each."""
+        """Counts the table's rows, bytes, shows and clicks.
+
+        Returns:
+            A dict with `rows`, `row_bytes`, `allocated_bytes`, `show`, `click` and more. The
+            manual's page on tables explains each entry.
+        """
         infos = self._placed.describe(with_totals=True, after_load=True)
         by_slot = sum((Counter(dict(info.rows_by_slot)) for info in infos), Counter[int]())
         sums = {name: sum(getattr(info, name) for info in infos) for name in _SUMMED}
@@ -330,18 +414,45 @@ class Table:
         }
 
     def rows(self, keys: ArrayLike | None = None) -> pa.Table:
-        """All rows, or those that `keys` have, in the order of their keys."""
+        """Reads whole rows, with their counts.
+
+        Args:
+            keys: By default all. Keys without a row are left out.
+
+        Returns:
+            An Arrow table in the order of its `key` column, with `weights`, `show`, `click` and the
+            other columns of a base.
+        """
         dtype = records.record_type(self._settings, False)
         return records.in_key_order(self._blocks(keys, with_state=False), dtype)
 
     def top(self, count: int) -> pa.Table:
-        """The rows with the most shows, most first."""
+        """Reads the rows with the most shows.
+
+        Args:
+            count: How many.
+
+        Returns:
+            An Arrow table like that of `rows`, with the most shown row first.
+
+        Raises:
+            ValueError: The table keeps no counts.
+        """
         self._settings.check_counts("`top`")
         rows = transfer.most_shown(self._placed, integer("count", count, 1, 2**31), pb.Selection())
         return records.to_arrow(rows, False)
 
     def assign(self, keys: ArrayLike, rows: ArrayLike) -> None:
-        """Sets weights, such as pretrained ones, and resets their optimiser state. Counts stay."""
+        """Sets weights, such as pretrained ones, and resets their optimiser state. Counts stay.
+
+        Args:
+            keys: Integers of any shape.
+            rows: Of shape `keys.shape + (width,)`.
+
+        Raises:
+            ValueError: The shapes do not fit, or a weight is not finite. No row has changed.
+            TableError: The table is read-only.
+        """
         check_writable(self)
         keys = as_keys(keys)
         block = np.zeros(keys.size, records.record_type(self._settings, False))
@@ -359,20 +470,21 @@ class Table:
         The next delta takes them out of serving. This process's earlier pushes come first, and any
         later push makes a new row. `Cluster.purge` takes the bytes off the servers' disks.
 
-        >>> table = Table("users", dim=2)
-        >>> table.assign([7, 8], [[1, 2], [3, 4]])
-        >>> table.remove([7, 9]), len(table)
-        (1, 1)
-
         Args:
             keys: Integers of any shape. `tf_ps.data.keys_of` makes them of raw values.
 
         Returns:
-            The number of rows that went. Keys without a row are passed over.
+            The number of rows that were removed. Keys without a row are passed over.
 
         Raises:
             TableError: The table or the token is read-only, or a server failed. Some rows may have
                 gone by then, and the call can be made again.
+
+        Examples:
+            >>> table = tf_ps.Table("users", dim=2)
+            >>> table.assign([7, 8], [[1, 2], [3, 4]])
+            >>> table.remove([7, 9]), len(table)
+            (1, 1)
         """
         check_writable(self)
         try:
@@ -381,7 +493,14 @@ class Table:
             self._handle.client.forget_prefetched()
 
     def shrink(self) -> int:
-        """The once-a-day step: ages, decays and evicts. Returns the number of rows evicted."""
+        """Ages every row by a day, decays its counts, and evicts by the table's `retention`.
+
+        Returns:
+            The number of rows that were evicted.
+
+        Raises:
+            TableError: The table is read-only.
+        """
         return self._shrink(age=True, evict=True)
 
     def _shrink(self, age: bool, evict: bool) -> int:
@@ -398,9 +517,14 @@ class Table:
         maintenance.clear(self._placed)
 
     def copy_to(self, other: "Table", keys: ArrayLike | None = None) -> None:
-        """Writes all rows, or those of `keys`, over `other`'s. Its other rows stay.
+        """Writes rows over another table's. That table's other rows stay.
 
-        The optimiser state goes along if both tables have the same kinds of optimiser.
+        Args:
+            other: It gets the optimiser state too, if it has the same kinds of optimiser.
+            keys: Which rows to copy. By default all.
+
+        Raises:
+            ValueError: The two tables' rows have different widths.
         """
         check_writable(other)
         if difference := self._settings.schema_difference(other._settings, ("dim", "wide")):
@@ -431,13 +555,26 @@ class Table:
         return Folder(path, self.storage_options)
 
     def save(self, path: Path) -> None:
-        """Writes a checkpoint, exact to the bit. An earlier one stays whole until it is done."""
+        """Writes a checkpoint, exact to the bit. An earlier one stays whole until it is done.
+
+        Args:
+            path: A folder, or an object store's URL.
+
+        Raises:
+            TableError: The folder holds another table or another kind of save, or a write failed.
+        """
         saving.save_checkpoint(self._handle, self._folder(path))
 
     def load(self, path: Path, *, weights_only: bool = False) -> None:
         """Replaces the rows with a checkpoint's. The table keeps its own policy.
 
-        With `weights_only` the optimisers start afresh, and only `dim` and `wide` must match.
+        Args:
+            path: A folder that `save` wrote.
+            weights_only: The optimisers start afresh, and only `dim` and `wide` must match.
+
+        Raises:
+            TableError: The checkpoint is missing or damaged. The table is then as it was.
+            ValueError: The checkpoint has another schema.
         """
         loading.load(self._placed, self._folder(path), weights_only)
 
@@ -451,10 +588,17 @@ class Table:
     ) -> None:
         """Replaces the rows with those of a sparse table that PaddlePaddle saved as text.
 
-        `rule` and `wide_rule` name what wrote it: naive, adagrad, std_adagrad, adam or shared_adam.
-        By default they are the equivalents of this table's optimisers; if they are not, the
-        optimisers start afresh. `accessor` is CtrCommonAccessor, CtrDoubleAccessor or
-        CtrDymfAccessor. By default the values tell it.
+        Args:
+            path: The folder of one table's parts, such as "MODEL/000".
+            rule: The optimiser that wrote the vectors: naive, adagrad, std_adagrad, adam or
+                shared_adam. By default the equivalent of this table's. If it is another, the
+                optimiser starts afresh.
+            wide_rule: The same for the wide weights.
+            accessor: CtrCommonAccessor, CtrDoubleAccessor or CtrDymfAccessor. By default it is
+                inferred from the values.
+
+        Raises:
+            ValueError: The files do not fit this table, or any accessor.
         """
         options = self.storage_options
         saved = paddle.SavedTable(path, self._settings, rule, wide_rule, options, accessor)
@@ -463,7 +607,16 @@ class Table:
     def save_base(
         self, path: Path, *, min_score: float = 0, max_unseen_days: int | None = None
     ) -> None:
-        """Exports, for serving, the rows that reach `min_score` and were seen lately enough."""
+        """Writes a base for serving: the live rows, without optimiser state.
+
+        Args:
+            path: A folder, or an object store's URL.
+            min_score: Rows that score less are left out.
+            max_unseen_days: Rows that have gone unseen for longer are left out.
+
+        Raises:
+            TableError: The folder holds another table or another kind of save, or a write failed.
+        """
         self._publish(path, saving.live_rows(min_score, max_unseen_days, kind="BASE"))
 
     def save_delta(
@@ -474,9 +627,16 @@ class Table:
         max_unseen_days: int | None = None,
         min_delta_score: float = 0,
     ) -> None:
-        """Exports what changed since the last base or delta, deletions included.
+        """Writes a delta for serving: what has changed or gone since the last base or delta.
 
-        A row that serving has waits until it has gained `min_delta_score`.
+        Args:
+            path: A folder, or an object store's URL.
+            min_score: Rows that score less are not live, and serving loses them.
+            max_unseen_days: Nor are rows that have gone unseen for longer.
+            min_delta_score: A row that serving has is sent again once it has gained this score.
+
+        Raises:
+            TableError: There has been no base, the folder holds another save, or a write failed.
         """
         gain = number("min_delta_score", min_delta_score)
         rows = saving.live_rows(min_score, max_unseen_days, kind="DELTA", min_delta_score=gain)
@@ -487,16 +647,29 @@ class Table:
         saving.publish(self._handle, self._folder(path), selection)
 
     def save_hot(self, path: Path, count: int) -> None:
-        """Exports the `count` most shown rows, for a cache. The chain of deltas is not affected."""
+        """Writes the most shown rows, for a cache. The chain of deltas is not affected.
+
+        Args:
+            path: A folder, or an object store's URL.
+            count: How many rows.
+
+        Raises:
+            ValueError: The table keeps no counts.
+        """
         count = integer("count", count, 1, 2**31)
         self._settings.check_counts("`save_hot`")
         saving.save_hot(self._handle, self._folder(path), count)
 
     def apply(self, path: Path, *, side_by_side: bool = False) -> None:
-        """Takes in a serving export. A base replaces the rows; a delta must be the next in order.
+        """Takes in a base, which replaces the rows, or a delta, which each server shows atomically.
 
-        Each server shows a delta atomically. Reads wait while a base loads, unless it is loaded
-        `side_by_side` with the old rows, which takes memory for both.
+        Args:
+            path: A folder that `save_base` or `save_delta` wrote.
+            side_by_side: The old rows keep serving while a base loads, which takes memory for both.
+                Otherwise lookups wait.
+
+        Raises:
+            TableError: The folder is missing or damaged, or the delta is not the next in order.
         """
         with loading.applying(self._placed, self._folder(path), side_by_side):
             pass

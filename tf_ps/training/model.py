@@ -50,17 +50,31 @@ Source = str | float | Callable[[Any, Any, Any], Any] | None
 
 
 class Model(keras.Model):
-    """A keras.Model that gives its tables their shows and clicks, and one update for each step.
+    """A `keras.Model` that gives its tables their shows and clicks, and one update for each step.
 
     Build it from inputs and outputs, or subclass it. Built from inputs and outputs, it finds its
     own split: all its lookups share one request, and `jit_compile=True` compiles the rest. A
-    subclass's own `train_step` should call this one, or use `tf_ps.step`.
+    subclass's own `train_step` should call this one, or use `tf_ps.step`. `compile`, `fit`,
+    `evaluate`, `predict` and `save` take what Keras' do.
 
     Args:
         show: Each example's shows; by default 1. The name of an entry of `y` or `x`,
             "sample_weight", a function of `(x, y, sample_weight)`, or one number for all.
-        click: Likewise. By default the label, within 0 and 1, if there is one for each example.
+        click: Each example's clicks, given in the same way. By default the label, clipped to the
+            range from 0 to 1, if there is one for each example.
         pipeline: Overlaps the steps of `fit`, and splits their batches.
+
+    Raises:
+        TypeError: `pipeline` is not a `Pipeline`.
+
+    Examples:
+        >>> table, ids = tf_ps.Table("ads", dim=4), keras.Input((), dtype="int64")
+        >>> vectors = tf_ps.layers.SparseEmbedding(table)(ids)
+        >>> model = tf_ps.Model(ids, keras.layers.Dense(1, "sigmoid")(vectors))
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> history = model.fit(np.array([7, 7, 9]), np.array([1, 0, 1]), verbose=0)
+        >>> table.stats()["show"], table.stats()["click"]
+        (3.0, 2.0)
     """
 
     _show_source: Source
@@ -123,7 +137,16 @@ class Model(keras.Model):
         build_by_tracing(functools.partial(self, training=False), record.specs)
 
     def export(self, filepath: Any, format: str = "tf_saved_model", **kwargs: Any) -> None:
-        """Keras' own export would need tf_ps and the table wherever it is loaded."""
+        """Calls `tf_ps.export`. Keras' own export would need tf_ps and the table to be loaded.
+
+        Args:
+            filepath: The folder to write.
+            format: Only "tf_saved_model".
+            **kwargs: As for Keras' `export`.
+
+        Raises:
+            ValueError: Another format is asked for.
+        """
         if format != "tf_saved_model":
             raise ValueError(f"A model with tables exports as a SavedModel only, not as {format}.")
         export(self, filepath, input_signature=kwargs.get("input_signature"))

@@ -11,18 +11,28 @@ MAX_DEPTH = 64
 
 @dataclass(frozen=True)
 class Pipeline:
-    """How `fit` overlaps and splits the steps of a tf_ps.Model: its `pipeline`.
+    """How `fit` overlaps and splits the steps of a `tf_ps.Model`.
 
-    It needs a model with a split: a SplitModel, or a functional model.
+    It needs a model with a split: a `SplitModel`, or a functional model.
 
     Args:
-        depth: How many batches the CPU may run ahead of the tower. A batch's rows lack at most so
+        depth: How many batches the CPU may run ahead of the tower. A batch's rows lack at most that
             many of this process's latest updates. With 0 nothing overlaps.
         micro_batch_size: The tower takes each batch in pieces of this size, and is updated once.
         accumulate_steps: The same, by the number of pieces. With both, a batch may hold no more
             than their product.
         metrics_on_cpu: The metrics are updated on the CPU, beside the tower's next step.
         after_step: Is called with each batch and its predictions, in order, on a thread of its own.
+
+    Raises:
+        ValueError: A number is out of range.
+        TypeError: `after_step` is not a function.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, pipeline=tf_ps.Pipeline(micro_batch_size=256))
+        >>> model.pipeline.depth
+        2
     """
 
     depth: int = 2

@@ -14,7 +14,7 @@ from tf_ps.training.split import Split, call_with_one_lookup, overrides, stops_a
 
 @keras.saving.register_keras_serializable("tf_ps")
 class SplitModel(Model):
-    """`tower(embed(inputs))`.
+    """A model in two parts, `tower(embed(inputs))`: lookups on the CPU, and the tower on a GPU.
 
     `compile(jit_compile=True)` has XLA compile the tower alone, for training.
 
@@ -24,6 +24,16 @@ class SplitModel(Model):
         tower: A layer or model from those to the outputs, without tables. It can be exported alone.
         device: The tower's, such as "GPU:1". By default TensorFlow's: a GPU where there is one. It
             is not saved with the model.
+        **kwargs: Those of `tf_ps.Model`.
+
+    Raises:
+        ValueError: The tower has a table in it, or there is no such device.
+
+    Examples:
+        >>> embed = tf_ps.layers.SparseEmbedding(tf_ps.Table("ads", dim=4), "sum")
+        >>> model = tf_ps.SplitModel(embed, keras.layers.Dense(1, "sigmoid"))
+        >>> model(np.array([[7, 9], [8, 0]])).shape
+        TensorShape([2, 1])
     """
 
     def __init__(

@@ -35,11 +35,29 @@ class SkipGram(Model):
 
     Args:
         counts: How often each word occurs.
+        dim: The width of the vectors.
         loss: "negative" (sampling), "nce" or "hierarchical" (sigmoid), or several, which are added.
-        negatives, power: As for NegativeSampling. A power of 0 draws uniformly.
+        negatives: As for NegativeSampling.
+        power: As for NegativeSampling. 0 draws uniformly.
         max_code_length: As for HierarchicalSigmoid.
         optimizer: The tables'. By default Adagrad at a rate of 0.2.
+        seed: For the tables' initial values and the draws.
+        cluster: Where the table lives. By default the cluster that was opened last, or else this
+            process.
         name: The input table's name, and how those of the output tables begin.
+
+    Returns:
+        The words' vectors, `[batch, dim]`.
+
+    Raises:
+        ValueError: The loss is unknown, or the model is compiled with one.
+
+    Examples:
+        >>> model = tf_ps.models.SkipGram(counts=[9, 4, 2], dim=8)
+        >>> model.compile()
+        >>> history = model.fit(np.array([0, 1, 2]), np.array([1, 0, 0]), verbose=0)
+        >>> model.vectors().shape
+        (3, 8)
     """
 
     def __init__(
@@ -130,7 +148,11 @@ class SkipGram(Model):
         """A context is no click."""
 
     def vectors(self) -> NDArray[np.float32]:
-        """`[words, dim]`. A word that was never trained has its first values."""
+        """Reads the word vectors.
+
+        Returns:
+            float32 `[words, dim]`. A word that was never trained has its initial values.
+        """
         return self.embedding.table.lookup(np.arange(self.heads[0].classes), training=True)
 
     def get_config(self) -> dict[str, Any]:

@@ -39,21 +39,37 @@ class _Block(NamedTuple):
 
 
 class SkipGrams:
-    """Batches of words `[batch]` and their contexts `[batch, 2 * window]`, padded with -1.
+    r"""Batches of words `[batch]` and their contexts `[batch, 2 * window]`, padded with -1.
 
     Unknown words are dropped, and frequent ones thinned out. Then each word gets a radius from 1 to
     `window`, and its context is the words within that radius on its line.
 
     Args:
         files: Plain or compressed UTF-8 text: files, folders, globs or URLs.
+        vocabulary: The words to keep, and their counts.
         batch_size: By default the largest power of two, from 16 to 16,384, that leaves a pass 100
             steps, going by the vocabulary's counts.
-        subsample: A word with the share f of the corpus is kept with probability
-            sqrt(subsample / f) + subsample / f. 0 keeps all. By default 1e-4, or one over the size
-            of the vocabulary if that is more, so that no word of average frequency is thinned.
+        window: The largest radius.
+        subsample: A word with the share f of the corpus is kept with probability sqrt(subsample /
+            f) + subsample / f. 0 keeps all. By default 1e-4, or one over the size of the vocabulary
+            if that is more, so that no word of average frequency is thinned.
         shuffle_buffer: How many kept words to shuffle at a time, at some 30 bytes each. 0 keeps
             their order.
-        worker, workers: Which share of the corpus to read.
+        seed: For the thinning, the radii and the order.
+        worker: Which share of the corpus to read, from 0.
+        workers: Into how many shares it is divided.
+        storage_options: Arguments for pyarrow's file system, when a path is an object store's URL.
+
+    Raises:
+        ValueError: A number is out of range.
+
+    Examples:
+        >>> _ = pathlib.Path("corpus.txt").write_text("the cat sat on the mat\n" * 100)
+        >>> vocabulary = tf_ps.data.Vocabulary.count("corpus.txt")
+        >>> pairs = tf_ps.data.SkipGrams("corpus.txt", vocabulary, batch_size=16, window=2)
+        >>> words, contexts = next(iter(pairs.dataset()))
+        >>> words.shape, contexts.shape
+        (TensorShape([16]), TensorShape([16, 4]))
     """
 
     def __init__(
@@ -92,7 +108,11 @@ class SkipGrams:
         self.batch_size = integer("batch_size", batch_size, 1, 2**24)
 
     def dataset(self) -> tf.data.Dataset:
-        """For `fit`. Each pass over it draws and shuffles anew."""
+        """Makes the dataset for `fit`. Each pass over it draws and shuffles anew.
+
+        Returns:
+            Batches of `(words, contexts)`.
+        """
         epochs = itertools.count()
 
         def one_pass() -> Iterator[Examples]:

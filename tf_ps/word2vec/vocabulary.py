@@ -24,10 +24,19 @@ LINE_END = -1
 class Vocabulary:
     """Words, numbered from 0 in their order, with their counts.
 
-    >>> Vocabulary(["the", "café"], [7, 2]).encode("the grand café").tolist()
-    [0, 1]
-
     A word is whatever lies between white space. Case, punctuation and accents are kept.
+
+    Args:
+        words: Distinct words without white space.
+        counts: How often each occurs.
+
+    Raises:
+        ValueError: There are fewer than two words, a word is repeated, or a count is missing or
+            negative.
+
+    Examples:
+        >>> tf_ps.data.Vocabulary(["the", "café"], [7, 2]).encode("the grand café").tolist()
+        [0, 1]
     """
 
     def __init__(self, words: Iterable[str], counts: ArrayLike) -> None:
@@ -55,9 +64,20 @@ class Vocabulary:
     def count(
         cls, files: Paths, min_count: int = 5, *, storage_options: StorageOptions = None
     ) -> "Vocabulary":
-        """The words that occur `min_count` times or more in plain or compressed UTF-8 text.
+        """Counts the words of a corpus.
 
-        The most frequent comes first, and of equally frequent ones the first in the text.
+        Args:
+            files: Plain or compressed UTF-8 text: files, folders, globs or URLs.
+            min_count: Rarer words are left out.
+            storage_options: Arguments for pyarrow's file system, when a path is an object store's
+                URL.
+
+        Returns:
+            The vocabulary. The most frequent word comes first, and of equally frequent ones the
+            first in the text.
+
+        Raises:
+            ValueError: Fewer than two words are frequent enough.
         """
         min_count = integer("min_count", min_count, 1, 2**63 - 1)
         sources, index = list_files(files, storage_options), _native.WordIndex()
@@ -80,7 +100,19 @@ class Vocabulary:
 
     @classmethod
     def load(cls, path: Path, *, storage_options: StorageOptions = None) -> "Vocabulary":
-        """Reads lines of `word count`, as PaddlePaddle and word2vec write them, in their order."""
+        """Reads lines of `word count`, as PaddlePaddle and word2vec write them.
+
+        Args:
+            path: A file or a URL.
+            storage_options: Arguments for pyarrow's file system, when a path is an object store's
+                URL.
+
+        Returns:
+            The vocabulary, in the file's order.
+
+        Raises:
+            ValueError: A line is bad, or the path names several files.
+        """
         source, *others = list_files(path, storage_options)
         if others:
             raise ValueError(f"A vocabulary is one file, but {os.fspath(path)} is several.")
@@ -109,12 +141,25 @@ class Vocabulary:
             raise ValueError(f"{name}: {error}") from None
 
     def save(self, path: Path, *, storage_options: StorageOptions = None) -> None:
-        """Writes lines of `word count`."""
+        """Writes lines of `word count`.
+
+        Args:
+            path: A file or a URL.
+            storage_options: Arguments for pyarrow's file system, when a path is an object store's
+                URL.
+        """
         with replacing(path, storage_options) as file:
             file.write(vocabulary_text(self))
 
     def encode(self, text: str | bytes) -> NDArray[np.int32]:
-        """The numbers of the known words in `text`, and -1 for each line break."""
+        """Turns text into word numbers.
+
+        Args:
+            text: A string, or UTF-8.
+
+        Returns:
+            int32 `[n]`: the numbers of the known words, and -1 for each line break.
+        """
         text = text.encode() if isinstance(text, str) else text
         numbers = np.empty(len(text), np.int32)
         return numbers[: self._index.encode(text, numbers)].copy()

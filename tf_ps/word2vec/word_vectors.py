@@ -22,9 +22,17 @@ Path = str | os.PathLike[str]
 class WordVectors:
     """Words and their vectors, compared by cosine.
 
-    >>> vectors = WordVectors(["cat", "lion", "car"], [[1, 0], [4, 3], [0, 1]])
-    >>> [(word, round(cosine, 2)) for word, cosine in vectors.nearest("cat")]
-    [('lion', 0.8), ('car', 0.0)]
+    Args:
+        words: The words, in order.
+        vectors: Of shape `[words, dim]`.
+
+    Raises:
+        ValueError: There is not one finite vector for each word.
+
+    Examples:
+        >>> vectors = tf_ps.WordVectors(["cat", "lion", "car"], [[1, 0], [4, 3], [0, 1]])
+        >>> [(word, round(cosine, 2)) for word, cosine in vectors.nearest("cat")]
+        [('lion', 0.8), ('car', 0.0)]
     """
 
     def __init__(self, words: Iterable[str], vectors: ArrayLike) -> None:
@@ -42,7 +50,19 @@ class WordVectors:
 
     @classmethod
     def load(cls, path: Path, *, storage_options: StorageOptions = None) -> "WordVectors":
-        """Reads word2vec's text or binary format, which may be compressed."""
+        """Reads word2vec's text or binary format, which may be compressed.
+
+        Args:
+            path: A file or a URL.
+            storage_options: Arguments for pyarrow's file system, when a path is an object store's
+                URL.
+
+        Returns:
+            The file's words and vectors.
+
+        Raises:
+            ValueError: The file is in neither format.
+        """
         data = read_whole(path, storage_options)
         try:
             return cls(*formats.parse(data, os.fspath(path)))
@@ -53,7 +73,17 @@ class WordVectors:
     def save(
         self, path: Path, *, binary: bool | None = None, storage_options: StorageOptions = None
     ) -> None:
-        """Writes word2vec's format, by default the binary one for a name in .bin or .bin.gz."""
+        """Writes one of word2vec's formats.
+
+        Args:
+            path: A file or a URL.
+            binary: By default True for a name that ends in .bin or .bin.gz.
+            storage_options: Arguments for pyarrow's file system, when a path is an object store's
+                URL.
+
+        Raises:
+            ValueError: A word is empty or holds white space.
+        """
         if bad := [word for word in self.words if not formats.WORD.fullmatch(word.encode())]:
             raise ValueError(f"word2vec's formats cannot hold the word {bad[0]!r}.")
         if binary is None:
@@ -68,14 +98,50 @@ class WordVectors:
         return word in self._numbers
 
     def similarity(self, first: str, second: str) -> float:
+        """Compares two words.
+
+        Args:
+            first: A word.
+            second: Another.
+
+        Returns:
+            The cosine of their vectors.
+
+        Raises:
+            ValueError: A word is unknown.
+        """
         return float(self._units[self._number(first)] @ self._units[self._number(second)])
 
     def nearest(self, word: str, count: int = 10) -> list[tuple[str, float]]:
-        """The other words with the highest cosines, highest first."""
+        """Finds the words that are most like one.
+
+        Args:
+            word: It is itself left out.
+            count: How many to find.
+
+        Returns:
+            Pairs of a word and its cosine, the highest first.
+
+        Raises:
+            ValueError: The word is unknown.
+        """
         return self._ranked([word], [1], count)
 
     def analogy(self, a: str, b: str, c: str, count: int = 10) -> list[tuple[str, float]]:
-        """`a` is to `b` as `c` is to these: the other words that are nearest to b - a + c."""
+        """Finds the words that are to `c` as `b` is to `a`: those nearest to `b - a + c`.
+
+        Args:
+            a: Such as "man".
+            b: Such as "king".
+            c: Such as "woman".
+            count: How many to find.
+
+        Returns:
+            Pairs of a word and its cosine, the highest first, without the three that were given.
+
+        Raises:
+            ValueError: A word is unknown.
+        """
         return self._ranked([a, b, c], [-1, 1, 1], count)
 
     @functools.cached_property

@@ -62,7 +62,9 @@ def detect(
     pipe_command: str | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> Layout:
-    """The layout of `files`. Each argument overrides what would be detected.
+    r"""Finds the format of a click log, and the role of each column.
+
+    Each argument overrides what would be detected.
 
     Args:
         files: Files, folders, globs or URLs; or a pandas DataFrame or Arrow table.
@@ -72,7 +74,11 @@ def detect(
         positive: The label of a click, where labels are two words.
         label_threshold: The least value that is positive; or one for each of several labels.
         task: "binary" or "regression"; or one for each of several labels.
-        numeric, categorical, ignore: Columns or slots of numbers, of categories, and to leave out.
+        weight: A column of sample weights.
+        id: A column that identifies the examples, and is no feature.
+        numeric: Columns or slots of numbers.
+        categorical: Columns or slots of categories.
+        ignore: Columns or slots to leave out.
         multi_value: Columns whose cells hold several values, with `separator` between them.
         separator: One for all columns, or one for each of the columns that it names.
         share: Columns that use the keys of the first of them; or several such groups.
@@ -83,6 +89,24 @@ def detect(
         data_feed: A Paddle `.pbtxt` that lists the slots.
         prefixes: Text that comes before a MultiSlot line's slots, such as ["ins_id", "content"].
         ragged: By default True for slot files and for tables with multi-value columns.
+        delimiter: What stands between a table's cells.
+        decimal: The decimal mark, "." or ",".
+        encoding: The text's encoding.
+        quotes: False if a quotation mark is an ordinary character.
+        pipe_command: As for `read`.
+        storage_options: Arguments for pyarrow's file system, when a path is an object store's URL.
+
+    Returns:
+        The layout, for `read`.
+
+    Raises:
+        ValueError: The files are empty or in no known format, or an argument does not fit them.
+
+    Examples:
+        >>> _ = pathlib.Path("clicks.csv").write_text("click,user,price\n1,ann,2.5\n0,bo,1.5\n")
+        >>> layout = tf_ps.data.detect("clicks.csv")
+        >>> layout.label, layout.slots, layout.dense
+        ('click', ('user',), ('price',))
     """
     if format is not None:
         check_format(format)

@@ -13,12 +13,26 @@ from tf_ps.storage.filesystem import resolve
 def time_folders(
     root: Path, start: datetime, stop: datetime, *, minutes: int, template: str = "%Y%m%d/%H%M"
 ) -> list[str]:
-    """The folder under `root` of every `minutes` minutes from `start` up to, but not at, `stop`.
+    """Lists the folders of logs that cover a span of time.
 
-    `template` is for `strftime`. A name that several times share is listed once.
+    Args:
+        root: The folder or URL that holds them.
+        start: The first time.
+        stop: The end of the span, which is itself left out.
+        minutes: The time that one folder covers.
+        template: A folder's path under `root`, for `strftime`.
 
-    >>> time_folders("logs", datetime(2024, 5, 1, 23, 30), datetime(2024, 5, 2, 0, 30), minutes=30)
-    ['logs/20240501/2330', 'logs/20240502/0000']
+    Returns:
+        The paths, in order. A name that several times share is listed once.
+
+    Raises:
+        ValueError: `minutes` is below 1, or `stop` is before `start`.
+
+    Examples:
+        >>> from datetime import datetime
+        >>> start, stop = datetime(2024, 5, 1, 23, 30), datetime(2024, 5, 2, 0, 30)
+        >>> tf_ps.data.time_folders("logs", start, stop, minutes=30)
+        ['logs/20240501/2330', 'logs/20240502/0000']
     """
     if minutes < 1:
         raise ValueError(f"`minutes` must be at least 1, but is {minutes}.")
@@ -37,7 +51,24 @@ def wait_for_marker(
     poll_seconds: float = 10.0,
     storage_options: Mapping[str, Any] | None = None,
 ) -> None:
-    """Returns when each folder holds the file `marker`; raises TimeoutError after `timeout` s."""
+    """Waits until each folder holds the file that marks it as complete.
+
+    Args:
+        folders: Paths or URLs.
+        marker: That file's name.
+        timeout: In seconds. By default it waits for ever.
+        poll_seconds: The time between two looks.
+        storage_options: Arguments for pyarrow's file system, when a path is an object store's URL.
+
+    Raises:
+        TimeoutError: A marker has not appeared in time.
+        ValueError: `marker` is empty.
+
+    Examples:
+        >>> pathlib.Path("logs").mkdir()
+        >>> pathlib.Path("logs/_SUCCESS").touch()
+        >>> tf_ps.data.wait_for_marker(["logs"], timeout=60)
+    """
     if not marker:
         raise ValueError("`marker` is empty. Name the file that marks a folder as complete.")
     deadline = time.monotonic() + (float("inf") if timeout is None else timeout)

@@ -63,9 +63,24 @@ class SharedOptimizer(keras.optimizers.Optimizer):
     Args:
         optimizer: SGD, Adagrad, Adam, AdamW or Ftrl from Keras, or one from tf_ps.optimizers. Its
             learning rate becomes this optimiser's; a schedule goes by this worker's own steps.
-        name: Of the dense table.
+        name: The name of the dense table that holds the weights.
         max_staleness: A worker waits rather than get more steps than this ahead of the slowest one
             that is training. By default none ever waits.
+        cluster: Where the table lives. By default the cluster that was opened last, or else this
+            process.
+
+    Raises:
+        ValueError: The servers cannot run this optimiser, or a strategy is in scope.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4, wide=True)
+        >>> model = tf_ps.models.WideDeep(table, tower=[8])
+        >>> model.compile("adam", "binary_crossentropy")
+        >>> ids, labels = np.array([[7, 9], [8, 9]]), np.array([[1], [0]])
+        >>> model.compile(tf_ps.distribute.SharedOptimizer("adam"), "binary_crossentropy")
+        >>> history = model.fit(ids, labels, verbose=0)
+        >>> model.optimizer.tables[0].name
+        'tower'
     """
 
     def __init__(

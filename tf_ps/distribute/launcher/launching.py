@@ -57,10 +57,13 @@ def launch(
     split_gpus: bool = False,
     replicas: int = 1,
 ) -> int:
-    """Runs `command` once for each worker, and returns 0 or the first failure's status.
+    """Starts a job's servers, and runs a command once for each worker, as `tf-ps launch` does.
 
     Args:
+        command: The program and its arguments.
         servers: How many to start, or the addresses of running ones.
+        workers: How many workers to start.
+        heter_workers: How many heterogeneous workers to start, with the same command.
         restarts: How many failures in all are met by starting the worker again, or every worker if
             they are synchronous. By default none, or 3 on Ray.
         keep_going: After that, asynchronous workers go on without one that failed.
@@ -72,10 +75,22 @@ def launch(
         ray: The address of a Ray cluster to run on, or "auto".
         ray_cpus: How many of Ray's CPUs each process reserves.
         plain_chief: The chief's output gets no prefix.
-        split_gpus: Each process that runs a tower sees only its share of the GPUs, numbered from
-            0. On Ray, heterogeneous workers always do.
-        replicas: With 2 or 3, each row is on so many of the servers that it starts, under an etcd
+        split_gpus: Each process that runs a tower sees only its share of the GPUs, numbered from 0.
+            On Ray, heterogeneous workers always do.
+        replicas: With 2 or 3, each row is on that many of the servers that it starts, under an etcd
             of its own.
+
+    Returns:
+        0, or the exit status of the first failure.
+
+    Raises:
+        ValueError: `command` is not a list of words, or two arguments do not go together.
+
+    Examples:
+        >>> import sys
+        >>> script = "import tf_ps; tf_ps.distribute.join().barrier()"
+        >>> tf_ps.distribute.launch([sys.executable, "-c", script], servers=1, workers=2)
+        0
     """
     if isinstance(command, str) or not command:
         raise ValueError(f"`command` must be a list of words, but is {command!r}.")

@@ -15,9 +15,26 @@ from tf_ps.protos.meeting_pb2 import Presence
 
 
 def synchronous_strategy(job: Job | None = None) -> tf.distribute.Strategy:
-    """MultiWorkerMirroredStrategy over the job's workers, or MirroredStrategy for a lone one.
+    """Makes the strategy under which the job's workers take each step together.
 
     Call it before TensorFlow runs anything, and build and compile the model in its scope.
+
+    Args:
+        job: By default the job that this process has joined, or else this process alone.
+
+    Returns:
+        A MultiWorkerMirroredStrategy over the job's workers, or a MirroredStrategy for a lone one.
+
+    Raises:
+        RuntimeError: TensorFlow has already run something, in a job of several workers.
+        ValueError: The job has heterogeneous workers, or this process is not a worker.
+
+    Examples:
+        >>> with tf_ps.distribute.join(), tf_ps.distribute.synchronous_strategy().scope():
+        ...     model = tf_ps.models.WideDeep(tf_ps.Table("ads", dim=4, wide=True))
+        ...     model.compile("adam", "binary_crossentropy")
+        >>> type(model.distribute_strategy).__name__
+        'MirroredStrategy'
     """
     job = job or current_job()
     if job.heter_workers or job.role != "worker":

@@ -71,6 +71,18 @@ class Source(Folders):
         template: A folder's path under `root`, for `strftime`.
         marker: The file that says a folder is complete. With None, any data file does.
         options: For `data.read`: text, negative_rate, pipe_command, files_at_once, skip_bad_lines.
+        root: The folder or URL that holds them.
+        layout: How to read them, from `tf_ps.data.detect`.
+        storage_options: Arguments for pyarrow's file system, when `root` is an object store's URL.
+
+    Raises:
+        TypeError: `layout` is not a Layout.
+        ValueError: An option is unknown.
+
+    Examples:
+        >>> layout = tf_ps.data.detect("logs/20240501")
+        >>> tf_ps.online.Source("logs", layout, template="%Y%m%d").marker
+        '_SUCCESS'
     """
 
     layout: Layout

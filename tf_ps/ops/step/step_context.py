@@ -128,13 +128,26 @@ def step(
     loss_scale: tf.Tensor | float | None = None,
     examples: tf.Tensor | float | None = None,
 ) -> Iterator[None]:
-    """Around the forward and backward pass of a hand-written step: one update for each table.
+    """Makes one update for each table out of a hand-written step's forward and backward pass.
 
     Args:
         show: One value, or one for each example. By default 1.
-        click: Likewise. `cvm=True` and score policies need it.
+        click: One value, or one for each example. `cvm=True` and score policies need it.
         loss_scale: What the loss is multiplied by. A step that overflows is then skipped.
         examples: How many examples the loss is the mean of. By default each layer's batch size.
+
+    Returns:
+        A context manager, to put around the tape and the call of its `gradient`.
+
+    Examples:
+        >>> table = tf_ps.Table("ads", dim=4)
+        >>> layer = tf_ps.layers.SparseEmbedding(table)
+        >>> with tf_ps.step(click=[1, 0]):
+        ...     with tf.GradientTape() as tape:
+        ...         loss = tf.reduce_mean(layer(np.array([7, 9])))
+        ...     gradients = tape.gradient(loss, layer.trainable_weights)
+        >>> table.rows()["click"].to_pylist()
+        [1.0, 0.0]
     """
     with entered(context := Step(show, click, loss_scale, examples)):
         yield

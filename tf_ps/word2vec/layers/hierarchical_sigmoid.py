@@ -18,14 +18,9 @@ from tf_ps.word2vec.layers.output_layer import Decisions, OutputLayer, constant
 
 @keras.saving.register_keras_serializable("tf_ps")
 class HierarchicalSigmoid(OutputLayer):
-    """-ln P(label), where a class's probability is that of its path down a Huffman tree.
+    """The loss -ln P(label), where a class's probability is that of its path in a Huffman tree.
 
-    >>> table = Table("nodes", dim=4, padding_id=None)
-    >>> layer = HierarchicalSigmoid(table, counts=[9, 4, 2])
-    >>> tf.exp(layer.scores(tf.ones([1, 4]), [0, 1, 2])).numpy().round(3)
-    array([[0.5 , 0.25, 0.25]], dtype=float32)
-
-    Call it as `layer(inputs, labels)`, which are as for NegativeSampling.
+    Call it as `layer(inputs, labels)`, which are as for `NegativeSampling`.
 
     Args:
         table: A row for each inner node, with `padding_id=None`. Its wide weight, if any, is the
@@ -33,6 +28,18 @@ class HierarchicalSigmoid(OutputLayer):
         counts: How often each class occurs.
         max_code_length: A tree with a longer path is refused.
         loss_reduction: As for SparseEmbedding.
+
+    Returns:
+        Each input's loss, `[batch, ...]`, summed over its labels.
+
+    Raises:
+        ValueError: The tree is deeper than `max_code_length`, or the table has a padding id.
+
+    Examples:
+        >>> table = tf_ps.Table("nodes", dim=4, padding_id=None)
+        >>> layer = tf_ps.layers.HierarchicalSigmoid(table, counts=[9, 4, 2])
+        >>> tf.exp(layer.scores(tf.ones([1, 4]), [0, 1, 2])).numpy().round(3)
+        array([[0.5 , 0.25, 0.25]], dtype=float32)
     """
 
     _LOGIT_LIMIT = 40.0  # as in PaddlePaddle
@@ -70,7 +77,15 @@ class HierarchicalSigmoid(OutputLayer):
         return self._loss(inputs, Decisions(*decisions), training)
 
     def scores(self, inputs: tf.Tensor, classes: Any) -> tf.Tensor:
-        """ln P `[batch, n]` of `classes`, which are `[n]` or `[batch, n]`. For inference."""
+        """Scores candidate classes, for inference.
+
+        Args:
+            inputs: `[batch, dim]`.
+            classes: `[n]` or `[batch, n]`.
+
+        Returns:
+            Their log probabilities, `[batch, n]`.
+        """
         inputs = tf.convert_to_tensor(inputs)
         below, root = self._candidates(inputs, classes), 2 * self.classes - 2
         total: Any = 0.0

@@ -15,9 +15,29 @@ from tf_ps.word2vec.layers.sampled_output import SampledOutput
 class NoiseContrastive(SampledOutput):
     """The loss of `tf.nn.nce_loss`, with negatives that are drawn afresh for each label.
 
-    It takes what NegativeSampling takes. It differs in taking the log of a class's expected number
-    of draws off its logit, so that `scores` learns log probabilities. Give it a table with a bias
-    (`wide=True`) that starts near -ln(classes).
+    It is called like `NegativeSampling`. It differs in subtracting the log of a class's expected
+    number of draws from its logit, so that `scores` learns log probabilities.
+
+    Args:
+        table: The output weights, with `padding_id=None`. Give it a bias (`wide=True`) that starts
+            near -ln(classes).
+        counts: How often each class occurs. Or just the number of classes, to draw uniformly.
+        negatives: How many classes are drawn for each label.
+        power: Classes are drawn in proportion to their count to this power.
+        seed: For those draws.
+        loss_reduction: As for SparseEmbedding.
+
+    Returns:
+        Each input's loss, `[batch, ...]`, summed over its labels.
+
+    Raises:
+        ValueError: The table has a padding id, or a number is out of range.
+
+    Examples:
+        >>> table = tf_ps.Table("items", dim=4, wide=True, padding_id=None)
+        >>> layer = tf_ps.layers.NoiseContrastive(table, counts=[9, 4, 2])
+        >>> layer(tf.ones([2, 4]), labels=tf.constant([0, 2])).shape
+        TensorShape([2])
     """
 
     @functools.cached_property

@@ -77,7 +77,15 @@ class SampledOutput(OutputLayer):
         return tf.broadcast_to(lines, [tf.size(labels), self.negatives])
 
     def scores(self, inputs: tf.Tensor, classes: Any) -> tf.Tensor:
-        """The logits `[batch, n]` of `classes`, which are `[n]` or `[batch, n]`. For inference."""
+        """Scores candidate classes, for inference.
+
+        Args:
+            inputs: `[batch, dim]`.
+            classes: `[n]` or `[batch, n]`.
+
+        Returns:
+            Their logits, `[batch, n]`.
+        """
         inputs = tf.convert_to_tensor(inputs)
         return self._logits(inputs, self._candidates(inputs, classes))
 
