@@ -144,19 +144,28 @@ uint64_t ExtentFile::Write(std::string_view bytes) {
   const uint64_t offset = hole == holes_.ends().end() ? end_ : hole->first;
   for (size_t done = 0; done < bytes.size();) {
     const ssize_t written = pwrite(writer_, &bytes[done], bytes.size() - done, offset + done);
-    if (written < 0 && errno != EINTR) FailAt("write", path_, errno);
+    if (const int error = errno; written < 0 && error != EINTR) {
+      Take(offset, done);
+      Free(offset, done);  // so that what got there is erased like any dead row
+      FailAt("write", path_, error);
+    }
     done += std::max<ssize_t>(written, 0);
   }
-  end_ = std::max(end_, offset + bytes.size());
-  holes_.Remove(offset, offset + bytes.size());
-  unpunched_.Remove(offset, offset + bytes.size());
-  has_pages_ = true;
+  Take(offset, bytes.size());
   return offset;
+}
+
+void ExtentFile::Take(uint64_t offset, uint64_t size) {
+  if (size == 0) return;
+  end_ = std::max(end_, offset + size);
+  holes_.Remove(offset, offset + size);
+  unpunched_.Remove(offset, offset + size);
+  has_pages_ = true;
 }
 
 void ExtentFile::Free(uint64_t offset, uint64_t size) {
   std::lock_guard lock(freed_mutex_);
-  freed_.emplace_back(offset, size);
+  if (size) freed_.emplace_back(offset, size);
 }
 
 void ExtentFile::Claim(uint64_t offset, uint64_t size) {
@@ -197,7 +206,9 @@ bool ExtentFile::PunchPiece() {
       end_ = from;
     } else {
       const uint64_t to = std::min(hole_end, end + kBlock);
-      fallocate(writer_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, from, to - from);
+      if (fallocate(writer_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, from, to - from) != 0) {
+        punch_error_ = errno;
+      }
     }
   }
   return unpunched_.bytes() && !is_frozen_;
@@ -207,6 +218,8 @@ void ExtentFile::Tidy(bool erase) {
   if (process_ != getpid()) return;
   std::unique_lock lock(mutex_);
   if (is_frozen_) return;
+  // Once more all of them, since it is not known which could not be punched.
+  if (erase && punch_error_.exchange(0)) unpunched_ = holes_;
   std::unique_lock freed_lock(freed_mutex_);
   const auto freed = std::exchange(freed_, {});
   freed_lock.unlock();
@@ -216,6 +229,7 @@ void ExtentFile::Tidy(bool erase) {
   lock.unlock();
   // The file system holds up reads meanwhile, so they get a turn between the pieces.
   while (punches && PunchPiece()) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  if (erase && punch_error_) FailAt("erase rows in", path_, punch_error_);
   if (!has_pages_.exchange(false)) return;
   sync_file_range(writer_, 0, 0, SYNC_FILE_RANGE_WRITE | SYNC_FILE_RANGE_WAIT_AFTER);
   posix_fadvise(writer_, 0, 0, POSIX_FADV_DONTNEED);

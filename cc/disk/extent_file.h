@@ -39,7 +39,7 @@ class ExtentFile {
   void EndClaims();
 
   // Gives the kernel its pages back, and the file system the free space if that is much. With
-  // `erase`, nothing is left of what has been freed.
+  // `erase`, nothing is left of what has been freed, or it throws.
   void Tidy(bool erase = false);
   void Sync();
   // Nothing in the file changes from now on.
@@ -54,6 +54,7 @@ class ExtentFile {
 
  private:
   ExtentFile(std::string path, uint64_t id, int descriptor, bool is_durable);
+  void Take(uint64_t offset, uint64_t size);
   void AddHole(uint64_t offset, uint64_t size);
   // Returns whether more is left.
   bool PunchPiece();
@@ -70,6 +71,7 @@ class ExtentFile {
   uint64_t end_ = 0, unclaimed_end_ = 0;
   bool is_frozen_ = false;
   std::atomic<bool> has_pages_{false};
+  std::atomic<int> punch_error_{0};
 
   std::mutex freed_mutex_;  // its own, so that Free never waits for the disk
   std::vector<std::pair<uint64_t, uint64_t>> freed_;

@@ -138,6 +138,7 @@ void BindJournal(nb::module_& module) {
   nb::class_<Pins>(module, "Pins")
       .def(nb::init<>())
       .def("sync", &Pins::Sync, WithoutGil())
+      .def("dead_bytes", &Pins::dead_bytes, WithoutGil())
       .def("end_claims", &Pins::EndClaims)
       .def("release", &Pins::Release, WithoutGil());
   nb::class_<Shared<ShardSnapshot>>(module, "ShardSnapshot")

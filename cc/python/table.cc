@@ -117,6 +117,8 @@ void BindTable(nb::module_& module) {
           WithoutGil())
       .def(
           "freeze_files", [](Self& self) { self->view(true).rows->tier.Freeze(); }, WithoutGil())
+      .def_prop_ro("generation",
+                   [](Self& self) -> uint64_t { return self->view(true).rows->generation; })
       .def_prop_ro("is_tiered", [](Self& self) { return self->view(true).rows->tier.is_on(); })
       .def_prop_ro("disk_reads",
                    [](Self& self) { return self->view(true).rows->tier.reads.load(); })

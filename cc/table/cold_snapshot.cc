@@ -37,6 +37,19 @@ void Pins::Add(const SegmentPtr& segment) {
   }
 }
 
+void Pins::Release() {
+  std::lock_guard lock(mutex_);
+  segments_.clear(), files_.clear();
+}
+
+uint64_t Pins::dead_bytes() {
+  std::lock_guard lock(mutex_);
+  uint64_t bytes = 0;
+  for (const SegmentPtr& segment : segments_)
+    bytes += (segment.use_count() == 1) * segment->bytes();
+  return bytes;
+}
+
 ColdSnapshot::ColdSnapshot(ColdRows& cold)
     : layout_(cold.layout_),
       tier_(cold.tier_),

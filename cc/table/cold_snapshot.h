@@ -25,13 +25,16 @@ class Pins {
   void Sync() { ForEachFile(&ExtentFile::Sync); }
   // When a snapshot has been read to its end.
   void EndClaims() { ForEachFile(&ExtentFile::EndClaims); }
-  void Release() { segments_.clear(), files_.clear(); }
+  void Release();
+  // Of the segments that nothing else needs. It may be called beside Release.
+  uint64_t dead_bytes();
 
  private:
   void ForEachFile(void (ExtentFile::*method)()) {
     for (const auto& file : files_) (*file.*method)();
   }
 
+  std::mutex mutex_;
   std::vector<SegmentPtr> segments_;
   std::vector<std::shared_ptr<ExtentFile>> files_;
 };

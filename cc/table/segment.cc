@@ -67,7 +67,7 @@ void ColdBatch::FailForDamage(size_t i) const {
   const Segment& segment = *refs[i].segment;
   Fail(Code::kFailedPrecondition, "the segment at byte ", segment.offset, " of ",
        segment.file->path(), " is damaged: its row ", refs[i].place,
-       " cannot be read, or fails its checksum. Other rows are still served. Load a checkpoint.");
+       " cannot be read, or fails its checksum. Load a checkpoint to mend the table.");
 }
 
 }  // namespace tf_ps

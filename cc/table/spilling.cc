@@ -4,13 +4,17 @@
 
 #include <thread>
 
+#include "cc/base/error.h"
+
 namespace tf_ps {
 namespace {
 
 // Requests wait while one is made. Smaller ones would have a scan read less at a time.
 constexpr size_t kSegmentBytes = 1 << 20;
 constexpr size_t kSpillsForShare = 8;
-constexpr size_t kLeastDeadBytes = 256 << 10, kManySegments = 1 << 14, kMostMerged = 256;
+constexpr size_t kLeastDeadBytes = 256 << 10, kMostMerged = 256;
+// Each segment takes memory, and a shard can number only so many.
+constexpr size_t kSmallBytes = kSegmentBytes / 4, kManySmall = 64;
 constexpr double kDeadShare = 0.4;
 // In use, a shard's free places are soon filled again.
 constexpr double kSpareShare = 0.35;
@@ -104,6 +108,12 @@ void Tidy(Rows& rows, bool erase) {
   for (const auto& file : rows.tier.files()) file->Tidy(erase);
 }
 
+// A fork waits for the keeper's turn to end, or the child would inherit locks that nobody frees.
+// The first lock keeps the keeper from starting another turn meanwhile.
+std::mutex before_turn, during_turn;
+void PauseKeeper() { before_turn.lock(), during_turn.lock(); }
+void ResumeKeeper() { during_turn.unlock(), before_turn.unlock(); }
+
 class Keeper {
  public:
   void Add(std::weak_ptr<Rows> rows) {
@@ -116,6 +126,9 @@ class Keeper {
     for (;;) {
       bool has_worked = false;
       for (const std::weak_ptr<Rows>& each : Living()) {
+        before_turn.lock();
+        std::lock_guard turn(during_turn);
+        before_turn.unlock();
         const std::shared_ptr<Rows> rows = each.lock();
         if (!rows) continue;
         try {
@@ -180,7 +193,8 @@ bool Reclaim(Rows& rows, double dead_share) {
   for (size_t i = 0; i < kShards; ++i) {
     const ColdRows* cold = rows.shards[i].cold();
     dead += (by_dead_bytes[i] = {cold ? cold->dead_bytes() : 0, i}).first;
-    if (cold && cold->segment_count() > kManySegments) crowded = &rows.shards[i];
+    const size_t most_large = (rows.shards[i].last_bytes() + by_dead_bytes[i].first) / kSmallBytes;
+    if (cold && cold->segment_count() > most_large + kManySmall) crowded = &rows.shards[i];
   }
   if (!crowded && dead <= dead_share * rows.bytes() + kLeastDeadBytes) return false;
   std::lock_guard one_at_a_time(rows.tier.reclaiming);
@@ -189,7 +203,7 @@ bool Reclaim(Rows& rows, double dead_share) {
       auto is_smaller = [](const Segment& a, const Segment& b) {
         return a.live_rows < b.live_rows;
       };
-      auto is_small = [](const Segment& segment) { return 4 * segment.bytes() < kSegmentBytes; };
+      auto is_small = [](const Segment& segment) { return segment.bytes() < kSmallBytes; };
       const size_t before = crowded->cold()->segment_count();
       MergeSegments(rows, *crowded, is_smaller, is_small);
       if (crowded->cold()->segment_count() < before) return true;
@@ -207,11 +221,13 @@ bool Reclaim(Rows& rows, double dead_share) {
 
 void EraseDeadRows(Rows& rows) {
   std::lock_guard one_at_a_time(rows.tier.reclaiming);
+  SegmentPtr stuck;
   for (Shard& shard : rows.shards) {
     std::vector<uint64_t> serials;
     if (std::lock_guard lock(shard); shard.cold()) {
       for (const SegmentPtr& segment : shard.cold()->segments()) {
         if (segment->live_rows < segment->rows) serials.push_back(segment->serial);
+        segment->is_damaged = false;  // the disk may have failed only once
       }
     }
     std::sort(serials.begin(), serials.end());
@@ -219,16 +235,28 @@ void EraseDeadRows(Rows& rows) {
       return std::binary_search(serials.begin(), serials.end(), segment.serial);
     };
     while (MergeSegments(rows, shard, IsDeader, had_dead)) Tidy(rows, false);
+    if (std::lock_guard lock(shard); shard.cold()) {
+      for (const SegmentPtr& segment : shard.cold()->segments()) {
+        if (had_dead(*segment)) stuck = segment;
+      }
+    }
   }
   Tidy(rows, true);
+  if (stuck) {
+    Fail(Code::kFailedPrecondition, "removed rows stay in the segment at byte ", stuck->offset,
+         " of ", stuck->file->path(), ", because it is damaged. Load a checkpoint, remove them ",
+         "again, and purge.");
+  }
 }
 
 void KeepInBackground(std::weak_ptr<Rows> rows) {
   static auto* mutex = new std::mutex;
   static Keeper* keeper = nullptr;  // never freed, since its thread never ends
   std::lock_guard lock(*mutex);
-  if (!keeper || keeper->process != getpid())
+  if (!keeper) pthread_atfork(PauseKeeper, ResumeKeeper, ResumeKeeper);
+  if (!keeper || keeper->process != getpid()) {
     std::thread(&Keeper::Run, keeper = new Keeper).detach();
+  }
   keeper->Add(std::move(rows));
 }
 

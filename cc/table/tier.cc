@@ -6,7 +6,9 @@ namespace tf_ps {
 
 void Tier::Configure(const Tiering& tiering) {
   std::lock_guard lock(mutex_);
-  tiering_ = tiering;
+  // The rows that are still on disk are rewritten where they are.
+  const bool keeps_place = is_on_ && tiering.memory_bytes == Tiering::kOff;
+  if (!keeps_place) tiering_ = tiering;
   memory_bytes_ = tiering.memory_bytes;
 }
 

@@ -52,12 +52,12 @@ def gaps_in(value):
 
 
 def methods_of(value):
-    for name, member in members(value) if inspect.isclass(value) else ():
+    """Its own, but for those that only override Keras'. The class `Hooks` explains all of its."""
+    has_methods = inspect.isclass(value) and value is not tf_ps.online.Hooks
+    for name, member in members(value) if has_methods else ():
         function = getattr(member, "__func__", member)
-        # Hooks are called by tf_ps, and their class explains their arguments.
-        if inspect.isfunction(function) and function.__doc__ and value is not tf_ps.online.Hooks:
-            if name != "__init__" and name in vars(value):
-                yield name, function
+        if inspect.isfunction(function) and name != "__init__" and name in vars(value):
+            yield name, function
 
 
 def test_every_public_name_is_documented():

@@ -1,11 +1,13 @@
 import copy
 import re
+from dataclasses import replace
 
 import pytest
 
 import tf_ps
 from tests.online.jobs import job_keys, write_job
 from tests.support import run_cli, run_python
+from tf_ps.online import building
 from tf_ps.online.building import check_code
 from tf_ps.online.config.job_file import JobFile
 
@@ -92,6 +94,11 @@ def changed(keys, path, value):
         ("tables.features.optimizer", {"type": "sgd", "lr": 1}, "`lr` is not a key. Use one of: l"),
         ("tables.features.retention", {"decay": 2}, "in `retention`, `decay` must be finite and"),
         ("tables.features.admission", {"type": "count"}, "in `admission`, `shows` is missing"),
+        (
+            "tables.features",
+            {"dim": 2, "counts": False},
+            "phases[0].network.cvm: needs the counts that table 'features' does not keep",
+        ),
         ("tables.other", {"dim": 1}, "phases[0].network.table: is missing. Name one of: features"),
         ("phases", [], "phases: must have at least one entry"),
         ("phases.1.name", "Join", "phases[1].name: 'Join' is an earlier phase's too"),
@@ -161,6 +168,19 @@ def test_the_written_job_is_valid_with_and_without_its_commented_keys(encoding, 
     job.write_text(re.sub(r"(?m)^( *)# ( *[a-z_]+:(?: |$))", r"\1\2", text))
     keys = JobFile.read(job).keys
     assert keys.late.timeout and keys.hooks and keys.phases[0].dump and keys.shared
+
+
+def test_tiering_is_beside_the_file_and_reaches_a_table_that_exists(tmp_path, on_servers):
+    tiering = {"memory_bytes": 1000, "directory": "cold"}
+    job = JobFile.read(
+        write_job(tmp_path, changed(job_keys("logs"), "tables.features.tiering", tiering))
+    )
+    settings = job.keys.tables["features"].settings(0)
+    assert settings.tiering == tf_ps.Tiering(1000, tmp_path / "cold")
+    on_servers(1)
+    for each in (replace(settings, tiering=None), settings, replace(settings, tiering=None)):
+        building._table("features", each)
+        assert bool(tf_ps.Table.attach("features").tiering) == bool(each.tiering)
 
 
 def test_a_section_without_keys_has_its_defaults(tmp_path):

@@ -281,6 +281,9 @@ def test_a_damaged_segment_is_named_and_never_read_as_anything(tmp_path, caplog,
     assert values.count(None) == 1 and all(
         value in (None, key) for key, value in zip(KEYS, values, strict=True)
     )
+    table.remove([key for key, value in zip(KEYS, values, strict=True) if value])
+    with pytest.raises(tf_ps.TableError, match=f"removed rows stay in .* of {path}"):
+        table.cluster.purge()
     table.load(tmp_path / "whole")
     assert (table.lookup(KEYS)[:, 0] == KEYS).all()
 
@@ -320,6 +323,75 @@ def test_a_server_keeps_its_rows_on_disk_through_a_kill_and_purges_them(tmp_path
         table.clear()
         cluster.purge()
         assert not list((tmp_path / "cold").iterdir())
+
+
+def test_reads_bring_snapshots_on_also_after_a_clear_and_a_drop_frees_the_disk(tmp_path):
+    def newest():
+        return max(tmp_path.glob("snapshot-*"))
+
+    keys = np.arange(1, 20_001)
+    with Server(f"--data-dir={tmp_path}", "--compact-after=4M") as server:
+        cluster = tf_ps.connect(server.address)
+        table = tf_ps.Table("t", 128, tiering=tf_ps.Tiering(0))
+        for reads in (3000, 1500):
+            table.clear()
+            table.assign(keys, np.ones((len(keys), 128)))
+            cluster.purge()
+            table.assign([1], np.ones((1, 128)))
+            before = newest()
+            for some in keys[: 3 * reads].reshape(-1, 100).T:
+                table.lookup(some)
+            wait_until(lambda before=before: newest() != before)
+        cluster.purge()
+        cluster.drop("t")
+        wait_until(lambda: not list((tmp_path / "cold").iterdir()))
+        cluster.close()
+
+
+def test_rows_stay_in_their_directory_when_tiering_is_turned_off(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    table = counting_table(tiering=tf_ps.Tiering(0, tmp_path / "ssd"))
+    table.push(KEYS, -KEYS[:, None])
+    table.tiering = None
+    table.lookup(KEYS[::2])
+    table.cluster.purge()
+    assert table.stats()["rows_on_disk"] == len(KEYS) / 2
+    assert list(tmp_path.iterdir()) == [tmp_path / "ssd"]
+
+
+def test_rows_that_are_written_a_few_at_a_time_take_little_memory(tmp_path):
+    code = """
+        import sys, numpy as np, tf_ps
+        def resident():
+            return 4096 * int(open("/proc/self/statm").read().split()[1])
+        table, sizes = tf_ps.Table("t", 16, tiering=tf_ps.Tiering(0, sys.argv[1])), []
+        for half in np.arange(1, 60_001).reshape(2, -1, 25):
+            for keys in half:
+                table.assign(keys, np.ones((25, 16)))
+            sizes.append(resident())
+        print(np.diff(sizes)[0] / 30_000)
+    """
+    assert float(run_python(code, tmp_path).stdout) < 60  # a segment for each would take 130
+
+
+def test_a_fork_inherits_no_lock_of_the_thread_that_spills(tmp_path):
+    code = """
+        import os, signal, sys, time, numpy as np, tf_ps
+        table = tf_ps.Table("t", 16, tiering=tf_ps.Tiering(10**5, sys.argv[1]))
+        keys = np.arange(50_000)
+        table.assign(keys + 1, np.ones((len(keys), 16)))
+        for attempt in range(30):
+            table.lookup(keys)
+            time.sleep(attempt / 500)
+            if os.fork() == 0:
+                signal.alarm(20)
+                try:
+                    table.lookup(keys)
+                finally:
+                    os._exit(0)
+            assert os.wait()[1] == 0
+    """
+    run_python(code, tmp_path)
 
 
 def test_the_files_of_a_killed_process_go_and_a_forked_child_cannot_touch_its_parents(tmp_path):

@@ -177,7 +177,7 @@ def _optimizer(given: Any) -> Any:
 def _table(name: str, settings: TableSettings) -> Table:
     """The job file's policy, also where it leaves a key out that the servers have a value for."""
     table = table_from_settings(name, settings, None)
-    policy = ("optimizer", "wide_optimizer", "admission", "retention", "score")
+    policy = ("optimizer", "wide_optimizer", "admission", "retention", "score", "tiering")
     change_policy(table, **{key: getattr(settings, key) for key in policy})
     return table
 

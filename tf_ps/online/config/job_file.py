@@ -52,6 +52,9 @@ class JobFile:
         for name, table in tables.items() if isinstance(tables, dict) else ():
             if isinstance(table, dict) and "fleet_desc" in table:
                 tables[name] = _imported(path, name, table, notes)  # type: ignore[index]
+            match table:
+                case {"tiering": {"directory": str(directory)} as tiering} if directory:
+                    tiering["directory"] = _resolve(path, directory)
         try:
             job = cls(path, JobKeys.model_validate(raw), notes)
             problems = list(_contradictions(job))
@@ -207,6 +210,9 @@ def _contradictions(job: JobFile) -> Any:
                 f"tables.{table}.wide",
                 "must be true for a declared network, which has a wide part.",
             )
+        for name in {job.table_of(phase), *network.tables.values()} if network.cvm else ():
+            if name in keys.tables and not keys.tables[name].counts:
+                yield f"{key}.network.cvm", f"needs the counts that table {name!r} does not keep."
         for earlier in keys.phases[:place] if network.cvm else ():
             updates = earlier.update_tables
             counts = updates if isinstance(updates, bool) else job.table_of(phase) in updates

@@ -32,7 +32,7 @@ class DiskJournal(Journal):
         self.directory, self._sync = directory, sync
         service.hosted.cold_place = ColdPlace(str(directory.cold))
         self._pins: list[_native.Pins] = []  # of each snapshot that a recovery might read
-        self._disk_work_done = 0
+        self._disk_work_done: dict[tuple[int, int], int] = {}  # as of the last snapshot
         self.compactor = Compactor(self.compact, self._work, service.hosted.allocated_bytes, floor)
 
     def recover(self) -> None:
@@ -147,16 +147,19 @@ class DiskJournal(Journal):
         raise TableError(f"{path} is cut short.")
 
     def _work(self) -> int:
-        return self.native.work + max(self._disk_work() - self._disk_work_done, 0)
-
-    def _disk_work(self) -> int:
         """A replay reads rows from the disk too, and a snapshot frees what the last one pinned."""
-        tables = [table.native for table in list(self._service.hosted.tables.values())]
-        return sum(
-            _READ_WORK * each.disk_reads + each.disk_written_bytes
-            for each in tables
-            if each.is_tiered
-        )
+        done = self._disk_work_done
+        since = sum(max(work - done.get(key, 0), 0) for key, work in self._disk_work().items())
+        return self.native.work + since + sum(pins.dead_bytes() for pins in list(self._pins))
+
+    def _disk_work(self) -> dict[tuple[int, int], int]:
+        """By table and generation, each of which counts from zero."""
+        return {
+            (table.id, table.native.generation): _READ_WORK * table.native.disk_reads
+            + table.native.disk_written_bytes
+            for table in list(self._service.hosted.tables.values())
+            if table.native.is_tiered
+        }
 
     def _write(self, taken: Snapshot) -> int:
         pins = _native.Pins()
