@@ -12,6 +12,8 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
+# From Python 3.12 on, nanobind can keep to the stable ABI, so one wheel serves all later versions.
+IS_STABLE = sys.version_info >= (3, 12) and not sysconfig.get_config_var("Py_GIL_DISABLED")
 
 # protoc's own Python output refuses any runtime older than itself, and TensorFlow pins old ones.
 STUB = """# Generated from protos/{name}.proto by setup.py.
@@ -46,23 +48,36 @@ class BuildWithMake(build_ext):
             if shutil.which(program) is None:
                 sys.exit(f"tf_ps needs make and a C++17 compiler, and `{program}` was not found.")
         extension = Path(self.get_ext_fullpath("tf_ps._native")).resolve()
-        # make cannot handle spaces in a path, so it sees relative ones only.
-        objects = ROOT / "build" / f"native-{sys.implementation.cache_tag}-{nanobind.__version__}"
-        shutil.copytree(Path(nanobind.__file__).parent, objects / "nanobind", dirs_exist_ok=True)
+        objects = Path("build", "native")
+        bindings = objects / f"{sys.implementation.cache_tag}-{nanobind.__version__}"
+        source = Path(nanobind.__file__).parent
+        shutil.copytree(source, ROOT / bindings / "nanobind", dirs_exist_ok=True)
         subprocess.run(
             [
                 *("make", "--no-print-directory", "-C", "cc", f"-j{os.cpu_count()}", "libraries"),
-                f"OUT=../build/{objects.name}",
+                # make cannot handle spaces in a path, so it sees relative ones only.
+                f"OUT=../{objects}",
+                f"PYTHON_OUT=../{bindings}",
                 f"PYTHON_INCLUDE={sysconfig.get_path('include')}",
+                f"PYTHON_FLAGS={'-DPy_LIMITED_API=0x030C0000' if IS_STABLE else ''}",
             ],
             cwd=ROOT,
             check=True,
         )
         build_stubs(extension.parent / "protos")
-        for name in ("libtf_ps_core.so", "libtf_ps_ops.so", "_native.so"):
-            target = extension if name == "_native.so" else extension.with_name(name)
+        built = {extension: bindings / "_native.so"}
+        for name in ("libtf_ps_core.so", "libtf_ps_ops.so"):
+            built[extension.with_name(name)] = objects / name
+        for target, library in built.items():
             # Replaced, not rewritten: a running process may have the old file mapped.
-            os.replace(shutil.copy(objects / name, target.with_suffix(".new")), target)
+            os.replace(shutil.copy(ROOT / library, target.with_suffix(".new")), target)
 
 
-setup(ext_modules=[Extension("tf_ps._native", [])], cmdclass={"build_ext": BuildWithMake})
+NATIVE = {
+    "ext_modules": [Extension("tf_ps._native", [], py_limited_api=IS_STABLE)],
+    "cmdclass": {"build_ext": BuildWithMake},
+    "options": {"bdist_wheel": {"py_limited_api": "cp312"}} if IS_STABLE else {},
+}
+
+if __name__ == "__main__":  # packages/core imports this file
+    setup(**NATIVE)

@@ -1,5 +1,7 @@
 # The native build. setup.py runs `libraries`; the top Makefile runs `tests`.
 OUT ?= ../build/native
+# For what depends on the versions of Python and nanobind.
+PYTHON_OUT ?= $(OUT)/python
 CXX ?= c++
 CXXFLAGS ?= -O3
 ifdef SANITIZE
@@ -15,11 +17,11 @@ WITH_CORE = -L$(OUT) -ltf_ps_core -Wl,-rpath,'$$ORIGIN'
 objects = $(patsubst %.cc,$(OUT)/%.o,$(wildcard $(1)))
 CORE = $(call objects,$(addsuffix /*.cc,base disk table serving embedding socket net replication client server parsers word2vec))
 OPS = $(call objects,ops/*.cc)
-BINDINGS = $(call objects,python/*.cc) $(OUT)/nanobind.o
+BINDINGS = $(patsubst python/%.cc,$(PYTHON_OUT)/%.o,$(wildcard python/*.cc)) $(PYTHON_OUT)/nanobind.o
 TESTS = $(patsubst ../%.cc,$(OUT)/%.o,$(wildcard ../tests/cc/*.cc))
 
 .PHONY: libraries tests
-libraries: $(OUT)/libtf_ps_core.so $(OUT)/libtf_ps_ops.so $(OUT)/_native.so
+libraries: $(OUT)/libtf_ps_core.so $(OUT)/libtf_ps_ops.so $(PYTHON_OUT)/_native.so
 
 tests: $(OUT)/tests/run
 
@@ -32,15 +34,19 @@ $(OUT)/libtf_ps_ops.so: $(OPS) $(OUT)/libtf_ps_core.so
 	@$(CXX) -shared -Wl,-soname,libtensorflow_framework.so.2 -x c++ /dev/null -o $(OUT)/empty.so
 	@$(LINK) -shared $(OPS) $(WITH_CORE) -Wl,--no-as-needed $(OUT)/empty.so -o $@
 
-$(OUT)/_native.so: $(BINDINGS) $(OUT)/libtf_ps_core.so
+$(PYTHON_OUT)/_native.so: $(BINDINGS) $(OUT)/libtf_ps_core.so
 	@$(LINK) -shared -Wl,--gc-sections $(BINDINGS) $(WITH_CORE) -o $@
 
 $(BINDINGS): FLAGS += -O1 -fvisibility=hidden -fno-strict-aliasing -ffunction-sections -DNDEBUG \
-    -isystem '$(PYTHON_INCLUDE)' -isystem $(OUT)/nanobind/include \
-    -isystem $(OUT)/nanobind/ext/robin_map/include
+    $(PYTHON_FLAGS) -isystem '$(PYTHON_INCLUDE)' -isystem $(PYTHON_OUT)/nanobind/include \
+    -isystem $(PYTHON_OUT)/nanobind/ext/robin_map/include
 
-$(OUT)/nanobind.o:
-	@$(CXX) $(FLAGS) -w -c $(OUT)/nanobind/src/nb_combined.cpp -o $@
+$(PYTHON_OUT)/nanobind.o:
+	@$(CXX) $(FLAGS) -w -c $(PYTHON_OUT)/nanobind/src/nb_combined.cpp -o $@
+
+$(PYTHON_OUT)/%.o: python/%.cc Makefile
+	@echo "compiling cc/$<"
+	@$(CXX) $(FLAGS) -c $< -o $@
 
 $(OUT)/tests/run: $(TESTS) $(CORE)
 	$(LINK) $^ -ldl -o $@

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
     from tf_ps.training.split_model import SplitModel
     from tf_ps.word2vec.word_vectors import WordVectors
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Cluster",
     "DenseTable",
