@@ -3,7 +3,7 @@ CXX ?= c++
 BIN := .venv/bin
 NATIVE_SOURCES := $(wildcard cc/*/*.cc cc/*/*.h protos/*.proto) cc/Makefile setup.py
 
-.PHONY: build demo test test-all test-native sanitized test-versions test-installs lint format bench
+.PHONY: build demo test test-all test-native sanitized test-versions test-installs lint format bench docs wheels
 
 build: .venv/built
 
@@ -48,6 +48,12 @@ format: build
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 	find cc tests -name '*.cc' -o -name '*.h' | xargs $(BIN)/clang-format -i
+
+docs: build
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build --config-file docs/site/mkdocs.yml
+
+wheels:
+	.ci/wheels 3.10 3.11 3.12
 
 bench: build
 	$(BIN)/python benchmarks/compare.py $(ARGS)

@@ -63,7 +63,7 @@ inline nb::bytes UnwrittenBytes(size_t size) {
 template <class Write>
 nb::bytes MakeBytes(size_t size, Write write) {
   nb::bytes bytes = UnwrittenBytes(size);
-  WithoutGilIfLarge(size, [&, out = PyBytes_AS_STRING(bytes.ptr())] { write(out); });
+  WithoutGilIfLarge(size, [&, out = PyBytes_AsString(bytes.ptr())] { write(out); });
   return bytes;
 }
 

@@ -30,7 +30,7 @@ bool TensorFlowSwallowedIt() {
   const nb::object owners[] = {nb::steal(type), nb::steal(value), nb::steal(traceback)};
   if (type != PyExc_RuntimeError) return false;
   const nb::object text = nb::steal(PyObject_Str(value));
-  const char* message = text ? PyUnicode_AsUTF8(text.ptr()) : nullptr;
+  const char* message = text ? PyUnicode_AsUTF8AndSize(text.ptr(), nullptr) : nullptr;
   if (!message) PyErr_Clear();
   return message && std::strstr(message, "REPLACED BY KeyboardInterrupt");
 }

@@ -210,7 +210,7 @@ def test_ways_that_cannot_carry_the_table_say_so(tmp_path):
         model.save(tmp_path / "m.h5")
 
 
-@pytest.mark.skipif(KERAS < (3, 14), reason="its export never visits the layers; see saving.md")
+@pytest.mark.skipif(KERAS < (3, 14), reason="its export never visits the layers; see exporting.md")
 def test_keras_own_export_points_to_ours(tmp_path):
     model, _ = two_layer_model()
     fit(model)
