@@ -1,3 +1,4 @@
+import gc
 import os
 from contextlib import ExitStack
 from pathlib import Path
@@ -20,6 +21,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each full collection would walk all of TensorFlow's too."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -101,6 +101,7 @@ def test_an_unknown_name_is_refused_with_the_known_ones():
         fit(make()[0], StopOnNaN("hiden_0"))
 
 
+@pytest.mark.slow
 def test_a_dump_has_each_examples_id_and_exact_values(tmp_path):
     model, _ = make()
     text = np.array([[f"ex\t{i}", "é"] for i in range(6)], object)

@@ -76,6 +76,7 @@ def test_inspect_gives_each_labels_mean(days):
     assert f"label mean:  {rating:.4g} (rating)" in run("inspect", days[0], *flags).stdout
 
 
+@pytest.mark.slow
 def test_evaluate_gives_the_figures_of_validation_and_draws_them(first_day, days, tmp_path):
     model, trained = first_day
     found = figures("evaluate", model, days[1], "--group=User", "--plot", tmp_path / "curves.svg")
@@ -86,6 +87,7 @@ def test_evaluate_gives_the_figures_of_validation_and_draws_them(first_day, days
     assert "RMSE of rating" in run("evaluate", model, days[1]).stdout
 
 
+@pytest.mark.slow
 def test_kept_columns_join_predictions_back_when_lines_are_skipped(first_day, days, tmp_path):
     model, _ = first_day
     header, *rows = list(csv.reader(days[1].open()))[:6]
@@ -115,6 +117,7 @@ def state_of(trained):
     return arrays, list(map(everything, trained.tables))
 
 
+@pytest.mark.slow
 def test_resuming_gives_the_bits_of_two_days_in_one_process(first_day, days, tmp_path):
     shutil.copytree(first_day[0], tmp_path / "model")
     done = run("train", days[1], *FLAGS, "--resume", tmp_path / "model", "--servers=2")
@@ -245,6 +248,7 @@ def test_the_epochs_are_chosen_by_what_the_file_has_to_teach(tmp_path, caplog):
     assert "retracing" not in caplog.text
 
 
+@pytest.mark.slow
 def test_a_large_log_is_streamed_once_without_decay(days, monkeypatch, tmp_path):
     monkeypatch.setattr(small_log, "MOST_EXAMPLES", 999)
     flags = ["--label=rating", "--label-threshold=600", "--tower=", "--validation", days[1]]
@@ -255,6 +259,7 @@ def test_a_large_log_is_streamed_once_without_decay(days, monkeypatch, tmp_path)
     assert np.array_equal(table.lookup([5]), tf_ps.Table("new", 16, wide=True).lookup([5]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", ["model_v1", "model_v2"])
 @opens_a_saved_dense_layer
 def test_a_released_model_folder_predicts_and_resumes(version, tmp_path):

@@ -214,6 +214,7 @@ def test_nothing_in_an_output_changes_while_its_trainer_runs(job, inside):
         assert contents(job) == before
 
 
+@pytest.mark.slow
 def test_a_job_goes_on_without_a_user_and_its_follower_forgets_them(job):
     output = job / "output"
     follower = tf_ps.online.Follower(output)

@@ -21,6 +21,7 @@ def logs(tmp_path_factory):
     return folder / "train.csv", folder / "test.csv"
 
 
+@pytest.mark.slow
 def test_train_predict_and_export_agree(logs, tmp_path):
     train, test = logs
     model = tmp_path / "model"
@@ -53,6 +54,7 @@ def test_train_predict_and_export_agree(logs, tmp_path):
     np.testing.assert_allclose(np.array(served.split(), float), p, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("text", "options", "message"),
     [

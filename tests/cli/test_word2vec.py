@@ -41,6 +41,7 @@ def train(*flags, corpus="corpus.txt", out="out.txt"):
     return json.loads(done.stdout.splitlines()[-1]), done.output
 
 
+@pytest.mark.slow
 def test_the_defaults_find_the_topics_and_gensim_loads_the_file():
     done = run_cli("word2vec", "corpus.txt", "--out", "vectors.txt")
     assert done.stdout.startswith("Wrote 97 vectors to vectors.txt. Trained on 200,000 words at")

@@ -46,7 +46,7 @@ def test_settings_survive_json():
         (lambda: tf_ps.Table("../t", 1), "name"),
         (lambda: tf_ps.Table("t", 0), "`dim` must be from 1"),
         (lambda: tf_ps.Table("t", 2.5), "`dim` must be an integer"),
-        (lambda: tf_ps.Table("t", 1, precision="int8"), "`precision`"),
+        (lambda: tf_ps.Table("t", 1, precision="int4"), "`precision`"),
         (lambda: tf_ps.Table("t", 1, wide_optimizer="ftrl"), "wide=True"),
         (lambda: tf_ps.Table("t", 1, admission=3), "tf_ps.admission"),
         (lambda: tf_ps.Table("t", 1, cluster="host:1"), "tf_ps.connect"),

@@ -119,6 +119,7 @@ def test_saved_layout_keeps_its_meaning_and_warns(tmp_path, caplog):
 PIECES = st.sampled_from([*"[]'\",\\ \n7aé", "None", "np.str_(", ")"])
 
 
+@pytest.mark.slow
 @settings(max_examples=40, deadline=None, derandomize=True)
 @given(st.lists(st.lists(PIECES).map("".join), min_size=1, max_size=30), st.sampled_from(", "))
 def test_export_splits_any_bracketed_text_as_the_reader_does(tmp_path_factory, cells, mark):

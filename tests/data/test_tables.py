@@ -301,6 +301,7 @@ def test_bad_parquet_is_named(tmp_path, small_blocks):
 CELLS = st.sampled_from(["", " ", "7", "7.0", "-0", "1.234", "1e3", "+5", "NA", "nan", "é", "1,5"])
 
 
+@pytest.mark.slow
 @settings(max_examples=150, deadline=None, derandomize=True)
 @given(
     st.lists(st.tuples(st.sampled_from(["0", "1", " 1", ""]), CELLS, CELLS), max_size=3), st.data()

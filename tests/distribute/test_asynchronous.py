@@ -19,6 +19,7 @@ from tf_ps.distribute import SharedOptimizer
 QUIET = {"verbose": 0, "shuffle": False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "optimizer",
     [
@@ -60,6 +61,7 @@ def test_callbacks_set_the_servers_rate_under_a_plain_keras_model(on_servers):
     assert np.array_equal(kernels[0], kernels[1]) and not np.array_equal(kernels[1], kernels[2])
 
 
+@pytest.mark.slow
 def test_saving_carries_the_servers_optimiser_state(on_servers, tmp_path):
     with on_servers(2):
         model = small_model(SharedOptimizer(tf_ps.optimizers.AdamD2Sum(0.1)))

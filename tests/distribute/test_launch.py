@@ -27,12 +27,14 @@ def expected(index):
     return [index, 100, [3, 1], "from 0", 2]
 
 
+@pytest.mark.slow
 def test_launch_runs_the_workers_with_prefixed_logs(tmp_path):
     lines = sorted(launch(tmp_path, COUNTING, "--servers=2", "--workers=2").stdout.splitlines())
     assert [line[:11] for line in lines] == ["[worker 0] ", "[worker 1] "]
     assert [json.loads(line[11:]) for line in lines] == [expected(0), expected(1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("launcher", ["kubeflow", "paddle"])
 def test_one_script_serves_and_trains_and_the_servers_exit_after_it(tmp_path, launcher):
     servers = jobs.free_addresses(2)
@@ -66,6 +68,7 @@ def test_one_script_serves_and_trains_and_the_servers_exit_after_it(tmp_path, la
     assert [json.loads(output) for output in outputs[:2]] == [expected(0), expected(1)]
 
 
+@pytest.mark.slow
 def test_a_barrier_names_who_is_missing(tmp_path):
     code = """
         import os, time, tf_ps
@@ -82,6 +85,7 @@ def test_a_barrier_names_who_is_missing(tmp_path):
     assert "Missing: worker 1 (which is running), worker 2 (which has not joined)." in done.stderr
 
 
+@pytest.mark.slow
 def test_a_barrier_gives_up_on_a_dead_worker_unless_it_is_for_survivors(tmp_path):
     code = """
         import math, os, tf_ps
@@ -100,6 +104,7 @@ def test_a_barrier_gives_up_on_a_dead_worker_unless_it_is_for_survivors(tmp_path
     assert done.stdout.count("worker 1 (which was lost)") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("together", [False, True])
 def test_a_failed_worker_is_restarted_alone_or_with_the_others(tmp_path, together):
     code = f"""
@@ -122,6 +127,7 @@ def test_a_failed_worker_is_restarted_alone_or_with_the_others(tmp_path, togethe
     assert lines == sorted(["[worker 0] started False", "[worker 1] started False", *second])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ending", ["failure", signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_no_process_is_left_behind(tmp_path, ending):
     code = """

@@ -65,6 +65,7 @@ def check(done, report):
     assert not os.path.exists(folder)
 
 
+@pytest.mark.slow
 def test_launch_makes_a_token_and_restarts_dead_servers(tmp_path):
     command = [*jobs.script(tmp_path, KILLING), tmp_path / "report", os.getpid()]
     done = jobs.run([*jobs.TF_PS, "launch", "--servers=2", "--workers=2", *command])

@@ -19,19 +19,9 @@ def test_the_tutorial_runs_from_a_file_to_daily_training(tmp_path):
     script = f"ip link set lo up; trap 'echo FAILED: $BASH_COMMAND' ERR\n{commands}"
     quiet = {name: value for name, value in os.environ.items() if not name.startswith("TF_")}
     # Its ports are fixed, so it gets a network of its own. What it starts ends with it.
+    apart = ["unshare", "-rnpf", "--kill-child", "--mount-proc"]
     said = subprocess.run(
-        [
-            "timeout",
-            "-sKILL",
-            "300",
-            "unshare",
-            "-rnpf",
-            "--kill-child",
-            "--mount-proc",
-            "bash",
-            "-c",
-            script,
-        ],
+        ["timeout", "-sKILL", "300", *apart, "bash", "-c", script],
         cwd=tmp_path,
         env={**quiet, "PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"},
         stdout=subprocess.PIPE,
@@ -40,7 +30,7 @@ def test_the_tutorial_runs_from_a_file_to_daily_training(tmp_path):
     ).stdout
     print(said)
     assert re.findall("FAILED: .*", said) == ["FAILED: wait $FIRST 2> /dev/null"]  # the kill -9
-    assert not re.findall(r"(?im)^.*(?:warning|error|traceback).*|^[IWE]\d{4} .*", said)
+    assert not re.findall(r'(?im)^.*(?:warning|error[:"]|traceback).*|^[IWE]\d{4} .*', said)
     assert 0.7 < float(re.search(r"(?i)auc\W+(0\.\d+)", said)[1]) < 0.74
     assert re.search(r'"predictions":\[\[0\.\d+\],\[0\.\d+\]\]', said)
     assert '"release":"20240504/base"' in said

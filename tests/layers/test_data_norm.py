@@ -79,6 +79,7 @@ def test_only_training_changes_the_statistics_and_once_a_step():
     assert statistics(layer)[:2, 0].tolist() == [(1e4 * 0.5 + 3) * 0.5 + 3, 3 * 0.5 + 3]
 
 
+@pytest.mark.slow
 def test_micro_batches_add_up_to_their_batch():
     def statistics_after(pipeline):
         keras.utils.set_random_seed(0)

@@ -52,6 +52,7 @@ def two_lookups(model_type=tf_ps.Model, optimizer="sgd"):
     return model, table
 
 
+@pytest.mark.slow
 def test_keras_saves_and_exports_carry_the_decay(tmp_path):
     model, table = two_lookups()
     with warnings.catch_warnings():

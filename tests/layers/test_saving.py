@@ -49,6 +49,7 @@ def test_a_reloaded_model_has_one_table_and_trains_on_to_the_same_bits(tmp_path)
     assert everything(first.tables[0]) == everything(table) != everything(second.tables[0])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("imports", ["tf_ps, keras", "keras, tf_ps"])
 def test_a_file_from_servers_opens_in_another_process_with_none(on_servers, tmp_path, imports):
     on_servers(2)
@@ -83,6 +84,7 @@ def through_weights(model, folder):
     return lambda: model.set_weights(weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inline_bytes", [1 << 20, 0], ids=["small", "large"])
 @pytest.mark.parametrize(
     "take",
@@ -118,6 +120,7 @@ def test_early_stopping_and_model_checkpoint_bring_back_the_best_table(tmp_path)
         assert one.evaluate(IDS, 1 - LABELS, batch_size=16, verbose=0) == min(losses)
 
 
+@pytest.mark.slow
 def test_backup_and_restore_resumes_to_the_bits_of_an_unbroken_run(tmp_path):
     def crash(epoch, logs):
         if epoch == 2:

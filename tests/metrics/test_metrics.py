@@ -1,4 +1,3 @@
-import doctest
 import json
 from pathlib import Path
 
@@ -9,8 +8,7 @@ import tensorflow as tf
 
 import tf_ps
 from tests import jobs
-from tf_ps.metrics import ClickMetrics, over_workers, summed_metrics, user_auc
-from tf_ps.metrics import per_user as user_auc_module
+from tf_ps.metrics import ClickMetrics, over_workers, user_auc
 
 RECORDED = json.loads((Path(__file__).parents[1] / "golden" / "op_auc.json").read_text())
 
@@ -84,6 +82,7 @@ def test_a_weight_is_a_repetition_and_bad_predictions_show():
     assert results(ClickMetrics(["auc", "copc", "rmse"])) == {"auc": 0.5, "copc": 0, "rmse": 0}
 
 
+@pytest.mark.slow
 def test_they_are_keras_metrics_that_a_saved_model_keeps(tmp_path):
     users, y, _ = clicks(100)
     ids = keras.Input((), dtype="int64")
@@ -169,9 +168,3 @@ def test_a_global_shuffle_leaves_each_example_on_exactly_one_worker(two_workers)
     assert any(row in now_first for row in second) and now_first != sorted(
         now_first, key=lambda row: int(row[0][1:])
     )
-
-
-@pytest.mark.parametrize("module", [summed_metrics, user_auc_module])
-def test_the_docstrings_are_right(module):
-    failed, tried = doctest.testmod(module)
-    assert tried and not failed

@@ -144,6 +144,7 @@ def test_labels_or_slots_that_do_not_fit_are_refused():
         DCN(tf_ps.Table("t", 2), slot_tables={3: tf_ps.Table("u", 2)})(IDS)
 
 
+@pytest.mark.slow
 def test_a_deep_only_slot_neither_adds_nor_trains_its_wide_weight():
     table = tf_ps.Table("t", 2, wide=True, optimizer=tf_ps.optimizers.SGD(1.0))
     table.assign([1, 2, 3], [[1, 0, 0], [10, 0, 0], [100, 0, 0]])

@@ -37,6 +37,7 @@ def evicting(logs, tmp_path_factory):
     return folder / "output"
 
 
+@pytest.mark.slow
 def test_the_copy_is_exactly_the_base_plus_its_deltas(evicting, tmp_path, cluster):
     output = Replayed(evicting, tmp_path / "replayed")
     follower, expected, deleted = Follower(output.path, cluster=cluster), {}, 0
@@ -52,6 +53,7 @@ def test_the_copy_is_exactly_the_base_plus_its_deltas(evicting, tmp_path, cluste
     assert deleted > 0 and expected
 
 
+@pytest.mark.slow
 def test_a_model_predicts_throughout_and_takes_up_each_release(output, logs, on_servers):
     cluster, stop, applied = on_servers(2), threading.Event(), []
     follower = Follower(output.path)
@@ -80,6 +82,7 @@ def test_a_model_predicts_throughout_and_takes_up_each_release(output, logs, on_
     assert np.array_equal(predictions, ServingModel(afresh).predict(x))
 
 
+@pytest.mark.slow
 def test_with_every_row_published_serving_gives_the_trainers_predictions(logs, tmp_path):
     follower, compared = Follower(tmp_path), []
 
@@ -99,6 +102,7 @@ def test_with_every_row_published_serving_gives_the_trainers_predictions(logs, t
         ServingModel(follower, "update")
 
 
+@pytest.mark.slow
 def test_a_new_follower_goes_on_where_the_servers_are_or_skips_to_the_last_base(output, on_servers):
     on_servers(2)
 

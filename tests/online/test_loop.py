@@ -115,6 +115,7 @@ def test_phases_share_a_sub_network(finished):
     assert not np.array_equal(join["logits/kernel"], update["logits/kernel"])
 
 
+@pytest.mark.slow
 def test_stages_come_in_order_and_old_saves_are_deleted(logs, tmp_path):
     calls = []
     stages = [name for name in vars(Hooks) if name.startswith("on_")]
@@ -132,6 +133,7 @@ def test_stages_come_in_order_and_old_saves_are_deleted(logs, tmp_path):
     assert [json.loads(line)["pass"] for line in donefiles(tmp_path)[1]] == ["2", "0", "0"]
 
 
+@pytest.mark.slow
 def test_an_open_job_waits_loads_ahead_and_resumes_to_the_bit_after_a_stop(logs, tmp_path, caplog):
     caplog.set_level(logging.INFO, "tf_ps")
     live, output = tmp_path / "live", tmp_path / "stopped"

@@ -127,6 +127,7 @@ def test_sigterm_checkpoints_and_a_second_command_is_refused(logs, finished, tmp
     assert bits(tmp_path / "output").items() > bits(finished).items()
 
 
+@pytest.mark.slow
 def test_a_replay_that_differs_rewrites_nothing_and_brings_serving_back_in_step(tmp_path):
     class Crash(Hooks):
         def on_published(self, at, kind, path):
@@ -173,6 +174,7 @@ def test_a_damaged_output_is_refused_by_name(logs, finished, tmp_path):
             tf_ps.online.run(job)
 
 
+@pytest.mark.slow
 def test_an_output_of_version_1_is_followed_and_resumed(tmp_path):
     shutil.copytree(FORMATS, tmp_path, dirs_exist_ok=True)
     output, expected = tmp_path / "output", json.loads((FORMATS / "expected.json").read_text())

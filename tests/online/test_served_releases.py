@@ -78,6 +78,7 @@ def loader_of(output, cluster=None, pinned=None):
     return Loader(source, cluster or tf_ps.embedded(), False, poll_seconds=0.01)
 
 
+@pytest.mark.slow
 def test_each_release_stays_whole_while_later_ones_serve(output, cluster, check):
     loader, held = loader_of(output, cluster), {}
     assert not loader.refresh()
@@ -146,6 +147,7 @@ def test_bad_releases_are_skipped_until_they_are_mended_or_passed(
     check(loader.current, RELEASES[8])
 
 
+@pytest.mark.slow
 def test_clients_get_whole_releases_from_servers_also_after_one_restarts(
     output, columns, expected, tmp_path
 ):

@@ -37,6 +37,7 @@ def unchanged(logs, finished, tmp_path_factory):
     return start(tmp_path_factory.mktemp("slots") / "same", logs, finished)
 
 
+@pytest.mark.slow
 def test_added_and_reordered_slots_leave_predictions_as_they_were(
     logs, finished, unchanged, tmp_path
 ):

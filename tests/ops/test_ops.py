@@ -240,6 +240,7 @@ def test_gradients_from_before_a_clear_are_turned_away(cluster):
     assert len(table) == 0
 
 
+@pytest.mark.slow
 def test_a_graph_finds_its_table_from_another_process(cluster, tmp_path):
     table = filled_table()
 

@@ -90,6 +90,7 @@ def group():
         yield Group(stack)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 3, *(pytest.param(n, marks=SOAK) for n in range(4, 16))])
 def test_any_changes_reach_a_copy_that_is_made_amid_them_and_it_can_take_over(
     group, tmp_path, monkeypatch, seed

@@ -264,6 +264,7 @@ def test_a_tables_name_is_never_a_path(table, channel, name):
     assert call.code() == Code.INVALID_ARGUMENT
 
 
+@pytest.mark.slow
 def test_beyond_loopback_a_server_needs_both_tls_and_a_token(home):
     if not jobs.own_network():
         pytest.skip("this system gives no network namespace")

@@ -56,6 +56,7 @@ def meanwhile(monkeypatch, work):
     monkeypatch.setattr(Snapshot, "frames", interleaved)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=SOAK) for n in range(3, 16))])
 def test_any_changes_come_back_to_the_bit_also_from_amid_a_snapshot(tmp_path, monkeypatch, seed):
     if seed % 2:  # passes then take several entries

@@ -78,6 +78,7 @@ def test_at_its_memory_limit_a_server_refuses_new_rows_and_trains_the_old(table)
     assert len(table) == 20_000
 
 
+@pytest.mark.slow
 def test_too_many_requests_are_told_to_wait_but_never_the_push_that_frees_them(table, channel):
     pull = pb.PullRequest(table_id=table._placed.id, session=1, after_push=1, keys=bytes(8))
     held = [start(channel, "Pull", pull) for _ in range(6)]
@@ -91,6 +92,7 @@ def test_too_many_requests_are_told_to_wait_but_never_the_push_that_frees_them(t
     assert (table.lookup(KEYS) == 200).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("count", [3000, pytest.param(100_000, marks=SOAK)])
 def test_malformed_requests_are_all_refused_and_change_nothing(tmp_path, count):
     flags = f"--data-dir={tmp_path}/data", f"--root={tmp_path}"

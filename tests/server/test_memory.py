@@ -47,7 +47,7 @@ def test_the_memory_of_evicted_rows_goes_back_to_the_machine(survivors):
         idle, tables = resident(server), []
         for name in "abc":
             tables.append(table := tf_ps.Table(name, 16, retention=tf_ps.Retention(min_score=1)))
-            fill_up(table)
+            fill_up(table, step=5000)  # the allocator keeps the buffers of large requests
             assert sum(each.stats()["allocated_bytes"] for each in tables) > 80 * MIB
             assert resident(server) < idle + (96 + 24) * MIB
             if survivors:

@@ -129,6 +129,7 @@ def test_a_bad_push_is_refused_again_when_repeated_and_uses_up_its_number(
     assert values(raw.pull()) == [1, 0, 1]
 
 
+@pytest.mark.slow
 def test_mangled_requests_never_crash_the_server_or_change_a_row(raw):
     raw.push(1).result()
     before, random = everything(raw.table), np.random.default_rng(0)
@@ -208,6 +209,7 @@ def part(rank, **fields):
     return {"replica": pb.ReplicaPart(**{"group": 9, "step": 1, "rank": rank, "size": 2, **fields})}
 
 
+@pytest.mark.slow
 def test_the_parts_of_a_step_are_one_update_and_wait_for_each_other(on_servers):
     on_servers(2)
     table = tf_ps.Table("t", 1, optimizer=tf_ps.optimizers.Adagrad(1, 0, 1e-9), initializer="zeros")

@@ -20,6 +20,7 @@ from tf_ps.ops.stock.examples import parse
 from tf_ps.ops.stock.feature_keys import column_salts
 
 
+@pytest.mark.slow
 def test_a_model_folders_export_takes_examples_with_ids_of_either_type(trained, tmp_path):
     command("export", trained.folder, tmp_path, "--inputs=examples")
     loaded = tf.saved_model.load(str(tmp_path))

@@ -59,6 +59,7 @@ def infer_over_grpc(served, request):
         return pb.InferResponse.FromString(call(body))
 
 
+@pytest.mark.slow
 def test_rows_columns_and_ids_in_text_give_what_predict_gives(served, trained):
     rows = trained.rows
     assert_allclose(served.predict(rows), trained.predictions, atol=1e-6)

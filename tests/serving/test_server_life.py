@@ -21,6 +21,7 @@ TOKEN = "0123456789abcdef0123"
 BODY = json.dumps({"instances": [[7], [2**64 - 1]]}).encode()
 
 
+@pytest.mark.slow
 def test_tokens_and_tls_guard_it_overload_is_refused_and_sigterm_finishes_requests(tmp_path):
     table = tf_ps.Table("t", 1)
     table.assign([7, 2**64 - 1], [[0.5], [2.0]])

@@ -194,6 +194,7 @@ def test_two_clients_train_the_same_tables_at_once(server, tables):
     assert counts(tables) == [[40]] * 26
 
 
+@pytest.mark.slow
 def test_lost_requests_and_answers_neither_repeat_a_push_nor_hide_a_refusal(on_servers):
     address, cuts = on_servers(1).addresses[0], (threading.Event(), threading.Event())
     with cutting_proxy(address, *cuts) as proxy, tf_ps.connect(proxy):

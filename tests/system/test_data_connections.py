@@ -87,6 +87,7 @@ def pull_request(table, keys=(1,), **fields):
     return pb.PullRequest(table_id=table._placed.id, keys=np.uint64(keys).tobytes(), **fields)
 
 
+@pytest.mark.slow
 def test_a_data_connection_carries_every_request_and_gives_the_bits_of_grpc(on_servers, grpc_calls):
     def train(table):
         train_randomly(table, steps=3)
@@ -150,6 +151,7 @@ def test_pushes_are_applied_once_however_often_the_data_connection_is_dropped(
         work.result()
 
 
+@pytest.mark.slow
 def test_a_frozen_server_times_out_and_a_thawed_one_gets_its_data_connection_back():
     with Server() as server, tf_ps.connect(server.address, timeout=4):
         table = on_a_data_connection(counting_table())
@@ -310,6 +312,7 @@ def secure(tmp_path_factory):
         yield server, {"token": "secret", "tls_ca": pem}
 
 
+@pytest.mark.slow
 def test_two_clients_train_on_data_connections_with_tls_through_a_kill(secure, grpc_calls):
     (server, how), keys = secure, np.arange(1, 100_001)
     with tf_ps.connect(server.address, **how) as one, tf_ps.connect(server.address, **how) as other:
@@ -402,6 +405,7 @@ def test_half_sent_and_abandoned_requests_change_nothing_and_keep_no_place():
         assert (table.lookup(KEYS) == 1).all()
 
 
+@pytest.mark.slow
 def test_idle_connections_leave_a_server_the_descriptors_for_a_save(tmp_path):
     flags = f"--data-dir={tmp_path}/data", f"--root={tmp_path}", "--metrics=127.0.0.1:0"
     with ExitStack() as stack:

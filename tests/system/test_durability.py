@@ -257,6 +257,7 @@ def test_a_limit_on_the_size_of_files_counts_as_a_full_disk(data):
         refuses_writes_until(server, lambda: limit(10 << 20), lambda: limit(resource.RLIM_INFINITY))
 
 
+@pytest.mark.slow
 def test_the_directory_follows_the_size_of_the_rows(data):
     def size():
         try:
@@ -277,6 +278,7 @@ def test_the_directory_follows_the_size_of_the_rows(data):
         wait_until(lambda: size() < 100_000)
 
 
+@pytest.mark.slow
 def test_health_is_not_serving_during_recovery_and_clients_wait_for_its_end(server, data, caplog):
     table = counting_table()
     table.push(KEYS, -ONES)
@@ -337,6 +339,7 @@ def test_a_server_that_cannot_write_what_it_has_applied_exits_without_an_answer(
     service.journal.close()
 
 
+@pytest.mark.slow
 def test_a_local_cluster_with_a_data_dir_restarts_its_servers_and_outlives_its_script(data):
     with tf_ps.local_cluster(2, data_dir=data) as cluster:
         table = counting_table()

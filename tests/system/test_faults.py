@@ -13,6 +13,7 @@ from tests.support import run_cli
 from tf_ps.client.processes import ServerProcesses
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
 def test_a_dead_or_paused_server_is_named_and_its_lost_push_is_raised(fault):
     with Server() as server, tf_ps.connect(server.address, timeout=1):

@@ -89,6 +89,7 @@ def test_tables_servers_and_help_need_no_tensorflow():
     """)
 
 
+@pytest.mark.slow
 def test_a_script_ends_when_its_server_dies_during_fit():
     code = """
         import os, keras, numpy as np, tf_ps
@@ -104,6 +105,7 @@ def test_a_script_ends_when_its_server_dies_during_fit():
     assert f"server at {done.stdout.strip()} did not answer" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_strategy_of_several_processes_refuses_an_embedded_table():
     done = run_python(
         """

@@ -196,6 +196,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoint_whole(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_save_to_the_same_path_leaves_a_whole_checkpoint(tmp_path):
     code = """if True:
         import itertools, sys, numpy as np, tf_ps
@@ -253,6 +254,7 @@ def test_pulls_during_a_load_wait_and_never_see_part_of_it(cluster, folder):
     assert len(table) == len(keys)
 
 
+@pytest.mark.slow
 def test_memory_stays_level_over_20_reloads(tmp_path):
     done = run_python(
         """
@@ -299,6 +301,7 @@ def test_a_checkpoint_of_a_newer_format_is_not_overwritten(tmp_path):
     assert sorted(tmp_path.iterdir()) == files
 
 
+@pytest.mark.slow
 def test_a_pull_waits_for_a_load_beyond_its_timeout(on_servers):
     loader = make(cluster=on_servers(1))
     with tf_ps.connect(loader.cluster.addresses, timeout=1.5), ThreadPoolExecutor() as pool:

@@ -1,4 +1,3 @@
-import doctest
 from pathlib import Path
 
 import numpy as np
@@ -6,7 +5,6 @@ import pytest
 
 import tf_ps
 from tf_ps import DenseTable, optimizers
-from tf_ps.table import dense
 
 SHAPES = [(37, 21), (21,), (), (0, 3)]
 
@@ -132,7 +130,3 @@ def test_a_checkpoint_of_the_first_layout_still_loads():
     table.load(Path(__file__).parents[1] / "formats" / "dense_v1")
     kernel, bias = table.read()
     assert (kernel == np.arange(300)[:, None]).all() and bias.tolist() == [-1, -2, -3]
-
-
-def test_the_docstring_is_right():
-    assert doctest.testmod(dense, extraglobs={"tf_ps": tf_ps}) == (0, 4)

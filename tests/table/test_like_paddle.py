@@ -17,6 +17,7 @@ def assert_close(ours, theirs):
     np.testing.assert_allclose(ours, theirs, rtol=2e-5, atol=1e-5)  # its text has six digits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", paddle.NAMES)
 def test_shrinks_and_saves_in_all_modes_are_paddles(cluster, tmp_path, name):
     record = paddle.recording(name)

@@ -307,6 +307,7 @@ def saved(on_servers, tmp_path):
     return table
 
 
+@pytest.mark.slow
 def test_a_dead_clients_load_is_an_error_for_readers_and_no_obstacle(saved, tmp_path):
     path = tmp_path / "checkpoint"
     with client_that_stops(saved.cluster.addresses, "load(path)", "EndLoad", path) as loader:
@@ -317,6 +318,7 @@ def test_a_dead_clients_load_is_an_error_for_readers_and_no_obstacle(saved, tmp_
     assert (saved.lookup(KEYS) == 1).all()
 
 
+@pytest.mark.slow
 def test_the_rows_that_a_dead_client_staged_are_freed(saved, tmp_path):
     call, cluster = "apply(path, side_by_side=True)", saved.cluster
     with client_that_stops(cluster.addresses, call, "TakeRows", tmp_path / "base"):
@@ -324,6 +326,7 @@ def test_the_rows_that_a_dead_client_staged_are_freed(saved, tmp_path):
     assert (saved.lookup(KEYS) == 2).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("overtaken", [False, True])
 def test_a_paused_client_goes_on_unless_another_has_taken_its_lock(saved, tmp_path, overtaken):
     path = tmp_path / "checkpoint"
@@ -338,6 +341,7 @@ def test_a_paused_client_goes_on_unless_another_has_taken_its_lock(saved, tmp_pa
     assert len(saved) == (0 if overtaken else 100)
 
 
+@pytest.mark.slow
 def test_a_holder_keeps_its_lock_past_the_lease_and_a_restart(tmp_path, monkeypatch):
     monkeypatch.setattr(maintenance, "LEASE_SECONDS", 2.0)
     with (

@@ -125,6 +125,7 @@ def test_a_removal_whose_answer_is_lost_still_counts_its_rows(shared_servers, on
         assert len(cuts) == 2
 
 
+@pytest.mark.slow
 def test_a_removal_survives_a_kill_and_a_purge_leaves_no_byte_of_the_row(tmp_path):
     data, key = tmp_path / "data", uint64(KEY).tobytes()
     with tf_ps.local_cluster(2, data_dir=data) as cluster:

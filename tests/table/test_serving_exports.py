@@ -22,6 +22,7 @@ def serving_table(cluster):
     return tf_ps.Table(next(names), 3, wide=True, optimizer="sgd", read_only=True, cluster=cluster)
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(st.lists(st.sampled_from(["train", "shrink", "assign", "reload", "delta"]), max_size=25))
 def test_base_plus_deltas_is_the_serving_set(cluster, tmp_path, script):

@@ -80,6 +80,7 @@ def test_any_number_of_servers_gives_the_same_bits(on_servers):
     assert len(results) == 1
 
 
+@pytest.mark.slow
 def test_portable_and_vector_instructions_and_any_thread_count_give_the_same_bits(monkeypatch):
     code = """
         import hashlib, itertools, tf_ps
@@ -106,6 +107,7 @@ def test_counts_keep_growing_past_2_to_the_24():
     assert column(table, "show") == column(table, "click") == {1: 2**24 + 1}
 
 
+@pytest.mark.slow
 def test_requests_beyond_the_message_limit_are_split(on_servers):
     table = plain(dim=2048, cluster=on_servers(1))
     keys = np.arange(1, 10_001)

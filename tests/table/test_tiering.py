@@ -36,6 +36,7 @@ def saved(path):
     return SavedRows(Folder(path, None)).rows(KEYS.astype(np.uint64)), deleted
 
 
+@pytest.mark.slow
 @settings(max_examples=12)
 @given(
     optimizer=st.sampled_from([SGD(0.1, dense_decay=0.7), Adam(0.05), ShowAdagrad()]),
@@ -79,6 +80,7 @@ def test_it_does_what_the_twin_does(tmp_path, optimizer, admission, script):
 ACTIONS = ["assign", "shrink", "remove", "reload", "base", "delta", "budget", "decay", "memory"]
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(
     precision=st.sampled_from(["float32", "bfloat16", "int8"]),
@@ -130,6 +132,7 @@ def test_whatever_is_done_to_it_gives_the_bits_of_one_in_memory(
         cluster.drop(table.name)
 
 
+@pytest.mark.slow
 def test_a_fit_and_its_export_have_the_same_bits(tmp_path):
     import keras
     import tensorflow as tf
@@ -153,6 +156,7 @@ def test_a_fit_and_its_export_have_the_same_bits(tmp_path):
     assert results[0] == results[1]
 
 
+@pytest.mark.slow
 def test_often_used_rows_stay_in_memory_through_a_stream_of_others_and_all_maintenance(tmp_path):
     table = tf_ps.Table("t", 16, retention=tf_ps.Retention(decay=0.9, min_score=1e-9))
     keys, often = np.arange(1, 60_001), np.arange(1, 60_001, 30)
@@ -180,6 +184,7 @@ def test_often_used_rows_stay_in_memory_through_a_stream_of_others_and_all_maint
     assert table.stats()["rows_in_memory"] * 104 <= 600_000
 
 
+@pytest.mark.slow
 def test_the_disk_holds_at_most_two_and_a_half_times_the_rows_and_a_clear_frees_it(tmp_path):
     table, keys = (
         tf_ps.Table("t", 16, tiering=tf_ps.Tiering(1_000_000, tmp_path)),
@@ -288,6 +293,7 @@ def test_a_damaged_segment_is_named_and_never_read_as_anything(tmp_path, caplog,
     assert (table.lookup(KEYS)[:, 0] == KEYS).all()
 
 
+@pytest.mark.slow
 def test_a_server_keeps_its_rows_on_disk_through_a_kill_and_purges_them(tmp_path):
     secret, twin = np.float32([1.2345678, 8.7654321]), tf_ps.Table("t", 2)
     with Server(f"--data-dir={tmp_path}") as server, tf_ps.connect(server.address) as cluster:
@@ -325,6 +331,7 @@ def test_a_server_keeps_its_rows_on_disk_through_a_kill_and_purges_them(tmp_path
         assert not list((tmp_path / "cold").iterdir())
 
 
+@pytest.mark.slow
 def test_reads_bring_snapshots_on_also_after_a_clear_and_a_drop_frees_the_disk(tmp_path):
     def newest():
         return max(tmp_path.glob("snapshot-*"))
@@ -359,6 +366,7 @@ def test_rows_stay_in_their_directory_when_tiering_is_turned_off(tmp_path, monke
     assert list(tmp_path.iterdir()) == [tmp_path / "ssd"]
 
 
+@pytest.mark.slow
 def test_rows_that_are_written_a_few_at_a_time_take_little_memory(tmp_path):
     code = """
         import sys, numpy as np, tf_ps
@@ -374,6 +382,7 @@ def test_rows_that_are_written_a_few_at_a_time_take_little_memory(tmp_path):
     assert float(run_python(code, tmp_path).stdout) < 60  # a segment for each would take 130
 
 
+@pytest.mark.slow
 def test_a_fork_inherits_no_lock_of_the_thread_that_spills(tmp_path):
     code = """
         import os, signal, sys, time, numpy as np, tf_ps

@@ -37,6 +37,7 @@ def run_job(folder, code, workers=1, heter_workers=1, *flags, **options):
     return done, {path.stem: json.loads(path.read_text()) for path in folder.glob("*.json")}
 
 
+@pytest.mark.slow
 def test_at_depth_zero_a_remote_tower_gives_the_plain_result(tmp_path):
     _, said = run_job(
         tmp_path,

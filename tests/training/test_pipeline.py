@@ -64,6 +64,7 @@ def plain(name):
     return trained(MODELS[name]())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -27,6 +27,7 @@ def devices_of(run, part_of_name):
     return {device for op, device in run["ops"] if part_of_name in op}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "case", ["by default", "named", "float16", "6 slots", "pipeline", "micro-batches"]
 )
@@ -42,6 +43,7 @@ def test_the_tower_can_be_kept_on_the_cpu(found):
     assert devices_of(run, "MatMul") == devices_of(run, "TfPs") == set(run["weights"]) == {"CPU:0"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("case", "types"),
     [

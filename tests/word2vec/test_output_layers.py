@@ -272,6 +272,7 @@ def test_bad_samples_are_refused():
         layer(inputs, labels, tf.constant([1, 7]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "model_class", "policy"),
     [

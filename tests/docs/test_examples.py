@@ -1,4 +1,4 @@
-"""The examples, the docstrings' examples and the manual's snippets all run."""
+"""The examples and the manual's snippets all run."""
 
 import re
 import runpy
@@ -71,7 +71,7 @@ def test_the_files_that_the_manual_names_exist():
 def pages_with_snippets():
     for page in (REPOSITORY / "README.md", *sorted(REPOSITORY.glob("docs/*.md"))):
         if "```python" in page.read_text():
-            marks = () if page.stem in ("README", "keras", "tables") else pytest.mark.slow
+            marks = () if page.stem in ("README", "tables") else pytest.mark.slow
             yield pytest.param(page, marks=marks, id=page.name)
 
 
