@@ -77,7 +77,6 @@ def test_keys_bytes_and_examples_are_counted_without_validation(make, capsys):
     assert all(word in printed for word in (*STAGES, "waiting", "derived", last["verdict"]))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("pipeline", [pytest.param(None, marks=slow), Pipeline(2)], ids=str)
 @pytest.mark.parametrize(
     "stage", [*(pytest.param(name, marks=slow) for name in ("read", "pull", "tower")), "push"]

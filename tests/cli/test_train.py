@@ -63,9 +63,7 @@ def test_train_predict_and_export_agree(logs, tmp_path):
         ("click,a\n1,x\n0,y\n", ["--label=nope"], "nope"),
         ("click,a\n1,x\n0,y\n", ["--validation=absent.csv"], "absent.csv"),
         ("click,a\n1,x\n1,y\n", ["--out=/proc/self/fdinfo"], "Cannot write"),
-        pytest.param(
-            "click,a\n1,x\n1,y\n", ["--log-dir=log.csv/x"], "Cannot write", marks=pytest.mark.slow
-        ),
+        ("click,a\n1,x\n1,y\n", ["--log-dir=log.csv/x"], "Cannot write"),
     ],
 )
 def test_a_mistake_gets_one_message_and_a_status(tmp_path, text, options, message):

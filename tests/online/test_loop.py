@@ -185,7 +185,7 @@ def test_a_late_pass_fails_or_is_trained_in_part(tmp_path):
     with pytest.raises(TimeoutError, match="20240501/0800/_SUCCESS did not appear within 0 s"):
         look(timeout=0)
     # Data whose time has not yet come is not late.
-    assert look(Pass(date.today() + timedelta(1), 1), timeout=0, then="skip") is None
+    assert look(Pass(date.today() + timedelta(2), 1), timeout=0, then="skip") is None
 
 
 def test_a_days_passes_cover_its_hours_once():

@@ -133,7 +133,6 @@ WAITING = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "fault"),
     [

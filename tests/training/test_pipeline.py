@@ -64,7 +64,6 @@ def plain(name):
     return trained(MODELS[name]())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options"),
     [

@@ -11,7 +11,7 @@ class Tiering:
     """Keeps the often-used rows in memory, and the others on disk. It changes no result.
 
     Args:
-        memory_bytes: For the rows in memory, over all servers. Each key on disk takes about 12
+        memory_bytes: For the rows in memory, over all servers. Each key on disk takes about 13
             bytes of memory more.
         directory: For an embedded table: a folder on a local SSD. By default TMPDIR, or /var/tmp.
             It is not saved with the table. A server uses its own directory.

@@ -15,7 +15,7 @@ from tf_ps.table.table import Table
 
 _KEPT_PER_SLOT = 1 << 14
 _KEPT_IN_ALL = 1 << 18
-_COLD_INDEX_BYTES, _DISK_TO_ROWS = 12, 2
+_COLD_INDEX_BYTES, _DISK_TO_ROWS = 13, 2.5
 _INDEX_BYTES = 9  # for each key, at the index's mean load
 
 
@@ -154,7 +154,7 @@ def _sizes(keys: int, dim: int) -> dict[str, int]:
         "int8_without_counts_bytes": keys
         * (row_bytes(precision="int8", counts=False) + _INDEX_BYTES),
         "tiered_memory_bytes": keys * (row + _INDEX_BYTES + 9 * _COLD_INDEX_BYTES) // 10,
-        "tiered_disk_bytes": keys * row * _DISK_TO_ROWS,
+        "tiered_disk_bytes": int(keys * row * _DISK_TO_ROWS),
     }
 
 

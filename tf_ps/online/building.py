@@ -57,7 +57,7 @@ def run(job_file: str | os.PathLike[str]) -> Pass:
         The point that is checkpointed when the schedule ends or the job is stopped.
 
     Raises:
-        ValueError: The file has a mistake, which the message names with its line.
+        ValueError: The file has a mistake, which the message names with its key.
 
     Examples:
         >>> _ = pathlib.Path("job.yaml").write_text('''
