@@ -35,7 +35,8 @@ plugins:
             # A layer's class says what calling it returns, and takes its base's arguments.
             docstring_options:
               {warn_unknown_params: false, warn_missing_types: false, returns_multiple_items: false, returns_named_value: false}
-            filters: ["!^_"]
+            # Without the private members, and those that only Keras calls.
+            filters: ["!^_", "!config$", "!_own_variables$", "!^(call|build|jit_compile)$"]
             members_order: source
             merge_init_into_class: true
             separate_signature: true
