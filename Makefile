@@ -1,7 +1,7 @@
 PYTHON ?= python3
 CXX ?= c++
 BIN := .venv/bin
-NATIVE_SOURCES := $(wildcard cc/*/*.cc cc/*/*.h protos/*.proto) cc/Makefile setup.py
+NATIVE_SOURCES := $(wildcard cc/*/*.cc cc/*/*.h cc/*/*/*.cc cc/*/*/*.h protos/*.proto) cc/Makefile setup.py
 
 .PHONY: build demo test test-all test-native sanitized test-versions test-installs lint format bench docs wheels
 

@@ -4,8 +4,8 @@ package(default_visibility = ["//visibility:public"])
 [
     cc_library(
         name = name,
-        srcs = glob([name + "/*.cc"]),
-        hdrs = glob([name + "/*.h"]),
+        srcs = glob([name + "/**/*.cc"]),
+        hdrs = glob([name + "/**/*.h"]),
         linkstatic = True,
         deps = deps,
         alwayslink = True,
@@ -65,7 +65,7 @@ cc_binary(
     name = "libtf_ps_ops.so",
     srcs = glob([
         "ops/*.cc",
-        "*/*.h",
+        "**/*.h",
     ]) + [
         ":libtensorflow_framework.so.2",
         ":libtf_ps_core.so",

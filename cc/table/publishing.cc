@@ -1,7 +1,7 @@
 #include "cc/table/publishing.h"
 
 #include "cc/base/status.h"
-#include "cc/table/residency.h"
+#include "cc/table/tiering/residency.h"
 
 namespace tf_ps {
 namespace {

@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "cc/table/memory_limit.h"
-#include "cc/table/residency.h"
 #include "cc/table/retention.h"
+#include "cc/table/tiering/residency.h"
 
 namespace tf_ps {
 namespace {

@@ -9,9 +9,9 @@
 
 #include "cc/base/simd.h"
 #include "cc/table/arena_copy.h"
-#include "cc/table/cold_rows.h"
 #include "cc/table/key_index.h"
 #include "cc/table/row_arena.h"
+#include "cc/table/tiering/cold_rows.h"
 
 namespace tf_ps {
 

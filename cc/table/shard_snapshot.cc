@@ -1,6 +1,6 @@
 #include "cc/table/shard_snapshot.h"
 
-#include "cc/table/spilling.h"
+#include "cc/table/tiering/spilling.h"
 
 namespace tf_ps {
 namespace {

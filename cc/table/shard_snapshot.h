@@ -17,8 +17,8 @@
 
 #include <string_view>
 
-#include "cc/table/cold_snapshot.h"
 #include "cc/table/table.h"
+#include "cc/table/tiering/cold_snapshot.h"
 
 namespace tf_ps {
 

@@ -3,7 +3,7 @@
 #include "cc/table/memory_limit.h"
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
-#include "cc/table/residency.h"
+#include "cc/table/tiering/residency.h"
 
 namespace tf_ps {
 namespace {

@@ -2,9 +2,9 @@
 
 #include "cc/table/admission.h"
 #include "cc/table/memory_limit.h"
-#include "cc/table/residency.h"
 #include "cc/table/retention.h"
-#include "cc/table/spilling.h"
+#include "cc/table/tiering/residency.h"
+#include "cc/table/tiering/spilling.h"
 #include "cc/table/update.h"
 
 namespace tf_ps {

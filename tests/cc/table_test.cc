@@ -15,7 +15,7 @@
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
-#include "cc/table/spilling.h"
+#include "cc/table/tiering/spilling.h"
 
 namespace tf_ps {
 namespace {

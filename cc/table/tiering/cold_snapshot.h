@@ -6,10 +6,10 @@
 //   marks
 //
 // Pieces after the first have only entries. For another machine, the rows themselves are read.
-#ifndef CC_TABLE_COLD_SNAPSHOT_H_
-#define CC_TABLE_COLD_SNAPSHOT_H_
+#ifndef CC_TABLE_TIERING_COLD_SNAPSHOT_H_
+#define CC_TABLE_TIERING_COLD_SNAPSHOT_H_
 
-#include "cc/table/cold_rows.h"
+#include "cc/table/tiering/cold_rows.h"
 
 namespace tf_ps {
 
@@ -66,4 +66,4 @@ class ColdSnapshot {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_COLD_SNAPSHOT_H_
+#endif  // CC_TABLE_TIERING_COLD_SNAPSHOT_H_

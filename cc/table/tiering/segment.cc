@@ -1,4 +1,4 @@
-#include "cc/table/segment.h"
+#include "cc/table/tiering/segment.h"
 
 #include "cc/base/crc32c.h"
 #include "cc/base/error.h"

@@ -1,5 +1,5 @@
-#ifndef CC_TABLE_TIER_H_
-#define CC_TABLE_TIER_H_
+#ifndef CC_TABLE_TIERING_TIER_H_
+#define CC_TABLE_TIERING_TIER_H_
 
 #include <pthread.h>
 
@@ -70,4 +70,4 @@ class Tier {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_TIER_H_
+#endif  // CC_TABLE_TIERING_TIER_H_

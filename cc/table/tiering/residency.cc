@@ -1,6 +1,6 @@
-#include "cc/table/residency.h"
+#include "cc/table/tiering/residency.h"
 
-#include "cc/table/spilling.h"
+#include "cc/table/tiering/spilling.h"
 
 namespace tf_ps {
 namespace {

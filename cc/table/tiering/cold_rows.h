@@ -1,12 +1,12 @@
-#ifndef CC_TABLE_COLD_ROWS_H_
-#define CC_TABLE_COLD_ROWS_H_
+#ifndef CC_TABLE_TIERING_COLD_ROWS_H_
+#define CC_TABLE_TIERING_COLD_ROWS_H_
 
 #include <functional>
 #include <unordered_map>
 
 #include "cc/disk/cold_index.h"
-#include "cc/table/segment.h"
-#include "cc/table/tier.h"
+#include "cc/table/tiering/segment.h"
+#include "cc/table/tiering/tier.h"
 
 namespace tf_ps {
 
@@ -136,4 +136,4 @@ void CatchUp(Row& row, bool has_counts, const Segment& segment, const std::vecto
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_COLD_ROWS_H_
+#endif  // CC_TABLE_TIERING_COLD_ROWS_H_

@@ -1,4 +1,4 @@
-#include "cc/table/tier.h"
+#include "cc/table/tiering/tier.h"
 
 #include "cc/base/error.h"
 

@@ -1,4 +1,4 @@
-#include "cc/table/cold_snapshot.h"
+#include "cc/table/tiering/cold_snapshot.h"
 
 #include <numeric>
 

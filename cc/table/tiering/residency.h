@@ -1,5 +1,5 @@
-#ifndef CC_TABLE_RESIDENCY_H_
-#define CC_TABLE_RESIDENCY_H_
+#ifndef CC_TABLE_TIERING_RESIDENCY_H_
+#define CC_TABLE_TIERING_RESIDENCY_H_
 
 #include <shared_mutex>
 
@@ -51,4 +51,4 @@ void VisitCold(Shard& shard, const std::vector<uint64_t>& keys,
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_RESIDENCY_H_
+#endif  // CC_TABLE_TIERING_RESIDENCY_H_

@@ -1,6 +1,6 @@
 // Moves rows from memory to the disk, and keeps that tidy. Hold none of the table's locks.
-#ifndef CC_TABLE_SPILLING_H_
-#define CC_TABLE_SPILLING_H_
+#ifndef CC_TABLE_TIERING_SPILLING_H_
+#define CC_TABLE_TIERING_SPILLING_H_
 
 #include "cc/table/rows.h"
 
@@ -25,4 +25,4 @@ void KeepInBackground(std::weak_ptr<Rows> rows);
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_SPILLING_H_
+#endif  // CC_TABLE_TIERING_SPILLING_H_

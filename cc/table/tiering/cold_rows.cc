@@ -1,4 +1,4 @@
-#include "cc/table/cold_rows.h"
+#include "cc/table/tiering/cold_rows.h"
 
 #include <random>
 

@@ -1,4 +1,4 @@
-#include "cc/table/spilling.h"
+#include "cc/table/tiering/spilling.h"
 
 #include <unistd.h>
 

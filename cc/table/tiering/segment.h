@@ -5,8 +5,8 @@
 //
 // A checksum also covers the segment's serial number and the row's place, so that neither zeros
 // nor what another segment left there can pass for the row.
-#ifndef CC_TABLE_SEGMENT_H_
-#define CC_TABLE_SEGMENT_H_
+#ifndef CC_TABLE_TIERING_SEGMENT_H_
+#define CC_TABLE_TIERING_SEGMENT_H_
 
 #include "cc/base/buffer.h"
 #include "cc/disk/extent_file.h"
@@ -78,4 +78,4 @@ class ColdBatch {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_SEGMENT_H_
+#endif  // CC_TABLE_TIERING_SEGMENT_H_
