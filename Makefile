@@ -11,7 +11,7 @@ demo: build
 	$(BIN)/tf-ps demo
 
 test: build
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 3 -m "not slow"
 
 # What `test` leaves out. It needs the outside programs that .ci/run installs.
 SLOW ?= slow

@@ -14,7 +14,7 @@ from click.testing import CliRunner
 import tf_ps
 from tests import jobs as launched
 from tests.online import jobs
-from tests.support import everything, opens_a_saved_dense_layer
+from tests.support import SOAK, everything, opens_a_saved_dense_layer
 from tf_ps.cli.main import commands
 from tf_ps.config.recipe import Recipe
 from tf_ps.data.passes import Passes
@@ -159,7 +159,9 @@ def test_no_second_run_saves_into_a_folder_that_is_being_resumed(first_day, days
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("flag", ["--batch-size=50", "--synchronous", "--heter-workers=1"])
+@pytest.mark.parametrize(
+    "flag", ["--batch-size=50", "--synchronous", pytest.param("--heter-workers=1", marks=SOAK)]
+)
 def test_workers_resume_what_one_process_began(first_day, days, tmp_path, flag):
     model, before = first_day
     flags = ["--resume", model, "--out", tmp_path, "--workers=2", "--validation", days[1], flag]

@@ -221,6 +221,7 @@ def test_a_job_whose_worker_is_killed_goes_on_from_its_checkpoint():
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_the_corpus_the_checkpoint_and_the_vectors_may_be_in_an_object_store(object_store):  # noqa: F811
     url, options = object_store
     with replacing(f"{url}/corpus.txt.gz", options) as file:

@@ -9,6 +9,7 @@ import pytest
 import tensorflow as tf
 
 from tests.data.logs import NUMBERED, collect, numbered, numbers_of, parse, refusal, write
+from tests.support import SOAK
 from tf_ps import data
 
 ALL = list(range(1, 1001))
@@ -140,7 +141,9 @@ def test_failed_preload_raises_where_the_examples_are_needed(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("converter", [None, "cat", "head -c 9000000; sleep 600"])
+@pytest.mark.parametrize(
+    "converter", [None, pytest.param("cat", marks=SOAK), "head -c 9000000; sleep 600"]
+)
 def test_program_ends_cleanly_in_the_middle_of_a_pass(tmp_path, converter):
     script = f"""
 import sys, tensorflow as tf

@@ -12,6 +12,7 @@ import pytest
 import tf_ps
 from tests import jobs
 from tests.jobs import launch
+from tests.support import SOAK
 
 # Its arguments: the file for its report, and the process id of the test.
 KILLING = """
@@ -73,6 +74,7 @@ def test_launch_makes_a_token_and_restarts_dead_servers(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.soak
 def test_on_ray_too_even_if_the_servers_actor_dies(tmp_path):
     pytest.importorskip("ray")
     if not jobs.own_network():
@@ -168,7 +170,9 @@ def train_asynchronously():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("train", [train_synchronously, train_asynchronously])
+@pytest.mark.parametrize(
+    "train", [train_synchronously, pytest.param(train_asynchronously, marks=SOAK)]
+)
 def test_two_workers_train_on_through_the_death_of_each_server(tmp_path, train):
     done = launch(tmp_path, train, "--servers=2", "--workers=2", env={"TF_PS_TIMEOUT": "200"})
     assert done.stderr.count("Restarting it.") == 2

@@ -24,6 +24,7 @@ from tests.online.jobs import (
     write_logs,
     write_pass,
 )
+from tests.support import SOAK
 from tf_ps.online.output import lock
 from tf_ps.releases.store import Store
 from tf_ps.storage.folder import Folder
@@ -51,7 +52,9 @@ def site_shows(output, folder):
     return rows["show"][rows["slot"] == 2].sum()
 
 
-@pytest.mark.parametrize("how", ["asynchronous", "synchronous", "heterogeneous"])
+@pytest.mark.parametrize(
+    "how", ["asynchronous", "synchronous", pytest.param("heterogeneous", marks=SOAK)]
+)
 def test_workers_count_each_example_once_also_after_one_is_killed(logs, tmp_path, how):
     (tmp_path / "hooks.py").write_text(HOOKS)
     job = write_job(
@@ -108,6 +111,7 @@ def short_lease(monkeypatch):
     monkeypatch.setattr(lock, "LEASE_SECONDS", 3)
 
 
+@pytest.mark.soak
 def test_a_job_reads_resumes_and_is_followed_on_an_object_store(
     object_store, short_lease, finished, tmp_path
 ):

@@ -19,6 +19,7 @@ import pytest
 import tf_ps
 from tests import jobs
 from tests.servers import KEYS, ONES, Server, counting_table
+from tests.support import SOAK
 
 pytestmark = pytest.mark.slow
 
@@ -122,7 +123,7 @@ def the_name_is_stale_when_the_data_connection_is_dialled():
     "case",
     [
         the_name_changes,
-        the_name_is_unknown_for_longer_than_the_timeout,
+        pytest.param(the_name_is_unknown_for_longer_than_the_timeout, marks=SOAK),
         the_old_address_falls_silent,
         the_name_is_stale_when_the_data_connection_is_dialled,
     ],

@@ -176,9 +176,7 @@ def count_requests(scene, cluster, call):
         (1, "save_delta", ["remove"]),
         (1, "remove", ["remove", "load"]),
         *[
-            pytest.param(
-                servers, call, list(CALLS), marks=SOAK if servers == 3 else pytest.mark.slow
-            )
+            pytest.param(servers, call, list(CALLS), marks=SOAK)
             for servers in (1, 3)
             for call in CALLS
         ],

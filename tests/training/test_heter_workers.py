@@ -8,6 +8,7 @@ import pytest
 
 from tests.jobs import launch, own_network
 from tests.servers import certify
+from tests.support import SOAK
 
 slow = pytest.mark.slow
 START = f"""
@@ -130,7 +131,7 @@ def test_masks_losses_seeds_and_a_loss_scale_reach_the_remote_tower(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("heter_workers", [1, 2])
+@pytest.mark.parametrize("heter_workers", [pytest.param(1, marks=SOAK), 2])
 def test_workers_with_uneven_shares_end_with_one_trained_tower(tmp_path, heter_workers):
     """Each step adds 1 to the tower's bias, and to a row."""
     _, said = run_job(
@@ -208,7 +209,7 @@ DISTURBED = """
 
 
 @slow
-@pytest.mark.parametrize("blow", ["SIGKILL", "SIGSTOP"])
+@pytest.mark.parametrize("blow", ["SIGKILL", pytest.param("SIGSTOP", marks=SOAK)])
 def test_a_killed_or_frozen_heterogeneous_worker_is_named(tmp_path, blow):
     done, said = run_job(tmp_path, DISTURBED.format(blow), check=False)
     assert said["worker0"]["error"].startswith("Heterogeneous worker 0 at 127.0.0.1:")
