@@ -70,7 +70,6 @@ NB_MODULE(_native, module) {
   module.def("check_room", CheckRoom);
   module.def("memory_in_use", PagePool::held_by_all);
   module.def("cgroup_memory", [] { return CgroupMemory(); });
-  module.def("thread_count", ThreadCount);
   module.def(
       "route",
       [](Keys keys, uint32_t servers, Array<uint32_t> out) {

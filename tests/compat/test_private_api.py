@@ -163,8 +163,6 @@ def test_what_the_loops_under_a_strategy_borrow_from_keras():
     assert private_api.potentially_ragged_concat([x, x]).shape == (20, 1)
 
 
-def test_specs_survive_as_bytes_and_a_calls_training_argument_is_seen():
+def test_specs_survive_as_bytes():
     specs = ({"a": tf.RaggedTensorSpec([None, None], tf.int64)}, [None, tf.TensorSpec([None, 2])])
     assert private_api.decode_specs(private_api.encode_specs(specs)) == specs
-    assert private_api.takes_training(keras.Sequential())
-    assert not private_api.takes_training(keras.Model())

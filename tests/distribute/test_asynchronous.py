@@ -291,3 +291,13 @@ def train_alone_and_die_once():
 @pytest.mark.slow
 def test_a_lone_worker_that_restarts_rewinds_its_tables_with_its_tower(tmp_path):
     jobs.launch(tmp_path, train_alone_and_die_once, "--workers=1", "--restarts=1")
+
+
+def test_a_callback_list_of_the_users_gets_what_a_shared_optimiser_needs(on_servers, monkeypatch):
+    on_servers(1)
+    model, resumed = small_model(SharedOptimizer("sgd")), []
+    monkeypatch.setattr(SharedOptimizer, "resume", lambda self: resumed.append(self))
+    callbacks = keras.callbacks.CallbackList([], add_history=True, model=model)
+    before = list(callbacks.callbacks)
+    model.fit(IDS, LABELS, epochs=2, callbacks=callbacks, **QUIET)
+    assert len(resumed) == 2 and callbacks.callbacks == before

@@ -9,6 +9,7 @@ import pytest
 
 from tests import jobs
 from tests.jobs import launch
+from tf_ps.distribute.launcher.process_group import ProcessGroup
 
 COUNTING = """
     import json, tf_ps
@@ -179,3 +180,22 @@ def test_servers_host_one_job_after_another_and_refuse_two_workers_of_one_index(
                 Membership(cluster._connection, "again", 0, 2, unique=False)
             with pytest.raises(tf_ps.TableError, match="has 2 workers, not 3"):
                 Membership(cluster._connection, "again", 1, 3, unique=False)
+
+
+def test_all_output_arrives_though_the_process_ends_before_it_is_read():
+    group = ProcessGroup(["seq", "12000"], {})
+    group._process.wait()
+    lines, status = group.poll()
+    assert (len(lines), status) == (12000, 0)
+
+
+@pytest.mark.slow
+def test_a_worker_keeps_nothing_of_what_it_has_exchanged(tmp_path):
+    code = """
+        import tf_ps
+        with tf_ps.distribute.join() as job:
+            for number in range(5):
+                assert job.exchange(f"pass {number}", [bytes(10**5)] * 2) == [bytes(10**5)] * 2
+            assert sum(len(v) for kept in job._membership._posted for v in kept.values()) < 1000
+    """
+    assert launch(tmp_path, code, "--servers=2", "--workers=2").returncode == 0

@@ -241,3 +241,13 @@ def test_the_config_makes_an_equal_layer_on_a_new_table():
         assert again["table"].pop(identity) != config["table"].pop(identity)
     assert again == config
     assert copies[0].table is not copies[1].table
+
+
+def test_a_summed_loss_is_seen_beside_an_output_without_one():
+    table = tf_ps.Table("t", 1, optimizer=ShowAdagrad(0.1), initializer="zeros")
+    ids = keras.Input((), dtype="int64")
+    vectors = SparseEmbedding(table)(ids)
+    model = keras.Model(ids, [vectors, vectors * 2])
+    model.compile("sgd", [keras.losses.MeanAbsoluteError(reduction="sum"), None])
+    model.fit(np.arange(1, 9), [np.ones((8, 1))] * 2, verbose=0)
+    np.testing.assert_allclose(table.lookup([1]), [[0.1]], 1e-6)

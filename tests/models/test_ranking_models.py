@@ -156,3 +156,11 @@ def test_a_deep_only_slot_neither_adds_nor_trains_its_wide_weight():
     rows = table.lookup([1, 2, 3])
     assert rows[:, 0].tolist() == [0.5, 0, 0.5] and rows[:, 1:].all()
     assert WideDeep.from_config(model.get_config()).embed.deep.deep_only == (1,)
+
+
+def test_a_slots_own_table_trains_beside_a_main_one_that_is_read_only():
+    main, other = tf_ps.Table("main", 2, wide=True, read_only=True), tf_ps.Table("other", 2)
+    model = WideDeep(main, tower=[], slot_tables={0: other})
+    model.compile("adam", "binary_crossentropy")
+    model.fit(IDS, CLICKS, batch_size=512, verbose=0)
+    assert (len(main), other.stats()["show"]) == (0, 512)

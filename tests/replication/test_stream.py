@@ -39,7 +39,7 @@ def maker(folder=None):
 
 class Group:
     def __init__(self, stack):
-        self.primary = maker().found(CLUSTER, 0)
+        self.primary = maker().create_first(CLUSTER, 0)
         self.backups, self.following = _native.Backups(self.primary.journal.native, []), {}
         self._port = DataConnections("127.0.0.1", 0, None)
         self._port.listen(for_servers=True)

@@ -297,3 +297,9 @@ def test_credentials_that_would_protect_nothing_are_errors_that_show_no_secret(h
     wrong_key = f"--tls-cert={certify(tmp_path, 'other')}", f"--tls-key={home}/server.key"
     done = run_cli("server", "--listen=:0", *wrong_key, check=False)
     assert "must be a PEM certificate and its unencrypted private key" in done.stderr
+
+
+def test_a_key_that_is_named_with_a_tilde_stays_private(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    roots = Roots(["~"], private=["~/key.pem"])
+    assert roots.contain(f"{tmp_path}/saved") and not roots.contain(f"{tmp_path}/key.pem")

@@ -12,6 +12,7 @@ import tf_ps
 from tests.data.logs import write
 from tests.support import train_randomly
 from tf_ps.layers import EmbeddingCollection, FeatureKeys
+from tf_ps.serving.server.inputs.keras_inputs import _leaves
 from tf_ps.serving.server.loader import Loader
 from tf_ps.serving.server.query import Query, Refusal
 from tf_ps.serving.server.sources import KerasFile
@@ -145,3 +146,8 @@ def test_int8_rows_are_small_and_near_and_narrow_rows_smaller(tmp_path):
     assert bytes_a_key() < 36
     weights[:, 1:] = 0
     assert bytes_a_key() < 16
+
+
+@pytest.mark.parametrize("dtype", [tf.int64, tf.uint64])
+def test_a_key_has_the_same_bits_with_and_without_its_sign(dtype):
+    assert _leaves([-1, 2**64 - 1], dtype).tobytes() == b"\xff" * 16

@@ -9,7 +9,7 @@ import tensorflow as tf
 from numpy.typing import NDArray
 
 from tf_ps.callbacks.step_callback import StepCallback
-from tf_ps.callbacks.step_outputs import hand_over
+from tf_ps.callbacks.step_outputs import send_to_python
 from tf_ps.client.job import current_job
 from tf_ps.config.checks import integer
 from tf_ps.layers.table_layer import dense_variables, tables_of
@@ -70,7 +70,7 @@ class CopyTables(StepCallback):
 
     def _observe_keys(self, table: Table, keys: tf.Tensor) -> None:
         if placed_of(table).id in self._touched:
-            hand_over(keys, self._touched[placed_of(table).id].append)
+            send_to_python(keys, self._touched[placed_of(table).id].append)
 
     def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         super().on_train_begin()

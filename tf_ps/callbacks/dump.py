@@ -13,7 +13,7 @@ import numpy as np
 from pyarrow import fs
 
 from tf_ps.callbacks.step_callback import StepCallback, names_of
-from tf_ps.callbacks.step_outputs import hand_over
+from tf_ps.callbacks.step_outputs import send_to_python
 from tf_ps.client.job import current_job
 from tf_ps.config.checks import integer, number
 from tf_ps.storage.files import StorageOptions
@@ -95,7 +95,9 @@ class Dump(StepCallback):
                 )
         if fields:
             names, ids = list(fields), tensors[self.ids][:1] if self.ids else []
-            hand_over((ids, list(fields.values())), lambda got: self._batches.append((names, *got)))
+            send_to_python(
+                (ids, list(fields.values())), lambda got: self._batches.append((names, *got))
+            )
 
     def on_train_begin(self, logs: dict[str, float] | None = None) -> None:
         super().on_train_begin()

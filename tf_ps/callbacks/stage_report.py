@@ -167,7 +167,7 @@ def _print(report: dict[str, Any]) -> None:
     table = Table("Stage", *numbers, "", box=None, pad_edge=False)
     for name, stage in report["stages"].items():
         table.add_row(name, f"{stage['ms']:.2f}", f"{stage['share']:.0%}", stage["source"])
-    pulled, pushed, crossed = (
+    pulled, pushed, activations = (
         filesize.decimal(round(report[f"{what}_bytes_per_step"]))
         for what in ("pulled", "pushed", "activation")
     )
@@ -177,7 +177,7 @@ def _print(report: dict[str, Any]) -> None:
         f"{report['step_ms']:.2f} ms a step over {report['steps']:,} steps, "
         f"{report['examples_per_s']:,.0f} examples/s\n"
         f"Each step: {report['keys_per_step']:,.0f} distinct keys, {pulled} pulled, {pushed} "
-        f"pushed, {crossed} of activations\n{report['verdict']}",
+        f"pushed, {activations} of activations\n{report['verdict']}",
         highlight=False,
     )
 

@@ -50,7 +50,7 @@ def summarise(sums: Mapping[str, float], mode: str, device: str) -> dict[str, An
     steps = batches if mode == "graph" else sums["stage.steps"]
     step = sums["seconds"] / steps
 
-    # The front runs ahead of the tower, so each side is divided by its own count.
+    # Lookups run ahead of the tower, so each side is divided by its own count.
     def front(meter: str) -> float:
         return sums[meter] / batches / _NANOSECONDS
 
@@ -79,9 +79,8 @@ def summarise(sums: Mapping[str, float], mode: str, device: str) -> dict[str, An
         read = stage("read")
         loop = step - sums.get("stage.waiting", 0) / steps
         tower = stage("tower") - there - here, DERIVED if there else MEASURED
-        if not stage(
-            "update"
-        ):  # the tower's function also runs the backward pass of the sparse part
+        # Without that stage, the tower's function also runs the sparse part's backward pass.
+        if not stage("update"):
             tower = tower[0] - sum(behind.values()), DERIVED
         threads = _cpu_threads(stage, before, behind)
         more[_OTHER] = sum(parts[_OTHER] for parts in threads.values()), DERIVED

@@ -8,7 +8,7 @@ import tensorflow as tf
 from tf_ps.ops.placement import on_cpu
 
 
-def hand_over(
+def send_to_python(
     values: Any, receive: Callable[[Any], None], wanted: Callable[[], bool] = lambda: True
 ) -> None:
     """Calls `receive` with the values of a nest of tensors, in one of TensorFlow's threads.

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tf_ps.callbacks.step_callback import StepCallback, names_of
-from tf_ps.callbacks.step_outputs import hand_over
+from tf_ps.callbacks.step_outputs import send_to_python
 from tf_ps.config.checks import number
 from tf_ps.training.hooks import Watched
 
@@ -91,7 +91,7 @@ class Fetch(StepCallback):
     def _observe(self, watched: Watched) -> None:
         found = {name: watched[name] for name in self.tensors}
         values = {name: each[0] if len(each) == 1 else each for name, each in found.items()}
-        hand_over(values, self._receive, wanted=lambda: time.monotonic() >= self._due)
+        send_to_python(values, self._receive, wanted=lambda: time.monotonic() >= self._due)
 
     def _receive(self, values: dict[str, Any]) -> None:
         self._fetched, self._due = values, time.monotonic() + self.seconds

@@ -40,9 +40,11 @@ class TrainingRun:
     ) -> None:
         self._job, self._files, self._data, self._options = job, files, data, options
         self._is_alone = job.workers == 1 and not job.heter_workers
-        self._together = options["synchronous"] and job.workers > 1
+        self._is_synchronous = options["synchronous"] and job.workers > 1
         self._scope = (
-            tf_ps.distribute.synchronous_strategy().scope() if self._together else nullcontext()
+            tf_ps.distribute.synchronous_strategy().scope()
+            if self._is_synchronous
+            else nullcontext()
         )
         self._recipe = recipe_of(options)
         self._flags = lasting_flags(self._recipe, data)
@@ -91,7 +93,7 @@ class TrainingRun:
             result |= model.evaluate(self._held_out()).result()
             stats = [table.stats() for table in model.tables]
             result |= {key: sum(each[key] for each in stats) for key in ("rows", "row_bytes")}
-        if self._together:  # TensorFlow takes a worker that has left for one that has failed
+        if self._is_synchronous:  # TensorFlow takes a worker that has left for one that has failed
             job.barrier("scored", timeout=math.inf)
         return result if job.is_chief else None
 

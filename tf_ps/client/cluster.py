@@ -167,7 +167,7 @@ class Cluster:
 
     def _follow(self, found: ClusterMap) -> None:
         assert self._connection.routes
-        self._connection.routes.take(found)
+        self._connection.routes.merge(found)
 
 
 def connect(

@@ -64,7 +64,7 @@ class Connection(ABC):
 
     @abstractmethod
     def call(self, server: int, method: str, request: Message) -> Any:
-        """Makes one call of protos/tf_ps.proto, other than Pull and Push."""
+        """Makes one call of the table service or the coordinator, other than `STEP_CALLS`."""
 
     @abstractmethod
     def open(self, name: str, settings: TableSettings | None) -> "PlacedTable":

@@ -174,7 +174,7 @@ class Job:
             TableError: The time is up, a worker is gone, or this process is not a worker.
         """
         if self.role != "worker":
-            raise TableError(f"Only workers meet at '{name}', and this is a {self.role} process.")
+            raise TableError(f"Only workers wait at '{name}', and this is a {self.role} process.")
         if _is_main_thread():
             self.cluster._connection.flush()
         if self._membership is None or self.workers == 1:
@@ -268,6 +268,7 @@ class Job:
                 self._membership.post({f"{box}/{self.index}/{to}": piece}, server=to % servers)
             has_more = any(len(values[to]) > start + size for to in others)
             more = self.gather(name, b"more" * has_more, timeout=timeout)
+            self._membership.forget([f"{box}/{self.index}/{to}" for to in others])
             keys = [f"{box}/{sender}/{self.index}" for sender in others]
             seen = self._membership.look(keys, server=self.index % servers)
             if seen.missing:
@@ -292,7 +293,7 @@ class Job:
         """
         self._announced[name] = value
         if self._membership is not None:
-            self._membership.announce(f"said/{name}", value)
+            self._membership.post({f"said/{name}": value})
 
     def wait_for(
         self, name: str, *, sender: int | None = None, timeout: float | None = None
@@ -394,7 +395,7 @@ class Job:
 
 
 def _is_main_thread() -> bool:
-    """Another thread meets while the main one trains, and must not disturb that."""
+    """Another thread's barrier must not disturb the main one's training."""
     return threading.current_thread() is threading.main_thread()
 
 

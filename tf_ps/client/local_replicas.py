@@ -21,6 +21,7 @@ class LocalReplicas:
         replicas: int,
         partitions: int | None,
     ) -> None:
+        data_dir = None if data_dir is None else os.path.abspath(os.path.expanduser(data_dir))
         with ExitStack() as ending:
             self._etcd, self._data_dir = LocalEtcd(data_dir), data_dir
             ending.callback(self._etcd.stop)
@@ -42,7 +43,7 @@ class LocalReplicas:
         found = self.await_settled()
         self.servers.remove(number)
         if self._data_dir is not None:
-            shutil.rmtree(os.path.expanduser(data_dir_of(self._data_dir, number)))
+            shutil.rmtree(data_dir_of(self._data_dir, number))
         return found
 
     def await_settled(self) -> rb.ClusterMap:

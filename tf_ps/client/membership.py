@@ -35,8 +35,11 @@ class Membership:
         self._posted[server].update(values)
         self._connection.call(server, "Post", request)
 
-    def announce(self, key: str, value: bytes) -> None:
-        self.post({key: value})
+    def forget(self, keys: Sequence[str]) -> None:
+        """For values that their readers withdraw. They are not posted again."""
+        for posted in self._posted:
+            for key in keys:
+                posted.pop(key, None)
 
     def look(
         self,

@@ -93,7 +93,7 @@ class Routes:
             "if they are down. A backup can take over only while etcd answers."
         )
 
-    def take(self, found: rb.ClusterMap) -> None:
+    def merge(self, found: rb.ClusterMap) -> None:
         """A server may be behind, so each record counts only if it is newer than the known one."""
         with self._lock:
             old = self.map
@@ -152,8 +152,10 @@ class Routes:
         with suppress(TableError):
             if self._store and self._failures > len(addresses):
                 self._failures = 0
-                return self.take(self._store.read())
-            self.take(self._servers.call(address, "Map", rb.Nothing(), rb.ClusterMap, _ASK_SECONDS))
+                return self.merge(self._store.read())
+            self.merge(
+                self._servers.call(address, "Map", rb.Nothing(), rb.ClusterMap, _ASK_SECONDS)
+            )
             self._failures = 0
 
 

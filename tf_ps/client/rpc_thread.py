@@ -71,13 +71,13 @@ class RpcThreads:
                 room = len(self._threads) < _THREADS_PER_SERVER * len(self.peers)
                 if self._idle == 0 and room and not self._closed:
                     self._start_thread()
-            _carry(self.peers[rpc.server], rpc)
+            _make_call(self.peers[rpc.server], rpc)
             del rpc  # or its megabytes stay while this thread waits
             with self._lock:
                 self._idle += 1
 
 
-def _carry(peer: Peer, rpc: _native.Rpc) -> None:
+def _make_call(peer: Peer, rpc: _native.Rpc) -> None:
     try:
         if rpc.method == "Bundle":
             _send_bundle(peer, rpc)

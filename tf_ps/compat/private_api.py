@@ -1,4 +1,4 @@
-"""Every private member of Keras and TensorFlow that tf_ps uses. A test watches each."""
+"""Private members of Keras and TensorFlow, behind names of our own. A test watches each."""
 
 import inspect
 import os
@@ -73,7 +73,6 @@ __all__ = [
     "specs_of_batches",
     "step_counter",
     "take_added_losses",
-    "takes_training",
     "trace",
     "track_loss",
     "train_validation_split",
@@ -236,10 +235,6 @@ def take_added_losses(model: keras.Layer) -> list[tf.Tensor]:
 def training_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, weight: Any) -> tf.Tensor:
     """`compute_loss`, whether or not a subclass's takes `training`."""
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=weight, training=True)
-
-
-def takes_training(model: keras.Model) -> bool:
-    return model._call_has_training_arg
 
 
 def track_loss(model: keras.Model, loss: tf.Tensor, examples: tf.Tensor | int) -> None:

@@ -87,7 +87,7 @@ class InMemoryDataset:
             seed: Decides the order. By default the dataset's own seed does.
 
         Raises:
-            TableError: A worker does not come in time, or dies.
+            TableError: A worker dies, or a server restarts meanwhile.
         """
         job, examples = job or current_job(), self._examples()
         own_seed = None if seed is None else [seed % 2**64, job.index]

@@ -106,7 +106,7 @@ class Layout:
     A layout of one tabular format reads the others too, with the columns in any order.
 
     Attributes:
-        format: One of the formats that `detect` lists.
+        format: One of the formats that `detect` lists, or "arrow" for a table in memory.
         columns: A `Column` for each column or slot.
         ragged: Whether `ids` is `[batch, slots, None]` rather than `[batch, slots]`.
         positive: The label of a click, unless the labels are 1 and 0, 1 and -1, or true and false.
@@ -188,7 +188,7 @@ class Layout:
         """
         return self._names_by_role.get(role, ())
 
-    # Readers ask for these once for each column, which must not take as long again.
+    # Cached: readers ask once for each column, which would take quadratic time.
     @cached_property
     def _names_by_role(self) -> dict[str, tuple[str, ...]]:
         return {role: tuple(c.name for c in self.columns if c.role == role) for role in ROLES}

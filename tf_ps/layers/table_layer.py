@@ -93,7 +93,6 @@ class TableLayer(keras.Layer):
             )
         with on_cpu():
             request = Request(name, table, as_ids(ids), feature.combiner, feature.cvm, **more)
-        # None is what `fit` leaves when a model's own `call` has no `training` argument.
         is_fixed = table.read_only or table in self.frozen_tables or frozen.is_frozen(table)
         if training is False or not self.trainable or is_fixed:
             return request
@@ -107,6 +106,7 @@ class TableLayer(keras.Layer):
             slots=labels_of(feature),
             key_observers=self.key_observers,
         )
+        # None is what `fit` leaves when a model's own `call` has no `training` argument.
         in_step = bool(training) or step_context.current() is not None
         return request._replace(training=in_step, learner=learner)
 
@@ -131,8 +131,15 @@ class TableLayer(keras.Layer):
 class SingleTableLayer(TableLayer):
     """Its attribute `table_state` is part of the .keras format."""
 
-    def __init__(self, table: Table, cvm: bool, loss_reduction: str, **kwargs: Any) -> None:
-        super().__init__([table], loss_reduction, **kwargs)
+    def __init__(
+        self,
+        table: Table,
+        cvm: bool,
+        loss_reduction: str,
+        others: Sequence[Table] = (),
+        **kwargs: Any,
+    ) -> None:
+        super().__init__([table, *others], loss_reduction, **kwargs)
         self.table, self.cvm, self.table_state = table, cvm, TableState.of(table)
 
     def _features(self) -> Sequence[Feature]:

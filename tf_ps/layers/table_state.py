@@ -19,7 +19,9 @@ from tf_ps.table.table import Table, handle_of, placed_of
 
 _states: weakref.WeakValueDictionary[int, "TableState"] = weakref.WeakValueDictionary()
 _rewinds: ContextVar[bool | None] = ContextVar("rewinds", default=None)
-_taker: ContextVar[Callable[[Table, bytes], None] | None] = ContextVar("taker", default=None)
+_row_loader: ContextVar[Callable[[Table, bytes], None] | None] = ContextVar(
+    "row_loader", default=None
+)
 
 
 class TableState(keras.Layer):
@@ -57,7 +59,7 @@ class TableState(keras.Layer):
             raise ValueError(self._failure or f"This file has no rows for '{self.table.name}'.")
         self._failure = ""
         try:
-            (_taker.get() or load_rows)(self.table, np.asarray(store["rows"]).tobytes())
+            (_row_loader.get() or load_rows)(self.table, np.asarray(store["rows"]).tobytes())
         except (OSError, TableError, ValueError) as error:
             self._failure = str(error)
             raise
@@ -74,13 +76,13 @@ def rewinding(allowed: bool) -> Iterator[None]:
 
 
 @contextmanager
-def handing_rows_to(take: Callable[[Table, bytes], None]) -> Iterator[None]:
-    """A model that is loaded meanwhile keeps empty tables, and `take` gets their saved rows."""
-    token = _taker.set(take)
+def loading_rows_with(load: Callable[[Table, bytes], None]) -> Iterator[None]:
+    """A model that is loaded meanwhile keeps empty tables, and `load` gets their saved rows."""
+    token = _row_loader.set(load)
     try:
         yield
     finally:
-        _taker.reset(token)
+        _row_loader.reset(token)
 
 
 def _may_rewind(table: Table) -> bool:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = ["DCN", "DeepFM", "SkipGram", "Task", "TaskLoss", "WideDeep"]
 
-# word2vec builds on this package.
+# word2vec lies above this package in the order of imports.
 _HOMES = {
     "SkipGram": "tf_ps.word2vec.skip_gram",
 }

@@ -33,17 +33,17 @@ class SlotEmbedding(SingleTableLayer):
         deep_only: Sequence[int] = (),
         **kwargs: Any,
     ) -> None:
-        super().__init__(table, cvm, "mean", **kwargs)
-        self.combiner, self._slots = combiner, slots
-        self.deep_only = tuple(integer("deep_only", place, 0, 2**31) for place in deep_only)
-        self.slot_labels: Sequence[int] | None = None
-        self.slot_names: Sequence[str] = ()
         given = {} if slot_tables is None else slot_tables
         if not isinstance(given, Mapping) or not all(
             isinstance(place, int) and place >= 0 and isinstance(each, Table)
             for place, each in given.items()
         ):
             raise TypeError(f"`slot_tables` must map places to Tables, but is {slot_tables!r}.")
+        super().__init__(table, cvm, "mean", [*given.values()], **kwargs)
+        self.combiner, self._slots = combiner, slots
+        self.deep_only = tuple(integer("deep_only", place, 0, 2**31) for place in deep_only)
+        self.slot_labels: Sequence[int] | None = None
+        self.slot_names: Sequence[str] = ()
         self._slot_tables = tuple(sorted(given.items()))
         if others := [
             each for each in dict.fromkeys(self.slot_tables.values()) if each is not table

@@ -95,14 +95,14 @@ class RunningPhase:
     def share_the_chiefs_weights(self) -> None:
         if self._shared and self._job.is_chief:
             self._shared.overwrite()
-        self._meet()
+        self._barrier()
         if self._shared:
             self._shared.pull()
-        self._meet()  # or a quick worker's first push would reach a slow one's pull
+        self._barrier()  # or a quick worker's first push would reach a slow one's pull
 
     def score(self) -> dict[str, Any]:
         self._scores.gather(self._scoring_batches)
-        self._meet()
+        self._barrier()
         return self._scores.over_workers(self._job, self.phase.name)
 
     def train(self) -> dict[str, Any]:
@@ -114,12 +114,12 @@ class RunningPhase:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Your input ran out of data")  # it has no length
             model.fit(batches, shuffle=False, verbose=0, callbacks=self._callbacks)
-        self._meet()
+        self._barrier()
         if self._shared:
             self._shared.pull()
         return over_workers(model, self._job, name="online training")
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         self._job.barrier("online phase", timeout=math.inf)
 
 

@@ -281,26 +281,26 @@ class Trainer:
                     self._say("Shrank '%s' by %d rows in %.2f s.", table.name, evicted, took)
             for layer, decay in self._shifts:
                 layer.shift(decay)
-        self._meet()
+        self._barrier()
         self._at, self._trained_today = day.next_day(), False
         self._call("on_day_end", day.day)
         self._publish(Publisher.after_day)
         self._checkpoint()
 
     def _publish(self, stage: Callable[[Publisher, Pass], Entry | None]) -> None:
-        self._meet()  # a hook may have pushed
+        self._barrier()  # a hook may have pushed
         start = time.monotonic()
         if self._job.is_chief and (entry := stage(self._publisher, self._at)):
             path = self._output.path(entry.folder)
             self._say("Published %s in %.2f s.", path, time.monotonic() - start)
             self._call("on_published", self._at, entry.kind, path)
-        self._meet()
+        self._barrier()
 
     def _checkpoint(self) -> None:
         if self._saved_at == self._at:
             return
         entry, self._saved_at = Entry(self._at, "checkpoint"), self._at
-        self._meet()
+        self._barrier()
         if self._job.is_chief:
             with self._timed(f"Saved {self._output.path(entry.folder)}"):
                 checkpoints.save(self._output, entry, self._tables, self.phases, **self._state())
@@ -309,7 +309,7 @@ class Trainer:
                 delete_oldest(self._output, self._done.entries("checkpoint")[: -self._keep])
             self._publisher.prune(self._at)
             self._call("on_checkpoint", self._at, self._output.path(entry.folder))
-        self._meet()
+        self._barrier()
 
     def _state(self) -> dict[str, Any]:
         return {
@@ -326,7 +326,7 @@ class Trainer:
             },
         }
 
-    def _meet(self) -> None:
+    def _barrier(self) -> None:
         self._job.barrier("online", timeout=math.inf)
 
     def _call(self, stage: str, *arguments: Any) -> None:

@@ -29,7 +29,7 @@ class Filled(NamedTuple):
     """
 
     deep: Any
-    wide: Any  # None if the table has no wide weight
+    wide: Any
 
 
 def check_combiner(combiner: str | None) -> None:

@@ -110,7 +110,7 @@ def push_all(
     # A server takes a worker's pushes in order, and holds each until the others' parts are there.
     # Workers that sent their tables in different orders would wait for each other.
     entries = sorted(by_id.values(), key=lambda entry: entry[0].name)
-    # Then any worker may run the next step, or the coordinator save, and must see this one.
+    # Under a coordinator, any worker's next step, or a save, must see this push.
     elsewhere = is_coordinated(tf.distribute.get_strategy())
     lines = [
         " ".join(map(str, (len(own), *handle_of(table).schedule_numbers())))

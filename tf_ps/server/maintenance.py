@@ -39,7 +39,7 @@ class MaintenanceLock:
         self._table = table
         self._mutex = threading.Lock()
         self._leases: dict[int, _Lease] = {}
-        # Locks are not journaled. Until one is granted, a holder from before a restart is believed.
+        # Without etcd no lock is journaled. Until one is granted, an earlier holder is believed.
         self._was_granted = False
 
     def request(self, request: pb.LockRequest, clean_up: Callable[[], None]) -> pb.LockResponse:

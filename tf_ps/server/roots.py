@@ -11,7 +11,12 @@ class Roots:
     def __init__(self, roots: Iterable[str] = (), private: Iterable[str] = ()) -> None:
         """`private`: the server's own files and folders, which stay closed even under a root."""
         self._roots, self._private = (
-            tuple(_canonical(path).rstrip("/") + "/" for path in paths)
+            # A shell leaves the ~ of --flag=~/path, which some flags expand and others do not.
+            tuple(
+                _canonical(spelling).rstrip("/") + "/"
+                for path in paths
+                for spelling in {path, os.path.expanduser(path)}
+            )
             for paths in (roots, private)
         )
 

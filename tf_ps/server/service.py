@@ -15,7 +15,6 @@ from tf_ps.server.hosted import Hosted, HostedTable
 from tf_ps.server.limits import Limits
 from tf_ps.server.roots import Roots
 from tf_ps.server.serving_rows import HostedServingRows
-from tf_ps.server.swap_rows import swap_rows
 from tf_ps.storage import parts, records, streaming
 from tf_ps.storage.files import StorageOptions
 
@@ -255,7 +254,13 @@ class Service:
         return pb.Empty()
 
     def TakeRows(self, request: pb.TakeRowsRequest) -> pb.Empty:
-        swap_rows(self.hosted, request)
+        table, source = self.hosted[request.table], self.hosted[request.source]
+        table.check_schema(source.settings)
+        with self.hosted.lock:
+            table.native.swap_in(source.native, request.epoch, request.replace)
+            table.last_applied = request.applied
+            if request.replace:
+                table.last_export = table.export_under_way = ""
         return pb.Empty()
 
     def BeginExport(self, request: pb.ExportRequest, shards: range = _ALL_SHARDS) -> pb.Empty:

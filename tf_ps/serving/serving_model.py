@@ -101,7 +101,7 @@ class ServingModel:
             x: One batch that fits `layout.feature_spec()`.
 
         Returns:
-            float32 `[batch, labels]`.
+            float32 `[batch, labels]`, or `[batch, 2]` from a softmax head.
         """
         if not self._interval and not self._refreshing.locked():
             self.refresh()

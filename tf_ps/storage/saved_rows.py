@@ -62,7 +62,7 @@ class SavedRows:
             "Pause what saves to it."
         )
 
-    def _blocks(self) -> Iterator[Records]:
+    def blocks(self) -> Iterator[Records]:
         return parts.read_all(self._folder, self.manifest)
 
     def stats(self) -> dict[str, Any]:
@@ -70,7 +70,7 @@ class SavedRows:
 
     def _stats(self) -> dict[str, Any]:
         totals, by_slot = np.zeros(3), Counter[int]()
-        for block in self._blocks():
+        for block in self.blocks():
             full = (block["stage"] == records.STAGE_FULL).sum()
             totals += full, block["show"].sum(), block["click"].sum()
             slots, rows = np.unique(block["slot"], return_counts=True)
@@ -89,16 +89,13 @@ class SavedRows:
         }
 
     def top(self, count: int) -> pa.Table:
-        rows = self._answer(lambda: most_shown(self._blocks(), self._dtype, count, Selection()))
+        self.manifest.settings.check_counts("`top`")
+        rows = self._answer(lambda: most_shown(self.blocks(), self._dtype, count, Selection()))
         return records.to_arrow(rows, False)
 
     def rows(self, keys: Keys) -> pa.Table:
         def find() -> Any:
-            found = (records.select(block, np.isin(block["key"], keys)) for block in self._blocks())
+            found = (records.select(block, np.isin(block["key"], keys)) for block in self.blocks())
             return records.in_key_order(found, self._dtype)
 
         return self._answer(find)
-
-
-def saved_blocks(saved: SavedRows) -> Iterator[records.Records]:
-    return saved._blocks()

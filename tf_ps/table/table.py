@@ -137,8 +137,7 @@ class Table:
         Args:
             name: The table's name.
             read_only: The handle cannot train or edit the rows.
-            cluster: Where the table lives. By default the cluster that was opened last, or else
-                this process.
+            cluster: Its servers. By default the cluster that was opened last.
 
         Returns:
             A handle of the table.

@@ -1,1 +1,1 @@
-"""Models that train tables, and their export."""
+"""Models that train tables, and their training step."""

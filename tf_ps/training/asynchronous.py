@@ -1,6 +1,8 @@
 """What an ordinary `fit` needs besides SharedOptimizer when several workers run it."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import keras
 
@@ -75,6 +77,23 @@ def in_step(callbacks: list[keras.callbacks.Callback]) -> list[keras.callbacks.C
     """The user's callbacks, between those that a worker with a SharedOptimizer needs."""
     rewinds = any(getattr(callback, "restore_best_weights", False) for callback in callbacks)
     return [*([_EndTogether()] if rewinds else []), *callbacks, _InStep()]
+
+
+@contextmanager
+def listed(
+    into: keras.callbacks.CallbackList,
+    callbacks: list[keras.callbacks.Callback],
+    model: keras.Model,
+) -> Iterator[None]:
+    """For one `fit`, a user's own CallbackList has those that `in_step` has added."""
+    before, into.callbacks = into.callbacks, callbacks
+    for callback in callbacks:
+        if callback not in before:
+            callback.set_model(model)
+    try:
+        yield
+    finally:
+        into.callbacks = before
 
 
 class _EndTogether(keras.callbacks.Callback):

@@ -103,7 +103,7 @@ class Hooks:
         return [hook._frozen(self.model) for hook in self.all]
 
     def installed(self) -> AbstractContextManager[None]:
-        """Around whatever traces the step, or runs it eagerly. It sets attributes, not methods."""
+        """Around whatever traces the step, or runs it eagerly."""
         return patched(self._settings)
 
     @functools.cached_property

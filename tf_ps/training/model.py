@@ -142,7 +142,7 @@ class Model(keras.Model):
         Args:
             filepath: The folder to write.
             format: Only "tf_saved_model".
-            **kwargs: As for Keras' `export`.
+            **kwargs: `input_signature`, as for `tf_ps.export`. Others are ignored.
 
         Raises:
             ValueError: Another format is asked for.
@@ -178,7 +178,7 @@ class Model(keras.Model):
 
     @property
     def jit_compile(self) -> bool:
-        """Keras asks, to compile the whole step. Setting it compiles the dense part alone."""
+        """Always False, or Keras would compile the lookups too. True compiles the dense part."""
         return False
 
     @jit_compile.setter
@@ -309,7 +309,10 @@ class Model(keras.Model):
                 if is_listed:
                     raise TypeError("With a pipeline, `callbacks` must be a plain list.")
                 callbacks = [stack.enter_context(function.fitting()), *callbacks]
-            given.callbacks = given.callbacks if is_listed else callbacks
+            if is_listed:
+                stack.enter_context(asynchronous.listed(given.callbacks, callbacks, self))
+            else:
+                given.callbacks = callbacks
             loops = StrategyLoops(self) if self._has_strategy else None
             history = loops.fit(given) if loops else super().fit(**vars(given))
         for table in self.tables:

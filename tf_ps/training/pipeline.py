@@ -22,7 +22,8 @@ class Pipeline:
         accumulate_steps: The same, by the number of pieces. With both, a batch may hold no more
             than their product.
         metrics_on_cpu: The metrics are updated on the CPU, beside the tower's next step.
-        after_step: Is called with each batch and its predictions, in order, on a thread of its own.
+        after_step: Is called with each batch and its predictions, in order. With a depth above 0,
+            that is on a thread of its own.
 
     Raises:
         ValueError: A number is out of range.

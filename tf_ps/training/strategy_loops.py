@@ -206,9 +206,8 @@ class StrategyLoops:
         self._peers.take_from_chief([*weights, *more])
         if self._peers.rank:
             for table in self._model.tables:
-                placed_of(
-                    table
-                ).describe()  # learns of a load, and of the count of steps that it set
+                # It learns of a load, and of the count of steps that it set.
+                placed_of(table).describe()
 
     def _take_averages_from_chief(self) -> None:
         """Each replica keeps its own, such as BatchNormalization's, and the first's are saved."""

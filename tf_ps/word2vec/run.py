@@ -33,13 +33,13 @@ class Status(NamedTuple):
     steps: int  # those before a resumption included
     epoch: int
     done: float  # the share of this pass
-    words: int  # known words, before subsampling; within a pass, as if all kept this one's pace
+    words: int  # known words, before subsampling; within a pass, as if all were as fast as this one
     loss: float  # the mean over this pass
     ends_pass: bool
 
 
 class Word2VecRun:
-    """One worker's part. Workers step without waiting, and meet at the end of each pass.
+    """One worker's part. Workers step without waiting, and wait at a barrier after each pass.
 
     `settings` are those of the user's choices that a resumed run must repeat.
     """

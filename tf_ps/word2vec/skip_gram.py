@@ -42,7 +42,7 @@ class SkipGram(Model):
         max_code_length: As for HierarchicalSigmoid.
         optimizer: The tables'. By default Adagrad at a rate of 0.2.
         seed: For the tables' initial values and the draws.
-        cluster: Where the table lives. By default the cluster that was opened last, or else this
+        cluster: Where the tables live. By default the cluster that was opened last, or else this
             process.
         name: The input table's name, and how those of the output tables begin.
 

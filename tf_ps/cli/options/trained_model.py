@@ -1,4 +1,4 @@
-"""What the DIR of `evaluate`, `predict` and `export` names: a model folder, or an online job's."""
+"""What the DIR of a command that uses a trained model names: a model folder, or an online job's."""
 
 import os
 from collections.abc import Callable, Sequence

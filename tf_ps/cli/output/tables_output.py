@@ -1,4 +1,4 @@
-"""What `tf-ps tables` prints, in columns."""
+"""What `tf-ps tables` and `tf-ps cluster` print, in columns."""
 
 from typing import Any
 

@@ -215,7 +215,8 @@ class SharedOptimizer(keras.optimizers.Optimizer):
 
     def load_own_variables(self, store: Any) -> None:
         saved = {key: store[key] for key in store.keys()}  # noqa: SIM118 (a store is not a dict)
-        blobs = [saved.pop(key) for key in sorted(saved) if key.startswith("table")]
+        count = sum(key.startswith("table") for key in saved)
+        blobs = [saved.pop(f"table{number}") for number in range(count)]
         super().load_own_variables(saved)
         for share, blob in zip(self._shares.all(), blobs, strict=False):
             # `load_model` has just given first values to a table that nobody trains.

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import IO
@@ -54,12 +55,15 @@ class ProcessGroup:
 
     def poll(self) -> tuple[list[Line], int | None]:
         """The new output, and the status as a shell gives it once the command has ended."""
-        status = self._process.poll()
+        status, lines = self._process.poll(), []
         if status is not None:
             self.kill()  # what it left running
-            for reader in self._readers:
-                reader.join(1)
-        lines = [self._lines.get() for _ in range(self._lines.qsize())]
+            deadline = time.monotonic() + 2
+            # Not `join`: a reader may be waiting for room in the queue.
+            while any(each.is_alive() for each in self._readers) and time.monotonic() < deadline:
+                with suppress(queue.Empty):
+                    lines.append(self._lines.get(timeout=0.01))
+        lines += [self._lines.get() for _ in range(self._lines.qsize())]
         return lines, (128 - status if status and status < 0 else status)
 
     def terminate(self) -> None:

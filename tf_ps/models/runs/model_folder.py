@@ -122,7 +122,7 @@ class ModelFolder:
         """
         layout, saved = self.layout(), self._config()
         is_live = self._is_on_the_servers(job.cluster)
-        _meet(job)
+        _barrier(job)
         before = saved["compile_config"]["optimizer"]["config"]["learning_rate"]
         kind = keras.saving.get_registered_object(saved["registered_name"])
         with warnings.catch_warnings(), self._loading_into(job.cluster):
@@ -140,7 +140,7 @@ class ModelFolder:
                 "servers, and only one of the two runs had such workers."
             )
         model.optimizer.learning_rate = before if learning_rate is None else learning_rate
-        _meet(job)
+        _barrier(job)
         for table in resumed.tables:
             len(table)  # learns of the chief's load
         return resumed
@@ -188,7 +188,7 @@ def _id_of(table: Table) -> str:
     return f"{placed_of(table).id:016x}"
 
 
-def _meet(job: Job) -> None:
+def _barrier(job: Job) -> None:
     if job.role == "worker":
         job.barrier("resume", timeout=math.inf)
 

@@ -85,7 +85,9 @@ def _imported(job: Path, name: str, table: dict[str, Any], notes: list[str]) -> 
         raise _refusal(job, [(f"tables.{name}.fleet_desc", str(error))]) from None
     notes += [f"Table '{name}' does not use {each} of {Path(path).name}." for each in unused]
     for key, value in own.items():
-        is_partial = isinstance(value, dict) and "type" not in value and keys.get(key)
+        is_partial = (
+            isinstance(value, dict) and "type" not in value and isinstance(keys.get(key), dict)
+        )
         keys[key] = {**keys[key], **value} if is_partial else value
     return keys
 

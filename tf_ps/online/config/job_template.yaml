@@ -64,7 +64,7 @@ phases:  # they train on each pass in this order
 
 publish:  # a base each midnight, and deltas in between
   every: 3  # passes
-  save_first_base: false  # otherwise the first delta is published as a base
+  save_first_base: false  # true publishes a base before the first pass
   keep_bases: 7
 
 checkpoint:
@@ -74,5 +74,5 @@ checkpoint:
 # start_from: {path: old/20240430/0, tables: [features]}  # while `output` has no checkpoint
 # hooks: ["hooks.py:Alerts"]  # subclasses of tf_ps.online.Hooks
 # storage_options: {endpoint_override: "store:9000"}  # for pyarrow's file system
-# synchronous: false  # whether several workers take each step together
+# synchronous: false  # true: each step sums the gradients of all workers
 # seed: 0

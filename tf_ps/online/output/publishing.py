@@ -21,7 +21,7 @@ from tf_ps.releases.donefiles import Donefiles, Entry
 from tf_ps.releases.schedule import Pass, Schedule
 from tf_ps.releases.store import Store
 from tf_ps.storage.folder import Folder
-from tf_ps.storage.saved_rows import SavedRows, saved_blocks
+from tf_ps.storage.saved_rows import SavedRows
 from tf_ps.table import saving
 from tf_ps.table.table import Table, handle_of, placed_of
 
@@ -130,7 +130,7 @@ def _digest(folder: Folder) -> tuple[int, str | None] | None:
     """Of an export's rows and deletions, in whatever order and parts."""
     saved, total = SavedRows(folder), 0
     try:
-        for block in saved_blocks(saved):
+        for block in saved.blocks():
             words = block.view(np.uint32).reshape(len(block), block.itemsize // 4)
             hashes = np.zeros(len(block), np.uint64)
             for column in words.T:

@@ -33,7 +33,7 @@ class Step:
     is_finite: tf.Tensor | bool = True
     was_seen: bool = False  # by a layer that trains
     graph: Any = field(default_factory=private_api.trace)
-    is_ahead: bool = False  # its lookups run before the step's turn, in a pipeline
+    is_ahead: bool = False  # a pipeline runs its lookups ahead of the dense step
     recorded: dict[object, tuple[Table, Contribution]] = field(default_factory=dict)  # by pull
     statistics: dict[int, Increment] = field(default_factory=dict)  # by variable
 

@@ -254,5 +254,6 @@ def _usable(step: Step | None) -> Step | None:
 
 
 def sums_its_loss(model: keras.Model) -> bool:
-    losses = keras.tree.flatten(getattr(model, "loss", None))
-    return all(getattr(loss, "reduction", "") in ("sum", "none", None) for loss in losses)
+    losses = [each for each in keras.tree.flatten(getattr(model, "loss", None)) if each is not None]
+    reductions = {getattr(each, "reduction", "") for each in losses}
+    return bool(losses) and reductions <= {"sum", "none", None}

@@ -12,7 +12,7 @@ def grouped(lists: tf.Tensor | tf.RaggedTensor, size: int, validate: bool) -> tf
 
 
 def take(lists: tf.RaggedTensor, places: tf.Tensor) -> tf.RaggedTensor:
-    """As tf.gather, which is faster."""
+    """A slower tf.gather, for exports."""
     lengths = tf.gather(lists.row_lengths(), places)
     splits = tf.pad(tf.cumsum(lengths), [[1, 0]])
     moves = tf.repeat(tf.gather(lists.row_starts(), places) - splits[:-1], lengths)

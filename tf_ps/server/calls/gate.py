@@ -87,15 +87,15 @@ class Gate(grpc.GenericRpcHandler):
     async def _coordinate(
         self, method: str, right: Right, message: bytes, context: grpc.aio.ServicerContext
     ) -> bytes:
-        """Not counted: a worker keeps one of these open all its life."""
+        """Outside --max-requests: a worker keeps one of these open all its life."""
         if (handlers := self._host.handlers_for(dict(context.invocation_metadata()))) is None:
             return await self._host.answer(method, right, message)
-        return await handlers.meet(method, message)
+        return await handlers.coordinate(method, message)
 
     async def _replicate(
         self, method: str, right: Right, message: bytes, context: grpc.aio.ServicerContext
     ) -> bytes:
-        """Not counted: a busy server must not be taken for a dead one."""
+        """Outside --max-requests: a busy server must not be taken for a dead one."""
         return await self._host.answer(method, right, message)
 
     async def _serve(

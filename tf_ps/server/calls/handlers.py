@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 class Handlers:
-    """Call `recover`, and then `open`. Until then only `meet` works."""
+    """Call `recover`, and then `open`. Until then only `coordinate` works."""
 
     def __init__(
         self, service: Service, stats: _native.RequestStats | None = None, keeps_jobs: bool = False
@@ -99,7 +99,7 @@ class Handlers:
             self._maintaining -= 1
             self._has_freed |= method in _FREEING
 
-    async def meet(self, method: str, message: bytes) -> bytes:
+    async def coordinate(self, method: str, message: bytes) -> bytes:
         kind = getattr(meeting_pb2, COORDINATOR.methods_by_name[method].input_type.name)
         response = await getattr(self.coordinator, method)(kind.FromString(message))
         if self._journaled and (changes := self.coordinator.take_changes()):

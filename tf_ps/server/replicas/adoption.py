@@ -34,7 +34,7 @@ def partitions_to_adopt(old: Hosted, found: rb.ClusterMap, name: str) -> range:
 
 def adopt(old: Hosted, cluster: rb.Cluster, partitions: range, maker: Copies) -> dict[int, Copy]:
     """`old` has no journal any more, and loses its rows as they are taken."""
-    copies = {partition: maker.found(cluster, partition) for partition in partitions}
+    copies = {partition: maker.create_first(cluster, partition) for partition in partitions}
     for table in list(old.tables.values()):
         parts = {
             partition: copy.service.hosted.add(table.id, table.name, table.settings)

@@ -30,8 +30,10 @@ _BOOT = Path("/proc/sys/kernel/random/boot_id")
 
 
 class Copy:
-    """Attributes:
-    may_lack_tail: The machine has stopped while its latest changes were only in the page cache.
+    """One partition's tables and journal on this server.
+
+    Attributes:
+        may_lack_tail: The machine has stopped with its latest changes only in the page cache.
     """
 
     def __init__(
@@ -140,7 +142,7 @@ class Copies:
         copy.journal.native.replicate()
         return copy
 
-    def found(self, cluster: rb.Cluster, partition: int) -> Copy:
+    def create_first(self, cluster: rb.Cluster, partition: int) -> Copy:
         """The first copy of a partition, which has no tables yet."""
         copy = self._open_empty(partition)
         copy.service.recover()

@@ -154,7 +154,7 @@ class Replica:
 
     def _act(self) -> None:
         if (group := self._view.group(self.partition)) is None:
-            return self._found()
+            return self._create_group()
         if (group.term, group.is_electing) != self._seen:
             self._seen, self._seen_since = (group.term, group.is_electing), time.monotonic()
         # While an election is open the old primary serves on, until its fence comes.
@@ -175,7 +175,7 @@ class Replica:
         elif group.primary == self._view.name or self._is_primary_gone(group):
             self._elect(group)
 
-    def _found(self) -> None:
+    def _create_group(self) -> None:
         found, me = self._view.map, self._view.name
         adopted = cluster_map.holders_of(found, self.partition)
         if (adopted or self._view.planned(self.partition))[0] != me:
@@ -186,7 +186,7 @@ class Replica:
             if self.copy is None:
                 if adopted:  # an empty copy must not stand in for the rows
                     raise TableError("its rows were to come from this server, which lacks them.")
-                self.copy = self._context.copies.found(found.cluster, self.partition)
+                self.copy = self._context.copies.create_first(found.cluster, self.partition)
             member = rb.Copy(id=self.copy.id, instance=self._view.instance)
         self._view.swap(
             rb.Group(partition=self.partition, term=1, primary=me, in_sync={me: member})

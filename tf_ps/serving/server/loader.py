@@ -30,7 +30,8 @@ class _Failure(NamedTuple):
 
 
 class Loader:
-    """
+    """Loads a source's releases, and keeps the newest good one.
+
     Attributes:
         current: Replaced whole, so whoever reads it once has one release.
         skipped: How many releases could not be loaded.

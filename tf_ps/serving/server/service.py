@@ -69,6 +69,9 @@ class Service:
         except Refusal as refusal:
             status = refusal.status
             raise
+        except Exception:
+            status = HTTPStatus.INTERNAL_SERVER_ERROR
+            raise
         finally:
             self.under_way -= 1
             self.metrics.count_request(protocol, status, time.perf_counter() - began)

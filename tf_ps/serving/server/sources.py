@@ -14,7 +14,7 @@ import tensorflow as tf
 from tf_ps.client.cluster import embedded
 from tf_ps.data.layout import Layout, listing
 from tf_ps.errors import TableError
-from tf_ps.layers.table_state import handing_rows_to
+from tf_ps.layers.table_state import loading_rows_with
 from tf_ps.releases.artefact import MANIFEST, Artefact, unpack
 from tf_ps.releases.donefiles import Donefiles, Entry
 from tf_ps.releases.store import Store
@@ -78,7 +78,7 @@ class KerasFile:
     def _release(self) -> SavedRelease:
         chains = {}
 
-        def take(table: Table, blob: bytes) -> None:
+        def load(table: Table, blob: bytes) -> None:
             path = self._scratch.enter_context(snapshots.checkpoint_in(table, blob))
             folder = Folder(path, table.storage_options)
             chains[table] = [SavedTable(folder, folder.manifest())]
@@ -86,7 +86,7 @@ class KerasFile:
         if self._file.suffix != ".keras":
             raise ValueError(f"{self._file} is not a .keras file. Write one with `model.save`.")
         nearby = snapshots.found_in(str(self._tables)) if self._tables else nullcontext()
-        with nearby, handing_rows_to(take):
+        with nearby, loading_rows_with(load):
             model = keras.models.load_model(self._file, compile=False)
         network = ServedNetwork(model, self._layout)
         weights = [tf.convert_to_tensor(variable) for variable in network.variables]
@@ -99,7 +99,8 @@ class _Link(NamedTuple):
 
 
 class OnlineOutput:
-    """
+    """The bases and deltas that an online job publishes.
+
     Args:
         pinned: The only release that may serve.
     """

@@ -75,9 +75,8 @@ class Driver:
                 shares = self._threads.submit("read", read)
             else:
                 shares = Future.of(read())
-                self._traces.of(
-                    shares.value
-                )  # here, since Keras keeps its settings for each thread
+                # Here, since Keras keeps its settings for each thread.
+                self._traces.of(shares.value)
                 self._is_traced = True
             # A batch's rows lack at most `depth` updates, because its lookup waits for the others.
             gates = []
@@ -133,7 +132,7 @@ class Driver:
         self._is_fitting = True
         try:
             with self.executor.fitting(self._threads):
-                yield _Follower(self)
+                yield _EpochCallback(self)
         except Exception:
             with suppress(Exception):  # what the tower has learnt from, the tables should too
                 self.settle()
@@ -173,7 +172,7 @@ def settle(model: keras.Model, weights: bool = False, to_write: bool = False) ->
         model.train_function.settle(weights, to_write)
 
 
-class _Follower(keras.callbacks.Callback):
+class _EpochCallback(keras.callbacks.Callback):
     """The first callback, so that the others find nothing under way."""
 
     def __init__(self, driver: Driver) -> None:

@@ -28,7 +28,7 @@ from tf_ps.training.hooks import Hooks, Plan
 from tf_ps.training.pipeline import Pipeline
 from tf_ps.training.step import Looked, TrainingStep
 
-_ROSTER_SECONDS, _FAREWELL_SECONDS = 0.5, 60
+_ROSTER_SECONDS, _FLUSH_SECONDS = 0.5, 60
 _GONE = ("lost", "failed", "finished")
 
 
@@ -70,7 +70,7 @@ class _Host:
 
     def _receive(self, box: Mailbox) -> None:
         try:
-            while (packed := box.take()) is not None:
+            while (packed := box.receive()) is not None:
                 arrived = time.perf_counter()
                 self.requests.put(_Request(mailbox.unpack(packed), arrived, box))
             box.close()
@@ -121,7 +121,7 @@ class _Serving:
                 self._reply(worker, Message({"error": f"{type(error).__name__}: {error}"}))
             raise
         finally:
-            self._hand_over_replies()
+            self._flush_replies()
 
     def _active(self) -> list[int]:
         return [w for w in self._workers if w not in self._done and self._states[w] not in _GONE]
@@ -264,13 +264,13 @@ class _Serving:
         for index in range(job.heter_workers):
             job.wait_for(f"{signal} at {index}", sender=job.workers + index, timeout=math.inf)
 
-    def _hand_over_replies(self) -> None:
+    def _flush_replies(self) -> None:
         """They live in this process, which may exit as soon as `fit` returns."""
         with suppress(Exception):
             if self._last_reply:
                 self._threads.wait(self._last_reply)
         self._threads.close()
-        deadline = time.monotonic() + _FAREWELL_SECONDS
+        deadline = time.monotonic() + _FLUSH_SECONDS
         for worker, box in self._boxes.items():
             self._host.past.add(box)
             while not box.is_closed and time.monotonic() < deadline:

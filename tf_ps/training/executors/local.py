@@ -51,7 +51,7 @@ class Executor:
         yield
 
     def submit(self, looked_up: Future) -> Future:
-        """Starts what can be done before the batch's turn. Both futures give an `InFlight`."""
+        """Starts what can be done before the dense step. Both futures give an `InFlight`."""
         return looked_up
 
     def train(self, batch: InFlight, threads: StageThreads) -> Trained:

@@ -27,7 +27,7 @@ class Message(NamedTuple):
 
 
 class Mailbox:
-    """One end of the connection. `take` has no time limit, so others watch for a silent peer."""
+    """One end of the connection. `receive` has no time limit, so others watch for a silent peer."""
 
     def __init__(self, pipe: _native.Pipe) -> None:
         self._pipe, self.is_closed = pipe, False
@@ -40,7 +40,7 @@ class Mailbox:
         first_line = json.dumps([message.header, [len(part) for part in parts]]) + "\n"
         self._pipe.send([first_line.encode(), *parts])
 
-    def take(self) -> bytes | None:
+    def receive(self) -> bytes | None:
         """The next message, still packed. None once either end has closed."""
         return self._pipe.receive()
 

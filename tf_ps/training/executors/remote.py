@@ -58,8 +58,8 @@ class _Link:
     def send(self, message: Message) -> None:
         self._box.send(message._replace(header={**message.header, "worker": self._job.index}))
 
-    def take(self) -> Message:
-        if (packed := self._box.take()) is None:
+    def receive(self) -> Message:
+        if (packed := self._box.receive()) is None:
             raise self._out_of_reach("the connection has ended")
         reply = mailbox.unpack(packed)
         if "error" in reply.header:
@@ -114,7 +114,7 @@ class RemoteExecutor(Executor):
     def make_stages(self, specs: Shares) -> Stages:
         self._x_specs = keras.utils.unpack_x_y_sample_weight(specs.parts[0])[0]
         stages.build(self._model, self._x_specs, self.device)
-        _check_can_be_parted(self.step.split, self._job)
+        _check_can_run_remotely(self.step.split, self._job)
         made = super().make_stages(specs)
         (looked,) = specs_of(made.lookup.structured_outputs).parts
         self._encoded_specs[made] = private_api.encode_specs(tuple(map(tuple, looked)))
@@ -160,7 +160,7 @@ class RemoteExecutor(Executor):
     def _receive(self, sent: tuple[InFlight, float]) -> InFlight:
         (batch, sent_at), clock = sent, self._threads.clock
         start = max(sent_at, time.perf_counter())
-        reply = self._link.take()
+        reply = self._link.receive()
         # Of the wait, what the other process did not account for was spent on the way back.
         there = reply.header["seconds_held"] - (start - sent_at)
         clock.add("copy_back", max(time.perf_counter() - start - max(there, 0), 0))
@@ -178,7 +178,7 @@ class RemoteExecutor(Executor):
         """For the tower as it is after all that was sent."""
         link, threads = self._link, self._threads
         sent = threads.submit("send", lambda: link.send(Message({"kind": kind})))
-        reply = threads.wait(threads.submit("receive", lambda _: link.take(), sent))
+        reply = threads.wait(threads.submit("receive", lambda _: link.receive(), sent))
         if reply.body is not None and not (self._weights_are_new and self._has_sent_weights):
             rate = self._model.optimizer.learning_rate
             tower_state.assign(self._model, self._job, reply, "/CPU:0", keep=rate)
@@ -198,7 +198,7 @@ class RemoteExecutor(Executor):
         self._link.close(abruptly=False)
 
 
-def _check_can_be_parted(split: Split, job: Job) -> None:
+def _check_can_run_remotely(split: Split, job: Job) -> None:
     weights = [weight for layer in split.sparse_layers for weight in layer.weights]
     to_share = [w for w in weights if job.workers > 1 and statistics.declaration_of(w)]
     if found := stages.trainable_in_sparse_part(split) + to_share:

@@ -62,7 +62,7 @@ class Stages:
         self._is_remote, self._is_whole = remote, bool(trainable_in_sparse_part(step.split))
         self._without_gradient: set[int] = set()  # places among the activations' floats
         with step.hooks.installed(), model.distribute_strategy.scope():
-            # The backward pass is traced first, before the other traces have shown these two.
+            # The backward pass is traced before these two are known, so repeat until they settle.
             assumed = None
             while assumed != (known := (self._is_whole, self._without_gradient)):
                 assumed = known

@@ -48,12 +48,12 @@ class Traces(Generic[T]):
         self._make = make
         self._latest: tuple[Any, T] | None = None
 
-    def ready_for(self, data: Any) -> T | None:
+    def _ready_for(self, data: Any) -> T | None:
         latest = self._latest
         return latest[1] if latest and _fits(latest[0], data) else None
 
     def of(self, data: Any) -> T:
-        if (made := self.ready_for(data)) is None:
+        if (made := self._ready_for(data)) is None:
             specs = tf.nest.map_structure(_with_any_batch_size, data)
             specs = _widened(self._latest[0], specs) if self._latest else specs
             made = self._make(specs)

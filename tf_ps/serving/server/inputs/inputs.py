@@ -12,7 +12,8 @@ from tf_ps.serving.server.query import Query, Refusal, TensorInfo
 
 
 class Inputs(ABC):
-    """
+    """Turns queries into a network's tensors.
+
     Attributes:
         features: What a request must have.
         specs: Of `tensors`.

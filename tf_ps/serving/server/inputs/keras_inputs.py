@@ -104,9 +104,9 @@ def _leaves(values: list[Any], dtype: tf.DType) -> NDArray[Any]:
     if dtype.is_integer:
         whole = values if kinds == {int} else list(map(_whole, values))
         # Keys have 64 bits, and may be written with or without a sign.
-        top = 2**64 - 1 if dtype.size == 8 else dtype.max
+        bottom, top = (-(2**63), 2**64 - 1) if dtype.size == 8 else (dtype.min, dtype.max)
         least, most = min(whole, default=0), max(whole, default=0)
-        if least < dtype.min or most > top:
+        if least < bottom or most > top:
             raise ValueError(f"has a number that does not fit {dtype.name}")
         bits = whole if most < 2**63 else [value - (value >= 2**63) * 2**64 for value in whole]
         return np.array(bits, np.int64).astype(dtype.as_numpy_dtype, copy=False)
