@@ -16,7 +16,7 @@ class FairMutex {
     if (!std::exchange(held_, true)) return;
     Waiter waiter;
     waiters_.push_back(&waiter);
-    waiter.turn.wait(guard, [&] { return waiter.has_it; });
+    waiter.granted.wait(guard, [&] { return waiter.has_it; });
   }
 
   void unlock() {
@@ -24,13 +24,13 @@ class FairMutex {
     held_ = !waiters_.empty();
     if (!held_) return;
     waiters_.front()->has_it = true;
-    waiters_.front()->turn.notify_one();
+    waiters_.front()->granted.notify_one();
     waiters_.pop_front();
   }
 
  private:
   struct Waiter {
-    std::condition_variable turn;
+    std::condition_variable granted;
     bool has_it = false;
   };
 

@@ -92,6 +92,7 @@ std::shared_ptr<ExtentFile> ExtentFile::Open(const std::string& directory, uint6
   const int descriptor = open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (descriptor < 0) FailAt("open", path, errno);
   const std::shared_ptr<ExtentFile> file(new ExtentFile(path, id, descriptor, true));
+  if (file->reader_ < 0) FailAt("read", path, EMFILE);
   file->end_ = file->unclaimed_end_ = StatusOf(descriptor).st_size;
   return file;
 }

@@ -40,7 +40,7 @@ class ExtentFile {
 
   // Gives the kernel its pages back, and the file system the free space if that is much. With
   // `erase`, nothing is left of what has been freed, or it throws.
-  void Tidy(bool erase = false);
+  void Tidy(bool erase);
   void Sync();
   // Nothing in the file changes from now on.
   void Freeze();

@@ -13,7 +13,7 @@ namespace tf_ps {
 namespace {
 
 constexpr size_t kValuesWorthSharing = 1 << 18;
-constexpr size_t kLead = 16;  // ids between a row's prefetch and its use
+constexpr size_t kPrefetchDistance = 16;  // ids between a row's prefetch and its use
 
 // What the combiner multiplies a bag's sum by. A bag with nothing to divide by gives zeros.
 float Normaliser(Combiner combiner, const Bags& bags, size_t start, size_t end) {
@@ -60,7 +60,7 @@ float PoolBag(const FillLayout& layout, const Bags& bags, size_t bag, const floa
   float* sum = dim <= 32 ? local : vector;
   std::fill_n(sum, dim, 0.0f);
   for (size_t i = start; i < end; ++i) {
-    PrefetchRow(bags, i + kLead, rows, width);
+    PrefetchRow(bags, i + kPrefetchDistance, rows, width);
     if (bags.index[i] < 0) continue;
     const float* row = rows + bags.index[i] * width;
     const float* weights = row + width - dim;
@@ -130,7 +130,7 @@ void MaximaGradient(const FillLayout& layout, const Bags& bags, const float* row
 float CopyRow(const FillLayout& layout, const Bags& bags, size_t i, const float* rows, size_t dim,
               float* __restrict out) {
   const size_t width = layout.row_width();
-  PrefetchRow(bags, i + kLead, rows, width);
+  PrefetchRow(bags, i + kPrefetchDistance, rows, width);
   if (bags.index[i] < 0) {
     std::fill_n(out, layout.bag_width(), 0.0f);
     return 0;
@@ -234,7 +234,7 @@ void FillGradient(const FillLayout& given, const Bags& given_bags, const float* 
     float* const all = d_rows;
     ForEachGradient(layout, bags, d_deep, d_wide,
                     [&](size_t i, const float* d_vector, float d_line, float normaliser) {
-                      PrefetchRow(bags, i + kLead, all, width);
+                      PrefetchRow(bags, i + kPrefetchDistance, all, width);
                       const float factor = bags.weights ? normaliser * bags.weights[i] : normaliser;
                       float* sum = all + (bags.index[i] + size_t{1}) * width - dim;
                       if (layout.wide) sum[-1] += factor * d_line;

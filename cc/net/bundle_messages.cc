@@ -9,7 +9,7 @@ namespace request {
 enum : uint32_t { kPushes = 1, kPulls };
 }
 namespace response {
-enum : uint32_t { kOutcomes = 1, kReceipt };
+enum : uint32_t { kOutcomes = 1, kLsn };
 }
 namespace outcome {
 enum : uint32_t { kCode = 1, kMessage, kResponse, kReason };
@@ -47,7 +47,7 @@ std::vector<Outcome> ReadBundleResponse(std::string_view message, size_t count) 
 
 std::string_view ReadBundleLsn(std::string_view message) {
   for (protobuf::Reader reader(message); reader.Next();) {
-    if (reader.field() == response::kReceipt) return reader.Bytes();
+    if (reader.field() == response::kLsn) return reader.Bytes();
   }
   return {};
 }
@@ -76,7 +76,7 @@ void BundleResponse::Add(const ReceivedPull& pull, std::shared_ptr<const RowSour
 // Writes all but the pulls' responses, and notes the room for those. Without `out`, it measures.
 size_t BundleResponse::LayOut(char* out) {
   protobuf::Writer writer(out);
-  writer.String(response::kReceipt, lsn_);
+  writer.String(response::kLsn, lsn_);
   for (Item& item : items_) {
     auto write = [&](char* room) {
       protobuf::Writer inner(room);

@@ -12,14 +12,14 @@ namespace {
 namespace request {
 enum : uint32_t { kTableId = 1, kTableName, kServer, kSession, kSequence, kSettled, kKeys };
 enum : uint32_t { kTraining = 8, kWithCounts };
-enum : uint32_t { kGradients = 8, kCounts, kSlots, kEpoch, kStep, kRate, kWideRate };
+enum : uint32_t { kGradients = 8, kCounts, kSlots, kGeneration, kStep, kRate, kWideRate };
 enum : uint32_t { kReplica = 16, kHalvings, kWideHalvings };
 }  // namespace request
 namespace part {
 enum : uint32_t { kGroup = 1, kStep, kRank, kSize, kPiece, kMore, kSkipped };
 }
 namespace response {
-enum : uint32_t { kRows = 1, kEpoch, kHeld };
+enum : uint32_t { kRows = 1, kGeneration, kHeld };
 }
 constexpr size_t kLargestResponse = 64 << 20;
 
@@ -123,7 +123,7 @@ size_t WritePushRequest(const Envelope& envelope, const Update& update, size_t w
   protobuf::Writer writer(out);
   WriteEnvelope(writer, envelope);
   if (replica.size > 1) WriteReplica(writer, replica);
-  writer.Varint(request::kEpoch, update.header.generation);
+  writer.Varint(request::kGeneration, update.header.generation);
   writer.Varint(request::kStep, update.header.step);
   writer.Float(request::kRate, update.header.learning_rate);
   writer.Float(request::kWideRate, update.header.wide_learning_rate);
@@ -144,7 +144,7 @@ PullResult ReadPullResponse(std::string_view message, size_t width, const Piece&
   PullResult result;
   for (protobuf::Reader reader(message); reader.Next();) {
     if (reader.field() == response::kRows) payload = reader.Bytes();
-    if (reader.field() == response::kEpoch) result.generation = reader.Fixed64();
+    if (reader.field() == response::kGeneration) result.generation = reader.Fixed64();
     if (reader.field() == response::kHeld) result.held = reader.Fixed64();
   }
   const size_t bytes = width * sizeof(float);
@@ -183,7 +183,7 @@ size_t ReceivedPull::ResponseSize(const RowSource& table) const {
           " bytes of rows, not ", RowBytes(table), "; split it");
   protobuf::Writer writer(nullptr);
   writer.Payload(response::kRows, RowBytes(table), kPaddingField);
-  writer.Fixed64(response::kEpoch, 0);
+  writer.Fixed64(response::kGeneration, 0);
   writer.Fixed64(response::kHeld, 0);
   return writer.size();
 }
@@ -196,7 +196,7 @@ void ReceivedPull::Respond(const RowSource& table, uint32_t servers, char* out) 
   protobuf::Writer writer(out);
   auto* rows =
       reinterpret_cast<float*>(writer.Payload(response::kRows, RowBytes(table), kPaddingField));
-  writer.Fixed64(response::kEpoch, table.Pull(keys.data, count, options_, rows));
+  writer.Fixed64(response::kGeneration, table.Pull(keys.data, count, options_, rows));
   writer.Fixed64(response::kHeld, held);
 }
 
@@ -206,7 +206,7 @@ ReceivedPush::ReceivedPush(std::string_view message) : message(message) {
     if (reader.field() == request::kGradients) gradients_ = reader.Bytes();
     if (reader.field() == request::kCounts) counts_ = reader.Bytes();
     if (reader.field() == request::kSlots) slots_ = reader.Bytes();
-    if (reader.field() == request::kEpoch) header_.generation = reader.Varint();
+    if (reader.field() == request::kGeneration) header_.generation = reader.Varint();
     if (reader.field() == request::kStep) header_.step = reader.Varint();
     if (reader.field() == request::kRate) header_.learning_rate = reader.Float();
     if (reader.field() == request::kWideRate) header_.wide_learning_rate = reader.Float();

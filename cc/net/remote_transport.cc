@@ -52,8 +52,8 @@ struct Gathering {
   std::condition_variable changed;
   float* rows;  // null once the caller has gone
   size_t outstanding = 0, writing = 0;
-  uint64_t generation =
-      ~uint64_t{0};  // the oldest: rows from before a load must not be pushed after it
+  // The oldest: rows from before a load must not be pushed after it.
+  uint64_t generation = ~uint64_t{0};
   int64_t held = 0;
   std::exception_ptr failure;
 };

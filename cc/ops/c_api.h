@@ -15,7 +15,6 @@
 enum TF_DataType : int {};
 enum TF_Code : int {};
 using TF_Bool = unsigned char;
-struct TF_DimensionHandle;
 struct TF_KernelBuilder;
 struct TF_OpDefinitionBuilder;
 struct TF_OpKernelConstruction;

@@ -1,4 +1,4 @@
-// The ops of the output layers: adapters over words/.
+// The ops of the output layers: adapters over word2vec/.
 
 #include "cc/base/hash.h"
 #include "cc/ops/kernel.h"
@@ -20,7 +20,7 @@ struct DecisionKernel {
   static void Decide(Call& call, const Source& source, Arguments... arguments) {
     const auto given = call.Input<int64_t>(0);
     Require(given.shape.size() == 2, "the labels must be a matrix");
-    const words::Labels labels{given.data, size_t(given.shape[0]), size_t(given.shape[1])};
+    const word2vec::Labels labels{given.data, size_t(given.shape[0]), size_t(given.shape[1])};
     const auto splits = call.Output<int64_t>(2, {given.shape[0] + 1});
     source.Split(labels, splits.data);
     const Shape shape{splits[labels.examples]};
@@ -42,8 +42,8 @@ class SampleClasses : public DecisionKernel {
     Require(seed.size == 2, "the seed must be two numbers");
     Require(given.size == 0 || given.size == call.Input<int64_t>(0).size * negatives_,
             "each label needs ", negatives_, " negatives");
-    const words::ClassSampler sampler{
-        aliases.size ? reinterpret_cast<const words::Alias*>(aliases.data) : nullptr, classes_,
+    const word2vec::ClassSampler sampler{
+        aliases.size ? reinterpret_cast<const word2vec::Alias*>(aliases.data) : nullptr, classes_,
         negatives_, given.size ? given.data : nullptr};
     Decide(call, sampler, Mix(Mix(seed[0] + 1) + seed[1]));
   }
@@ -58,7 +58,7 @@ struct TreePaths : DecisionKernel {
   void Compute(Call& call) const {
     const auto links = call.Input<int32_t>(1), depths = call.Input<int32_t>(2);
     Require(links.size + 1 == 2 * depths.size, "the tree needs a link for each node");
-    Decide(call, words::ClassTree{links.data, depths.data, int64_t(depths.size)});
+    Decide(call, word2vec::ClassTree{links.data, depths.data, int64_t(depths.size)});
   }
 };
 
@@ -66,7 +66,7 @@ struct TreePaths : DecisionKernel {
 struct LogisticKernel {
   enum { kInputs, kRows, kIndex, kSplits, kFirstOwn };
 
-  static words::LogisticBatch Read(Call& call) {
+  static word2vec::LogisticBatch Read(Call& call) {
     const auto inputs = call.Input<float>(kInputs), rows = call.Input<float>(kRows);
     const auto index = call.Input<int32_t>(kIndex);
     const auto splits = call.Input<int64_t>(kSplits);
@@ -76,7 +76,7 @@ struct LogisticKernel {
             ToString(rows.shape));
     Require(int64_t(splits.size) == inputs.shape[0] + 1, "there are ", inputs.shape[0],
             " inputs, but labels for ", int64_t(splits.size) - 1);
-    const words::LogisticBatch batch{
+    const word2vec::LogisticBatch batch{
         {index.data, nullptr, index.size, splits.size - 1, splits.data},
         inputs.data,
         size_t(inputs.shape[1]),
@@ -97,18 +97,18 @@ struct LogisticLoss : LogisticKernel {
   }
 
   void Compute(Call& call) const {
-    const words::LogisticBatch batch = Read(call);
+    const word2vec::LogisticBatch batch = Read(call);
     const auto answers = call.Input<bool>(kFirstOwn);
     const auto offsets = call.Input<float>(kFirstOwn + 1);
     const int64_t examples = batch.decisions.count, decisions = batch.decisions.ids;
     Require(answers.size == batch.decisions.ids, "each decision needs an answer");
     Require(offsets.size == 0 || offsets.size == batch.row_count, "each row needs an offset");
-    const words::LogisticTerms terms{call.Input<float>(kRows).data, answers.data,
-                                     offsets.size ? offsets.data : nullptr,
-                                     call.Input<float>(kFirstOwn + 2).scalar()};
-    words::LogisticLoss(batch, terms, call.Output<float>(0, {examples}).data,
-                        call.Output<float>(1, {decisions}).data,
-                        call.Output<float>(2, {examples, int64_t(batch.dim)}).data);
+    const word2vec::LogisticTerms terms{call.Input<float>(kRows).data, answers.data,
+                                        offsets.size ? offsets.data : nullptr,
+                                        call.Input<float>(kFirstOwn + 2).scalar()};
+    word2vec::LogisticLoss(batch, terms, call.Output<float>(0, {examples}).data,
+                           call.Output<float>(1, {decisions}).data,
+                           call.Output<float>(2, {examples, int64_t(batch.dim)}).data);
   }
 };
 
@@ -117,12 +117,12 @@ struct LogisticLossGrad : LogisticKernel {
   static void InferShapes(Shapes& shapes) { shapes.SetLike(0, kRows); }
 
   void Compute(Call& call) const {
-    const words::LogisticBatch batch = Read(call);
+    const word2vec::LogisticBatch batch = Read(call);
     const auto slopes = call.Input<float>(kFirstOwn), d_losses = call.Input<float>(kFirstOwn + 1);
     Require(slopes.size == batch.decisions.ids && d_losses.size == batch.decisions.count,
             "each decision needs a slope, and each example a gradient");
-    words::LogisticRowGradient(batch, slopes.data, d_losses.data,
-                               call.Output<float>(0, call.Input<float>(kRows).shape).data);
+    word2vec::LogisticRowGradient(batch, slopes.data, d_losses.data,
+                                  call.Output<float>(0, call.Input<float>(kRows).shape).data);
   }
 };
 

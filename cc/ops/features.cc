@@ -15,10 +15,10 @@ size_t Product(Shape::const_iterator first, Shape::const_iterator last) {
 Bags MakeBags(const Tensor<const int32_t>& index, const Tensor<const int64_t>& splits,
               size_t axes) {
   if (splits.size) return {index.data, nullptr, index.size, splits.size - 1, splits.data};
-  const auto cut = index.shape.begin() + axes;
+  const auto bag_axes = index.shape.begin() + axes;
   return {index.data, nullptr,
-          index.size, Product(index.shape.begin(), cut),
-          nullptr,    Product(cut, index.shape.end())};
+          index.size, Product(index.shape.begin(), bag_axes),
+          nullptr,    Product(bag_axes, index.shape.end())};
 }
 
 void Filling::SetCombiner(const std::string& name) {

@@ -33,7 +33,7 @@ class ParseCells {
         Require(0 <= begin && begin <= end && size_t(end) <= text.size,
                 "`offsets` must rise, and stay within `text`");
         const std::string_view cell(text.data + begin, end - begin);
-        if (!slots::CellKey(cell, salts[column], keys[i])) rounded.push_back(i);
+        if (!parsers::CellKey(cell, salts[column], keys[i])) rounded.push_back(i);
       }
     }
     Require(first == keys.size, kWrongSizes);

@@ -4,7 +4,7 @@
 namespace tf_ps::ops {
 namespace {
 
-// The outputs are the members of slots::Rows, flat, and all empty if the rows are not plain.
+// The outputs are the members of parsers::Rows, flat, and all empty if the rows are not plain.
 class ParsePlainRows {
  public:
   explicit ParsePlainRows(const Attributes& attributes)
@@ -19,14 +19,15 @@ class ParsePlainRows {
 
   void Compute(Call& call) const {
     const auto text = call.Input<char>(0);
-    const slots::RowFormat format{delimiter_,
-                                  width_,
-                                  decimal_points_,
-                                  Vector<int32_t>(call, 1),
-                                  Vector<int32_t>(call, 2),
-                                  Vector<int32_t>(call, 3),
-                                  Vector<uint64_t>(call, 4)};
-    const auto rows = slots::ParsePlainRows({text.data, text.size}, format).value_or(slots::Rows());
+    const parsers::RowFormat format{delimiter_,
+                                    width_,
+                                    decimal_points_,
+                                    Vector<int32_t>(call, 1),
+                                    Vector<int32_t>(call, 2),
+                                    Vector<int32_t>(call, 3),
+                                    Vector<uint64_t>(call, 4)};
+    const auto rows =
+        parsers::ParsePlainRows({text.data, text.size}, format).value_or(parsers::Rows());
     CopyToOutput(call, 0, rows.keys);
     CopyToOutput(call, 1, rows.numbers);
     CopyToOutput(call, 2, rows.text_spans);

@@ -4,12 +4,12 @@
 namespace tf_ps::ops {
 namespace {
 
-// The outputs are the members of slots::Parsed, flat. Texts travel as lines of bytes, since
+// The outputs are the members of parsers::Parsed, flat. Texts travel as lines of bytes, since
 // older TensorFlow releases do not export the C functions for string tensors to an op library.
 class ParseSlots {
  public:
   explicit ParseSlots(const Attributes& attributes)
-      : syntax_(static_cast<slots::Syntax>(attributes.Int("syntax"))),
+      : syntax_(static_cast<parsers::Syntax>(attributes.Int("syntax"))),
         leading_(attributes.Int("leading")) {}
 
   static void InferShapes(Shapes& shapes) {
@@ -20,8 +20,8 @@ class ParseSlots {
 
   void Compute(Call& call) const {
     const auto text = call.Input<char>(0);
-    const slots::Parsed parsed =
-        slots::ParseSlots({text.data, text.size}, syntax_, Fields(call), leading_);
+    const parsers::Parsed parsed =
+        parsers::ParseSlots({text.data, text.size}, syntax_, Fields(call), leading_);
     CopyToOutput(call, 0, parsed.lines);
     CopyToOutput(call, 1, parsed.ids);
     CopyToOutput(call, 2, parsed.id_weights);
@@ -37,18 +37,18 @@ class ParseSlots {
   }
 
  private:
-  static std::vector<slots::Field> Fields(Call& call) {
+  static std::vector<parsers::Field> Fields(Call& call) {
     const auto joined = call.Input<char>(1);
     const auto kinds = call.Input<int32_t>(2), widths = call.Input<int32_t>(3);
     std::string_view names(joined.data, joined.size);
     Require(size_t(std::count(names.begin(), names.end(), '\n')) == kinds.size &&
                 widths.size == kinds.size,
             "`names` must have one line for each of `kinds` and `widths`");
-    std::vector<slots::Field> fields;
+    std::vector<parsers::Field> fields;
     for (size_t i = 0; i < kinds.size; ++i) {
       const size_t end = names.find('\n');
       fields.push_back(
-          {std::string(names.substr(0, end)), static_cast<slots::Kind>(kinds[i]), widths[i]});
+          {std::string(names.substr(0, end)), static_cast<parsers::Kind>(kinds[i]), widths[i]});
       names.remove_prefix(end + 1);
     }
     return fields;
@@ -63,7 +63,7 @@ class ParseSlots {
     CopyToOutput(call, index, joined);
   }
 
-  slots::Syntax syntax_;
+  parsers::Syntax syntax_;
   int leading_;
 };
 

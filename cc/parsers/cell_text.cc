@@ -4,7 +4,7 @@
 
 #include "cc/parsers/fingerprint.h"
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 namespace {
 
 constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
@@ -67,4 +67,4 @@ bool CellKey(std::string_view cell, uint64_t salt, uint64_t& key) {
   return !IsRoundedNumber(cell);
 }
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 
 // Drops the space around `cell` and the zeros of "7.0" or "7,00", and writes True and FALSE in
 // lower case. "7.000" stays, since it may be seven thousand.
@@ -17,6 +17,6 @@ std::string_view CleanCell(std::string_view cell);
 // like 1.23457E+17: a long id after a trip through a float.
 bool CellKey(std::string_view cell, uint64_t salt, uint64_t& key);
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers
 
 #endif  // CC_PARSERS_CELL_TEXT_H_

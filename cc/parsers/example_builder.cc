@@ -5,7 +5,7 @@
 #include "cc/base/error.h"
 #include "cc/parsers/numbers.h"
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 
 std::string Quote(std::string_view token) {
   constexpr size_t kShown = 40;
@@ -127,4 +127,4 @@ void ExampleBuilder::Finish(int32_t line_number) {
   append(out_.text_spans, text_spans_);
 }
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers

@@ -10,7 +10,7 @@
 
 #include "cc/parsers/slot_parser.h"
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 
 // `token` in quotes, cut to a length that suits a message.
 std::string Quote(std::string_view token);
@@ -83,6 +83,6 @@ class ExampleBuilder {
   std::vector<int32_t> text_spans_, seen_;
 };
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers
 
 #endif  // CC_PARSERS_EXAMPLE_BUILDER_H_

@@ -4,7 +4,7 @@
 
 #include "cc/parsers/words.h"
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 namespace {
 
 constexpr uint64_t kPrime0 = 0xc3a5c85c97cb3127;
@@ -105,4 +105,4 @@ uint64_t Fingerprint(std::string_view text) {
   return LongHash::Of(text.data(), text.size());
 }
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers

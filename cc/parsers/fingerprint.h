@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <string_view>
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 
 // The function that tf.fingerprint computes: Geoff Pike's FarmHash Fingerprint64, which is frozen.
 //
@@ -12,6 +12,6 @@ namespace tf_ps::slots {
 // long as all the rest of reading a Criteo row. A test compares the two at every length.
 uint64_t Fingerprint(std::string_view text);
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers
 
 #endif  // CC_PARSERS_FINGERPRINT_H_

@@ -14,7 +14,7 @@
 
 #include "cc/parsers/words.h"
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 
 // The value of the digits in the lowest `count` bytes of `word`, or UINT64_MAX if one is no digit.
 inline uint64_t DigitsOfWord(uint64_t word, size_t count) {
@@ -90,6 +90,6 @@ inline bool ParseFloat(std::string_view token, float& value) {
   return !std::isinf(value);
 }
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers
 
 #endif  // CC_PARSERS_NUMBERS_H_

@@ -8,7 +8,7 @@
 #include "cc/parsers/numbers.h"
 #include "cc/parsers/words.h"
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 namespace {
 
 // Bit i tells whether byte i of `text`, which has up to 64, is `wanted` (and that is not NUL).
@@ -89,4 +89,4 @@ std::optional<Rows> ParsePlainRows(std::string_view text, const RowFormat& forma
   return rows;
 }
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 
 // The positions in a row of the columns to read.
 struct RowFormat {
@@ -29,6 +29,6 @@ struct Rows {
 // Nothing if any row is blank, has another width, or has a cell that needs a closer look.
 std::optional<Rows> ParsePlainRows(std::string_view text, const RowFormat& format);
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers
 
 #endif  // CC_PARSERS_PLAIN_ROWS_H_

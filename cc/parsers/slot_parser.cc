@@ -7,7 +7,7 @@
 #include "cc/parsers/numbers.h"
 #include "cc/parsers/words.h"
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 namespace {
 
 // Short lines of a layout with thousands of slots would otherwise turn a megabyte into gigabytes.
@@ -237,4 +237,4 @@ Parsed ParseSlots(std::string_view text, Syntax syntax, const std::vector<Field>
   return Parser(text, syntax, fields, leading).Run();
 }
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers

@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 
 // tf_ps/data/formats/native_parsers.py repeats the numbers of both enums.
 enum class Syntax : int {
@@ -62,6 +62,6 @@ struct Parsed {
 Parsed ParseSlots(std::string_view text, Syntax syntax, const std::vector<Field>& fields,
                   int leading);
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers
 
 #endif  // CC_PARSERS_SLOT_PARSER_H_

@@ -4,7 +4,7 @@
 #include "cc/base/error.h"
 #include "cc/parsers/words.h"
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 namespace {
 
 constexpr size_t kLengthBytes = 8, kChecksumBytes = 4, kHeadBytes = kLengthBytes + kChecksumBytes;
@@ -41,4 +41,4 @@ Frames FindFrames(std::string_view bytes) {
   return frames;
 }
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 
 // A record is its length in 8 bytes, their checksum in 4, the data, and its checksum in 4.
 struct Frames {
@@ -23,6 +23,6 @@ struct Frames {
 // `bytes` begins with a record, and may end anywhere.
 Frames FindFrames(std::string_view bytes);
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers
 
 #endif  // CC_PARSERS_TFRECORD_H_

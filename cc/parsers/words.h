@@ -6,7 +6,7 @@
 #include <cstring>
 #include <string_view>
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 
 static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__);
 
@@ -36,6 +36,6 @@ inline size_t FindByte(uint64_t word, char byte) {
   return marks == 0 ? 8 : __builtin_ctzll(marks) / 8;
 }
 
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers
 
 #endif  // CC_PARSERS_WORDS_H_

@@ -92,7 +92,7 @@ void BindReplication(nb::module_& module);
 void BindInterrupts(nb::module_& module);
 void BindTfRecord(nb::module_& module);
 void BindServing(nb::module_& module);
-void BindWords(nb::module_& module);
+void BindWord2vec(nb::module_& module);
 
 }  // namespace tf_ps::python
 

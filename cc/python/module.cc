@@ -1,7 +1,6 @@
 #include "cc/base/cgroup.h"
 #include "cc/base/hash.h"
 #include "cc/base/meters.h"
-#include "cc/base/parallel.h"
 #include "cc/base/simd.h"
 #include "cc/python/bindings.h"
 #include "cc/table/memory_limit.h"
@@ -86,7 +85,7 @@ NB_MODULE(_native, module) {
   BindServing(module);
   BindInterrupts(module);
   BindTfRecord(module);
-  BindWords(module);
+  BindWord2vec(module);
 }
 
 }  // namespace tf_ps::python

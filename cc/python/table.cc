@@ -61,9 +61,9 @@ nb::tuple ScanRecords(Self& table, uint64_t generation, uint64_t cursor, uint64_
     const Table::View now = table->ViewOf(generation, false);
     std::string out;
     out.reserve(bytes * 5 / 4);
-    const size_t limit = bytes / RecordBytes(*now.rules, format) + 1;
+    const size_t limit = bytes / RecordBytes(*now.config, format) + 1;
     cursor = Scan(*now.rows, cursor, end, limit, [&](Row& row) {
-      if (Selects(selection, now.rules->settings, row, withdrawn)) {
+      if (Selects(selection, now.config->settings, row, withdrawn)) {
         AppendRecord(now, row, format, out);
       }
     });

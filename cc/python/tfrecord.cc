@@ -7,7 +7,7 @@ namespace tf_ps::python {
 void BindTfRecord(nb::module_& module) {
   module.def("find_frames", [](const nb::bytes& bytes) {
     const std::string_view view = ViewOf(bytes);
-    const auto frames = WithoutGilIfLarge(view.size(), [&] { return slots::FindFrames(view); });
+    const auto frames = WithoutGilIfLarge(view.size(), [&] { return parsers::FindFrames(view); });
     auto packed = [](const std::vector<int32_t>& numbers) {
       return nb::bytes(numbers.data(), numbers.size() * sizeof(int32_t));
     };

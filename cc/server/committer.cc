@@ -96,7 +96,7 @@ void Committer::ApplyToTable(Change& change) const {
     const auto* known = dynamic_cast<const Error*>(&error);
     const bool is_half_made = !known || known->code() == Code::kResourceExhausted;
     if (journal_ && is_half_made) journal_->Halt(error.what());
-    change.status = StatusOf(error);
+    change.status = is_half_made ? Status{int(Code::kInternal), error.what()} : StatusOf(error);
   }
 }
 

@@ -64,9 +64,9 @@ void Dispatcher::Resume(RequestPtr request) {
 
 void Dispatcher::Advance(const RequestPtr& request) {
   while (request->NextPush()) {
-    const Sessions::Turn turn = sessions_.Claim(request);
-    if (turn == Sessions::Turn::kParked) return;
-    if (turn == Sessions::Turn::kClaimed && !ApplyNextPush(request)) return;
+    const Sessions::ClaimResult claim = sessions_.Claim(request);
+    if (claim == Sessions::ClaimResult::kParked) return;
+    if (claim == Sessions::ClaimResult::kClaimed && !ApplyNextPush(request)) return;
   }
   if (!AwaitPushes(request)) return;
   if (request->kind == FrameHeader::kPush) return Answer(*request, request->outcomes[0]);

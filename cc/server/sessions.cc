@@ -35,22 +35,22 @@ void Sessions::Wake(Session& session) {
   }
 }
 
-Sessions::Turn Sessions::Claim(const RequestPtr& request) {
+Sessions::ClaimResult Sessions::Claim(const RequestPtr& request) {
   const Envelope& push = request->NextPush()->envelope;
   std::lock_guard lock(mutex_);
   Session& session = Get(push);
   if (session.IsPast(push.sequence)) {
     const auto refusal = session.refusals.find(push.sequence);
     request->outcomes.push_back(refusal == session.refusals.end() ? Status() : refusal->second);
-    return Turn::kPast;
+    return ClaimResult::kPast;
   }
   if (session.claimed_from == 0 && session.IsPast(push.sequence - 1)) {
     session.claimed_from = push.sequence;
-    return Turn::kClaimed;
+    return ClaimResult::kClaimed;
   }
   // Also a repeat of the push that is under way, which may yet be sent back without effect.
   Park(push.session, session, push.sequence - 1, request);
-  return Turn::kParked;
+  return ClaimResult::kParked;
 }
 
 void Sessions::Finish(const Envelope& push, const Status& outcome) {

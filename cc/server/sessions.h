@@ -21,12 +21,12 @@ class Sessions {
 
   // Gets a request that was parked, to try again. It must not call back.
   using Resume = std::function<void(RequestPtr)>;
-  enum class Turn { kPast, kClaimed, kParked };
+  enum class ClaimResult { kPast, kClaimed, kParked };
 
   explicit Sessions(Resume resume) : resume_(std::move(resume)) {}
 
   // For the request's next push. If that is past, it gets its first outcome again.
-  Turn Claim(const RequestPtr& request);
+  ClaimResult Claim(const RequestPtr& request);
   void Finish(const Envelope& push, const Status& outcome);
   void Release(uint64_t session);
 

@@ -60,7 +60,7 @@ ServingRows::Builder::Builder(const RowFormat& format, std::shared_ptr<const Ser
   auto fields = [](const RowFormat& of) { return std::tie(of.dim, of.wide, of.counts, of.int8); };
   Require(!parent_ || fields(parent_->format_) == fields(format),
           "these serving rows have another format than those that they follow");
-  CheckHalvings(halvings, "of serving rows");
+  CheckHalvings(halvings, "serving rows");
   for (size_t i = 0; i < kShardCount; ++i) added_.emplace_back(Memory());
 }
 

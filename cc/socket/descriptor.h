@@ -16,7 +16,8 @@ class Descriptor {
  public:
   // Takes the result of a system call, and throws if that failed.
   explicit Descriptor(int number) : number_(number) {
-    if (number < 0) Fail(Code::kFailedPrecondition, "cannot connect: ", std::strerror(errno));
+    if (number < 0)
+      Fail(Code::kFailedPrecondition, "cannot open a file descriptor: ", std::strerror(errno));
   }
   Descriptor(Descriptor&& other) : number_(std::exchange(other.number_, -1)) {}
   ~Descriptor() {

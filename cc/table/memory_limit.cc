@@ -51,7 +51,7 @@ void CheckRoomForStamps(const Table::View& table) {
   const uint64_t limit = memory_limit, held = PagePool::held_by_all();
   uint64_t bytes = 0;
   table.rows->ForEachShard([&](const Shard& shard) {
-    bytes += shard.size() * (table.rules->layout.stamp_bytes - shard.stamp_bytes());
+    bytes += shard.size() * (table.config->layout.stamp_bytes - shard.stamp_bytes());
   });
   if (bytes == 0 || held + bytes <= limit || table.rows->replaying) return;
   Fail(Code::kFailedPrecondition, "there is no room to begin `dense_decay`: its ", bytes,
@@ -65,7 +65,7 @@ Reservation::Reservation(const Table::View& table, const void* keys, size_t coun
   // A change that has been made once is not refused: a backup must not part from its primary.
   if (limit == kNoLimit || table.rows->replaying) return;
   // At worst every key is new, and each shard takes a page for each kind of row.
-  const RowLayout& layout = table.rules->layout;
+  const RowLayout& layout = table.config->layout;
   const uint64_t most =
       count * (layout.stamp_bytes + layout.full_bytes + Shard::kIndexBytesPerRow) +
       2 * std::min(count, kShards) * table.rows->pool.page_bytes();

@@ -24,7 +24,7 @@ void CheckRoomForStamps(const Table::View& table);
 // the limit together.
 class Reservation {
  public:
-  // The stage that the change gives the key at `position`, whose row may be null. None: no row.
+  // The stage that the change gives the probe's key, whose row may be null. None: no row.
   using StageAfter = std::function<std::optional<Stage>(const Probe& probe, const Row* row)>;
 
   // Throws if the change would pass the limit. One that needs no more memory never does, even above

@@ -65,7 +65,7 @@ void CommitExport(Table& table, ShardRange shards) {
   const Table::View now = table.view();
   now.rows->ForEachShard(shards, [&](Shard& shard) {
     shard.ForEach([&](Row& row) {
-      if (Commit(row.marks) && now.rules->settings.counts) CountsIn(row).delta_score = 0;
+      if (Commit(row.marks) && now.config->settings.counts) CountsIn(row).delta_score = 0;
     });
     if (shard.cold()) {
       shard.cold()->ChangeMarks([](uint8_t& marks) {

@@ -11,48 +11,48 @@ namespace {
 
 constexpr size_t kUpdatesOffset = sizeof(StoredHeader), kWeightsOffset = kUpdatesOffset + 8;
 
-size_t StampsOffset(const Rules& rules, RecordFormat format) {
-  const size_t state = rules.layout.wide_state_width + rules.layout.vector_state_width;
-  return kWeightsOffset + 4 * (rules.settings.width() + (format.with_state ? state : 0));
+size_t StampsOffset(const Config& config, RecordFormat format) {
+  const size_t state = config.layout.wide_state_width + config.layout.vector_state_width;
+  return kWeightsOffset + 4 * (config.settings.width() + (format.with_state ? state : 0));
 }
 
-Halvings StampIn(const Rules& rules, const char* record, RecordFormat format) {
+Halvings StampIn(const Config& config, const char* record, RecordFormat format) {
   Halvings stamp;
-  std::memcpy(&stamp, record + StampsOffset(rules, format), sizeof stamp);
+  std::memcpy(&stamp, record + StampsOffset(config, format), sizeof stamp);
   return stamp;
 }
 
 // The weights that go into the row.
-const char* WeightsIn(const Rules& rules, const char* record, RecordFormat format) {
+const char* WeightsIn(const Config& config, const char* record, RecordFormat format) {
   return record +
-         (format.with_stamps ? StampsOffset(rules, format) + sizeof(Halvings) : kWeightsOffset);
+         (format.with_stamps ? StampsOffset(config, format) + sizeof(Halvings) : kWeightsOffset);
 }
 
-void CheckRecord(const Rules& rules, const char* record, RecordFormat format, Write mode) {
+void CheckRecord(const Config& config, const char* record, RecordFormat format, Write mode) {
   const StoredHeader row = HeaderAt(record);
   const uint64_t key = row.key;
   Require(row.stage <= Stage::kFull, "the row of key ", key, " has an unknown stage");
   Require(std::isfinite(row.counts.show) && std::isfinite(row.counts.click), "the counts of key ",
           key, " are not finite");
   if (format.with_stamps) {
-    const Halvings stamp = StampIn(rules, record, format);
+    const Halvings stamp = StampIn(config, record, format);
     Require(std::isfinite(stamp.wide) && std::isfinite(stamp.vector), "the stamps of key ", key,
             " are not finite");
   }
   if (mode != Write::kAssign) return;  // a saved table comes back as it was, even a diverged one
   bool finite = true;
-  for (size_t i = 0; i < rules.settings.width(); ++i) {
+  for (size_t i = 0; i < config.settings.width(); ++i) {
     float weight;
-    std::memcpy(&weight, WeightsIn(rules, record, format) + 4 * i, 4);
+    std::memcpy(&weight, WeightsIn(config, record, format) + 4 * i, 4);
     finite &= std::isfinite(weight);
   }
   Require(finite, "the weights of key ", key, " are not finite");
 }
 
-void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, Row* row, const char* record,
+void WriteRecord(const Config& config, Shard& shard, uint64_t hash, Row* row, const char* record,
                  RecordFormat format, Write mode, Halvings stamp, float* weights) {
-  const Settings& settings = rules.settings;
-  const RowLayout& layout = rules.layout;
+  const Settings& settings = config.settings;
+  const RowLayout& layout = config.layout;
   const StoredHeader given = HeaderAt(record);
   const bool full = given.stage == Stage::kFull;
   if (!row) {
@@ -73,9 +73,9 @@ void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, Row* row, cons
              {given.stage == Stage::kCounted ? 0 : stamp.wide, full ? stamp.vector : 0});
   }
 
-  std::memcpy(weights, WeightsIn(rules, record, format), 4 * settings.width());
-  if (settings.wide) rules.StartWide(*row, weights[0]);
-  if (full) rules.StartVector(*row, settings.dim, weights + settings.wide);
+  std::memcpy(weights, WeightsIn(config, record, format), 4 * settings.width());
+  if (settings.wide) config.StartWide(*row, weights[0]);
+  if (full) config.StartVector(*row, settings.dim, weights + settings.wide);
   if (!format.with_state) return;
   const char* state = record + kWeightsOffset + 4 * settings.width();
   auto restore = [&](size_t offset, const char* from, size_t words) {
@@ -90,17 +90,17 @@ void WriteRecord(const Rules& rules, Shard& shard, uint64_t hash, Row* row, cons
 
 }  // namespace
 
-size_t RecordBytes(const Rules& rules, RecordFormat format) {
-  return StampsOffset(rules, format) +
-         (format.with_stamps ? sizeof(Halvings) + 4 * rules.settings.width() : 0);
+size_t RecordBytes(const Config& config, RecordFormat format) {
+  return StampsOffset(config, format) +
+         (format.with_stamps ? sizeof(Halvings) + 4 * config.settings.width() : 0);
 }
 
 void AppendRecord(const Table::View& table, Row& row, RecordFormat format, std::string& out) {
-  const Rules& rules = *table.rules;
-  const Settings& settings = rules.settings;
-  const RowLayout& layout = rules.layout;
+  const Config& config = *table.config;
+  const Settings& settings = config.settings;
+  const RowLayout& layout = config.layout;
   const size_t start = out.size();
-  out.resize(start + RecordBytes(rules, format));
+  out.resize(start + RecordBytes(config, format));
   char* const record = &out[start];
   StoredHeader header = HeaderOf(row, settings.counts);
   header.marks &= kStoredMarks;
@@ -125,7 +125,7 @@ void AppendRecord(const Table::View& table, Row& row, RecordFormat format, std::
   }
   const Halvings now = table.rows->halvings(), stamp = now ? StampOf(row, settings.wide) : now;
   if (format.with_stamps) {
-    char* stamps = record + StampsOffset(rules, format);
+    char* stamps = record + StampsOffset(config, format);
     std::memcpy(stamps, &stamp, sizeof stamp);
     std::memcpy(stamps + sizeof stamp, weights, 4 * settings.width());
   }
@@ -195,7 +195,7 @@ std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count,
   }
   std::string out;
   out.reserve(found.size());
-  const size_t stride = RecordBytes(*now.rules, format);
+  const size_t stride = RecordBytes(*now.config, format);
   for (const size_t start : starts) {
     if (start != std::string::npos) out.append(found, start, stride);
   }
@@ -204,21 +204,21 @@ std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count,
 
 void WriteRecords(const Table::View& now, const char* records, size_t bytes, RecordFormat format,
                   Write mode, Halvings behind) {
-  const Rules& rules = *now.rules;
-  const size_t stride = RecordBytes(rules, format);
+  const Config& config = *now.config;
+  const size_t stride = RecordBytes(config, format);
   Require(bytes % stride == 0, bytes, " bytes are not a whole number of records of ", stride);
-  for (size_t at = 0; at < bytes; at += stride) CheckRecord(rules, records + at, format, mode);
+  for (size_t at = 0; at < bytes; at += stride) CheckRecord(config, records + at, format, mode);
   auto write = [&](Run run) {
-    std::vector<float> weights(rules.settings.width());
+    std::vector<float> weights(config.settings.width());
     const Halvings clock = now.rows->halvings();
     auto record = [&](const Probe& probe) { return records + probe.position * stride; };
     Walk(
-        run, rules.layout.full_bytes,
+        run, config.layout.full_bytes,
         [&](const Probe& probe) { PrefetchBytes(record(probe), stride); },
         [&](const Probe& probe, uint64_t hash, Row* row) {
           const Halvings stamp =
-              format.with_stamps ? StampIn(rules, record(probe), format) + behind : clock;
-          WriteRecord(rules, run.ShardOf(probe), hash, row, record(probe), format, mode, stamp,
+              format.with_stamps ? StampIn(config, record(probe), format) + behind : clock;
+          WriteRecord(config, run.ShardOf(probe), hash, row, record(probe), format, mode, stamp,
                       weights.data());
         });
   };
@@ -227,7 +227,7 @@ void WriteRecords(const Table::View& now, const char* records, size_t bytes, Rec
 
 void AcceptRecords(const Table::View& now, const char* records, size_t bytes, RecordFormat format,
                    Write mode) {
-  const size_t stride = RecordBytes(*now.rules, format);
+  const size_t stride = RecordBytes(*now.config, format);
   auto stage_after = [&](const Probe& probe, const Row*) {
     return static_cast<Stage>(records[probe.position * stride + offsetof(StoredHeader, stage)]);
   };

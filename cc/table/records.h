@@ -1,9 +1,8 @@
 // Whole rows, in and out, as records of one size:
 //
-//   StoredHeader | wide updates, vector updates: uint32 | weights: float[width] | wide state |
-//   vector state
-//
-//   | wide stamp, vector stamp: double | the weights as of those stamps: float[width]
+//   StoredHeader | wide updates, vector updates: uint32 | weights: float[width]
+//   with_state:  | wide state | vector state
+//   with_stamps: | wide stamp, vector stamp: double | the weights as of those stamps: float[width]
 //
 // `weights` have all decay so far. What a row has not earned is zeros. tf_ps/storage/records.py has
 // the same layout.
@@ -22,7 +21,7 @@ struct RecordFormat {
   bool with_stamps = false;  // so that the row goes on decaying to the same bits elsewhere
 };
 
-size_t RecordBytes(const Rules& rules, RecordFormat format);
+size_t RecordBytes(const Config& config, RecordFormat format);
 
 // Call it with the row's shard locked.
 void AppendRecord(const Table::View& table, Row& row, RecordFormat format, std::string& out);

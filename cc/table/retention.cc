@@ -32,7 +32,7 @@ size_t SweepCold(Shard& shard, const ColdRows::Keep& keep, ColdRows::Verdicts ve
 
 // Reads the cold rows that have no verdict yet, with the shard unlocked meanwhile.
 void Prepare(const Table::View& table, Shard& shard, bool ages_first, std::string& damage) {
-  const Settings& settings = table.rules->settings;
+  const Settings& settings = table.config->settings;
   if (!shard.cold() || RetainsAll(settings.retention)) return;
   ColdRows& cold = *shard.cold();
   std::vector<Pass> passes;
@@ -43,8 +43,8 @@ void Prepare(const Table::View& table, Shard& shard, bool ages_first, std::strin
     if (ages_first) passes.push_back({true, 1});
     prepared = std::exchange(cold.prepared, {});
   });
-  if (prepared.rules != table.rules || prepared.passes != passes.size()) {
-    prepared = {table.rules, passes.size(), {}};
+  if (prepared.config != table.config || prepared.passes != passes.size()) {
+    prepared = {table.config, passes.size(), {}};
   }
   passes.push_back({false, settings.retention.decay});
   auto keep = [&](const Row& row) { return IsRetained(settings, row); };
@@ -63,10 +63,10 @@ void Prepare(const Table::View& table, Shard& shard, bool ages_first, std::strin
 }
 
 size_t DecayAndEvictCold(const Table::View& table, Shard& shard) {
-  const Settings& settings = table.rules->settings;
+  const Settings& settings = table.config->settings;
   ColdRows& cold = *shard.cold();
   ColdRows::Prepared prepared = std::exchange(cold.prepared, {});
-  if (prepared.rules != table.rules || prepared.passes != cold.passes().size()) prepared = {};
+  if (prepared.config != table.config || prepared.passes != cold.passes().size()) prepared = {};
   if (settings.retention.decay != 1) {
     cold.AddPass({false, settings.retention.decay});
     cold.ChangeMarks([](uint8_t& marks) { marks = (marks | kChanged) & ~kUntouched; });
@@ -98,7 +98,7 @@ uint64_t Cutoff(const Table::View& table, ShardRange shards, double share, uint6
     auto take = [&](const Row& row) {
       if (Mix(row.key ^ draw) > highest) return;
       const size_t bytes = shard.BytesOf(row);
-      sample.emplace_back(Worth(table.rules->settings, row, round), bytes * every);
+      sample.emplace_back(Worth(table.config->settings, row, round), bytes * every);
       sampled_bytes += bytes * every;
     };
     shard.ForEach(take);
@@ -116,7 +116,7 @@ Eviction Decide(const Table::View& table, uint64_t budget) {
   Rows& rows = *table.rows;
   ShardRange shards;
   double share = 1 - 0.9 * budget / rows.bytes();
-  const bool is_large = budget / table.rules->layout.full_bytes >= kShards * kRowsOfFairSample;
+  const bool is_large = budget / table.config->layout.full_bytes >= kShards * kRowsOfFairSample;
   if (is_large && rows.bytes() < 1.05 * budget) {
     const auto fullest =
         std::max_element(rows.shards.begin(), rows.shards.end(),
@@ -183,7 +183,7 @@ std::string PrepareShrink(Table& table, ShardRange shards, bool ages_first) {
 
 uint64_t DecayAndEvict(Table& table, ShardRange shards) {
   const Table::View now = table.view();
-  const Settings& settings = now.rules->settings;
+  const Settings& settings = now.config->settings;
   const Pass decay{false, settings.retention.decay};
   uint64_t evicted = 0;
   now.rows->ForEachShard(shards, [&](Shard& shard) {
@@ -201,7 +201,7 @@ uint64_t DecayAndEvict(Table& table, ShardRange shards) {
 
 void EnforceBudget(const Table::View& table) {
   Rows& rows = *table.rows;
-  const uint64_t budget = table.rules->settings.retention.max_bytes;
+  const uint64_t budget = table.config->settings.retention.max_bytes;
   if (budget == Retention().max_bytes || rows.replaying || rows.bytes() <= budget) return;
   std::lock_guard lock(rows.eviction);
   rows.last_evictions.clear();
@@ -220,7 +220,7 @@ std::vector<Eviction> TakeEvictions(const Table::View& table) {
 void Evict(const Table::View& table, Eviction eviction) {
   table.rows->ForEachShard(eviction.shards, [&](Shard& shard) {
     auto keep = [&](const Row& row) {
-      return Worth(table.rules->settings, row, eviction.round) > eviction.cutoff;
+      return Worth(table.config->settings, row, eviction.round) > eviction.cutoff;
     };
     shard.evicted_for_memory += shard.Sweep(keep) + SweepCold(shard, keep);
   });

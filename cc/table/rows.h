@@ -15,8 +15,8 @@
 namespace tf_ps {
 
 // The settings, and what follows from them. A change of policy makes a new one.
-struct Rules {
-  explicit Rules(const Settings& settings)
+struct Config {
+  explicit Config(const Settings& settings)
       : settings(settings),
         layout(settings),
         optimizer(settings.optimizer, settings.dim),

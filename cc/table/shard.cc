@@ -108,20 +108,20 @@ void Shard::RebuildIndex(size_t capacity) {
   while (next_room() <= capacity || room() < size() + (capacity > size())) buckets *= 2;
   index_.Reset(static_cast<size_t>(buckets));
 
-  constexpr size_t kLead = 16;
-  std::pair<uint64_t, uint32_t> waiting[kLead];
+  constexpr size_t kPrefetchDistance = 16;
+  std::pair<uint64_t, uint32_t> waiting[kPrefetchDistance];
   size_t count = 0;
   auto insert = [&](size_t i) {
-    index_.Insert(waiting[i % kLead].first, waiting[i % kLead].second);
+    index_.Insert(waiting[i % kPrefetchDistance].first, waiting[i % kPrefetchDistance].second);
   };
   for (const uint32_t bit : {0u, kFullBit}) {
     (bit ? full_ : short_).ForEach([&](const Row& row, uint32_t ref) {
-      if (count >= kLead) insert(count);
-      waiting[count++ % kLead] = {Mix(row.key), ref | bit};
+      if (count >= kPrefetchDistance) insert(count);
+      waiting[count++ % kPrefetchDistance] = {Mix(row.key), ref | bit};
       PrefetchLine(index_.BucketOf(Mix(row.key)));
     });
   }
-  for (size_t i = count - std::min(count, kLead); i < count; ++i) insert(i);
+  for (size_t i = count - std::min(count, kPrefetchDistance); i < count; ++i) insert(i);
 }
 
 }  // namespace tf_ps

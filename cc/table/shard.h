@@ -16,7 +16,7 @@
 namespace tf_ps {
 
 // The rows of one 64th of a table's keys. Callers lock it around every use. With tiering, some
-// are in `cold`, and what does not name those is about the hot ones, in memory.
+// are in `cold()`, and what does not name those is about the hot ones, in memory.
 class alignas(64) Shard {
  public:
   static constexpr size_t kIndexBytesPerRow = 10;  // on average

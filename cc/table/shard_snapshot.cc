@@ -60,7 +60,7 @@ std::string ShardSnapshot::NextPiece(size_t bytes) {
   if (cold_ && !cold_->done()) {
     cold_->NextRows(bytes, [&](Row& row) {
       const bool full = row.stage == Stage::kFull;
-      const size_t size = stamp_bytes_ + table_.rules->layout.BytesOf(full);
+      const size_t size = stamp_bytes_ + table_.config->layout.BytesOf(full);
       (full ? full_rows : short_rows).append(row.At<char>(0) - stamp_bytes_, size);
     });
   } else {
@@ -75,7 +75,7 @@ std::string ShardSnapshot::NextPiece(size_t bytes) {
 }
 
 std::string ShardSnapshot::Encode(std::string& short_rows, std::string& full_rows) {
-  const RowLayout& layout = table_.rules->layout;
+  const RowLayout& layout = table_.config->layout;
   const Sizes sizes{short_rows.size() / (stamp_bytes_ + layout.short_bytes),
                     full_rows.size() / (stamp_bytes_ + layout.full_bytes), deletions_.size(),
                     std::exchange(deletions_in_export_, 0), std::exchange(evicted_for_memory_, 0)};
@@ -103,7 +103,7 @@ std::string ShardSnapshot::Encode(std::string& short_rows, std::string& full_row
 
 void ReadShardSnapshot(const Table::View& table, size_t number, std::string_view snapshot,
                        uint64_t position, bool more) {
-  const RowLayout& layout = table.rules->layout;
+  const RowLayout& layout = table.config->layout;
   const size_t short_bytes = StoredBytes(layout, false), full_bytes = StoredBytes(layout, true);
   Sizes sizes;
   std::memcpy(&sizes, Take(snapshot, 1, sizeof sizes).data(), sizeof sizes);

@@ -12,9 +12,9 @@ constexpr size_t kBlockBytes = 4 << 20;
 
 Table::View Matching(const Table& table, const Table& source, uint64_t generation) {
   const Table::View from = source.ViewOf(generation, false);
-  const RowLayout layout = table.view(true).rules->layout;
-  Require(&table != &source && std::memcmp(&layout, &from.rules->layout, sizeof layout) == 0,
-          "table '", table.name(), "' can take rows only from another table of its schema");
+  const RowLayout layout = table.view(true).config->layout;
+  Require(&table != &source && std::memcmp(&layout, &from.config->layout, sizeof layout) == 0,
+          "table '", table.name(), "' can merge only the rows of another table of its schema");
   return from;
 }
 
@@ -23,7 +23,7 @@ void WriteAll(const Table::View& from, const Table::View& to) {
   to.rows->AdvanceClockTo(halvings);
   const Halvings behind = to.rows->halvings() - halvings;
   const RecordFormat format{false, bool(halvings)};
-  const size_t stride = RecordBytes(*from.rules, format);
+  const size_t stride = RecordBytes(*from.config, format);
   std::string block;
   for (uint64_t cursor = 0; cursor < kEndOfScan; block.clear()) {
     cursor = Scan(*from.rows, cursor, kEndOfScan, kBlockBytes / stride + 1,

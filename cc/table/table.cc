@@ -15,13 +15,13 @@ constexpr size_t kSpilledAtOnce = 32 << 20;
 
 // Gives `use` what writes a key's values from its row, which may be null.
 template <class Use>
-void WithWriter(const Rules& rules, size_t dim, PullOptions options, Halvings now, float* rows,
+void WithWriter(const Config& config, size_t dim, PullOptions options, Halvings now, float* rows,
                 Use use) {
-  const RowLayout layout = rules.layout;
-  const Precision precision = rules.settings.precision;
-  const bool wide = rules.settings.wide;
+  const RowLayout layout = config.layout;
+  const Precision precision = config.settings.precision;
+  const bool wide = config.settings.wide;
   const bool initial =
-      options.training && rules.settings.admission.kind == Admission::Kind::kAlways;
+      options.training && config.settings.admission.kind == Admission::Kind::kAlways;
   const bool decays = bool(now);
   const size_t stride = 2 * options.with_counts + wide + dim;
   use(stride, [&](const Probe& probe, uint64_t, Row* row) {
@@ -35,12 +35,12 @@ void WithWriter(const Rules& rules, size_t dim, PullOptions options, Halvings no
     if (wide && stage != Stage::kCounted) {
       *out++ = *row->At<float>(layout.wide);
     } else if (wide) {
-      *out++ = initial ? rules.InitialWide(key) : 0;
+      *out++ = initial ? config.InitialWide(key) : 0;
     }
     if (stage == Stage::kFull) {
       LoadVector(precision, row->At<char>(layout.vector), dim, out);
     } else if (initial) {
-      rules.InitialVector(key, dim, out);
+      config.InitialVector(key, dim, out);
     } else {
       std::fill_n(out, dim, 0.0f);
     }
@@ -50,19 +50,19 @@ void WithWriter(const Rules& rules, size_t dim, PullOptions options, Halvings no
   });
 }
 
-void PullRun(const Rules& rules, Run run, PullOptions options, Halvings now, float* rows) {
-  Vectorised(rules.settings.dim, [&](size_t dim) {
-    WithWriter(rules, dim, options, now, rows, [&](size_t stride, auto write) {
+void PullRun(const Config& config, Run run, PullOptions options, Halvings now, float* rows) {
+  Vectorised(config.settings.dim, [&](size_t dim) {
+    WithWriter(config, dim, options, now, rows, [&](size_t stride, auto write) {
       auto soon = [&](const Probe& probe) {
         PrefetchBytes(rows + probe.position * stride, stride * sizeof(float));
       };
-      Walk(run, rules.layout.vector_state, soon, write);
+      Walk(run, config.layout.vector_state, soon, write);
     });
   });
 }
 
-void PullColdOfRun(const Rules& rules, Run run, PullOptions options, Halvings now, float* rows) {
-  WithWriter(rules, rules.settings.dim, options, now, rows, [&](size_t, auto write) {
+void PullColdOfRun(const Config& config, Run run, PullOptions options, Halvings now, float* rows) {
+  WithWriter(config, config.settings.dim, options, now, rows, [&](size_t, auto write) {
     for (const Probe *first = run.begin(), *end = first; first != run.end(); first = end) {
       std::vector<uint64_t> keys;
       for (; end != run.end() && end->shard == first->shard; ++end) keys.push_back(end->key);
@@ -107,11 +107,11 @@ void CheckRatesAndCounts(const Update& update, const std::string& table) {
 Table::Table(std::string name, const Settings& settings, uint64_t salt)
     : name_(std::move(name)), salt_(Mix(~salt)) {
   Require(settings.dim > 0, "a table's dim must be positive");
-  view_.rules = std::make_shared<Rules>(settings);
-  view_.rows = std::make_shared<Rows>(view_.rules->layout, 0, Mix(salt_));
+  view_.config = std::make_shared<Config>(settings);
+  view_.rows = std::make_shared<Rows>(view_.config->layout, 0, Mix(salt_));
 }
 
-Settings Table::settings() const { return view(true).rules->settings; }
+Settings Table::settings() const { return view(true).config->settings; }
 
 Table::State Table::state() const {
   std::lock_guard lock(mutex_);
@@ -136,12 +136,12 @@ Table::View Table::ViewOf(uint64_t generation, bool any_state) const {
 }
 
 void Table::SetPolicy(const Settings& settings) {
-  auto rules = std::make_shared<const Rules>(settings);
+  auto config = std::make_shared<const Config>(settings);
   std::lock_guard lock(mutex_);
-  Require(std::memcmp(&rules->layout, &view_.rules->layout, sizeof(RowLayout)) == 0 &&
-              settings.dim == view_.rules->settings.dim,
+  Require(std::memcmp(&config->layout, &view_.config->layout, sizeof(RowLayout)) == 0 &&
+              settings.dim == view_.config->settings.dim,
           "a change of policy cannot change the rows of table '", name_, "'");
-  view_.rules = std::move(rules);
+  view_.config = std::move(config);
 }
 
 void Table::SetTiering(const Tiering& tiering) {
@@ -164,13 +164,13 @@ uint64_t Table::Pull(const uint64_t* keys, size_t count, PullOptions options, fl
   const std::shared_lock open(gate_);
   passing.unlock();
   const View now = view();
-  Require(now.rules->settings.counts || !options.with_counts, "table '", name_,
+  Require(now.config->settings.counts || !options.with_counts, "table '", name_,
           "' has counts=False, so it has no shows and clicks to give");
   Residency residency(*now.rows, keys, count, sizeof *keys, Residency::Use::kPull);
   now.rows->ForRunsOf(keys, count, sizeof *keys, [&](Run run) {
     const Halvings clock = now.rows->halvings();
-    PullRun(*now.rules, run, options, clock, out);
-    if (!residency.is_complete()) PullColdOfRun(*now.rules, run, options, clock, out);
+    PullRun(*now.config, run, options, clock, out);
+    if (!residency.is_complete()) PullColdOfRun(*now.config, run, options, clock, out);
   });
   residency.End();
   return now.rows->generation;
@@ -180,7 +180,7 @@ void Table::Push(const Update& update) {
   const View now = ViewOf(update.header.generation, false);
   auto stage_after = [&](const Probe& probe, const Row* row) {
     const float* counts = update.counts + 2 * probe.position;
-    return StageAfterPush(now.rules->settings, probe.key, row, counts[0], counts[1],
+    return StageAfterPush(now.config->settings, probe.key, row, counts[0], counts[1],
                           update.header.step);
   };
   Residency residency(*now.rows, update.keys, update.count, sizeof *update.keys,
@@ -191,8 +191,9 @@ void Table::Push(const Update& update) {
       if (!now.rows->halvings()) CheckRoomForStamps(now);
       now.rows->AdvanceClock(update.header.halvings);
     }
-    now.rows->ForRunsOf(update.keys, update.count, sizeof *update.keys,
-                        [&](Run run) { UpdateRun(*now.rules, update, now.rows->halvings(), run); });
+    now.rows->ForRunsOf(update.keys, update.count, sizeof *update.keys, [&](Run run) {
+      UpdateRun(*now.config, update, now.rows->halvings(), run);
+    });
   }
   residency.End();
   uint64_t step = now.rows->step;
@@ -205,7 +206,7 @@ void Table::Push(const Update& update) {
 void Table::Reset(uint64_t generation, bool loading, Halvings halvings,
                   std::optional<uint64_t> salt) {
   CheckHalvings(halvings, name_);
-  auto rows = std::make_shared<Rows>(view(true).rules->layout, generation,
+  auto rows = std::make_shared<Rows>(view(true).config->layout, generation,
                                      salt.value_or(Mix(salt_ + generation)));
   rows->AdvanceClock(halvings);
   std::lock_guard lock(mutex_);

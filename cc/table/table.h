@@ -63,7 +63,7 @@ class Table final : public RowSource {
   enum class State { kReady, kLoading, kIncomplete };
 
   struct View {
-    std::shared_ptr<const Rules> rules;
+    std::shared_ptr<const Config> config;
     std::shared_ptr<Rows> rows;
   };
 

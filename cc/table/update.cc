@@ -8,19 +8,19 @@ namespace {
 // Collects rows, so that the optimisers run in tight loops over a few that are still in the cache.
 class Batch {
  public:
-  Batch(const Rules& rules, const UpdateHeader& header, Halvings now)
-      : rules_(rules),
-        layout_(rules.layout),
+  Batch(const Config& config, const UpdateHeader& header, Halvings now)
+      : config_(config),
+        layout_(config.layout),
         header_(header),
         now_(now),
         decays_(now),
-        dim_(rules.settings.dim),
-        precision_(rules.settings.precision),
+        dim_(config.settings.dim),
+        precision_(config.settings.precision),
         decoded_(precision_ == Precision::kFloat32 ? 0 : kRows * dim_) {}
 
   // Steps the wide weight, if there is one, and the vector if `with_vector`.
   void Add(Row& row, const float* gradient, float show, bool with_vector) {
-    const bool wide = rules_.settings.wide;
+    const bool wide = config_.settings.wide;
     if (wide) AddWide(row, gradient, show);
     if (with_vector) AddVector(row, gradient + wide, show);
     if (!decays_) return;
@@ -34,8 +34,8 @@ class Batch {
   bool full() const { return wide_count_ == kRows || vector_count_ == kRows; }
 
   __attribute__((noinline)) void Apply() {
-    rules_.wide_optimizer.Apply(header_.wide_learning_rate, wides_, wide_count_);
-    rules_.optimizer.Apply(header_.learning_rate, vectors_, vector_count_);
+    config_.wide_optimizer.Apply(header_.wide_learning_rate, wides_, wide_count_);
+    config_.optimizer.Apply(header_.learning_rate, vectors_, vector_count_);
     if (precision_ != Precision::kFloat32) Vectorised(dim_, [&](size_t dim) { Encode(dim); });
     wide_count_ = vector_count_ = 0;
   }
@@ -68,13 +68,13 @@ class Batch {
   void Encode(size_t dim) {
     for (size_t i = 0; i < vector_count_; ++i) {
       Row& row = *rows_[i];
-      const uint64_t draw = Draw(Purpose::kRounding, rules_.settings.seed, row.key, header_.step);
+      const uint64_t draw = Draw(Purpose::kRounding, config_.settings.seed, row.key, header_.step);
       StoreVector(precision_, vectors_[i].weights, dim, row.At<char>(layout_.vector),
                   [&](uint32_t j) { return Expand(draw, j) >> 16; });
     }
   }
 
-  const Rules& rules_;
+  const Config& config_;
   const RowLayout layout_;
   const UpdateHeader header_;
   const Halvings now_;
@@ -89,10 +89,10 @@ class Batch {
 
 }  // namespace
 
-void UpdateRun(const Rules& rules, const Update& update, Halvings now, Run run) {
-  const Settings& settings = rules.settings;
+void UpdateRun(const Config& config, const Update& update, Halvings now, Run run) {
+  const Settings& settings = config.settings;
   const size_t width = settings.width();
-  Batch batch(rules, update.header, now);
+  Batch batch(config, update.header, now);
   std::vector<float> initial(settings.dim);
 
   auto soon = [&](const Probe& probe) {
@@ -118,11 +118,11 @@ void UpdateRun(const Rules& rules, const Update& update, Halvings now, Run run) 
         row = shard.Resize(hash, key, true);
       }
       if (settings.wide && row->stage == Stage::kCounted && earned != Stage::kCounted) {
-        rules.StartWide(*row, rules.InitialWide(key));
+        config.StartWide(*row, config.InitialWide(key));
       }
       if (earned == Stage::kFull) {
-        rules.InitialVector(key, settings.dim, initial.data());
-        rules.StartVector(*row, settings.dim, initial.data());
+        config.InitialVector(key, settings.dim, initial.data());
+        config.StartVector(*row, settings.dim, initial.data());
       }
       row->stage = earned;
       // Paddle's rule: the push that earns the vector only initialises it.
@@ -136,13 +136,13 @@ void UpdateRun(const Rules& rules, const Update& update, Halvings now, Run run) 
     }
     row->unseen_days = 0;
     row->marks = (row->marks | kChanged) & ~kUntouched;
-    if (update.slots) row->slot = update.slots[i];
+    if (update.slots && update.slots[i] != -1) row->slot = update.slots[i];
 
     if (!update.gradients || row->stage == Stage::kCounted) return;
     batch.Add(*row, update.gradients + i * width, show, trains_vector);
     if (batch.full()) batch.Apply();
   };
-  Vectorised([&] { Walk(run, rules.layout.full_bytes, soon, visit); });
+  Vectorised([&] { Walk(run, config.layout.full_bytes, soon, visit); });
   batch.Apply();
 }
 

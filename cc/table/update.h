@@ -7,7 +7,7 @@ namespace tf_ps {
 
 // Applies the keys of `update` that are in `run`: counts them, admits them, and steps their
 // weights, which first catch up with the decay's clock, `now`.
-void UpdateRun(const Rules& rules, const Update& update, Halvings now, Run run);
+void UpdateRun(const Config& config, const Update& update, Halvings now, Run run);
 
 }  // namespace tf_ps
 

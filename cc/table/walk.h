@@ -29,15 +29,15 @@ struct Run {
 // Three stages run a few keys apart, so that each finds what the one before it fetched.
 template <class Soon, class Visit>
 void Walk(const Run run, size_t bytes, Soon soon, Visit visit) {
-  constexpr size_t kLead = 8, kRing = 4 * kLead;
+  constexpr size_t kPrefetchDistance = 8, kRing = 4 * kPrefetchDistance;
   const Probe* const probes = run.probes;
   uint64_t hashes[kRing];
   Shard::Guess guesses[kRing];
   // A prefetch holds the processor up until its address is translated, which in a large table is
   // most of a lookup's cost. Issued back to back, several are translated at once.
   auto fetch_together = [&](size_t first, auto address_of) {
-    const void* addresses[kLead];
-    for (size_t j = 0; j < kLead; ++j) {
+    const void* addresses[kPrefetchDistance];
+    for (size_t j = 0; j < kPrefetchDistance; ++j) {
       addresses[j] = first + j < run.count ? address_of(first + j) : probes;
     }
     for (const void* address : addresses) PrefetchLine(address);
@@ -57,15 +57,15 @@ void Walk(const Run run, size_t bytes, Soon soon, Visit visit) {
     soon(probes[i]);
   };
   fetch_together(0, bucket_of);
-  fetch_together(kLead, bucket_of);
+  fetch_together(kPrefetchDistance, bucket_of);
   fetch_together(0, row_of);
-  for (size_t i = 0; i < std::min(run.count, kLead); ++i) fetch_rest(i);
+  for (size_t i = 0; i < std::min(run.count, kPrefetchDistance); ++i) fetch_rest(i);
   for (size_t i = 0; i < run.count; ++i) {
-    if (i % kLead == 0) {
-      fetch_together(i + 2 * kLead, bucket_of);
-      fetch_together(i + kLead, row_of);
+    if (i % kPrefetchDistance == 0) {
+      fetch_together(i + 2 * kPrefetchDistance, bucket_of);
+      fetch_together(i + kPrefetchDistance, row_of);
     }
-    if (i + kLead < run.count) fetch_rest(i + kLead);
+    if (i + kPrefetchDistance < run.count) fetch_rest(i + kPrefetchDistance);
     const Probe& probe = probes[i];
     const uint64_t hash = hashes[i % kRing];
     Row* row = guesses[i % kRing].row;

@@ -6,7 +6,7 @@
 #include "cc/base/hash.h"
 #include "cc/word2vec/pieces.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 namespace {
 
 constexpr uint64_t kGolden = 0x9E3779B97F4A7C15;
@@ -74,4 +74,4 @@ void ClassSampler::Write(const Labels& labels, const int64_t* splits, uint64_t s
   });
 }
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec

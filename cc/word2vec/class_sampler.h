@@ -4,7 +4,7 @@
 
 #include "cc/word2vec/decisions.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 
 // A draw lands on a class, stays there with probability `stay` / 2^32, and else takes `other`.
 struct Alias {
@@ -26,6 +26,6 @@ struct ClassSampler {
   void Write(const Labels& labels, const int64_t* splits, uint64_t seed, Decisions out) const;
 };
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec
 
 #endif  // CC_WORD2VEC_CLASS_SAMPLER_H_

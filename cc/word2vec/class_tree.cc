@@ -6,7 +6,7 @@
 
 #include "cc/word2vec/pieces.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 
 void ClassTree::Split(const Labels& labels, int64_t* splits) const {
   auto depth = [&](int64_t label) {
@@ -62,4 +62,4 @@ void BuildHuffmanTree(const double* counts, size_t classes, int32_t* links, int3
   for (size_t i = 0; i < classes; ++i) depths[i] = inner_depths[links[i] / 2] + 1;
 }
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec

@@ -4,7 +4,7 @@
 
 #include "cc/word2vec/decisions.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 
 // A link is twice the number of the inner node above, plus the answer that leads down from it.
 struct ClassTree {
@@ -22,6 +22,6 @@ struct ClassTree {
 // go before inner nodes and higher classes before lower. Stored rows depend on all of that.
 void BuildHuffmanTree(const double* counts, size_t classes, int32_t* links, int32_t* depths);
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec
 
 #endif  // CC_WORD2VEC_CLASS_TREE_H_

@@ -7,14 +7,15 @@
 #include "cc/word2vec/decisions.h"
 #include "cc/word2vec/word_index.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 
 void FillContexts(const int32_t* text, size_t size, const int64_t* places, const int32_t* radii,
                   size_t count, size_t window, int32_t* contexts) {
-  constexpr size_t kLead = 8;
+  constexpr size_t kPrefetchDistance = 8;
   std::fill_n(contexts, count * 2 * window, kNoLabel);
   for (size_t i = 0; i < count; ++i) {
-    if (i + kLead < count) PrefetchLine(text + std::min<size_t>(places[i + kLead], size));
+    if (i + kPrefetchDistance < count)
+      PrefetchLine(text + std::min<size_t>(places[i + kPrefetchDistance], size));
     const size_t place = places[i], radius = radii[i];
     Require(place < size && radius <= window, "a window lies outside the text");
     size_t first = place, last = place;
@@ -25,4 +26,4 @@ void FillContexts(const int32_t* text, size_t size, const int64_t* places, const
   }
 }
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec

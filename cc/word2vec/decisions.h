@@ -9,7 +9,7 @@
 
 #include "cc/base/error.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 
 constexpr int64_t kNoLabel = -1;
 
@@ -46,6 +46,6 @@ void SplitDecisions(const Labels& labels, int64_t classes, Count count, int64_t*
   }
 }
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec
 
 #endif  // CC_WORD2VEC_DECISIONS_H_

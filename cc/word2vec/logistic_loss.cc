@@ -10,11 +10,11 @@
 #include "cc/base/simd.h"
 #include "cc/word2vec/pieces.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 namespace {
 
 constexpr size_t kLanes = 8;
-constexpr size_t kLead = 12;  // decisions between a row's prefetch and its use
+constexpr size_t kPrefetchDistance = 12;  // decisions between a row's prefetch and its use
 
 // Spelled out, because compilers do not keep a whole row's sums in registers by themselves.
 using Lanes = float __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
@@ -153,7 +153,8 @@ void LogisticLoss(const LogisticBatch& given, const LogisticTerms& given_terms, 
           const float* input = batch.inputs + group_end * dim;
           const size_t begin = bags.Start(group_end), end = bags.Start(++group_end);
           for (size_t i = begin; i < end; ++i) {
-            if (i + kLead < bags.ids) PrefetchBytes(weights(i + kLead), dim * sizeof(float));
+            if (i + kPrefetchDistance < bags.ids)
+              PrefetchBytes(weights(i + kPrefetchDistance), dim * sizeof(float));
             float logit = Dot(input, weights(i), dim);
             if (batch.has_bias) logit += weights(i)[-1];
             if (terms.offsets) logit += terms.offsets[bags.index[i]];
@@ -214,4 +215,4 @@ void LogisticRowGradient(const LogisticBatch& batch, const float* slopes, const 
   });
 }
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec

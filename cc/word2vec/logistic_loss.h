@@ -5,7 +5,7 @@
 
 #include "cc/embedding/fill.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 
 struct LogisticBatch {
   Bags decisions;       // a bag for each example; no padding
@@ -33,6 +33,6 @@ void LogisticLoss(const LogisticBatch& batch, const LogisticTerms& terms, float*
 void LogisticRowGradient(const LogisticBatch& batch, const float* slopes, const float* d_losses,
                          float* d_rows);
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec
 
 #endif  // CC_WORD2VEC_LOGISTIC_LOSS_H_

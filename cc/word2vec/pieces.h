@@ -3,7 +3,7 @@
 
 #include "cc/base/parallel.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 
 // Calls `body(first, end)` for ranges that cover `count` items, on several threads if those hold
 // enough `decisions` to pay for waking them.
@@ -15,6 +15,6 @@ void InPieces(size_t count, size_t decisions, const Body& body) {
               [&](size_t piece) { body(count * piece / pieces, count * (piece + 1) / pieces); });
 }
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec
 
 #endif  // CC_WORD2VEC_PIECES_H_

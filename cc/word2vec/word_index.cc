@@ -4,7 +4,7 @@
 #include "cc/base/hash.h"
 #include "cc/parsers/words.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 namespace {
 
 // The bytes of white space that `text` begins with: one of the characters at which Python's
@@ -42,10 +42,10 @@ void Tokenise(std::string_view text, OnWord on_word, OnLineEnd on_line_end) {
 }  // namespace
 
 size_t WordIndex::SlotOf(std::string_view wanted) const {
-  const uint64_t start = slots::LoadStart(wanted);
+  const uint64_t start = parsers::LoadStart(wanted);
   uint64_t hash = Mix(start);
   for (size_t at = 8; at < wanted.size(); at += 8) {
-    hash = Mix(hash ^ slots::LoadStart(wanted.substr(at)));
+    hash = Mix(hash ^ parsers::LoadStart(wanted.substr(at)));
   }
   for (;; ++hash) {
     const size_t place = hash & (slots_.size() - 1);
@@ -58,7 +58,7 @@ size_t WordIndex::SlotOf(std::string_view wanted) const {
 
 void WordIndex::Place(size_t number) {
   const std::string_view letters = word(number);
-  slots_[SlotOf(letters)] = {slots::LoadStart(letters), static_cast<uint32_t>(letters.size()),
+  slots_[SlotOf(letters)] = {parsers::LoadStart(letters), static_cast<uint32_t>(letters.size()),
                              static_cast<int32_t>(number)};
 }
 
@@ -88,4 +88,4 @@ size_t WordIndex::Encode(std::string_view text, int32_t* out) const {
   return written;
 }
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec

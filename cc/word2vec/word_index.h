@@ -7,7 +7,7 @@
 #include <string_view>
 #include <vector>
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 
 constexpr int32_t kLineEnd = -1;
 
@@ -45,6 +45,6 @@ class WordIndex {
   std::vector<int64_t> counts_;
 };
 
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec
 
 #endif  // CC_WORD2VEC_WORD_INDEX_H_

@@ -15,7 +15,7 @@
 #include "cc/parsers/slot_parser.h"
 #include "cc/parsers/tfrecord.h"
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 namespace {
 
 int Rounds() {
@@ -207,4 +207,4 @@ TEST_CASE("fuzz: whole numbers are read as the standard library reads them") {
 }
 
 }  // namespace
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers

@@ -9,7 +9,7 @@
 #include "cc/parsers/plain_rows.h"
 #include "cc/parsers/slot_parser.h"
 
-namespace tf_ps::slots {
+namespace tf_ps::parsers {
 namespace {
 
 using Ids = std::vector<uint64_t>;
@@ -95,4 +95,4 @@ TEST_CASE("only plain rows take the short cut") {
 }
 
 }  // namespace
-}  // namespace tf_ps::slots
+}  // namespace tf_ps::parsers

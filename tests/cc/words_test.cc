@@ -11,7 +11,7 @@
 #include "cc/word2vec/logistic_loss.h"
 #include "cc/word2vec/word_index.h"
 
-namespace tf_ps::words {
+namespace tf_ps::word2vec {
 namespace {
 
 TEST_CASE("aliases give each class its share") {
@@ -91,4 +91,4 @@ TEST_CASE("threads share a batch's decisions, loss and gradient") {
 }
 
 }  // namespace
-}  // namespace tf_ps::words
+}  // namespace tf_ps::word2vec

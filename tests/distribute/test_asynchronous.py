@@ -300,4 +300,5 @@ def test_a_callback_list_of_the_users_gets_what_a_shared_optimiser_needs(on_serv
     callbacks = keras.callbacks.CallbackList([], add_history=True, model=model)
     before = list(callbacks.callbacks)
     model.fit(IDS, LABELS, epochs=2, callbacks=callbacks, **QUIET)
-    assert len(resumed) == 2 and callbacks.callbacks == before
+    assert len(resumed) == 3  # when it is built, and at each epoch
+    assert callbacks.callbacks == before

@@ -81,3 +81,12 @@ def test_slots_that_do_not_fit_the_ids_are_refused():
     layer = tf_ps.layers.SparseEmbedding(tf_ps.Table("unfit", 2), slots=[1, 2])
     with pytest.raises(ValueError, match=r"`slots` has 2 numbers.*\(1, 3\)"):
         step(layer, tf.constant([[1, 2, 3]], tf.int64))
+
+
+def test_a_row_keeps_its_slot_when_only_a_layer_without_slots_has_it(cluster):
+    table = tf_ps.Table("slotted", 2)
+    features = {"with": tf_ps.Feature(table, slots=5), "without": tf_ps.Feature(table)}
+    layer = tf_ps.layers.EmbeddingCollection(features, concatenate=True)
+    for first, second in ((1, 2), (3, 1)):
+        step(layer, {"with": np.array([first]), "without": np.array([second])})
+    assert column(table, "slot") == {1: 5, 2: -1, 3: 5}

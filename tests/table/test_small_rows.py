@@ -9,6 +9,8 @@ from hypothesis.extra.numpy import arrays
 import tf_ps
 from tests.servers import Server
 from tests.support import everything, train_randomly
+from tf_ps.storage.folder import Folder
+from tf_ps.storage.saved_rows import SavedRows
 
 KEYS = np.arange(1, 300)
 
@@ -114,3 +116,6 @@ def test_without_counts_whatever_needs_them_is_refused(cluster, tmp_path):
     with pytest.raises(ValueError, match="counts is True, not False"):
         table.load(tmp_path)
     table.load(tmp_path, weights_only=True)
+    table.save(tmp_path / "uncounted")
+    with pytest.raises(ValueError, match="counts=False"):
+        SavedRows(Folder(tmp_path / "uncounted", None)).top(1)

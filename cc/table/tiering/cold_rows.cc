@@ -8,7 +8,7 @@
 namespace tf_ps {
 namespace {
 
-constexpr size_t kMostSegments = 0xFFFF, kLead = 8;
+constexpr size_t kMostSegments = 0xFFFF, kPrefetchDistance = 8;
 
 uint64_t NewSerial() {
   static std::atomic<uint64_t> next = uint64_t{std::random_device()()} << 32;
@@ -38,7 +38,8 @@ uint8_t* ColdRows::MarksOf(const ColdRef& ref) {
 }
 
 Row* ColdRows::Current(ColdBatch& batch, size_t i) {
-  if (i + kLead < batch.size()) index_.Prefetch(batch.refs[i + kLead].position);
+  if (i + kPrefetchDistance < batch.size())
+    index_.Prefetch(batch.refs[i + kPrefetchDistance].position);
   const uint8_t* marks = MarksOf(batch.refs[i]);
   if (!marks) return nullptr;
   Row* row = batch.row(i);
@@ -131,7 +132,8 @@ void ColdRows::Install(const SegmentPtr& segment) {
 void ColdRows::Index(const SegmentPtr& segment, const std::vector<Row*>& rows) {
   Install(segment);
   for (uint32_t place = 0; place < rows.size(); ++place) {
-    if (place + kLead < rows.size()) index_.Prefetch(PositionOf(rows[place + kLead]->key));
+    if (place + kPrefetchDistance < rows.size())
+      index_.Prefetch(PositionOf(rows[place + kPrefetchDistance]->key));
     const uint32_t location = segment->number << 16 | place;
     index_.Insert(ColdIndex::EntryOf(PositionOf(rows[place]->key), location),
                   rows[place]->marks & ~kUses);
@@ -163,7 +165,7 @@ void ColdRows::Merge(std::vector<ColdBatch>& segments, size_t stamp_bytes) {
   }
   const SegmentPtr merged = rows.empty() ? nullptr : WriteSegment(rows, stamp_bytes);
   for (size_t i = 0; i < refs.size(); ++i) {
-    if (i + kLead < refs.size()) index_.Prefetch(refs[i + kLead]->position);
+    if (i + kPrefetchDistance < refs.size()) index_.Prefetch(refs[i + kPrefetchDistance]->position);
     Erase(*refs[i]);
   }
   if (merged) Index(merged, rows);

@@ -99,7 +99,7 @@ class ColdRows {
 
   // What a shrink has prepared, which holds only under these settings and for this pass.
   struct Prepared {
-    std::shared_ptr<const void> rules;
+    std::shared_ptr<const void> config;
     size_t passes = 0;
     Verdicts verdicts;
   } prepared;

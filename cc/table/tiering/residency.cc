@@ -9,7 +9,7 @@ namespace {
 constexpr size_t kExtraSpill = 16 << 20;
 // Beyond this share of dead bytes the background has fallen behind, and requests help it.
 constexpr double kMostDeadShare = 0.7;
-constexpr size_t kLead = 8;
+constexpr size_t kPrefetchDistance = 8;
 
 }  // namespace
 
@@ -29,7 +29,7 @@ void Residency::Fetch(const void* keys, size_t count, size_t stride) {
     std::vector<ColdRef> found;
     std::vector<Probe> found_for;
     for (size_t i = 0; i < absent.size(); ++i) {
-      const Probe& soon = absent[std::min(i + kLead, absent.size() - 1)];
+      const Probe& soon = absent[std::min(i + kPrefetchDistance, absent.size() - 1)];
       if (const ColdRows* cold = run.ShardOf(soon).cold())
         cold->Prefetch(cold->PositionOf(soon.key));
       if (ColdRows* cold = run.ShardOf(absent[i]).cold()) {
@@ -81,7 +81,7 @@ void Residency::End() {
   const size_t added = absent_.size() * (rows_.layout.stamp_bytes + rows_.layout.full_bytes);
   if (is_complete_) Spill(rows_, added + kExtraSpill);
   // A merge frees at least a quarter of what it reads, so this keeps up with what has died here.
-  for (size_t turns = 1 + (added >> 16); turns && Reclaim(rows_, kMostDeadShare); --turns) {
+  for (size_t merges = 1 + (added >> 16); merges && Reclaim(rows_, kMostDeadShare); --merges) {
   }
 }
 

@@ -108,11 +108,11 @@ void Tidy(Rows& rows, bool erase) {
   for (const auto& file : rows.tier.files()) file->Tidy(erase);
 }
 
-// A fork waits for the keeper's turn to end, or the child would inherit locks that nobody frees.
-// The first lock keeps the keeper from starting another turn meanwhile.
-std::mutex before_turn, during_turn;
-void PauseKeeper() { before_turn.lock(), during_turn.lock(); }
-void ResumeKeeper() { during_turn.unlock(), before_turn.unlock(); }
+// A fork waits for the keeper's round to end, or the child would inherit locks that nobody frees.
+// The first lock keeps the keeper from starting another round meanwhile.
+std::mutex before_round, during_round;
+void PauseKeeper() { before_round.lock(), during_round.lock(); }
+void ResumeKeeper() { during_round.unlock(), before_round.unlock(); }
 
 class Keeper {
  public:
@@ -126,9 +126,9 @@ class Keeper {
     for (;;) {
       bool has_worked = false;
       for (const std::weak_ptr<Rows>& each : Living()) {
-        before_turn.lock();
-        std::lock_guard turn(during_turn);
-        before_turn.unlock();
+        before_round.lock();
+        std::lock_guard in_round(during_round);
+        before_round.unlock();
         const std::shared_ptr<Rows> rows = each.lock();
         if (!rows) continue;
         try {

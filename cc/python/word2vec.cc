@@ -6,9 +6,9 @@
 
 namespace tf_ps::python {
 
-using words::WordIndex;
+using word2vec::WordIndex;
 
-void BindWords(nb::module_& module) {
+void BindWord2vec(nb::module_& module) {
   nb::class_<WordIndex>(module, "WordIndex")
       .def(nb::init<>())
       .def("__len__", &WordIndex::size)
@@ -45,16 +45,16 @@ void BindWords(nb::module_& module) {
          size_t window, Array<int32_t> out) {
         Require(radii.size() == places.size() && out.size() == places.size() * 2 * window,
                 "each place needs a radius and a line of `out`");
-        words::FillContexts(text.data(), text.size(), places.data(), radii.data(), places.size(),
-                            window, out.data());
+        word2vec::FillContexts(text.data(), text.size(), places.data(), radii.data(), places.size(),
+                               window, out.data());
       },
       WithoutGil());
   module.def(
       "build_aliases",
       [](Array<const double> weights, Array<int32_t> out) {
         Require(out.size() == 2 * weights.size(), "`out` needs two numbers for each class");
-        words::BuildAliases(weights.data(), weights.size(),
-                            reinterpret_cast<words::Alias*>(out.data()));
+        word2vec::BuildAliases(weights.data(), weights.size(),
+                               reinterpret_cast<word2vec::Alias*>(out.data()));
       },
       WithoutGil());
   module.def(
@@ -62,7 +62,7 @@ void BindWords(nb::module_& module) {
       [](Array<const double> counts, Array<int32_t> links, Array<int32_t> depths) {
         Require(links.size() + 1 == 2 * counts.size() && depths.size() == counts.size(),
                 "`links` needs a number for each node, and `depths` one for each class");
-        words::BuildHuffmanTree(counts.data(), counts.size(), links.data(), depths.data());
+        word2vec::BuildHuffmanTree(counts.data(), counts.size(), links.data(), depths.data());
       },
       WithoutGil());
 }
