@@ -14,7 +14,7 @@ Table::View Matching(const Table& table, const Table& source, uint64_t generatio
   const Table::View from = source.ViewOf(generation, false);
   const RowLayout layout = table.view(true).config->layout;
   Require(&table != &source && std::memcmp(&layout, &from.config->layout, sizeof layout) == 0,
-          "table '", table.name(), "' can merge only the rows of another table of its schema");
+          "table '", table.name(), "' can merge rows only from another table of its schema");
   return from;
 }
 

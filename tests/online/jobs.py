@@ -125,7 +125,7 @@ def saved_rows(folder, with_state=False):
     saved = SavedRows(folder)
     if with_state:
         table = tf_ps.Table.open(folder.path, cluster=tf_ps.embedded())
-        blocks = list(table.blocks(None, with_state=True))
+        blocks = list(table._blocks(None, with_state=True))
     else:
         blocks = list(saved.blocks())
     rows = np.concatenate([np.zeros(0, blocks[0].dtype if blocks else saved._dtype), *blocks])
