@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shutil
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -17,6 +18,7 @@ VERSION = 2
 _FORMAT, _OF_COPIES = "tf_ps data directory", "tf_ps directory of partitions"
 _VERSIONS = {_FORMAT: VERSION, _OF_COPIES: 1}
 _MARKER, _LOCK = "format.json", "lock"
+_FREED_AT_ONCE, _PAUSE = 16 << 20, 0.002
 
 
 class Directory:
@@ -73,7 +75,7 @@ class Directory:
         for kind, first_needed in (("snapshot", snapshot), ("journal", snapshot + 1)):
             for position in self.positions(kind):
                 if position < first_needed:
-                    self.file(kind, position).unlink()
+                    _delete(self.file(kind, position))
 
     def upgrade(self) -> None:
         """Call it before writing anything: an older release would misread the new entries."""
@@ -148,3 +150,16 @@ class Directory:
                 "--etcd, or a local cluster with `replicas`."
             )
         self._format, self._version = name, version
+
+
+def _delete(path: Path) -> None:
+    """A file system holds up reads while it frees blocks, so a large file goes in pieces."""
+    if not os.access(path, os.W_OK):
+        return path.unlink()
+    with path.open("r+b", buffering=0) as file:
+        path.unlink()
+        status = os.fstat(file.fileno())
+        if status.st_nlink == 0:  # or a backup has a hard link to it
+            for size in range(status.st_size - _FREED_AT_ONCE, 0, -_FREED_AT_ONCE):
+                file.truncate(size)
+                time.sleep(_PAUSE)
