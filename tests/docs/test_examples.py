@@ -85,8 +85,9 @@ def write_the_logs_that_the_data_page_reads(logs):
 
 
 @pytest.mark.parametrize("page", list(pages_with_snippets()))
-def test_a_pages_snippets_run_in_order(page, tmp_path):
+def test_a_pages_snippets_run_in_order_without_a_warning(page, tmp_path):
     snippets = re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
     if page.name == "data.md":
         write_the_logs_that_the_data_page_reads(tmp_path / "logs")
-    run_python("\n".join(snippets), cwd=tmp_path)
+    said = run_python("\n".join(snippets), cwd=tmp_path).stderr
+    assert not re.findall(r".*\wWarning: .*", said)
