@@ -90,4 +90,5 @@ def test_a_pages_snippets_run_in_order_without_a_warning(page, tmp_path):
     if page.name == "data.md":
         write_the_logs_that_the_data_page_reads(tmp_path / "logs")
     said = run_python("\n".join(snippets), cwd=tmp_path).stderr
-    assert not re.findall(r".*\wWarning: .*", said)
+    # Keras 3.16 warns of any mask that a GRU gets, although the GRU uses it.
+    assert not re.findall(r".*\wWarning: (?!Layer 'gru').*", said)
