@@ -15,7 +15,7 @@ constexpr size_t kSpillsForShare = 8;
 constexpr size_t kLeastDeadBytes = 256 << 10, kMostMerged = 256;
 // Each segment takes memory, and a shard can number only so many.
 constexpr size_t kSmallBytes = kSegmentBytes / 4, kManySmall = 64;
-constexpr double kDeadShare = 1.0 / 3;
+constexpr double kDeadShare = 0.4;
 // In use, a shard's free places are soon filled again.
 constexpr double kSpareShare = 0.35;
 constexpr std::chrono::milliseconds kGlance{50};
