@@ -15,7 +15,7 @@ LINK = $(CXX) -pthread $(CXXFLAGS) $(LDFLAGS)
 WITH_CORE = -L$(OUT) -ltf_ps_core -Wl,-rpath,'$$ORIGIN'
 
 objects = $(patsubst %.cc,$(OUT)/%.o,$(wildcard $(1)))
-CORE = $(call objects,$(addsuffix /*.cc,base disk table table/tiering serving embedding socket net replication client server parsers word2vec))
+CORE = $(call objects,$(addsuffix /*.cc,base disk table table/rows table/update table/tiering serving embedding socket net replication client server server/wal parsers word2vec))
 OPS = $(call objects,ops/*.cc)
 BINDINGS = $(patsubst python/%.cc,$(PYTHON_OUT)/%.o,$(wildcard python/*.cc)) $(PYTHON_OUT)/nanobind.o
 TESTS = $(patsubst ../%.cc,$(OUT)/%.o,$(wildcard ../tests/cc/*.cc))

@@ -1,6 +1,6 @@
 // A server's journal, and what its snapshots and its recovery need of a table.
 
-#include "cc/server/journal.h"
+#include "cc/server/wal/journal.h"
 
 #include <nanobind/stl/vector.h>
 

@@ -6,7 +6,7 @@
 
 #include "cc/python/bindings.h"
 #include "cc/server/data_service.h"
-#include "cc/server/redo.h"
+#include "cc/server/wal/redo.h"
 
 namespace tf_ps::python {
 namespace {

@@ -1,8 +1,8 @@
 #ifndef CC_SERVER_DISPATCHER_H_
 #define CC_SERVER_DISPATCHER_H_
 
-#include "cc/server/committer.h"
 #include "cc/server/request_stats.h"
+#include "cc/server/wal/committer.h"
 
 namespace tf_ps {
 

@@ -6,7 +6,7 @@
 #include "cc/base/meters.h"
 #include "cc/base/parallel.h"
 #include "cc/base/status.h"
-#include "cc/server/redo.h"
+#include "cc/server/wal/redo.h"
 
 namespace tf_ps {
 namespace {

@@ -1,7 +1,7 @@
 #ifndef CC_SERVER_FOLLOWER_H_
 #define CC_SERVER_FOLLOWER_H_
 
-#include "cc/server/journal.h"
+#include "cc/server/wal/journal.h"
 
 namespace tf_ps {
 

@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "cc/server/journal_entry.h"
 #include "cc/server/sessions.h"
+#include "cc/server/wal/journal_entry.h"
 
 namespace tf_ps {
 namespace {

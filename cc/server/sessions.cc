@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "cc/base/meters.h"
-#include "cc/server/journal_entry.h"
+#include "cc/server/wal/journal_entry.h"
 
 namespace tf_ps {
 namespace {

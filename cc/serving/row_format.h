@@ -9,7 +9,7 @@
 
 #include <cstring>
 
-#include "cc/table/dense_decay.h"
+#include "cc/table/update/dense_decay.h"
 
 namespace tf_ps::serving {
 

@@ -1,11 +1,11 @@
 #include "cc/table/table.h"
 
-#include "cc/table/admission.h"
 #include "cc/table/memory_limit.h"
 #include "cc/table/retention.h"
 #include "cc/table/tiering/residency.h"
 #include "cc/table/tiering/spilling.h"
-#include "cc/table/update.h"
+#include "cc/table/update/admission.h"
+#include "cc/table/update/update.h"
 
 namespace tf_ps {
 namespace {

@@ -8,7 +8,7 @@
 #include <shared_mutex>
 #include <string>
 
-#include "cc/table/rows.h"
+#include "cc/table/rows/rows.h"
 
 namespace tf_ps {
 

@@ -1,4 +1,4 @@
-#include "cc/table/dense_decay.h"
+#include "cc/table/update/dense_decay.h"
 
 #include <doctest/doctest.h>
 

@@ -3,7 +3,7 @@
 #include <random>
 
 #include "cc/base/error.h"
-#include "cc/table/key_index.h"
+#include "cc/table/rows/key_index.h"
 
 namespace tf_ps {
 namespace {

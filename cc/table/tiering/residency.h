@@ -3,7 +3,7 @@
 
 #include <shared_mutex>
 
-#include "cc/table/rows.h"
+#include "cc/table/rows/rows.h"
 
 namespace tf_ps {
 

@@ -10,7 +10,7 @@
 
 #include "cc/base/buffer.h"
 #include "cc/disk/extent_file.h"
-#include "cc/table/row.h"
+#include "cc/table/rows/row.h"
 
 namespace tf_ps {
 

@@ -2,7 +2,7 @@
 #ifndef CC_TABLE_TIERING_SPILLING_H_
 #define CC_TABLE_TIERING_SPILLING_H_
 
-#include "cc/table/rows.h"
+#include "cc/table/rows/rows.h"
 
 namespace tf_ps {
 

@@ -3,8 +3,8 @@
     "TFP2" | position, safe position, body's length, body's checksum: uint64 | checksum of all that
     body: count of parts, and each one's length: uint64 | the parts
 
-Numbers are little-endian, and checksums are CRC-32C. cc/server/log_file.cc writes them. Frames of
-version 1 begin with "TFPS", and their checksums are 64-bit XXH3.
+Numbers are little-endian, and checksums are CRC-32C. cc/server/wal/log_file.cc writes them. Frames
+of version 1 begin with "TFPS", and their checksums are 64-bit XXH3.
 """
 
 import mmap

@@ -1,6 +1,6 @@
 """The order of a server's changes, and the entries of all changes but pushes.
 
-cc/server/journal.h has the appending, and the waiting for backups.
+cc/server/wal/journal.h has the appending, and the waiting for backups.
 """
 
 import os

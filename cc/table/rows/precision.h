@@ -1,6 +1,6 @@
 // Vectors stored in 16 or 8 bits.
-#ifndef CC_TABLE_PRECISION_H_
-#define CC_TABLE_PRECISION_H_
+#ifndef CC_TABLE_ROWS_PRECISION_H_
+#define CC_TABLE_ROWS_PRECISION_H_
 
 #include <algorithm>
 #include <cmath>
@@ -117,4 +117,4 @@ __attribute__((noinline)) inline void RoundToInt8(float* values, size_t dim) {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_PRECISION_H_
+#endif  // CC_TABLE_ROWS_PRECISION_H_

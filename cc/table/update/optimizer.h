@@ -1,5 +1,5 @@
-#ifndef CC_TABLE_OPTIMIZER_H_
-#define CC_TABLE_OPTIMIZER_H_
+#ifndef CC_TABLE_UPDATE_OPTIMIZER_H_
+#define CC_TABLE_UPDATE_OPTIMIZER_H_
 
 #include <vector>
 
@@ -34,4 +34,4 @@ class Optimizer {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_OPTIMIZER_H_
+#endif  // CC_TABLE_UPDATE_OPTIMIZER_H_

@@ -1,4 +1,4 @@
-#include "cc/server/journal_entry.h"
+#include "cc/server/wal/journal_entry.h"
 
 #include "cc/net/protobuf.h"
 

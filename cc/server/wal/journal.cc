@@ -1,4 +1,4 @@
-#include "cc/server/journal.h"
+#include "cc/server/wal/journal.h"
 
 #include <sysexits.h>
 #include <unistd.h>
@@ -8,7 +8,7 @@
 #include <system_error>
 
 #include "cc/net/protobuf.h"
-#include "cc/server/journal_entry.h"
+#include "cc/server/wal/journal_entry.h"
 
 namespace tf_ps {
 namespace {

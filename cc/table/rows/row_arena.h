@@ -1,5 +1,5 @@
-#ifndef CC_TABLE_ROW_ARENA_H_
-#define CC_TABLE_ROW_ARENA_H_
+#ifndef CC_TABLE_ROWS_ROW_ARENA_H_
+#define CC_TABLE_ROWS_ROW_ARENA_H_
 
 #include <algorithm>
 #include <cstring>
@@ -8,7 +8,7 @@
 #include "cc/base/error.h"
 #include "cc/base/page_pool.h"
 #include "cc/base/simd.h"
-#include "cc/table/row.h"
+#include "cc/table/rows/row.h"
 
 namespace tf_ps {
 
@@ -177,4 +177,4 @@ class RowArena {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_ROW_ARENA_H_
+#endif  // CC_TABLE_ROWS_ROW_ARENA_H_

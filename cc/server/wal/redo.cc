@@ -1,6 +1,6 @@
-#include "cc/server/redo.h"
+#include "cc/server/wal/redo.h"
 
-#include "cc/server/journal_entry.h"
+#include "cc/server/wal/journal_entry.h"
 
 namespace tf_ps {
 

@@ -1,4 +1,4 @@
-#include "cc/table/rows.h"
+#include "cc/table/rows/rows.h"
 
 #include "cc/base/buffer.h"
 #include "cc/base/parallel.h"

@@ -1,5 +1,5 @@
-#ifndef CC_TABLE_KEY_INDEX_H_
-#define CC_TABLE_KEY_INDEX_H_
+#ifndef CC_TABLE_ROWS_KEY_INDEX_H_
+#define CC_TABLE_ROWS_KEY_INDEX_H_
 
 #include <algorithm>
 #include <cstring>
@@ -183,4 +183,4 @@ class KeyIndex {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_KEY_INDEX_H_
+#endif  // CC_TABLE_ROWS_KEY_INDEX_H_

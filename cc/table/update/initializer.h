@@ -1,5 +1,5 @@
-#ifndef CC_TABLE_INITIALIZER_H_
-#define CC_TABLE_INITIALIZER_H_
+#ifndef CC_TABLE_UPDATE_INITIALIZER_H_
+#define CC_TABLE_UPDATE_INITIALIZER_H_
 
 #include <cmath>
 
@@ -43,4 +43,4 @@ inline void Initialize(const Initializer& initializer, Purpose part, uint64_t ta
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_INITIALIZER_H_
+#endif  // CC_TABLE_UPDATE_INITIALIZER_H_

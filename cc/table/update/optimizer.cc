@@ -1,4 +1,4 @@
-#include "cc/table/optimizer.h"
+#include "cc/table/update/optimizer.h"
 
 #include <algorithm>
 #include <cmath>

@@ -1,4 +1,4 @@
-#include "cc/server/log_file.h"
+#include "cc/server/wal/log_file.h"
 
 #include <fcntl.h>
 #include <sys/resource.h>

@@ -1,5 +1,5 @@
-#ifndef CC_TABLE_SHARD_H_
-#define CC_TABLE_SHARD_H_
+#ifndef CC_TABLE_ROWS_SHARD_H_
+#define CC_TABLE_ROWS_SHARD_H_
 
 #include <atomic>
 #include <memory>
@@ -8,9 +8,9 @@
 #include <vector>
 
 #include "cc/base/simd.h"
-#include "cc/table/arena_copy.h"
-#include "cc/table/key_index.h"
-#include "cc/table/row_arena.h"
+#include "cc/table/rows/arena_copy.h"
+#include "cc/table/rows/key_index.h"
+#include "cc/table/rows/row_arena.h"
 #include "cc/table/tiering/cold_rows.h"
 
 namespace tf_ps {
@@ -210,4 +210,4 @@ class alignas(64) Shard {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_SHARD_H_
+#endif  // CC_TABLE_ROWS_SHARD_H_

@@ -5,8 +5,8 @@
 //
 // A part that the schema does not need takes no room. Once a table decays, each row has its stamps
 // just before its header; see dense_decay.h.
-#ifndef CC_TABLE_ROW_H_
-#define CC_TABLE_ROW_H_
+#ifndef CC_TABLE_ROWS_ROW_H_
+#define CC_TABLE_ROWS_ROW_H_
 
 #include <cstring>
 #include <utility>
@@ -117,4 +117,4 @@ struct RowLayout {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_ROW_H_
+#endif  // CC_TABLE_ROWS_ROW_H_

@@ -1,5 +1,5 @@
-#ifndef CC_TABLE_UPDATE_H_
-#define CC_TABLE_UPDATE_H_
+#ifndef CC_TABLE_UPDATE_UPDATE_H_
+#define CC_TABLE_UPDATE_UPDATE_H_
 
 #include "cc/table/table.h"
 
@@ -11,4 +11,4 @@ void UpdateRun(const Config& config, const Update& update, Halvings now, Run run
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_UPDATE_H_
+#endif  // CC_TABLE_UPDATE_UPDATE_H_

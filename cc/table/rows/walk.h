@@ -1,7 +1,7 @@
-#ifndef CC_TABLE_WALK_H_
-#define CC_TABLE_WALK_H_
+#ifndef CC_TABLE_ROWS_WALK_H_
+#define CC_TABLE_ROWS_WALK_H_
 
-#include "cc/table/shard.h"
+#include "cc/table/rows/shard.h"
 
 namespace tf_ps {
 
@@ -76,4 +76,4 @@ void Walk(const Run run, size_t bytes, Soon soon, Visit visit) {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_WALK_H_
+#endif  // CC_TABLE_ROWS_WALK_H_

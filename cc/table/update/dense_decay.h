@@ -3,15 +3,15 @@
 // A table keeps a clock of how often its weights have been halved so far, and a row keeps a stamp
 // of what that clock said when its weights were stored. A sum of logarithms cannot underflow, as
 // the product of the steps' factors would.
-#ifndef CC_TABLE_DENSE_DECAY_H_
-#define CC_TABLE_DENSE_DECAY_H_
+#ifndef CC_TABLE_UPDATE_DENSE_DECAY_H_
+#define CC_TABLE_UPDATE_DENSE_DECAY_H_
 
 #include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "cc/base/simd.h"
-#include "cc/table/row.h"
+#include "cc/table/rows/row.h"
 
 namespace tf_ps {
 
@@ -103,4 +103,4 @@ struct DecayFactors {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_DENSE_DECAY_H_
+#endif  // CC_TABLE_UPDATE_DENSE_DECAY_H_

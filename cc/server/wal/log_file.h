@@ -1,7 +1,7 @@
 // Writes the checksummed frames of journals and snapshots. tf_ps/server/wal/frames.py has their
 // layout, and reads them.
-#ifndef CC_SERVER_LOG_FILE_H_
-#define CC_SERVER_LOG_FILE_H_
+#ifndef CC_SERVER_WAL_LOG_FILE_H_
+#define CC_SERVER_WAL_LOG_FILE_H_
 
 #include <atomic>
 #include <mutex>
@@ -59,4 +59,4 @@ class LogFile {
 
 }  // namespace tf_ps
 
-#endif  // CC_SERVER_LOG_FILE_H_
+#endif  // CC_SERVER_WAL_LOG_FILE_H_

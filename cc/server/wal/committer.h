@@ -1,9 +1,9 @@
-#ifndef CC_SERVER_COMMITTER_H_
-#define CC_SERVER_COMMITTER_H_
+#ifndef CC_SERVER_WAL_COMMITTER_H_
+#define CC_SERVER_WAL_COMMITTER_H_
 
-#include "cc/server/journal.h"
 #include "cc/server/sessions.h"
 #include "cc/server/sync_steps.h"
+#include "cc/server/wal/journal.h"
 
 namespace tf_ps {
 
@@ -50,4 +50,4 @@ class Committer {
 
 }  // namespace tf_ps
 
-#endif  // CC_SERVER_COMMITTER_H_
+#endif  // CC_SERVER_WAL_COMMITTER_H_

@@ -1,4 +1,4 @@
-#include "cc/table/shard.h"
+#include "cc/table/rows/shard.h"
 
 #include <cmath>
 

@@ -1,13 +1,13 @@
-#ifndef CC_SERVER_JOURNAL_H_
-#define CC_SERVER_JOURNAL_H_
+#ifndef CC_SERVER_WAL_JOURNAL_H_
+#define CC_SERVER_WAL_JOURNAL_H_
 
 #include <functional>
 
 #include "cc/base/fair_mutex.h"
 #include "cc/replication/backups.h"
 #include "cc/server/hosted_tables.h"
-#include "cc/server/log_file.h"
 #include "cc/server/session_state.h"
+#include "cc/server/wal/log_file.h"
 
 namespace tf_ps {
 
@@ -116,4 +116,4 @@ class Journal {
 
 }  // namespace tf_ps
 
-#endif  // CC_SERVER_JOURNAL_H_
+#endif  // CC_SERVER_WAL_JOURNAL_H_

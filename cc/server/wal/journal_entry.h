@@ -1,6 +1,6 @@
 // What native code reads or writes of protos/journal.proto.
-#ifndef CC_SERVER_JOURNAL_ENTRY_H_
-#define CC_SERVER_JOURNAL_ENTRY_H_
+#ifndef CC_SERVER_WAL_JOURNAL_ENTRY_H_
+#define CC_SERVER_WAL_JOURNAL_ENTRY_H_
 
 #include <cstdint>
 
@@ -47,4 +47,4 @@ std::string Encode(const Eviction& eviction);
 
 }  // namespace tf_ps
 
-#endif  // CC_SERVER_JOURNAL_ENTRY_H_
+#endif  // CC_SERVER_WAL_JOURNAL_ENTRY_H_

@@ -1,10 +1,10 @@
-#ifndef CC_TABLE_ARENA_COPY_H_
-#define CC_TABLE_ARENA_COPY_H_
+#ifndef CC_TABLE_ROWS_ARENA_COPY_H_
+#define CC_TABLE_ROWS_ARENA_COPY_H_
 
 #include <string>
 #include <vector>
 
-#include "cc/table/row_arena.h"
+#include "cc/table/rows/row_arena.h"
 
 namespace tf_ps {
 
@@ -48,4 +48,4 @@ class ArenaCopy {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_ARENA_COPY_H_
+#endif  // CC_TABLE_ROWS_ARENA_COPY_H_

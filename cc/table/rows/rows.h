@@ -1,16 +1,16 @@
 // What a table consists of at one moment.
-#ifndef CC_TABLE_ROWS_H_
-#define CC_TABLE_ROWS_H_
+#ifndef CC_TABLE_ROWS_ROWS_H_
+#define CC_TABLE_ROWS_ROWS_H_
 
 #include <array>
 #include <atomic>
 #include <functional>
 
-#include "cc/table/dense_decay.h"
-#include "cc/table/initializer.h"
-#include "cc/table/optimizer.h"
-#include "cc/table/precision.h"
-#include "cc/table/walk.h"
+#include "cc/table/rows/precision.h"
+#include "cc/table/rows/walk.h"
+#include "cc/table/update/dense_decay.h"
+#include "cc/table/update/initializer.h"
+#include "cc/table/update/optimizer.h"
 
 namespace tf_ps {
 
@@ -140,4 +140,4 @@ class Rows {
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_ROWS_H_
+#endif  // CC_TABLE_ROWS_ROWS_H_

@@ -1,12 +1,12 @@
-#ifndef CC_TABLE_ADMISSION_H_
-#define CC_TABLE_ADMISSION_H_
+#ifndef CC_TABLE_UPDATE_ADMISSION_H_
+#define CC_TABLE_UPDATE_ADMISSION_H_
 
 #include <algorithm>
 #include <cmath>
 #include <optional>
 
 #include "cc/base/hash.h"
-#include "cc/table/row.h"
+#include "cc/table/rows/row.h"
 
 namespace tf_ps {
 
@@ -43,4 +43,4 @@ inline std::optional<Stage> StageAfterPush(const Settings& settings, uint64_t ke
 
 }  // namespace tf_ps
 
-#endif  // CC_TABLE_ADMISSION_H_
+#endif  // CC_TABLE_UPDATE_ADMISSION_H_

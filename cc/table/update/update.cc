@@ -1,6 +1,6 @@
-#include "cc/table/update.h"
+#include "cc/table/update/update.h"
 
-#include "cc/table/admission.h"
+#include "cc/table/update/admission.h"
 
 namespace tf_ps {
 namespace {

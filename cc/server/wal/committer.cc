@@ -1,9 +1,9 @@
-#include "cc/server/committer.h"
+#include "cc/server/wal/committer.h"
 
 #include <algorithm>
 
 #include "cc/base/parallel.h"
-#include "cc/server/journal_entry.h"
+#include "cc/server/wal/journal_entry.h"
 
 namespace tf_ps {
 namespace {

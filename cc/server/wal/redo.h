@@ -1,5 +1,5 @@
-#ifndef CC_SERVER_REDO_H_
-#define CC_SERVER_REDO_H_
+#ifndef CC_SERVER_WAL_REDO_H_
+#define CC_SERVER_WAL_REDO_H_
 
 #include <string_view>
 
@@ -14,4 +14,4 @@ void Redo(const HostedTables& tables, uint64_t position, std::string_view entry,
 
 }  // namespace tf_ps
 
-#endif  // CC_SERVER_REDO_H_
+#endif  // CC_SERVER_WAL_REDO_H_
