@@ -55,7 +55,7 @@ void Connection::Flush() {
   }
 }
 
-// A socket that has room is ready at once, which brings a thread back for what TLS still holds.
+// A socket that has room is ready at once, which brings a thread back for what was read ahead.
 void Connection::Arm() {
   const bool writes = stream_->has_unsent(), reads = !(writes && options_.waits_for_peer);
   loop_->Arm(stream_->socket(),

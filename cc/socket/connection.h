@@ -66,7 +66,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::thread::id reader_;          // the thread that is to arm the socket again, if any
   Frame incoming_{};
   size_t header_bytes_ = 0, body_bytes_ = 0;
-  bool may_have_more_ = true;  // within TLS, where epoll does not see it
+  bool may_have_more_ = true;  // read ahead, where epoll does not see it
 };
 
 }  // namespace tf_ps

@@ -8,7 +8,7 @@ namespace tf_ps {
 namespace {
 
 // Less than this is copied together, to share a system call.
-constexpr size_t kSmallBytes = 32 << 10;
+constexpr size_t kSmallBytes = 32 << 10, kReadAhead = 2 * kSmallBytes;
 // It stays in the cache until it is sent, and the peer decrypts it while the next is encrypted.
 constexpr size_t kEncryptedAtOnce = 128 << 10;
 
@@ -37,6 +37,20 @@ bool Stream::Handshake() {
 
 size_t Stream::ReadSome(char* out, size_t size) {
   if (tls_) return tls_->Read(out, size);
+  if (unread_.empty()) {
+    if (std::exchange(was_drained_, false)) return 0;
+    if (size >= kSmallBytes) return Receive(out, size);
+    read_ahead_.resize(kReadAhead);
+    unread_ = {read_ahead_.data(), Receive(read_ahead_.data(), kReadAhead)};
+    was_drained_ = !unread_.empty() && unread_.size() < kReadAhead;
+  }
+  const size_t read = unread_.copy(out, size);
+  unread_.remove_prefix(read);
+  if (unread_.empty()) read_ahead_ = Buffer<char>();  // so an idle connection takes no memory
+  return read;
+}
+
+size_t Stream::Receive(char* out, size_t size) {
   const ssize_t received = recv(socket_, out, size, MSG_DONTWAIT);
   if (received < 0 && errno == EAGAIN) return 0;
   if (received <= 0) FailForEnd();

@@ -23,7 +23,8 @@ class Stream {
   bool Handshake();
   std::string PeerFingerprint() const { return tls_->PeerFingerprint(); }
 
-  // Reads towards `size` bytes, of which `done` are there already, and says if that is all.
+  // Reads towards `size` bytes, of which `done` are there already, and says if that is all. It
+  // reads ahead, so wait for the socket only after it has said no.
   bool ReadRest(char* out, size_t size, size_t& done);
 
   // These only queue.
@@ -38,11 +39,15 @@ class Stream {
 
  private:
   size_t ReadSome(char* out, size_t size);
+  size_t Receive(char* out, size_t size);
   bool SendRest(std::string_view bytes, size_t& sent, bool more);
   void Encrypt();
 
   const Descriptor socket_;
   std::optional<TlsSession> tls_;
+  Buffer<char> read_ahead_;     // without TLS, which has its own
+  std::string_view unread_;     // of that
+  bool was_drained_ = false;    // by that read, so another would find nothing
   std::deque<Buffer<char>> unsent_;
   size_t taken_ = 0;         // of the first of those
   size_t records_sent_ = 0;  // bytes

@@ -1,6 +1,7 @@
 #include "cc/table/rows/rows.h"
 
 #include "cc/base/buffer.h"
+#include "cc/base/meters.h"
 #include "cc/base/parallel.h"
 
 namespace tf_ps {
@@ -10,6 +11,12 @@ namespace {
 constexpr size_t kKeysWorthSharing = 4096;
 // Prefetches overlap only within a run, so a small request locks many shards at a time.
 constexpr size_t kKeysInRun = 512, kMostShardsInRun = 32;
+// Another small request lets go of its shards sooner than this thread could sleep and wake.
+constexpr size_t kPasses = 8;
+
+void SpinBriefly() {
+  for (const int64_t end = Nanoseconds() + 500; Nanoseconds() < end;) continue;
+}
 
 template <size_t... kNumbers>
 std::array<Shard, kShards> MakeShards(PagePool& pool, const RowLayout& layout, uint64_t salt,
@@ -67,16 +74,22 @@ void Rows::ForRunsOf(const void* keys, size_t count, size_t stride, const Visit&
   if (count == 0) return;
   const Sorted sorted(shards.data(), keys, count, stride);
   const size_t length = std::clamp<size_t>(kKeysInRun * kShards / count, 1, kMostShardsInRun);
-  std::atomic<uint64_t> locked = 0;
-  ParallelFor((kShards + length - 1) / length, count >= kKeysWorthSharing, [&](size_t i) {
-    locked |= VisitFreeShards(sorted, {i * length, std::min((i + 1) * length, kShards)}, visit);
-  });
+  std::atomic<uint64_t> locked = ~uint64_t{0};
+  for (size_t pass = 0; pass < kPasses && locked; ++pass) {
+    if (pass > 0) SpinBriefly();
+    const uint64_t left = locked.exchange(0);
+    const bool shares = pass == 0 && count >= kKeysWorthSharing;
+    ParallelFor((kShards + length - 1) / length, shares, [&](size_t i) {
+      const ShardRange range{i * length, std::min((i + 1) * length, kShards)};
+      locked |= VisitFreeShards(sorted, range, left, visit);
+    });
+  }
   const FlushSubnormals as_in_a_parallel_loop;
   ForEachBit(locked,
              [&](size_t i) { Visiting(shards[i], [&](Shard&) { visit(sorted.In({i, i + 1})); }); });
 }
 
-uint64_t Rows::VisitFreeShards(const Sorted& keys, ShardRange range, const Visit& visit) {
+uint64_t Rows::VisitFreeShards(const Sorted& keys, ShardRange range, uint64_t among, const Visit& visit) {
   struct Held {
     ~Held() {
       ForEachBit(set, [&](size_t i) { shards[i].unlock(); });
@@ -88,9 +101,10 @@ uint64_t Rows::VisitFreeShards(const Sorted& keys, ShardRange range, const Visit
   uint64_t wanted = 0, locked = 0, skipped = 0;
   for (size_t i = range.first; i < range.end; ++i) {
     if (keys.In({i, i + 1}).count == 0) continue;
-    wanted |= uint64_t{1} << i;
-    PrefetchBytes(&shards[i], sizeof(Shard));
+    (among >> i & 1 ? wanted : skipped) |= uint64_t{1} << i;
   }
+  if (!wanted) return 0;
+  ForEachBit(wanted, [&](size_t i) { PrefetchBytes(&shards[i], sizeof(Shard)); });
   ForEachBit(wanted, [&](size_t i) {
     const uint64_t bit = uint64_t{1} << i;
     if (!shards[i].try_lock()) return void(locked |= bit);

@@ -130,8 +130,9 @@ class Rows {
   bool HoldsReplayedChange(const Shard& shard) const {
     return replaying && replaying <= shard.snapshot_position;
   }
-  // Returns the set of those shards that others had locked.
-  uint64_t VisitFreeShards(const Sorted& keys, ShardRange range, const Visit& visit);
+  // Of the set `among`. Returns the set of those that others had locked.
+  uint64_t VisitFreeShards(const Sorted& keys, ShardRange range, uint64_t among,
+                           const Visit& visit);
   void SetClock(Halvings now);
 
   std::mutex clock_mutex_;  // for those who move it
