@@ -93,11 +93,11 @@ void Maxima(const FillLayout& layout, const Bags& bags, size_t bag, const float*
 }
 
 // The counts are summed as for any other combiner, and the weights then replaced.
-float PoolMaxima(const FillLayout& layout, const Bags& bags, size_t bag, const float* rows,
-                 std::vector<float>& maxima, float* out) {
-  if (layout.cvm) PoolBag(layout, bags, bag, rows, layout.dim, out);
+float PoolMaxima(std::vector<float>& maxima, const FillLayout& layout, const Bags& bags, size_t bag,
+                 const float* rows, size_t dim, float* out) {
+  if (layout.cvm) PoolBag(layout, bags, bag, rows, dim, out);
   Maxima(layout, bags, bag, rows, maxima.data());
-  std::copy_n(&maxima[layout.wide], layout.dim, out + 2 * layout.cvm);
+  std::copy_n(&maxima[layout.wide], dim, out + 2 * layout.cvm);
   return layout.wide ? maxima[0] : 0;
 }
 
@@ -138,31 +138,41 @@ float CopyRow(const FillLayout& layout, const Bags& bags, size_t i, const float*
   const float* row = rows + bags.index[i] * width;
   const float* weights = row + width - dim;
   if (layout.cvm) WriteCvm(row[0], row[1], std::exchange(out, out + 2));
-  TF_PS_INDEPENDENT
-  for (size_t j = 0; j < dim; ++j) out[j] = weights[j];
+  std::memcpy(out, weights, dim * sizeof(float));
   return layout.wide ? weights[-1] : 0;
 }
 
-void FillLines(const FillTask& task, size_t first, size_t end) {
+// `fill_bag(layout, bags, bag, rows, dim, out)` writes a bag's vector, and returns its wide value.
+template <class FillBag>
+void FillLinesWith(const FillTask& task, size_t first, size_t end, FillBag fill_bag) {
   Vectorised(task.layout.dim, [&](size_t dim) {
     // Copies, which the stores to the output cannot alias.
     const auto [layout, bags, rows, extra, deep, wide] = task;
-    const bool plain = IsPlainGather(bags), max = layout.combiner == Combiner::kMax;
-    std::vector<float> maxima(max ? layout.wide + dim : 0);
     for (size_t line = first; line < end; ++line) {
       float* out = deep + line * layout.line_stride();
       float wide_sum = 0;
       for (size_t bag = line * layout.slots; bag < (line + 1) * layout.slots; ++bag) {
         PrefetchBagAhead(layout, out);
-        wide_sum += plain ? CopyRow(layout, bags, bag, rows, dim, out)
-                    : max ? PoolMaxima(layout, bags, bag, rows, maxima, out)
-                          : PoolBag(layout, bags, bag, rows, dim, out);
+        wide_sum += fill_bag(layout, bags, bag, rows, dim, out);
         out += layout.bag_width();
       }
       if (layout.extra) std::copy_n(extra + line * layout.extra, layout.extra, out);
       if (layout.wide) wide[line] = wide_sum;
     }
   });
+}
+
+// A loop for each kind of bag, since one for all would not keep its values in registers.
+void FillLines(const FillTask& task, size_t first, size_t end) {
+  if (IsPlainGather(task.bags)) {
+    FillLinesWith(task, first, end, [](const auto&... given) { return CopyRow(given...); });
+  } else if (task.layout.combiner != Combiner::kMax) {
+    FillLinesWith(task, first, end, [](const auto&... given) { return PoolBag(given...); });
+  } else {
+    std::vector<float> maxima(task.layout.wide + task.layout.dim);
+    FillLinesWith(task, first, end,
+                  [&](const auto&... given) { return PoolMaxima(maxima, given...); });
+  }
 }
 
 // Calls `visit(i, d_vector, d_wide, factor)` for each id that is not padding, in order.

@@ -46,6 +46,24 @@ void Copy(const Settings& settings, const Contribution& part, float loss_scale, 
       [to = out.gradients.data(), width](size_t i, size_t j, float g) { to[i * width + j] = g; });
 }
 
+// The keys, by their numbers, that an index has more than once.
+struct Repeats {
+  Repeats(const Buffer<int32_t>& index, size_t distinct) : places(distinct, -1) {
+    int32_t seen = 0;  // keys are numbered as they appear
+    for (const int32_t number : index) {
+      if (number == seen) {
+        ++seen;
+      } else if (number != kPadding && places[number] < 0) {
+        places[number] = keys.size();
+        keys.push_back(number);
+      }
+    }
+  }
+
+  Buffer<int32_t> keys;
+  Buffer<int32_t> places;  // of every key among those, or -1
+};
+
 void Sum(const Settings& settings, const std::vector<Contribution>& parts, float loss_scale,
          OwnedUpdate& out) {
   const size_t width = settings.width();
@@ -60,14 +78,23 @@ void Sum(const Settings& settings, const std::vector<Contribution>& parts, float
   if (parts.size() == 1 && keys.size() == total) return Copy(settings, parts[0], loss_scale, out);
 
   CopyInto(out.keys, keys.keys(), keys.size());
-  // In double, the order of the parts all but never shows, and counting does not stop at 2^24.
-  Buffer<double> gradients(keys.size() * width, 0.0), counts(keys.size() * 2, 0.0);
+  // In double, the order of the parts all but never shows, and counting does not stop at 2^24. Most
+  // keys occur once, and need no such sum.
+  const Repeats repeats(all, keys.size());
+  Buffer<double> sums(repeats.keys.size() * width, 0.0), counts(keys.size() * 2, 0.0);
+  out.gradients.resize(keys.size() * width);
   index = all.data();
   for (const Contribution& part : parts) {
+    const int32_t* const place = repeats.places.data();
     ForEachScaled(
-        settings, part, loss_scale, [index](size_t i) { return index[i] != kPadding; },
-        [to = gradients.data(), index, width](size_t i, size_t j, float g) {
-          to[index[i] * width + j] += g;
+        settings, part, loss_scale, [=](size_t i) { return index[i] >= 0 && place[index[i]] < 0; },
+        [=, to = out.gradients.data()](size_t i, size_t j, float g) {
+          to[index[i] * width + j] = 0 + g;  // as a sum would, this makes 0 of -0
+        });
+    ForEachScaled(
+        settings, part, loss_scale, [=](size_t i) { return index[i] >= 0 && place[index[i]] >= 0; },
+        [=, to = sums.data()](size_t i, size_t j, float g) {
+          to[place[index[i]] * width + j] += g;
         });
     if (part.slots) out.slots.resize(keys.size(), -1);
     for (size_t i = 0; i < part.count; ++i) {
@@ -78,7 +105,9 @@ void Sum(const Settings& settings, const std::vector<Contribution>& parts, float
     }
     index += part.count;
   }
-  CopyInto(out.gradients, gradients.data(), gradients.size());
+  for (size_t i = 0; i < repeats.keys.size(); ++i) {
+    std::copy_n(&sums[i * width], width, &out.gradients[repeats.keys[i] * width]);
+  }
   CopyInto(out.counts, counts.data(), counts.size());
 }
 

@@ -27,12 +27,18 @@ struct SlotsOfKeys {
     bags.Check(keys);
     const auto slots = call.Output<int32_t>(0, {keys});
     std::fill_n(slots.data, slots.size, -1);
-    for (size_t bag = 0, slot = 0, i = 0; bag < bags.count; ++bag) {
-      for (const size_t end = bags.Start(bag + 1); i < end; ++i) {
-        if (index[i] >= 0) slots[index[i]] = labels[slot];
+    auto label_all = [&](auto end_of_bag) {
+      const int32_t *const rows = index.data, *const last = labels.data + labels.size - 1;
+      const int32_t* label = labels.data;
+      for (size_t bag = 0, i = 0; bag < bags.count; ++bag) {
+        for (const size_t end = end_of_bag(i, bag); i < end; ++i) {
+          if (rows[i] >= 0) slots[rows[i]] = *label;
+        }
+        label = label == last ? labels.data : label + 1;
       }
-      if (++slot == labels.size) slot = 0;
-    }
+    };
+    if (!bags.splits && bags.length == 1) return label_all([](size_t i, size_t) { return i + 1; });
+    label_all([&](size_t, size_t bag) { return bags.Start(bag + 1); });
   }
 };
 

@@ -45,9 +45,9 @@ class Stream {
 
   const Descriptor socket_;
   std::optional<TlsSession> tls_;
-  Buffer<char> read_ahead_;     // without TLS, which has its own
-  std::string_view unread_;     // of that
-  bool was_drained_ = false;    // by that read, so another would find nothing
+  Buffer<char> read_ahead_;   // without TLS, which has its own
+  std::string_view unread_;   // of that
+  bool was_drained_ = false;  // by that read, so another would find nothing
   std::deque<Buffer<char>> unsent_;
   size_t taken_ = 0;         // of the first of those
   size_t records_sent_ = 0;  // bytes

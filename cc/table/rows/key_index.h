@@ -63,15 +63,14 @@ class KeyIndex {
 
   void PrefetchPageList() const { PrefetchLine(pages_.data()); }
 
-  // The likeliest reference for `hash`, or null. Only good for a prefetch.
-  const uint32_t* Guess(uint64_t hash) const {
+  // Whether some entry may be that of `hash`, and then the likeliest. Only good for a prefetch.
+  bool Guess(uint64_t hash, uint32_t& ref) const {
     const size_t home = Home(PositionOf(hash));
     const Bucket& bucket = At(home);
-    if (const uint32_t matches = bucket.Match(Tag(hash))) {
-      return &bucket.refs[__builtin_ctz(matches)];
-    }
+    const uint32_t matches = bucket.Match(Tag(hash));
+    ref = bucket.refs[__builtin_ctz(matches | 1 << (kSlots - 1))];
     if (bucket.overflow & OverflowBit(hash)) PrefetchLine(&At(After(home)));
-    return nullptr;
+    return matches != 0;
   }
 
   // The entry whose reference `is_it` accepts, or null.

@@ -69,8 +69,7 @@ inline void LoadVector(Precision precision, const void* stored, size_t dim, floa
   const auto* halves = static_cast<const uint16_t*>(stored);
   const auto* floats = static_cast<const float*>(stored);
   if (precision == Precision::kFloat32) {
-    TF_PS_INDEPENDENT
-    for (size_t i = 0; i < dim; ++i) out[i] = floats[i];
+    std::memcpy(out, floats, dim * sizeof(float));
   } else if (precision == Precision::kInt8) {
     const auto* steps = static_cast<const int8_t*>(stored) + sizeof(float);
     TF_PS_INDEPENDENT

@@ -89,7 +89,8 @@ void Rows::ForRunsOf(const void* keys, size_t count, size_t stride, const Visit&
              [&](size_t i) { Visiting(shards[i], [&](Shard&) { visit(sorted.In({i, i + 1})); }); });
 }
 
-uint64_t Rows::VisitFreeShards(const Sorted& keys, ShardRange range, uint64_t among, const Visit& visit) {
+uint64_t Rows::VisitFreeShards(const Sorted& keys, ShardRange range, uint64_t among,
+                               const Visit& visit) {
   struct Held {
     ~Held() {
       ForEachBit(set, [&](size_t i) { shards[i].unlock(); });

@@ -22,7 +22,7 @@ class alignas(64) Shard {
   static constexpr size_t kIndexBytesPerRow = 10;  // on average
   static constexpr uint64_t kAwaited = ~uint64_t{0};
 
-  struct Guess {
+  struct Extent {
     Row* row;
     const char* start;
     size_t bytes;
@@ -78,12 +78,11 @@ class alignas(64) Shard {
   // For prefetches, in the order in which a lookup needs them.
   void PrefetchPageLists() const { index_.PrefetchPageList(), full_.PrefetchPageList(); }
   const void* BucketOf(uint64_t hash) const { return index_.BucketOf(hash); }
-  // The likeliest row, if any, and the memory of its stamps and of up to `bytes` of it.
-  Guess GuessRow(uint64_t hash, size_t bytes) const {
-    const uint32_t* ref = index_.Guess(hash);
-    if (!ref) return {nullptr, nullptr, 0};
-    Row* row = Get(*ref);
-    return {row, full_.StartOf(*row), stamp_bytes() + (*ref & kFullBit ? bytes : short_bytes_)};
+  bool Guess(uint64_t hash, uint32_t& ref) const { return index_.Guess(hash, ref); }
+  // The row, and the memory of its stamps and of up to `bytes` of it.
+  Extent ExtentOf(uint32_t ref, size_t bytes) const {
+    Row* row = Get(ref);
+    return {row, full_.StartOf(*row), stamp_bytes() + (ref & kFullBit ? bytes : short_bytes_)};
   }
 
   // A new row of stage kCounted, with room for a vector if `full`. The key must be absent.

@@ -11,7 +11,7 @@ namespace tf_ps {
 
 // The first values of a key's weights: a pure function of the seeds and the key.
 inline void Initialize(const Initializer& initializer, Purpose part, uint64_t table_seed,
-                       uint64_t key, size_t count, float* __restrict out) {
+                       uint64_t key, uint32_t count, float* __restrict out) {
   const float offset = initializer.offset, scale = initializer.scale;
   if (scale == 0) {
     for (size_t i = 0; i < count; ++i) out[i] = offset;

@@ -19,7 +19,7 @@ class Batch {
         decoded_(precision_ == Precision::kFloat32 ? 0 : kRows * dim_) {}
 
   // Steps the wide weight, if there is one, and the vector if `with_vector`.
-  void Add(Row& row, const float* gradient, float show, bool with_vector) {
+  void Add(Row& row, size_t dim, const float* gradient, float show, bool with_vector) {
     const bool wide = config_.settings.wide;
     if (wide) AddWide(row, gradient, show);
     if (with_vector) AddVector(row, gradient + wide, show);
@@ -28,7 +28,7 @@ class Batch {
     SetStamp(row, wide, {now_.wide, with_vector ? now_.vector : stamp.vector});
     const DecayFactors factors(now_ - stamp, wide);
     if (wide) Scale(row.At<float>(layout_.wide), 1, factors.wide);
-    if (with_vector) Scale(vectors_[vector_count_ - 1].weights, dim_, factors.vector);
+    if (with_vector) Scale(vectors_[vector_count_ - 1].weights, dim, factors.vector);
   }
 
   bool full() const { return wide_count_ == kRows || vector_count_ == kRows; }
@@ -100,7 +100,7 @@ void UpdateRun(const Config& config, const Update& update, Halvings now, Run run
     if (update.slots) PrefetchLine(update.slots + probe.position);
     if (update.gradients) PrefetchBytes(update.gradients + probe.position * width, 4 * width);
   };
-  auto visit = [&](const Probe& probe, uint64_t hash, Row* row) {
+  auto visit = [&](size_t dim, const Probe& probe, uint64_t hash, Row* row) {
     const size_t i = probe.position;
     const uint64_t key = probe.key;
     const float show = update.counts[2 * i], click = update.counts[2 * i + 1];
@@ -121,8 +121,8 @@ void UpdateRun(const Config& config, const Update& update, Halvings now, Run run
         config.StartWide(*row, config.InitialWide(key));
       }
       if (earned == Stage::kFull) {
-        config.InitialVector(key, settings.dim, initial.data());
-        config.StartVector(*row, settings.dim, initial.data());
+        config.InitialVector(key, dim, initial.data());
+        config.StartVector(*row, dim, initial.data());
       }
       row->stage = earned;
       // Paddle's rule: the push that earns the vector only initialises it.
@@ -139,10 +139,12 @@ void UpdateRun(const Config& config, const Update& update, Halvings now, Run run
     if (update.slots && update.slots[i] != -1) row->slot = update.slots[i];
 
     if (!update.gradients || row->stage == Stage::kCounted) return;
-    batch.Add(*row, update.gradients + i * width, show, trains_vector);
+    batch.Add(*row, dim, update.gradients + i * width, show, trains_vector);
     if (batch.full()) batch.Apply();
   };
-  Vectorised([&] { Walk(run, config.layout.full_bytes, soon, visit); });
+  Vectorised(settings.dim, [&](size_t dim) {
+    Walk(run, config.layout.full_bytes, soon, [&](auto&&... found) { visit(dim, found...); });
+  });
   batch.Apply();
 }
 

@@ -211,13 +211,15 @@ class _Supervisor:
         self._run = ""
         self._servers: list[_Task] = []
         self._members: list[_Task] = []
+        towers = "heter" if counts["heter"] else "worker"
         for role, count in counts.items():
+            cores = machines.divide_cores(count) if role == towers else {}
             gpu_users = count if role == with_own_gpus else 0
             shares = machines.divide_gpus(count) if gpu_users else [{}] * count
             for index, share in enumerate(shares):
                 plain = plain_chief and (role, index) == ("worker", 0)
                 place = machines.place(role, gpu_users)
-                self._members.append(_Task(role, index, place, plain, share))
+                self._members.append(_Task(role, index, place, plain, share | cores))
 
     def start_servers(
         self,

@@ -1,5 +1,6 @@
 """Where a launcher runs its processes."""
 
+import os
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from tf_ps.distribute.launcher.process_group import Line, ProcessGroup
 
 # Its input closes when the launcher closes it or dies. A dying server may still add a file.
 _SWEEPER = 'read _; rm -rf -- "$1" || { sleep 1; rm -rf -- "$1"; }'
+_THREADS_FOR_AN_OP = "TF_NUM_INTRAOP_THREADS"
 
 
 class Process(Protocol):
@@ -36,6 +38,9 @@ class Machines(Protocol):
 
     def divide_gpus(self, count: int) -> list[dict[str, str]]:
         """For each of those, the variables that its place does not set itself."""
+
+    def divide_cores(self, count: int) -> dict[str, str]:
+        """The variables for each of `count` processes that run a tower."""
 
     def close(self) -> None: ...
 
@@ -68,6 +73,12 @@ class ThisMachine:
             {gpus.VISIBLE: ",".join(gpus.share(names, index, count))} if names else {}
             for index in range(count)
         ]
+
+    def divide_cores(self, count: int) -> dict[str, str]:
+        """Each would otherwise have a thread for every core, and they spin while they wait."""
+        if count == 1 or _THREADS_FOR_AN_OP in os.environ:
+            return {}
+        return {_THREADS_FOR_AN_OP: str(max(1, len(os.sched_getaffinity(0)) // count))}
 
     def start(
         self, command: Sequence[str], environment: Mapping[str, str], capture: bool

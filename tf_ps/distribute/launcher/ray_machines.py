@@ -133,6 +133,10 @@ class RayMachines:
             actor = self._new_actor({**options, "scheduling_strategy": node})
         return actor
 
+    def divide_cores(self, count: int) -> dict[str, str]:
+        """Ray decides which of them share a machine."""
+        return {}
+
     def divide_gpus(self, count: int) -> list[dict[str, str]]:
         return [{}] * count  # Ray shows an actor its own GPU alone, as number 0
 

@@ -11,6 +11,8 @@ from tf_ps.distribute.sync import batch_shares
 from tf_ps.distribute.sync.peers import Peers
 from tf_ps.ops import meters
 
+_MARKS = 2**24  # so that the squares of 32,768 workers' marks add up in 64 bits
+
 
 class Shares(NamedTuple):
     """One step's batch."""
@@ -118,7 +120,7 @@ class Feed:
         """Whether any process wants to, also when there is no more to read."""
         if not self.was_stopped:
             mine = self.wants_stop()
-            self.was_stopped = mine if self._alone else bool(self._peers.gather([mine]).any())
+            self.was_stopped = mine if self._alone else bool(self._peers.total([mine])[0])
         return self.was_stopped
 
     def __iter__(self) -> Iterator[Shares]:
@@ -133,17 +135,18 @@ class Feed:
 
     def _agree(self, parts: list[Any] | None, mark: int) -> Shares | None:
         examples = sum(int(batch_shares.examples_in(part)) for part in parts or ())
-        mine = [parts is not None, self.wants_stop(), examples, mark]
-        rows = [mine] if self._alone else self._peers.gather(mine).tolist()
-        have, stop, counts, marks = zip(*rows, strict=True)
-        if self._read == self._read_common and len(set(zip(have, marks, strict=True))) > 1:
+        mark %= _MARKS
+        mine = [1, parts is not None, self.wants_stop(), examples, mark, mark**2]
+        size, have, stop, count, marks, squares = mine if self._alone else self._peers.total(mine)
+        differ = 0 < have < size or size * squares != marks**2  # the marks have a variance
+        if self._read == self._read_common and differ:
             raise ValueError(
                 f"The workers got different batches at step {self.taken}. Under a synchronous "
                 "strategy, each is given the same batches, with the same seed for any shuffle, and "
                 "takes its share. To give each its own data, pass a function from a "
                 "tf.distribute.InputContext to its dataset."
             )
-        self.was_stopped, self.ran_out = any(stop), not any(have)
+        self.was_stopped, self.ran_out = bool(stop), not have
         if self.ran_out:
             self._iterator = None
         if self.was_stopped or self.ran_out:
@@ -151,7 +154,7 @@ class Feed:
         parts = parts or []
         for _ in range(self._peers.local_replicas - len(parts)):
             parts.append(batch_shares.empty_batch(self.element_spec))
-        return Shares(parts, sum(counts))
+        return Shares(parts, count)
 
     def _read_common(self, iterator: tf.data.Iterator) -> tuple[list[Any] | None, int]:
         batch = next(iterator, None)

@@ -29,6 +29,15 @@ class Peers:
         rows[self.rank] = values
         return rows if self.size == 1 else self._total(tf.constant(rows)).numpy()
 
+    def total(self, values: Sequence[int]) -> list[int]:
+        """The sums over all processes, which it waits for.
+
+        Up to eight numbers are one chunk to TensorFlow's ring. Each process then sends two
+        messages, and not two for every other process.
+        """
+        mine = np.array(values, np.int64)
+        return (mine if self.size == 1 else self._total(tf.constant(mine)).numpy()).tolist()
+
     def take_from_chief(self, variables: Sequence[keras.Variable]) -> None:
         """Gives every replica the values of the chief's first."""
         if self.local_replicas > 1:
