@@ -199,3 +199,13 @@ def test_a_worker_keeps_nothing_of_what_it_has_exchanged(tmp_path):
             assert sum(len(v) for kept in job._membership._posted for v in kept.values()) < 1000
     """
     assert launch(tmp_path, code, "--servers=2", "--workers=2").returncode == 0
+
+
+@pytest.mark.parametrize(("workers", "chosen"), [(1, None), (2, None), (2, "7")])
+def test_workers_on_one_machine_divide_its_cores(tmp_path, monkeypatch, workers, chosen):
+    name = "TF_NUM_INTRAOP_THREADS"
+    monkeypatch.setenv(name, chosen) if chosen else monkeypatch.delenv(name, raising=False)
+    script = f"import os; print(os.environ.get({name!r}))"
+    lines = launch(tmp_path, script, f"--workers={workers}").stdout.splitlines()
+    share = max(1, len(os.sched_getaffinity(0)) // 2) if workers == 2 else None
+    assert [line.split()[-1] for line in lines] == [chosen or str(share)] * workers
