@@ -118,7 +118,7 @@ def _checked(source: Any, destination: Any) -> tuple[Any, Any]:
     return source, destination
 
 
-def _copy_weights(source: Any, destination: Any) -> None:
+def _copy_weights(source: keras.Layer, destination: keras.Layer) -> None:
     if not getattr(source, "built", True):
         return  # before the first step
     given, targets = (

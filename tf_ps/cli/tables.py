@@ -18,7 +18,8 @@ if TYPE_CHECKING:
     from tf_ps.config.table_settings import TableSettings
     from tf_ps.storage.files import StorageOptions
 
-Command = Callable[..., Any]
+Printed = dict[str, Any] | list[dict[str, Any]]
+Command = Callable[..., Printed]
 
 
 @click.group()
@@ -31,8 +32,6 @@ def tables() -> None:
 
 
 def _command(name: str) -> Callable[[Command], click.Command]:
-    """The function returns a dict or a list of dicts, which is printed."""
-
     def register(function: Command) -> click.Command:
         @click.option("--servers", envvar="TF_PS_SERVERS", metavar="HOST:PORT,...")
         @storage_option
@@ -75,7 +74,7 @@ def _live_rows(function: Command) -> Command:
 
 @_command("list")
 @click.argument("folders", nargs=-1, metavar="[FOLDER]...")
-def list_tables(place: Place, folders: Sequence[str]) -> Any:
+def list_tables(place: Place, folders: Sequence[str]) -> Printed:
     """List the servers' tables, or those saved in the folders."""
 
     from tf_ps.table.table import rows_now, settings_of
@@ -98,7 +97,7 @@ def list_tables(place: Place, folders: Sequence[str]) -> Any:
 @_command("stats")
 @_table
 @_chosen
-def stats(place: Place, table: str) -> Any:
+def stats(place: Place, table: str) -> Printed:
     """Show a table's sizes and totals."""
     with place.reading(table) as rows:
         return rows.stats()
@@ -108,7 +107,7 @@ def stats(place: Place, table: str) -> Any:
 @_table
 @_chosen
 @click.option("-n", "--count", default=10, type=click.IntRange(1), show_default=True)
-def top(place: Place, table: str, count: int) -> Any:
+def top(place: Place, table: str, count: int) -> Printed:
     """Show the rows with the most shows."""
     with place.reading(table) as rows:
         return rows.top(count).to_pylist()
@@ -118,7 +117,7 @@ def top(place: Place, table: str, count: int) -> Any:
 @_table
 @_chosen
 @_rows
-def lookup(place: Place, table: str, keys: Sequence[str], layout: str | None) -> Any:
+def lookup(place: Place, table: str, keys: Sequence[str], layout: str | None) -> Printed:
     """Show the rows of these keys or raw values, as in user=196."""
     wanted = named_keys(keys, lambda: place.layouts(table, layout))
     with place.reading_all(table) as tables:
@@ -136,7 +135,7 @@ def lookup(place: Place, table: str, keys: Sequence[str], layout: str | None) ->
 @_table
 @_chosen
 @_rows
-def remove(place: Place, table: str, keys: Sequence[str], layout: str | None) -> Any:
+def remove(place: Place, table: str, keys: Sequence[str], layout: str | None) -> Printed:
     """Remove the rows of these keys or raw values, as in user=196.
 
     The next delta takes them out of serving. On servers, follow it with `purge`.
@@ -146,7 +145,7 @@ def remove(place: Place, table: str, keys: Sequence[str], layout: str | None) ->
 
 
 @_command("purge")
-def purge(place: Place) -> Any:
+def purge(place: Place) -> Printed:
     """Take the bytes of removed rows out of the servers' data directories."""
     with place.cluster() as cluster:
         cluster.purge()
@@ -156,7 +155,7 @@ def purge(place: Place) -> Any:
 @_command("shrink")
 @_table
 @_chosen
-def shrink(place: Place, table: str) -> Any:
+def shrink(place: Place, table: str) -> Printed:
     """Age, decay and evict, by the table's retention."""
     with place.editing(table) as target:
         return {"evicted": target.shrink(), "rows": len(target)}
@@ -167,7 +166,7 @@ def shrink(place: Place, table: str) -> Any:
 @_chosen
 @click.option("--all", "every", is_flag=True, help="Every table on the servers.")
 @_yes
-def clear(place: Place, table: str | None, every: bool, yes: bool) -> Any:
+def clear(place: Place, table: str | None, every: bool, yes: bool) -> Printed:
     """Remove every row."""
     if bool(table) == every:
         raise click.UsageError("Name one TABLE, or give --all.")
@@ -184,7 +183,7 @@ def clear(place: Place, table: str | None, every: bool, yes: bool) -> Any:
 @_command("drop")
 @_table
 @_yes
-def drop(place: Place, table: str, yes: bool) -> Any:
+def drop(place: Place, table: str, yes: bool) -> Printed:
     """Remove a table from the servers, schema and all."""
     with place.cluster() as cluster:
         if not yes and table in cluster.tables():
@@ -202,7 +201,7 @@ def _written(place: Place, path: str) -> dict[str, Any]:
 @_table
 @_chosen
 @click.argument("path")
-def save(place: Place, table: str, path: str) -> Any:
+def save(place: Place, table: str, path: str) -> Printed:
     """Write a checkpoint."""
     with place.editing(table, saves_back=False) as source:
         source.save(path)
@@ -214,7 +213,7 @@ def save(place: Place, table: str, path: str) -> Any:
 @_chosen
 @click.argument("path")
 @_live_rows
-def save_base(place: Place, table: str, path: str, **limits: Any) -> Any:
+def save_base(place: Place, table: str, path: str, **limits: Any) -> Printed:
     """Export the rows for serving, and start a chain of deltas."""
     with place.editing(table, saves_back=False) as source:
         source.save_base(path, **limits)
@@ -226,7 +225,7 @@ def save_base(place: Place, table: str, path: str, **limits: Any) -> Any:
 @click.argument("path")
 @_live_rows
 @click.option("--min-delta-score", default=0.0, help="What a row must gain to be sent again.")
-def save_delta(place: Place, table: str, path: str, **limits: Any) -> Any:
+def save_delta(place: Place, table: str, path: str, **limits: Any) -> Printed:
     """Export what changed on the servers since the last base or delta."""
     with place.live(table) as source:
         source.save_delta(path, **limits)
@@ -238,7 +237,7 @@ def save_delta(place: Place, table: str, path: str, **limits: Any) -> Any:
 @_chosen
 @click.argument("path")
 @click.option("-n", "--count", required=True, type=click.IntRange(1))
-def save_hot(place: Place, table: str, path: str, count: int) -> Any:
+def save_hot(place: Place, table: str, path: str, count: int) -> Printed:
     """Export the most shown rows, for a cache."""
     with place.editing(table, saves_back=False) as source:
         source.save_hot(path, count)
@@ -249,7 +248,7 @@ def save_hot(place: Place, table: str, path: str, count: int) -> Any:
 @_table
 @click.argument("path")
 @click.option("--weights-only", is_flag=True, help="A warm start: the optimisers begin afresh.")
-def load(place: Place, table: str, path: str, weights_only: bool) -> Any:
+def load(place: Place, table: str, path: str, weights_only: bool) -> Printed:
     """Replace a table's rows on the servers with a checkpoint's."""
     with place.receiving(table, path) as target:
         target.load(path, weights_only=weights_only)
@@ -259,7 +258,7 @@ def load(place: Place, table: str, path: str, weights_only: bool) -> Any:
 @_command("apply")
 @_table
 @click.argument("paths", nargs=-1, required=True, metavar="PATH...")
-def apply(place: Place, table: str, paths: Sequence[str]) -> Any:
+def apply(place: Place, table: str, paths: Sequence[str]) -> Printed:
     """Take a base and deltas, in order, into a table on the servers."""
     with place.receiving(table, paths[0]) as target:
         for path in paths:
@@ -279,7 +278,7 @@ _RULE = click.Choice(["naive", "adagrad", "std_adagrad", "adam", "shared_adam"])
 @click.option("--accessor", help="Such as CtrDoubleAccessor. By default the values tell it.")
 @click.option("--name", default="paddle", show_default=True, help="The table's name.")
 @click.option("--padding-id", type=int, help="By default there is none, as in Paddle.")
-def convert(place: Place, source: str, path: str, **options: Any) -> Any:
+def convert(place: Place, source: str, path: str, **options: Any) -> Printed:
     """Make a checkpoint of the sparse table that PaddlePaddle saved in SOURCE."""
     from tf_ps.table.saving import convert_paddle
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 def number(
-    name: str, value: Any, low: float = -math.inf, high: float = math.inf, *, open_: str = ""
+    name: str, value: object, low: float = -math.inf, high: float = math.inf, *, open_: str = ""
 ) -> float:
     """`value` as a finite float in [low, high]; `open_` holds "(" or ")" to leave an end out."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
@@ -24,7 +24,7 @@ def number(
     return result
 
 
-def integer(name: str, value: Any, low: int, high: int) -> int:
+def integer(name: str, value: object, low: int, high: int) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
         raise TypeError(f"`{name}` must be an integer, but is {value!r}.")
     if not low <= int(value) <= high:

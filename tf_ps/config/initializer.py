@@ -1,9 +1,12 @@
 """A row's first values."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tf_ps.config.checks import integer, number, store
+
+if TYPE_CHECKING:
+    import keras
 
 _ARGUMENTS = {
     "constant": ("value",),
@@ -62,7 +65,10 @@ _NAMED = {
 }
 
 
-def get(initializer: Any) -> Initializer:
+InitializerLike: TypeAlias = "Initializer | keras.Initializer | str"
+
+
+def get(initializer: InitializerLike) -> Initializer:
     """From a Keras initialiser or its name."""
     if isinstance(initializer, Initializer):
         return initializer
@@ -75,6 +81,6 @@ def get(initializer: Any) -> Initializer:
             "is no fan-in. Use Keras' Zeros, Ones, Constant, RandomUniform, RandomNormal or "
             "TruncatedNormal, or the name of one."
         )
-    if is_keras and name in _ARGUMENTS:
+    if not isinstance(initializer, str) and name in _ARGUMENTS:
         return Initializer.from_json({"type": name, **initializer.get_config()})
     return _NAMED[name]

@@ -2,7 +2,7 @@
 
 import dataclasses
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tf_ps.config.optimizers import (
     SGD,
@@ -15,6 +15,11 @@ from tf_ps.config.optimizers import (
     ShowAdagrad,
 )
 
+if TYPE_CHECKING:
+    import keras
+
+OptimizerLike: TypeAlias = "Optimizer | keras.optimizers.Optimizer | str"
+
 _TYPES: dict[str, type[Optimizer]] = {
     kind.__name__.lower(): kind
     for kind in (SGD, Adagrad, Adam, AdamD2Sum, DecayedSum, Ftrl, ShowAdagrad)
@@ -23,7 +28,7 @@ _CHOICES = "Use SGD, Adagrad, Adam, AdamD2Sum, Ftrl or ShowAdagrad from tf_ps.op
 _WITHOUT_EFFECT = ("name", "ema_momentum", "ema_overwrite_frequency")
 
 
-def get(optimizer: Any) -> Optimizer:
+def get(optimizer: OptimizerLike) -> Optimizer:
     if isinstance(optimizer, Optimizer) and type(optimizer) in _TYPES.values():
         return optimizer
     if isinstance(optimizer, str) and optimizer.lower() == "adamw":
@@ -41,7 +46,7 @@ def type_named(name: str) -> type[Optimizer]:
     return _TYPES[name.lower()]
 
 
-def _from_keras(optimizer: Any) -> Optimizer:
+def _from_keras(optimizer: "keras.optimizers.Optimizer") -> Optimizer:
     name, config = type(optimizer).__name__, optimizer.get_config()
     kind = type_named("Adam" if name == "AdamW" else name)
     known = {field.name for field in dataclasses.fields(kind)}

@@ -22,7 +22,7 @@ _PRECISIONS = ("float32", "float16", "bfloat16", "int8")
 _ADMISSIONS = (type(None), Count, Probability, ScoreThreshold)
 
 
-def check_name(name: Any) -> str:
+def check_name(name: object) -> str:
     """Names go into paths, logs and metrics, so they are plain."""
     if not isinstance(name, str) or not re.fullmatch(r"\w[\w.-]{0,127}", name):
         raise ValueError(

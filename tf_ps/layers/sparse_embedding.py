@@ -66,14 +66,16 @@ class SparseEmbedding(SingleTableLayer):
         own = self.table, self.combiner, self.cvm, self.return_wide
         return [Feature(*own, slots=self.slot_labels)]
 
-    def _requests(self, ids: Ids, weights: Any = None, training: bool | None = None) -> Groups:
+    def _requests(
+        self, ids: Ids, weights: Ids | None = None, training: bool | None = None
+    ) -> Groups:
         name, (feature,) = f"Layer '{self.name}'", self._features()
         return [
             [self._request(name, feature, ids, training, weights=weights, features=[self.name])]
         ]
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, ids: Ids, weights: Any = None, training: bool | None = None) -> Any:
+    def call(self, ids: Ids, weights: Ids | None = None, training: bool | None = None) -> Any:
         (lines,) = self._look_up(ids, weights, training)
         return outputs_of(self._features()[0], lines, self.compute_dtype)
 
@@ -81,7 +83,7 @@ class SparseEmbedding(SingleTableLayer):
         return mask_of(self._features()[0], ids)
 
     def compute_output_spec(
-        self, ids: Ids, weights: Any = None, training: bool | None = None
+        self, ids: Ids, weights: Ids | None = None, training: bool | None = None
     ) -> Any:
         check_declared_ids(f"layer '{self.name}'", ids)
         return specs_of(self._features()[0], ids, self.compute_dtype)

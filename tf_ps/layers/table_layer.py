@@ -62,7 +62,7 @@ class TableLayer(keras.Layer):
                 trainable=not all(table.read_only for table in tables),
             )
 
-    def build(self, ids_shape: Any = None) -> None:
+    def build(self, ids_shape: object = None) -> None:
         """There is nothing to size."""
 
     def count_params(self) -> int:
@@ -208,7 +208,7 @@ def _trained(pulled: Pulled, learner: Learner) -> Pulled:
     return replace(pulled, rows=rows)
 
 
-def _refuse_a_regularizer(given: Any) -> None:
+def _refuse_a_regularizer(given: object) -> None:
     """Layers share tables, and under most optimisers a decay is not the same, so none is set."""
     if given is None:
         return

@@ -33,7 +33,7 @@ class Embed(keras.Layer):
         if isinstance(features, SlotFeatures):
             deep.slot_names = features.columns
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: object) -> None:
         """Its layers size themselves when they are called."""
 
     @tf.autograph.experimental.do_not_convert

@@ -100,7 +100,7 @@ class SlotEmbedding(SingleTableLayer):
     def _requests(
         self,
         ids: Ids,
-        weights: Any = None,
+        weights: Ids | None = None,
         dense: tf.Tensor | None = None,
         training: bool | None = None,
     ) -> Groups:
@@ -125,7 +125,7 @@ class SlotEmbedding(SingleTableLayer):
     def call(
         self,
         ids: Ids,
-        weights: Any = None,
+        weights: Ids | None = None,
         dense: tf.Tensor | None = None,
         training: bool | None = None,
     ) -> tuple[tf.Tensor, tf.Tensor]:

@@ -78,7 +78,7 @@ class SlotFeatures(keras.Layer):
             *range(first_free, first_free + len(numbers)),
         )
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: object) -> None:
         """There is nothing to size."""
 
     def call(self, inputs: Mapping[str, Any]) -> dict[str, Any]:

@@ -165,7 +165,7 @@ def _hooks(file: JobFile, place: int) -> Hooks:
     return hooks
 
 
-def _optimizer(given: Any) -> Any:
+def _optimizer(given: object) -> Any:
     kind, arguments = typed(given)
     try:
         optimizer = type(keras.optimizers.get(kind.lower()))

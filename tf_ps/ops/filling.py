@@ -37,7 +37,7 @@ def check_combiner(combiner: str | None) -> None:
         raise ValueError(f"`combiner` must be one of {COMBINERS}, but is {combiner!r}.")
 
 
-def check_poolable(ids: Ids, combiner: str | None, weights: Any) -> None:
+def check_poolable(ids: Ids, combiner: str | None, weights: Ids | None) -> None:
     if combiner and ids.shape.rank < 2:
         raise ValueError(
             f"A combiner pools the last axis of each example, but the ids have shape {ids.shape}. "
@@ -49,7 +49,7 @@ def check_poolable(ids: Ids, combiner: str | None, weights: Any) -> None:
 
 @tf.autograph.experimental.do_not_convert
 def fill_cvm(
-    pulled: Pulled, combiner: str | None = None, *, cvm: bool = False, weights: Any = None
+    pulled: Pulled, combiner: str | None = None, *, cvm: bool = False, weights: Ids | None = None
 ) -> Filled:
     """Puts each id's row in the id's place. Differentiable in `pulled.rows` and `weights`.
 
@@ -87,7 +87,7 @@ def fill_lines(
     pulled: Pulled,
     combiner: str | None,
     cvm: bool,
-    weights: Any = None,
+    weights: Ids | None = None,
     slots: int = 1,
     extra: tf.Tensor | None = None,
 ) -> tuple[tf.Tensor, tf.Tensor]:

@@ -122,7 +122,7 @@ def arrange(ids: Ids, lines: tf.Tensor, pooled: bool) -> tf.Tensor | tf.RaggedTe
     return tf.ensure_shape(tf.reshape(lines, shape), [*ids.shape[:axes], width])
 
 
-def check_weights_kind(ids: Ids, weights: Any) -> None:
+def check_weights_kind(ids: Ids, weights: Ids) -> None:
     kinds = [next((k for k in _COMPOSITE if isinstance(x, k)), tf.Tensor) for x in (ids, weights)]
     if kinds[0] is not kinds[1]:
         raise TypeError(
@@ -130,7 +130,7 @@ def check_weights_kind(ids: Ids, weights: Any) -> None:
         )
 
 
-def weights_like(ids: Ids, weights: Any) -> tf.Tensor:
+def weights_like(ids: Ids, weights: Ids) -> tf.Tensor:
     """One float for each of the ids' values."""
     check_weights_kind(ids, weights)
     if isinstance(ids, tf.SparseTensor):

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import tensorflow as tf
 
@@ -25,7 +25,7 @@ class Request(NamedTuple):
     ids: Ids  # int64
     combiner: str | None
     cvm: bool
-    weights: Any = None
+    weights: Ids | None = None
     slots: int = 1  # the bags that make one line of the output
     extra: tf.Tensor | None = None  # further columns for each line
     training: bool = False  # an unknown key reads as its first values

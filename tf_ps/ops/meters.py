@@ -33,7 +33,7 @@ def add(**amounts: Any) -> None:
         _added_in_python[meter] += int(amount)
 
 
-def bytes_in(activations: Any) -> Any:
+def bytes_in(activations: Any) -> tf.Tensor | int:
     with on_cpu():
         tensors = [values_of(one) for one in tf.nest.flatten(activations) if one is not None]
         return sum(tf.size(one, tf.int64) * one.dtype.size for one in tensors)

@@ -28,7 +28,10 @@ class Contribution(NamedTuple):
 
 
 def count_keys(
-    pulls: Sequence[Pulled], show: Any, click: Any, strict: Sequence[bool]
+    pulls: Sequence[Pulled],
+    show: tf.Tensor | float | None,
+    click: tf.Tensor | float | None,
+    strict: Sequence[bool],
 ) -> list[tf.Tensor]:
     """For each pull, `[n, 2]`: the sums of each key's shows and clicks.
 
@@ -54,8 +57,8 @@ def push(
     pulled: Pulled,
     gradients: Any,
     *,
-    show: Any = None,
-    click: Any = None,
+    show: tf.Tensor | float | None = None,
+    click: tf.Tensor | float | None = None,
     examples: tf.Tensor | float | None = None,
 ) -> None:
     """Queues one update of the pulled keys.

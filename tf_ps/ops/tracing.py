@@ -6,10 +6,10 @@ from typing import Any
 import tensorflow as tf
 
 
-def build_by_tracing(call: Callable[..., Any], *specs: Any) -> None:
+def build_by_tracing(call: Callable[..., object], *specs: Any) -> None:
     """Builds layers by tracing a call, which runs nothing and keeps the inputs' dtypes."""
 
-    def outside(create: Any, **arguments: Any) -> Any:
+    def outside(create: Callable[..., tf.Variable], **arguments: object) -> tf.Variable:
         """tf.function cannot initialise a mirrored variable that is made inside it."""
         if tf.is_symbolic_tensor(arguments.get("initial_value")):
             return create(**arguments)  # only tf.function can compute that value
@@ -23,7 +23,7 @@ def build_by_tracing(call: Callable[..., Any], *specs: Any) -> None:
     tf.function(traced, autograph=False).get_concrete_function(*specs)
 
 
-def tensors_in(nest: Any) -> list[Any]:
+def tensors_in(nest: Any) -> list[tf.Tensor]:
     """Or their specs. Ragged and sparse ones are taken apart, and None is left out."""
     return [one for one in tf.nest.flatten(nest, expand_composites=True) if one is not None]
 

@@ -49,7 +49,7 @@ class Pass(NamedTuple):
         return f"{self.day_name} pass {self.number}" if self.number else f"{self.day_name} start"
 
 
-def as_day(name: str, value: Any) -> date:
+def as_day(name: str, value: object) -> date:
     if isinstance(value, date) and not isinstance(value, datetime):
         return value
     digits = str(value).replace("-", "")

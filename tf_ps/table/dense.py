@@ -4,7 +4,6 @@ import hashlib
 import json
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -12,6 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 from tf_ps.client.cluster import Cluster
 from tf_ps.config import optimizer_config
 from tf_ps.config.checks import integer
+from tf_ps.config.optimizer_config import OptimizerLike
 from tf_ps.config.optimizers import LearningRate, Optimizer, ShowAdagrad
 from tf_ps.errors import TableError
 from tf_ps.protos import tf_ps_pb2 as pb
@@ -59,7 +59,7 @@ class DenseTable:
         name: str,
         shapes: Sequence[Sequence[int]],
         *,
-        optimizer: Any = "adam",
+        optimizer: OptimizerLike = "adam",
         storage_options: StorageOptions = None,
         cluster: Cluster | None = None,
     ) -> None:

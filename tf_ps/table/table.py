@@ -3,7 +3,7 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,8 @@ from tf_ps.config import initializer as initializers
 from tf_ps.config import optimizer_config
 from tf_ps.config.admission import Admission
 from tf_ps.config.checks import integer, number
+from tf_ps.config.initializer import InitializerLike
+from tf_ps.config.optimizer_config import OptimizerLike
 from tf_ps.config.optimizers import LearningRate, Optimizer
 from tf_ps.config.retention import Retention, Score
 from tf_ps.config.snapshots import Snapshots
@@ -96,10 +98,10 @@ class Table:
         dim: int,
         *,
         wide: bool = False,
-        optimizer: Any = None,
-        wide_optimizer: Any = None,
-        initializer: Any = None,
-        wide_initializer: Any = None,
+        optimizer: "OptimizerLike | None" = None,
+        wide_optimizer: "OptimizerLike | None" = None,
+        initializer: "InitializerLike | None" = None,
+        wide_initializer: "InitializerLike | None" = None,
         seed: int = 0,
         padding_id: int | None = 0,
         precision: str = "float32",
@@ -113,7 +115,7 @@ class Table:
         storage_options: StorageOptions = None,
         cluster: Cluster | None = None,
     ) -> None:
-        def given(convert: Any, **arguments: Any) -> dict[str, Any]:
+        def given(convert: Callable[..., object], **arguments: Any) -> dict[str, Any]:
             return {key: convert(value) for key, value in arguments.items() if value is not None}
 
         policy = {
@@ -268,7 +270,7 @@ class Table:
         return self._settings.optimizer
 
     @optimizer.setter
-    def optimizer(self, optimizer: Any) -> None:
+    def optimizer(self, optimizer: OptimizerLike) -> None:
         change_policy(self, optimizer=optimizer_config.get(optimizer))
 
     @property
@@ -277,7 +279,7 @@ class Table:
         return self._settings.effective_wide_optimizer if self.wide else None
 
     @wide_optimizer.setter
-    def wide_optimizer(self, optimizer: Any) -> None:
+    def wide_optimizer(self, optimizer: OptimizerLike) -> None:
         change_policy(self, wide_optimizer=optimizer and optimizer_config.get(optimizer))
 
     @property

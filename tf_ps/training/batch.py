@@ -9,7 +9,7 @@ from tf_ps.distribute.sync.batch_shares import examples_in
 from tf_ps.ops.placement import on_cpu
 from tf_ps.training.activations import Activations
 
-Gradients = list[Any]  # with None where none flows
+Gradients = list[tf.Tensor | tf.IndexedSlices | None]  # with None where none flows
 
 
 class Batch(NamedTuple):

@@ -59,7 +59,7 @@ class SplitModel(Model):
         with on(self.tower_device):
             return super()._keras_step(data)
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: object) -> None:
         """The parts size themselves when they are called: shapes alone would lose the dtypes."""
 
     @tf.autograph.experimental.do_not_convert

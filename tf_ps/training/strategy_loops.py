@@ -126,7 +126,9 @@ class StrategyLoops:
                 "tables. Use tf_ps.distribute.synchronous_strategy(), or no strategy."
             )
 
-    def _training_feed(self, x: Any, y: Any, weight: Any, given: SimpleNamespace) -> Any:
+    def _training_feed(
+        self, x: Any, y: Any, weight: Any, given: SimpleNamespace
+    ) -> Feed | WorkerFeed:
         if is_coordinated(self._strategy) and is_dataset_function(x):
             if any(value is not None for value in (y, weight, given.class_weight)):
                 raise ValueError("A function's dataset must bring its own labels and weights.")
@@ -140,7 +142,7 @@ class StrategyLoops:
         return Feed(self._strategy, self._peers, x, **options)
 
     def _train_epoch(
-        self, feed: Any, steps: int | None, callbacks: keras.callbacks.CallbackList
+        self, feed: Feed | WorkerFeed, steps: int | None, callbacks: keras.callbacks.CallbackList
     ) -> dict[str, Any]:
         model = self._model
         hooks = callbacks.on_train_batch_begin, callbacks.on_train_batch_end
@@ -185,7 +187,9 @@ class StrategyLoops:
             **parameters,
         )
 
-    def _build(self, feed: Any, compiled: bool = True, optimizer: bool = False) -> None:
+    def _build(
+        self, feed: Feed | WorkerFeed, compiled: bool = True, optimizer: bool = False
+    ) -> None:
         """Variables cannot be made inside a replica. A trace makes them, and runs nothing."""
         model = self._model
 
@@ -216,7 +220,7 @@ class StrategyLoops:
 
 
 def _run(
-    feed: Any,
+    feed: Feed | WorkerFeed,
     steps: int | None,
     function: Callable[[Any], Any],
     before: Callable[[int], None],

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike, NDArray
 from tf_ps.client.cluster import Cluster
 from tf_ps.config.checks import integer
 from tf_ps.config.initializer import Initializer
+from tf_ps.config.optimizer_config import OptimizerLike
 from tf_ps.config.optimizers import Adagrad
 from tf_ps.layers import HierarchicalSigmoid, NegativeSampling, NoiseContrastive, SparseEmbedding
 from tf_ps.table.table import Table
@@ -69,7 +70,7 @@ class SkipGram(Model):
         negatives: int = 5,
         power: float = 0.75,
         max_code_length: int = 40,
-        optimizer: Any = None,
+        optimizer: "OptimizerLike | None" = None,
         seed: int = 0,
         cluster: Cluster | None = None,
         name: str = "words",
@@ -111,7 +112,7 @@ class SkipGram(Model):
         super().__init__(**kwargs)
         self.embedding, self.heads = embedding, heads
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: object) -> None:
         """There is nothing to size."""
 
     @tf.autograph.experimental.do_not_convert

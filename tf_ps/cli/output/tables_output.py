@@ -4,7 +4,7 @@ from typing import Any
 
 
 def as_text(result: dict[str, Any] | list[dict[str, Any]]) -> str:
-    def cell(value: Any) -> str:
+    def cell(value: object) -> str:
         if isinstance(value, dict):
             return " ".join(f"{key}:{cell(each)}" for key, each in value.items())
         if isinstance(value, list):

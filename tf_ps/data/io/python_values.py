@@ -1,7 +1,6 @@
 """Makes an Arrow column of Python values, whose types may differ from row to row."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +16,7 @@ _PLAIN: dict[type, list[pa.DataType]] = {
 EXACT_IN_FLOAT = 2**53
 
 
-def column_of(values: Sequence[Any]) -> tuple[pa.Array, list[int]]:
+def column_of(values: Sequence[object]) -> tuple[pa.Array, list[int]]:
     """Also the rows that hold neither a plain value nor a list of such, and that are left null.
 
     Beside lists, a plain value becomes a list of one. Values of several types become text.
@@ -31,7 +30,7 @@ def column_of(values: Sequence[Any]) -> tuple[pa.Array, list[int]]:
     return pa.ListArray.from_arrays(offsets, flat), rows.tolist()
 
 
-def _plain_column(values: Sequence[Any]) -> tuple[pa.Array, list[int]]:
+def _plain_column(values: Sequence[object]) -> tuple[pa.Array, list[int]]:
     kinds = set(map(type, values)) - {type(None)}
     if not kinds:
         return pa.nulls(len(values)), []
@@ -48,7 +47,7 @@ def _plain_column(values: Sequence[Any]) -> tuple[pa.Array, list[int]]:
     return column if bytes in kinds else column.view(pa.string()), bad
 
 
-def _text(value: Any) -> bytes | None:
+def _text(value: object) -> bytes | None:
     """As a column of the value's own type would spell it."""
     if isinstance(value, str):
         return value.encode(errors="backslashreplace")  # JSON can hold half a character

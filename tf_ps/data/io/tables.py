@@ -38,11 +38,11 @@ def list_sources(data: Data, options: Mapping[str, Any] | None) -> list[Source]:
     ]
 
 
-def _is_frame(data: Any) -> bool:
+def _is_frame(data: object) -> bool:
     return isinstance(data, getattr(sys.modules.get("pandas"), "DataFrame", ()))
 
 
-def _is_table(data: Any) -> bool:
+def _is_table(data: object) -> bool:
     return _is_frame(data) or (hasattr(data, "__arrow_c_stream__") and hasattr(data, "columns"))
 
 

@@ -65,7 +65,7 @@ class Feed:
             self._dataset, self._read = self._adapt(x, options), self._read_common
             self._split = tf.function(self._shares_of, autograph=False, reduce_retracing=True)
         self.element_spec = private_api.replica_specs(self._dataset.element_spec)
-        self._iterator: Any = None
+        self._iterator: tf.data.Iterator | None = None
         self._next: Shares | None = None
         self.taken = 0
         self._limit: int | None = None
@@ -165,7 +165,7 @@ class Feed:
         parts, mark = self._split(batch)
         return list(parts), int(mark)
 
-    def _shares_of(self, batch: Any) -> tuple[list[Any], Any]:
+    def _shares_of(self, batch: Any) -> tuple[list[Any], tf.Tensor | int]:
         local, peers = self._peers.local_replicas, self._peers
         first, count = (0, local) if self._alone else (peers.rank * local, peers.size * local)
         parts = [batch_shares.share_of(batch, first + i, count) for i in range(local)]

@@ -1,9 +1,8 @@
 """What the processes of a synchronous strategy settle among themselves, outside the step."""
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from typing import Any
 
 import keras
 import numpy as np
@@ -71,7 +70,9 @@ class Peers:
 
 
 @functools.cache  # or each `fit` and `evaluate` would trace it again
-def _summing_over(strategy: tf.distribute.Strategy, local_replicas: int) -> Any:
+def _summing_over(
+    strategy: tf.distribute.Strategy, local_replicas: int
+) -> Callable[[tf.Tensor], tf.Tensor]:
     def total(values: tf.Tensor) -> tf.Tensor:
         def from_replica() -> tf.Tensor:
             context = tf.distribute.get_replica_context()

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -54,10 +53,10 @@ class _Annealing(keras.callbacks.Callback):
         model = self._trained.model
         model.optimizer.weight_decay, model.train_function = decay or None, None  # it is traced
 
-    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+    def on_epoch_begin(self, epoch: int, logs: dict[str, float] | None = None) -> None:
         self._first_step = epoch * self._steps
 
-    def on_train_batch_begin(self, batch: int, logs: Any = None) -> None:
+    def on_train_batch_begin(self, batch: int, logs: dict[str, float] | None = None) -> None:
         middle = (batch + min(batch + STEPS_PER_CALL, self._steps)) / 2
         share = max(0.0, 1 - (self._first_step + middle) / self._total)
         for table, vector, wide in self._before:

@@ -10,7 +10,7 @@ from tf_ps.online.config.publishing_settings import LiveRows
 from tf_ps.releases.schedule import Late, Schedule
 
 
-def _listed(value: Any) -> Any:
+def _listed(value: object) -> Any:
     return [value] if isinstance(value, str | int) else value
 
 
@@ -25,7 +25,7 @@ class _Section(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _may_be_empty(cls, given: Any) -> Any:
+    def _may_be_empty(cls, given: object) -> Any:
         """As a section is when all its keys are commented out."""
         return {} if given is None else given
 

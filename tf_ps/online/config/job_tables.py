@@ -55,19 +55,19 @@ def _made(kind: Any, arguments: dict[str, Any]) -> Any:
     return kind(**arguments)
 
 
-def _optimizer(given: Any) -> Optimizer:
+def _optimizer(given: object) -> Optimizer:
     kind, arguments = typed(given)
     return _made(optimizer_config.type_named(kind), arguments)
 
 
-def _admission(given: Any) -> Any:
+def _admission(given: object) -> Any:
     kind, arguments = typed(given)
     if kind.lower() not in _ADMISSIONS:
         raise ValueError(f"`type` must be Count, Probability or ScoreThreshold, but is {kind!r}.")
     return _made(_ADMISSIONS[kind.lower()], arguments)
 
 
-def _initializer(given: Any) -> initializer.Initializer:
+def _initializer(given: object) -> initializer.Initializer:
     kind, arguments = typed(given)
     defaults = initializer.get(kind).to_json()
     if unknown := [name for name in arguments if name not in defaults]:

@@ -67,7 +67,7 @@ def _is_until(line: bytes, point: Pass) -> bool:
         return False
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> Any:
     """JSON has neither NaN nor NumPy's types."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, dict):

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
 
 import keras
 import tensorflow as tf
@@ -25,14 +24,14 @@ _state = threading.local()
 
 @dataclass
 class Step:
-    show: Any
-    click: Any
+    show: tf.Tensor | float | None
+    click: tf.Tensor | float | None
     loss_scale: tf.Tensor | float | None
     examples: tf.Tensor | float | None
     click_is_guess: bool = False  # the label stands in, so it need not fit every layer's ids
     is_finite: tf.Tensor | bool = True
     was_seen: bool = False  # by a layer that trains
-    graph: Any = field(default_factory=private_api.trace)
+    graph: tf.Graph | None = field(default_factory=private_api.trace)
     is_ahead: bool = False  # a pipeline runs its lookups ahead of the dense step
     recorded: dict[object, tuple[Table, Contribution]] = field(default_factory=dict)  # by pull
     statistics: dict[int, Increment] = field(default_factory=dict)  # by variable
@@ -123,8 +122,8 @@ def entered(context: Step) -> Iterator[None]:
 @contextmanager
 def step(
     *,
-    show: Any = None,
-    click: Any = None,
+    show: tf.Tensor | float | None = None,
+    click: tf.Tensor | float | None = None,
     loss_scale: tf.Tensor | float | None = None,
     examples: tf.Tensor | float | None = None,
 ) -> Iterator[None]:

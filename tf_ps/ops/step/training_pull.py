@@ -36,7 +36,7 @@ class Learner(NamedTuple):
 Groups = list[list[tf.Tensor]]
 
 # By graph, the tables that it updates outside a step context.
-_updated: weakref.WeakKeyDictionary[Any, weakref.WeakSet[Table]] = weakref.WeakKeyDictionary()
+_updated: weakref.WeakKeyDictionary[tf.Graph, weakref.WeakSet[Table]] = weakref.WeakKeyDictionary()
 
 
 def attach_gradient(
@@ -207,7 +207,7 @@ def _asking_for(anchor: keras.Variable, model: keras.Model, table_name: str) -> 
     return is_asked_for
 
 
-def forms_of(variable: keras.Variable) -> list[Any]:
+def forms_of(variable: keras.Variable) -> list[keras.Variable | tf.Variable]:
     """What a tape may be given for it, also in a stateless call or under a strategy."""
     value = variable.value
     return [variable, value, *getattr(value, "values", ())]

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from tf_ps.compat import private_api
 from tf_ps.compat.patching import Patch, patched
+from tf_ps.distribute.sync.feed import Feed
 from tf_ps.ops.step.optimizers import unwrapped
 from tf_ps.table.table import settings_of
 
@@ -51,8 +52,11 @@ class WorkerFeed:
         """The workers' datasets go on."""
 
     def has_next(self) -> bool:
+        return not self.stops() and self.taken < self._limit
+
+    def stops(self) -> bool:
         self.was_stopped = self.wants_stop()
-        return self.taken < self._limit and not self.was_stopped
+        return self.was_stopped
 
 
 class CoordinatedSteps:
@@ -68,7 +72,7 @@ class CoordinatedSteps:
         self._logs: dict[str, Any] = {}
         self._traced: tuple[Any, Any] = (None, None)
 
-    def __call__(self, feed: Any) -> dict[str, Any]:
+    def __call__(self, feed: Feed | WorkerFeed) -> dict[str, Any]:
         function = self._function()
         for _ in range(self._model.steps_per_execution):
             if not feed.has_next():
@@ -111,7 +115,9 @@ def _counting_atomically(model: "Model") -> Iterator[Patch]:
     yield counter, "assign_add", counter.value.assign_add
 
 
-def _add(metric: Any, update_state: Any, *args: Any, **kwargs: Any) -> None:
+def _add(
+    metric: keras.Metric, update_state: Callable[..., None], *args: Any, **kwargs: Any
+) -> None:
     zeros = [(variable, tf.zeros(variable.shape, variable.dtype)) for variable in metric.variables]
     with keras.StatelessScope(zeros) as scope:
         update_state(*args, **kwargs)

@@ -22,7 +22,7 @@ from tf_ps.training.activations import Activations
 from tf_ps.training.batch import Batch
 from tf_ps.training.executors import mailbox, stages, tower_state
 from tf_ps.training.executors.mailbox import Mailbox, Message
-from tf_ps.training.executors.stage_threads import Clock, StageThreads
+from tf_ps.training.executors.stage_threads import Clock, Future, StageThreads
 from tf_ps.training.executors.tracing import specs_of, trace
 from tf_ps.training.hooks import Hooks, Plan
 from tf_ps.training.pipeline import Pipeline
@@ -105,7 +105,7 @@ class _Serving:
         self._x_specs: Any = None
         self._held: list[_Request] = []  # until the first weights are here
         self._threads = StageThreads(Clock(), threaded=True)
-        self._last_reply: Any = None
+        self._last_reply: Future | None = None
         self._last_step: dict[int, float] = {}
 
     def run(self) -> None:

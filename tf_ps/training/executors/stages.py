@@ -15,7 +15,7 @@ from tf_ps.ops.step import step_context
 from tf_ps.ops.step.optimizers import scales_loss
 from tf_ps.ops.tracing import build_by_tracing, op_types_in
 from tf_ps.training.activations import copied
-from tf_ps.training.batch import Gradients
+from tf_ps.training.batch import Batch, Gradients
 from tf_ps.training.executors.tracing import Continuation, specs_of, trace
 from tf_ps.training.split import Split, overrides
 from tf_ps.training.step import Context, Feedback, Looked, Result, TrainingStep, build_optimizer
@@ -52,7 +52,7 @@ class Stages:
     """
 
     def __init__(
-        self, step: TrainingStep, device: str | None, on_each: OnEach, specs: Any, remote: bool
+        self, step: TrainingStep, device: str | None, on_each: OnEach, specs: Shares, remote: bool
     ) -> None:
         model = step.model
         build(model, keras.utils.unpack_x_y_sample_weight(specs.parts[0])[0], device)
@@ -163,11 +163,11 @@ class Stages:
             )
         self._step.update(contexts, feedbacks)
 
-    def _measure(self, batch: Any, result: Result) -> Any:
+    def _measure(self, batch: Batch, result: Result) -> Any:
         with on_cpu():
             return self._step.measure(batch, result)
 
-    def _measure_all(self, batch: Any, result: Result) -> Any:
+    def _measure_all(self, batch: Batch, result: Result) -> Any:
         """Also the metrics that computing the loss updates, which the other process did."""
         model = self._step.model
         with on_cpu(), private_api.as_outermost(model):

@@ -69,14 +69,14 @@ class HierarchicalSigmoid(OutputLayer):
         self._links, self._depths = constant(links), constant(depths)
 
     @tf.autograph.experimental.do_not_convert
-    def call(self, inputs: tf.Tensor, labels: Any, training: bool | None = None) -> tf.Tensor:
+    def call(self, inputs: tf.Tensor, labels: tf.Tensor, training: bool | None = None) -> tf.Tensor:
         inputs = tf.convert_to_tensor(inputs)
         with on_cpu():
             matrix = self._label_matrix(inputs, labels)
             decisions = native_ops.tf_ps_tree_paths(matrix, self._links, self._depths)
         return self._loss(inputs, Decisions(*decisions), training)
 
-    def scores(self, inputs: tf.Tensor, classes: Any) -> tf.Tensor:
+    def scores(self, inputs: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
         """Scores candidate classes, for inference.
 
         Args:

@@ -42,7 +42,9 @@ class OutputLayer(SingleTableLayer):
         self.classes = classes
         self.supports_masking = True
 
-    def compute_output_spec(self, inputs: Any, *_: object, **__: object) -> keras.KerasTensor:
+    def compute_output_spec(
+        self, inputs: keras.KerasTensor, *_: object, **__: object
+    ) -> keras.KerasTensor:
         return keras.KerasTensor(self._checked(inputs).shape[:-1], "float32")
 
     def compute_output_shape(self, inputs_shape: Shape) -> tuple[int | None, ...]:
@@ -56,7 +58,7 @@ class OutputLayer(SingleTableLayer):
             )
         return inputs
 
-    def _label_matrix(self, inputs: tf.Tensor, labels: Any) -> tf.Tensor:
+    def _label_matrix(self, inputs: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         """A line of labels for each input."""
         labels, axes = as_classes(labels), self._checked(inputs).shape.rank - 1
         message = f"`labels` must have the shape of `inputs`, {inputs.shape}, but for the last axis"
@@ -92,7 +94,7 @@ class OutputLayer(SingleTableLayer):
             )
             return tf.ensure_shape(tf.reshape(losses, shape[:-1]), inputs.shape[:-1])
 
-    def _candidates(self, inputs: tf.Tensor, classes: Any) -> tf.Tensor:
+    def _candidates(self, inputs: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
         """`classes` for `scores`, as `[1, n]` or `[batch, n]`."""
         classes = as_classes(classes)
         if self._checked(inputs).shape.rank != 2 or classes.shape.rank not in (1, 2):
@@ -131,7 +133,7 @@ def constant(values: Any) -> tf.Tensor:
         return tf.constant(values)
 
 
-def as_classes(labels: Any) -> tf.Tensor:
+def as_classes(labels: tf.Tensor) -> tf.Tensor:
     if getattr(getattr(labels, "dtype", None), "is_floating", False):
         labels = without_placeholder_floats(labels)
         if labels.dtype.is_floating:

@@ -51,7 +51,11 @@ class SampledOutput(OutputLayer):
 
     @tf.autograph.experimental.do_not_convert
     def call(
-        self, inputs: tf.Tensor, labels: Any, samples: Any = None, training: bool | None = None
+        self,
+        inputs: tf.Tensor,
+        labels: tf.Tensor,
+        samples: tf.Tensor | None = None,
+        training: bool | None = None,
     ) -> tf.Tensor:
         inputs = tf.convert_to_tensor(inputs)
         with on_cpu():
@@ -66,7 +70,7 @@ class SampledOutput(OutputLayer):
             )
         return self._loss(inputs, Decisions(*decisions), training)
 
-    def _for_each(self, labels: tf.Tensor, samples: Any) -> tf.Tensor:
+    def _for_each(self, labels: tf.Tensor, samples: tf.Tensor | None) -> tf.Tensor:
         samples = as_ids(samples)
         if samples.shape[-1:] != [self.negatives]:
             raise ValueError(
@@ -76,7 +80,7 @@ class SampledOutput(OutputLayer):
         lines = tf.reshape(samples, [-1, self.negatives])
         return tf.broadcast_to(lines, [tf.size(labels), self.negatives])
 
-    def scores(self, inputs: tf.Tensor, classes: Any) -> tf.Tensor:
+    def scores(self, inputs: tf.Tensor, classes: tf.Tensor) -> tf.Tensor:
         """Scores candidate classes, for inference.
 
         Args:

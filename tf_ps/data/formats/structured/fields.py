@@ -125,7 +125,7 @@ def sample_columns(rows: Sequence[Row], names: Sequence[str], file: str) -> dict
     return columns
 
 
-def column_from(column: Column, values: Sequence[Any], problems: dict[int, str]) -> pa.Array:
+def column_from(column: Column, values: Sequence[object], problems: dict[int, str]) -> pa.Array:
     """Of Python values. What is wrong with a row goes into `problems`."""
     is_numeric = column.role in ("dense", "floats", "weight")
     if is_numeric and not {bool, list}.isdisjoint(map(type, values)):
@@ -154,7 +154,7 @@ def split_lone(column: Column, separator: str, lists: pa.Array, lone: Array) -> 
     return pa.ListArray.from_arrays(offsets_of(counts).astype(np.int32), parts.flatten())
 
 
-def _truth_as_number(value: Any) -> Any:
+def _truth_as_number(value: object) -> Any:
     if type(value) is list:
         return [int(each) if type(each) is bool else each for each in value]
     return int(value) if type(value) is bool else value

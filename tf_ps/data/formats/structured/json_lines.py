@@ -157,7 +157,7 @@ def _members(row: Row, above: KeyPath, paths: dict[str, KeyPath]) -> Iterator[tu
             yield from _members(value, path, paths)
 
 
-def _is_object(value: Any) -> bool:
+def _is_object(value: object) -> bool:
     return value is None or type(value) is dict
 
 

@@ -121,7 +121,7 @@ def _leaves(values: list[Any], dtype: tf.DType) -> NDArray[Any]:
         raise ValueError(f"has a number that does not fit {dtype.name}") from None
 
 
-def _text(value: Any) -> str | bytes:
+def _text(value: object) -> str | bytes:
     if isinstance(value, str | bytes):
         return value
     return "" if value is None else str(_whole(value))

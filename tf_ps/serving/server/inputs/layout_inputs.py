@@ -83,7 +83,7 @@ class LayoutInputs(Inputs):
         return Query(2, {}, dict.fromkeys(self.features) | zeros)
 
 
-def _with_commas(value: Any) -> Any:
+def _with_commas(value: object) -> Any:
     """Beside text, numbers become text too, and a point would then be read as grouping digits."""
     if type(value) is list:
         return [_with_commas(each) for each in value]
