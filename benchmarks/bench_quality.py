@@ -25,7 +25,7 @@ from sklearn.metrics import roc_auc_score
 
 from tf_ps.cli.train import train
 
-FRAPPE_DCN = ["--model=dcn", "--dim=32", "--batch-size=1024", "--learning-rate=0.002"]
+FRAPPE_DCN = ["--model=dcn", "--dim=32", "--batch-size=1024", "--learning-rate=0.0007"]
 FRAPPE_DCN += ["--epochs=24", "--decay=2.5"]
 
 
