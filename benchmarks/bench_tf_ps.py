@@ -3,6 +3,7 @@
 embedded  the table in the training process
 server    the table in one server process
 table     no model: resident bytes per key and raw speed, embedded or with --server
+decay     the speed of an embedded table with `dense_decay`, over that of one without
 """
 
 import dataclasses
@@ -15,6 +16,7 @@ import workload as w
 
 import tf_ps
 
+TURNS, TURN = 61, 12  # and the timed steps of each
 OPTIMIZERS = {
     "per_weight": lambda: tf_ps.optimizers.Adagrad(w.SPARSE_LR, w.INIT_ACCUMULATOR, epsilon=0),
     "per_row": tf_ps.optimizers.ShowAdagrad,
@@ -22,7 +24,7 @@ OPTIMIZERS = {
 
 
 def optimizer_of(args):
-    return dataclasses.replace(OPTIMIZERS[args.accumulators](), dense_decay=args.dense_decay)
+    return OPTIMIZERS[args.accumulators]()
 
 
 def build_model(table, args):
@@ -78,6 +80,23 @@ def train(args, pids):
     return w.result(f"tf_ps_{args.mode}", args, elapsed, **extra)
 
 
+def decay(args, _):
+    """The two take turns in one process, since the machine drifts by more than they differ."""
+    import tensorflow as tf
+
+    optimizers = [dataclasses.replace(optimizer_of(args), dense_decay=d) for d in (0, 0.01)]
+    tables = [tf_ps.Table(f"t{i}", w.DIM, wide=True, optimizer=o) for i, o in enumerate(optimizers)]
+    models, seconds = [build_model(table, args) for table in tables], np.zeros((TURNS, 2))
+    for turn in range(TURNS):
+        keys, dense, label = map(np.stack, zip(*w.batches(2 + TURN, seed=turn), strict=True))
+        dataset = tf.data.Dataset.from_tensor_slices(((keys, dense), label))
+        for i in (0, 1) if turn % 2 else (1, 0):
+            seconds[turn, i] = timed_fit(models[i], dataset, TURN, (), tables[i].flush, 2)[0][0]
+    plain, decaying = seconds[1:].T
+    ratios = {"median": np.median(plain / decaying), "of_totals": plain.sum() / decaying.sum()}
+    return json.dumps({name: round(ratio, 3) for name, ratio in ratios.items()})
+
+
 def key_chunks(count, seed):
     """As workload.table_chunks, for any number of keys."""
     return w.mix(0, np.random.default_rng(seed).permutation(count)).reshape(-1, w.TABLE_CHUNK)
@@ -128,9 +147,8 @@ def table_alone(args, pids):
 
 
 def main():
-    parser = w.parser(__doc__, ("embedded", "server", "table"))
+    parser = w.parser(__doc__, ("embedded", "server", "table", "decay"))
     parser.add_argument("--accumulators", choices=OPTIMIZERS, default="per_weight")
-    parser.add_argument("--dense-decay", type=float, default=0, help="of the table's optimiser")
     parser.add_argument("--layers", action="store_true", help="SparseEmbedding in a tf_ps.Model")
     parser.add_argument("--steps-per-execution", type=int, default=1, choices=(1, 5, 10))
     parser.add_argument("--prefetch", type=int, default=0, help="the depth of prefetch_rows")
@@ -142,7 +160,7 @@ def main():
     parser.add_argument("--no-counts", action="store_true", help="for `table`")
     parser.add_argument("--short-rows", action="store_true", help="no key earns its vector")
     args = parser.parse_args()
-    run = table_alone if args.mode == "table" else train
+    run = {"table": table_alone, "decay": decay}.get(args.mode, train)
     if args.delay_ms is not None:
         from delayed_server import delayed_server
 
