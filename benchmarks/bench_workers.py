@@ -172,7 +172,9 @@ if __name__ == "__main__":
     parser.add_argument("files", nargs="*")
     parser.add_argument("--modes", nargs="+", choices=MODES)
     parser.add_argument("--sizes", nargs="+", default=SIZES, metavar="SERVERSxWORKERS")
-    parser.add_argument("--steps", type=int, default=320, help="timed steps of all workers together")
+    parser.add_argument(
+        "--steps", type=int, default=320, help="timed steps of all workers together"
+    )
     parser.add_argument("--mode", help=argparse.SUPPRESS)
     parser.add_argument("--server-pids", help=argparse.SUPPRESS)
     args = parser.parse_args()
