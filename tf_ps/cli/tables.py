@@ -12,13 +12,12 @@ from tf_ps.cli.options.named_rows import find_rows, remove_rows
 from tf_ps.cli.options.row_names import named_keys
 from tf_ps.cli.options.storage_option import storage_option
 from tf_ps.cli.options.tables_place import Place
-from tf_ps.cli.output.tables_output import as_text
+from tf_ps.cli.output.tables_output import Printed, as_text
 
 if TYPE_CHECKING:
     from tf_ps.config.table_settings import TableSettings
     from tf_ps.storage.files import StorageOptions
 
-Printed = dict[str, Any] | list[dict[str, Any]]
 Command = Callable[..., Printed]
 
 

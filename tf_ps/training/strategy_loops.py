@@ -71,7 +71,7 @@ class StrategyLoops:
                     logs |= {f"val_{name}": value for name, value in scores.items()}
                 callbacks.on_epoch_end(epoch, logs)
                 # This also keeps the others from training on while the chief saves.
-                if self._peers.gather([model.stop_training or feed.was_stopped]).any():
+                if self._peers.total([model.stop_training or feed.was_stopped])[0]:
                     model.stop_training = True
                     break
             if given.epochs > 0:

@@ -2,8 +2,10 @@
 
 from typing import Any
 
+Printed = dict[str, Any] | list[dict[str, Any]]
 
-def as_text(result: dict[str, Any] | list[dict[str, Any]]) -> str:
+
+def as_text(result: Printed) -> str:
     def cell(value: object) -> str:
         if isinstance(value, dict):
             return " ".join(f"{key}:{cell(each)}" for key, each in value.items())

@@ -127,10 +127,12 @@ def launch(
         if etcd := LocalEtcd(data_dir) if replicas > 1 else None:
             ending.callback(etcd.stop)
         towers = "heter" if heter_workers else "worker"
-        with_own_gpus = towers if split_gpus or (ray and heter_workers) else None
-        if not (with_own_gpus or ray) and counts[towers] > 1 and len(gpus.visible()) > 1:
+        own_gpus = split_gpus or bool(ray and heter_workers)
+        if not (own_gpus or ray) and counts[towers] > 1 and len(gpus.visible()) > 1:
             logger.info("Each worker sees all GPUs. --split-gpus gives each its own.")
-        job = _Supervisor(machines, list(command), counts, grace, plain_chief, token, with_own_gpus)
+        job = _Supervisor(
+            machines, list(command), counts, grace, plain_chief, token, towers, own_gpus
+        )
         ending.callback(job.stop)
         if isinstance(servers, int):
             job.start_servers(
@@ -200,7 +202,8 @@ class _Supervisor:
         grace: float,
         plain_chief: bool,
         token: str | None,
-        with_own_gpus: str | None,
+        towers: str,  # the role that runs them
+        own_gpus: bool,
     ) -> None:
         # In the environment, since anyone on a machine can read its command lines.
         self._shared = {name: os.environ[name] for name in _PASSED_ON if name in os.environ}
@@ -211,10 +214,9 @@ class _Supervisor:
         self._run = ""
         self._servers: list[_Task] = []
         self._members: list[_Task] = []
-        towers = "heter" if counts["heter"] else "worker"
         for role, count in counts.items():
             cores = machines.divide_cores(count) if role == towers else {}
-            gpu_users = count if role == with_own_gpus else 0
+            gpu_users = count if role == towers and own_gpus else 0
             shares = machines.divide_gpus(count) if gpu_users else [{}] * count
             for index, share in enumerate(shares):
                 plain = plain_chief and (role, index) == ("worker", 0)

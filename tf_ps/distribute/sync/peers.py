@@ -26,7 +26,7 @@ class Peers:
         """A row for each process. It waits for them all."""
         rows = np.zeros((self.size, len(values)), np.int64)
         rows[self.rank] = values
-        return rows if self.size == 1 else self._total(tf.constant(rows)).numpy()
+        return np.reshape(self.total(rows.ravel().tolist()), rows.shape)
 
     def total(self, values: Sequence[int]) -> list[int]:
         """The sums over all processes, which it waits for.
