@@ -15,9 +15,9 @@ constexpr size_t kIdsWorthSharing = 8192, kKeysWorthSharing = 2048;
 struct Progress {
   std::optional<KeySet> keys;  // unless these very ids were prefetched
   std::shared_ptr<PrefetchedBatch> prefetched;
-  float* rows = nullptr;
   std::unique_ptr<PendingPull> pull;
 
+  const KeySet& distinct() const { return keys ? *keys : prefetched->keys; }
   bool is_started() const { return prefetched || pull; }
 };
 
@@ -45,24 +45,22 @@ void CopyFromCoveringBatch(PullTask& task, Progress& progress) {
   const size_t stride = weights + 2 * batch->with_counts;
   for (size_t i = 0; i < keys.size(); ++i) {
     std::copy_n(&batch->rows[(numbers[i] + size_t{1}) * stride - width], width,
-                progress.rows + i * width);
+                task.rows + i * width);
   }
   progress.prefetched = std::move(batch);
 }
 
 void Prepare(PullTask& task, Progress& progress) {
   TableClient& table = *task.table;
-  const KeySet& keys = progress.keys ? *progress.keys : progress.prefetched->keys;
-  const PullTask::Outputs out = task.allocate(keys.size());
-  std::copy_n(keys.keys(), keys.size(), out.keys);
-  progress.rows = out.rows;
+  const KeySet& keys = progress.distinct();
+  std::copy_n(keys.keys(), keys.size(), task.keys);
   const size_t columns = table.settings().width() + 2 * task.options.with_counts;
   AddTo(Meter::kKeys, keys.size());
   AddTo(Meter::kPulledBytes, keys.size() * (sizeof(uint64_t) + columns * sizeof(float)));
 
   if (const auto& batch = progress.prefetched) {
     std::copy(batch->index.begin(), batch->index.end(), task.index);
-    std::copy(batch->rows.begin(), batch->rows.end(), out.rows);
+    std::copy(batch->rows.begin(), batch->rows.end(), task.rows);
   } else if (task.options.training) {
     if (task.options.with_counts) table.trains_with_counts = true;
     CopyFromCoveringBatch(task, progress);
@@ -74,12 +72,12 @@ void Start(const PullTask& task, Progress& progress) {
   if (progress.is_started()) return;
   const KeySet& keys = *progress.keys;
   progress.pull =
-      task.table->transport().StartPull(keys.keys(), keys.size(), task.options, progress.rows);
+      task.table->transport().StartPull(keys.keys(), keys.size(), task.options, task.rows);
 }
 
 }  // namespace
 
-void PullAll(std::vector<PullTask>& tasks) {
+void PullAll(std::vector<PullTask>& tasks, const std::function<void()>& allocate) {
   const int64_t began = Nanoseconds();
   std::vector<Progress> progress(tasks.size());
   std::vector<size_t> ids;
@@ -95,6 +93,8 @@ void PullAll(std::vector<PullTask>& tasks) {
     progress[i].keys = tasks[i].table->Distinct(tasks[i].ids, tasks[i].count, tasks[i].index);
   });
   const int64_t dedup = Nanoseconds() - dedup_began;
+  for (size_t i = 0; i < tasks.size(); ++i) tasks[i].distinct = progress[i].distinct().size();
+  allocate();
 
   Bundle bundle;
   std::vector<size_t> embedded_keys(tasks.size());

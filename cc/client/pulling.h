@@ -10,23 +10,21 @@ namespace tf_ps {
 
 // The ids of one feature.
 struct PullTask {
-  struct Outputs {
-    uint64_t* keys;
-    float* rows;
-  };
-
   std::shared_ptr<TableClient> table;
   const uint64_t* ids;
   size_t count;
   PullOptions options;
   int32_t* index;  // gets the row of each id, or kPadding
-  // Is called with the number of distinct keys, on the calling thread.
-  std::function<Outputs(size_t)> allocate;
+
+  size_t distinct = 0;
+  uint64_t* keys = nullptr;
+  float* rows = nullptr;
   uint64_t generation = 0;  // gets that of the rows
 };
 
+// Calls `allocate` once each task has its number of `distinct` keys, to set its `keys` and `rows`.
 // Rows that were prefetched and are still fresh enough are not asked for again.
-void PullAll(std::vector<PullTask>& tasks);
+void PullAll(std::vector<PullTask>& tasks, const std::function<void()>& allocate);
 
 struct PrefetchTask {
   std::shared_ptr<TableClient> table;

@@ -41,9 +41,10 @@ void TableClient::SetPolicy(const Settings& settings, Rate rate, Rate wide_rate)
 KeySet TableClient::Distinct(const uint64_t* ids, size_t count, int32_t* index) {
   const Settings now = settings();
   KeySet keys(now.has_padding ? std::optional(now.padding_id) : std::nullopt,
-              std::min(count, last_distinct_ * 9 / 8));
+              std::min(count, most_distinct_ * 9 / 8));
   keys.Add(ids, count, index);
-  last_distinct_ = keys.size();
+  // Of late: features that share the table may differ much in size.
+  most_distinct_ = std::max(keys.size(), most_distinct_ - most_distinct_ / 64);
   return keys;
 }
 

@@ -72,7 +72,7 @@ class TableClient {
   mutable std::mutex mutex_;
   Settings settings_;
   Rate rate_, wide_rate_;
-  std::atomic<size_t> last_distinct_{0};
+  std::atomic<size_t> most_distinct_{0};
 };
 
 }  // namespace tf_ps

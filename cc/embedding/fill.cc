@@ -281,17 +281,30 @@ void WeightGradient(const FillLayout& layout, const Bags& bags, const float* row
   }
 }
 
-void AddPerKey(const Bags& bags, const float* values, size_t step, size_t rows, float* totals,
-               size_t stride) {
-  std::vector<double> sums(rows);  // a float would stop counting at 2^24
-  for (size_t bag = 0; bag < bags.count; ++bag) {
-    const float value = values[bag * step];
-    if (value == 0) continue;
-    for (size_t i = bags.Start(bag), end = bags.Start(bag + 1); i < end; ++i) {
-      if (bags.index[i] >= 0) sums[bags.index[i]] += value;
+void CountPerKey(const BagValues& shows, const BagValues& clicks, size_t rows, float* counts) {
+  // A float would stop counting at 2^24. Padding is summed too, before the rows, which spares a
+  // branch that cannot be predicted. It has several places, or each sum would wait for the last.
+  constexpr int32_t kSpare = 8;
+  std::vector<double> all(2 * (kSpare + rows));
+  for (const int column : {0, 1}) {
+    const auto [bags, values] = column ? clicks : shows;
+    bags.Check(rows);
+    double* const sums = all.data() + 2 * kSpare + column;
+    auto add = [sums, index = bags.index](size_t i, float value) {
+      const int32_t is_padding = index[i] >> 31, spare = ~int32_t(i % kSpare);
+      sums[2 * ptrdiff_t{(index[i] & ~is_padding) | (spare & is_padding)}] += value;
+    };
+    if (IsPlainGather(bags)) {
+      for (size_t i = 0; i < bags.ids; ++i) add(i, values[i]);
+      continue;
+    }
+    for (size_t bag = 0; bag < bags.count; ++bag) {
+      const float value = values[bag];
+      if (value == 0) continue;
+      for (size_t i = bags.Start(bag), end = bags.Start(bag + 1); i < end; ++i) add(i, value);
     }
   }
-  for (size_t row = 0; row < sums.size(); ++row) totals[row * stride] += sums[row];
+  Vectorised([&] { std::copy(all.begin() + 2 * kSpare, all.end(), counts); });
 }
 
 }  // namespace tf_ps

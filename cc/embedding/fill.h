@@ -63,9 +63,14 @@ void FillGradient(const FillLayout& layout, const Bags& bags, const float* rows,
 void WeightGradient(const FillLayout& layout, const Bags& bags, const float* rows,
                     const float* d_deep, const float* d_wide, float* d_weights);
 
-// Adds values[bag] for each id of each bag to totals[row * stride]. A step of 0 repeats values[0].
-void AddPerKey(const Bags& bags, const float* values, size_t step, size_t rows, float* totals,
-               size_t stride);
+// A value for each bag, which all of its ids have.
+struct BagValues {
+  Bags bags;
+  const float* values = nullptr;
+};
+
+// Writes the sums of the shows and of the clicks of each row's ids, `[rows, 2]`. Checks the bags.
+void CountPerKey(const BagValues& shows, const BagValues& clicks, size_t rows, float* counts);
 
 }  // namespace tf_ps
 

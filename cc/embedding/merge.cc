@@ -101,7 +101,7 @@ void Sum(const Settings& settings, const std::vector<Contribution>& parts, float
       if (index[i] == kPadding) continue;
       counts[2 * index[i]] += part.counts[2 * i];
       counts[2 * index[i] + 1] += part.counts[2 * i + 1];
-      if (part.slots) out.slots[index[i]] = part.slots[i];
+      if (part.slots && part.slots[i] != -1) out.slots[index[i]] = part.slots[i];
     }
     index += part.count;
   }

@@ -72,8 +72,8 @@ struct LogisticKernel {
     const auto splits = call.Input<int64_t>(kSplits);
     Require(inputs.shape.size() == 2 && rows.shape.size() == 2 &&
                 size_t(rows.shape[1] - inputs.shape[1]) <= 1,
-            "inputs of shape ", ToString(inputs.shape), " do not fit rows of shape ",
-            ToString(rows.shape));
+            "inputs of shape ", Printed{inputs.shape}, " do not fit rows of shape ",
+            Printed{rows.shape});
     Require(int64_t(splits.size) == inputs.shape[0] + 1, "there are ", inputs.shape[0],
             " inputs, but labels for ", int64_t(splits.size) - 1);
     const word2vec::LogisticBatch batch{

@@ -37,20 +37,20 @@ Filling::Inputs Filling::Check(const Tensor<const float>& rows, const Tensor<con
   Require(layout.has_counts || !layout.cvm, "the CVM columns need rows that have counts");
   Require(!weighted || layout.combiner != Combiner::kMax, "the max combiner takes no weights");
   Require(rows.shape.size() == 2 && size_t(rows.shape[1]) == layout.row_width(),
-          "the rows must be ", layout.row_width(), " wide, but have shape ", ToString(rows.shape));
+          "the rows must be ", layout.row_width(), " wide, but have shape ", Printed{rows.shape});
   Require(!pooled || !index.shape.empty(), "a combiner needs ids with an axis to pool");
   Bags bags = MakeBags(index, splits, index.shape.size() - pooled);
   bags.Check(rows.shape[0]);
   if (weighted) {
     Require(weights.shape == index.shape, "the weights must have the shape of the ids, ",
-            ToString(index.shape), ", but have ", ToString(weights.shape));
+            Printed{index.shape}, ", but have ", Printed{weights.shape});
     bags.weights = weights.data;
   }
   Require(bags.count % layout.slots == 0, "every example must have ", layout.slots, " slots");
   const int64_t lines = bags.count / layout.slots;
   Require(extra.shape.size() == 2 && (extra.shape[1] == 0 || extra.shape[0] == lines),
           "the dense features must have a line for each of ", lines, " examples, but have shape ",
-          ToString(extra.shape));
+          Printed{extra.shape});
   FillLayout sized = layout;
   sized.extra = extra.shape[1];
   return {rows, extra.data, bags, sized, {lines, int64_t(sized.line_width())}, {lines, sized.wide}};
@@ -58,8 +58,8 @@ Filling::Inputs Filling::Check(const Tensor<const float>& rows, const Tensor<con
 
 const float* GradientOf(Call& call, int input, const Shape& shape) {
   const auto gradient = call.Input<float>(input);
-  Require(gradient.shape == shape, "a gradient has shape ", ToString(gradient.shape), ", not ",
-          ToString(shape));
+  Require(gradient.shape == shape, "a gradient has shape ", Printed{gradient.shape}, ", not ",
+          Printed{shape});
   return gradient.data;
 }
 

@@ -1,6 +1,4 @@
-// FillCvm, its gradients, and the count of shows and clicks: adapters over embedding/fill.h.
-
-#include <algorithm>
+// FillCvm and its gradients: adapters over embedding/fill.h.
 
 #include "cc/base/meters.h"
 #include "cc/ops/features.h"
@@ -80,47 +78,6 @@ struct FillCvmWeightsGrad : FillKernel {
   }
 };
 
-// Each id adds its example's show and click to its key. `strict` has a 0 or a 1 for each feature:
-// with 0, clicks that do not fit its ids are left out.
-class CountKeys {
- public:
-  explicit CountKeys(const Attributes& attributes) : strict_(attributes.String("strict")) {
-    Require(int64_t(strict_.size()) == attributes.Int("N"), "`strict` must have N characters");
-  }
-  static void InferShapes(Shapes& shapes) { shapes.SetAllUnknown(); }
-
-  void Compute(Call& call) const {
-    const Timed timed(Meter::kFill);
-    const int features = strict_.size();
-    const Tensor<const float> given[] = {call.Input<float>(3 * features),
-                                         call.Input<float>(3 * features + 1)};
-    for (int i = 0; i < features; ++i) {
-      const int64_t keys = call.Input<int64_t>(i).size;
-      const auto index = call.Input<int32_t>(features + i);
-      const auto splits = call.Input<int64_t>(2 * features + i);
-      const auto counts = call.Output<float>(i, {keys, 2});
-      std::fill_n(counts.data, counts.size, 0.0f);
-      for (const int column : {0, 1}) {
-        const Tensor<const float>& values = given[column];
-        Shape shape = values.shape;
-        while (!shape.empty() && shape.back() == 1) shape.pop_back();
-        const Shape examples = splits.size ? Shape{int64_t(splits.size - 1)} : index.shape;
-        const bool fits = shape.size() <= examples.size() &&
-                          std::equal(shape.begin(), shape.end(), examples.begin());
-        if (!fits && column == 1 && strict_[i] == '0') continue;
-        Require(fits, column ? "clicks" : "shows", " of shape ", ToString(values.shape),
-                " do not match the leading axes of the ids, ", ToString(examples));
-        const Bags bags = MakeBags(index, splits, shape.size());
-        bags.Check(keys);
-        AddPerKey(bags, values.data, !shape.empty(), keys, counts.data + column, 2);
-      }
-    }
-  }
-
- private:
-  std::string strict_;
-};
-
 Signature FillSignature(const char* name, bool is_gradient, std::vector<const char*> outputs) {
   Signature signature{
       name,
@@ -137,12 +94,7 @@ const bool kRegistered =
     Register<FillCvm>(FillSignature("TfPsFillCvm", false, {"deep: float", "wide: float"})) &&
     Register<FillCvmGrad>(FillSignature("TfPsFillCvmGrad", true, {"d_rows: float"})) &&
     Register<FillCvmWeightsGrad>(
-        FillSignature("TfPsFillCvmWeightsGrad", true, {"d_weights: float"})) &&
-    Register<CountKeys>({"TfPsCountKeys",
-                         {"keys: N * int64", "index: N * int32", "splits: N * int64", "show: float",
-                          "click: float"},
-                         {"counts: N * float"},
-                         {"N: int >= 1", "strict: string"}});
+        FillSignature("TfPsFillCvmWeightsGrad", true, {"d_weights: float"}));
 
 }  // namespace
 }  // namespace tf_ps::ops

@@ -37,10 +37,10 @@ ShapeHandle InputShape(TF_ShapeInferenceContext* context, int input) {
 
 }  // namespace
 
-std::string ToString(const Shape& shape) {
-  std::string text;
-  for (int64_t size : shape) text += (text.empty() ? "" : ", ") + std::to_string(size);
-  return "[" + text + "]";
+std::ostream& operator<<(std::ostream& out, Printed printed) {
+  out << '[';
+  for (size_t i = 0; i < printed.shape.size(); ++i) out << (i ? ", " : "") << printed.shape[i];
+  return out << ']';
 }
 
 int64_t Attributes::Int(const char* name) const {

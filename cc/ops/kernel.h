@@ -19,7 +19,11 @@ namespace tf_ps::ops {
 using Shape = std::vector<int64_t>;
 constexpr int64_t kUnknown = -1;
 
-std::string ToString(const Shape& shape);
+// For an error's message. It is spelt out only if there is an error.
+struct Printed {
+  const Shape& shape;
+};
+std::ostream& operator<<(std::ostream& out, Printed printed);
 
 // Valid until Compute returns.
 template <class T>

@@ -7,7 +7,7 @@
 
 #include "cc/client/pulling.h"
 #include "cc/client/registry.h"
-#include "cc/ops/kernel.h"
+#include "cc/ops/pack.h"
 
 namespace tf_ps::ops {
 namespace {
@@ -65,14 +65,12 @@ class Pull : TableKernel {
     const auto table = client();
     const auto ids = call.Input<uint64_t>(1);
     const int64_t width = table->settings().width() + 2 * options_.with_counts;
-    auto allocate = [&](size_t distinct) {
-      const int64_t count = distinct;
-      return PullTask::Outputs{call.Output<uint64_t>(0, {count}).data,
-                               call.Output<float>(2, {count, width}).data};
-    };
     int32_t* index = call.Output<int32_t>(1, ids.shape).data;
-    std::vector<PullTask> tasks{{table, ids.data, ids.size, options_, index, allocate}};
-    PullAll(tasks);
+    std::vector<PullTask> tasks{{table, ids.data, ids.size, options_, index}};
+    PullAll(tasks, [&, &task = tasks[0]] {
+      task.keys = call.Output<uint64_t>(0, {int64_t(task.distinct)}).data;
+      task.rows = call.Output<float>(2, {int64_t(task.distinct), width}).data;
+    });
     call.Output<uint64_t>(3, {})[0] = tasks[0].generation;
   }
 
@@ -109,21 +107,26 @@ class Steps : TableKernel {
   void Compute(Call& call) const { call.Output<uint64_t>(0, {})[0] = client()->transport().steps; }
 };
 
-// One update of each table. A table's line starts with the number of its parts, which follow each
-// other in the lists of inputs, and with the ids of its two learning-rate schedules.
+// One update of each table. A table's line starts with the number of its parts, and with the ids
+// of its two learning-rate schedules. `parts` has a line for each part, table by table, with the
+// number of a pack among the inputs and that of a pull in it.
 class Push {
  public:
   explicit Push(const Attributes& attributes)
       : tables_(ListedTables(attributes, "K", 3)),
-        parts_(attributes.Int("N")),
+        packs_(attributes.Int("N")),
         loss_scaled_(attributes.Bool("loss_scaled")),
         waits_(attributes.Bool("wait")) {
     replica_.group = attributes.Int("group");
     replica_.rank = attributes.Int("rank");
     replica_.size = attributes.Int("size");
+    std::istringstream parts(attributes.String("parts"));
+    for (Part part; parts >> part.pack >> part.pull;) {
+      Require(parts_.emplace_back(part).pack < packs_, "a part is of no pack");
+    }
     uint64_t listed = 0;
     for (const ListedTable& table : tables_) listed += table.numbers[0];
-    Require(listed == uint64_t(parts_), "the tables must have N parts in all");
+    Require(listed == parts_.size(), "`parts` must have a line for each part of each table");
   }
 
   static void InferShapes(Shapes& shapes) {
@@ -141,12 +144,16 @@ class Push {
 
     std::vector<std::shared_ptr<TableClient>> clients;
     std::vector<TableClient::PushTask> tasks;
-    int part = 0;
+    std::vector<Inputs> packs;
+    for (size_t i = 0; i < packs_; ++i) packs.push_back(Read(call, i));
+    const Part* part = parts_.data();
     for (const ListedTable& table : tables_) {
       options.scheduled = {rates[2 * tasks.size()], table.numbers[1]};
       options.wide_scheduled = {rates[2 * tasks.size() + 1], table.numbers[2]};
       tasks.push_back({clients.emplace_back(table.client()).get(), {}, options});
-      for (uint64_t i = 0; i < table.numbers[0]; ++i) AddPart(call, part++, tasks.back());
+      for (uint64_t i = 0; i < table.numbers[0]; ++i, ++part) {
+        AddPart(packs[part->pack], part->pull, tasks.back());
+      }
     }
     TableClient::PushAll(tasks);
     for (size_t i = 0; waits_ && i < clients.size(); ++i) {
@@ -159,28 +166,53 @@ class Push {
  private:
   enum { kRates, kLossScale, kFinite, kFirstList };
 
-  void AddPart(Call& call, int part, TableClient::PushTask& task) const {
-    auto input = [&](int list) { return kFirstList + list * parts_ + part; };
+  struct Part {
+    size_t pack, pull;
+  };
+  struct Inputs {
+    Tensor<const uint64_t> keys;
+    Tensor<const float> gradients, counts, examples;
+    Tensor<const uint64_t> generations;
+    Pack pack;
+    Tensor<const int32_t> slots;
+  };
+
+  Inputs Read(Call& call, size_t pack) const {
+    auto input = [&](int list) { return kFirstList + list * packs_ + pack; };
     const auto keys = call.Input<uint64_t>(input(0));
-    const auto gradients = call.Input<float>(input(1));
-    const auto counts = call.Input<float>(input(2));
-    const auto slots = call.Input<int32_t>(input(5));
-    const int64_t count = keys.size, width = task.table->settings().width();
+    const Inputs in{keys,
+                    call.Input<float>(input(1)),
+                    call.Input<float>(input(2)),
+                    call.Input<float>(input(3)),
+                    call.Input<uint64_t>(input(4)),
+                    {call.Input<Place>(input(5)), keys.size},
+                    call.Input<int32_t>(input(6))};
+    Require(in.counts.shape == Shape{int64_t(keys.size), 2},
+            "`counts` must hold a show and a click for each key");
+    Require(!in.slots.size || in.slots.size == keys.size, "`slots` must hold one for each key");
+    Require(in.examples.size == in.pack.size() && in.generations.size == in.pack.size(),
+            "`examples` and `epochs` must be a scalar for each pull");
+    return in;
+  }
+
+  static void AddPart(const Inputs& in, size_t pull, TableClient::PushTask& task) {
+    const Place place = in.pack[pull];
+    const auto gradients = in.pack.is_plain() ? in.gradients : RowsAt(place, in.gradients);
+    const int64_t count = place.keys, width = task.table->settings().width();
     Require(gradients.shape == Shape{count, width} || gradients.shape == Shape{count, width + 2},
             "the gradients for table '", task.table->name(),
             "' must have the shape of the pulled rows, [", count, ", ", width, "], but have ",
-            ToString(gradients.shape));
-    Require(counts.shape == Shape{count, 2}, "`counts` must hold a show and a click for each key");
-    Require(!slots.size || slots.size == keys.size, "`slots` must hold one for each key");
-    task.parts.push_back(
-        {keys.size, keys.data, gradients.data, static_cast<size_t>(gradients.shape[1]), counts.data,
-         slots.size ? slots.data : nullptr, true, call.Input<float>(input(3)).scalar()});
-    task.options.generation =
-        std::min(*task.options.generation, call.Input<uint64_t>(input(4)).scalar());
+            Printed{gradients.shape});
+    const int32_t* slots = in.slots.size ? in.slots.data + place.first_key : nullptr;
+    task.parts.push_back({place.keys, in.keys.data + place.first_key, gradients.data,
+                          size_t(gradients.shape[1]), in.counts.data + 2 * place.first_key, slots,
+                          true, in.examples[pull]});
+    task.options.generation = std::min(*task.options.generation, in.generations[pull]);
   }
 
   std::vector<ListedTable> tables_;
-  int parts_;
+  std::vector<Part> parts_;
+  size_t packs_;
   bool loss_scaled_, waits_;
   ReplicaPart replica_;
 };
@@ -205,10 +237,10 @@ const bool kRegistered =
         {"TfPsPush",
          {"rates: float", "loss_scale: float", "step_is_finite: bool", "keys: N * int64",
           "gradients: N * float", "counts: N * float", "examples: N * float", "epochs: N * int64",
-          "slots: N * int32", "orders: K * resource"},
+          "places: N * int64", "slots: N * int32", "orders: K * resource"},
          {"zero: float"},
-         {"tables: string", "N: int >= 1", "K: int >= 1", "loss_scaled: bool", "wait: bool = false",
-          "group: int = 0", "rank: int >= 0 = 0", "size: int >= 1 = 1"},
+         {"tables: string", "parts: string", "N: int >= 1", "K: int >= 1", "loss_scaled: bool",
+          "wait: bool = false", "group: int = 0", "rank: int >= 0 = 0", "size: int >= 1 = 1"},
          /*stateful=*/true});
 
 }  // namespace

@@ -18,10 +18,11 @@ from tf_ps.ops.filling import fill_lines
 from tf_ps.ops.ids import Ids, as_ids
 from tf_ps.ops.library import check_backend
 from tf_ps.ops.lookup import Lines, Request, lookup
+from tf_ps.ops.pack import Pack
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
 from tf_ps.ops.step import step_context
-from tf_ps.ops.step.training_pull import Learner, attach_gradient
+from tf_ps.ops.step.training_pull import Learner, Source, attach_gradient
 from tf_ps.ops.stock import frozen
 from tf_ps.table.table import Table, settings_of
 
@@ -200,11 +201,13 @@ def _fill_apart(layer: TableLayer, group: list[Request]) -> Lines:
             fill_lines(layer._pull(r), r.combiner, r.cvm, r.weights, r.slots, r.extra)
             for r in group
         ]
-        return Lines(group, tf.concat([deep for deep, _ in filled], 1), [w for _, w in filled])
+        wides = [own if r.table.wide else None for r, (_, own) in zip(group, filled, strict=True)]
+        return Lines(group, tf.concat([deep for deep, _ in filled], 1), wides)
 
 
 def _trained(pulled: Pulled, learner: Learner) -> Pulled:
-    ((rows,),) = attach_gradient([(pulled, learner, 0)], [[pulled.rows]], lambda d: d[0])
+    source = Source(0, pulled.table, pulled.index, learner)
+    ((rows,),) = attach_gradient(Pack.of(pulled), [source], [[pulled.rows]], lambda d, _: d[0][0])
     return replace(pulled, rows=rows)
 
 

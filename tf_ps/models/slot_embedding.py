@@ -132,6 +132,6 @@ class SlotEmbedding(SingleTableLayer):
         (lines,) = self._look_up(ids, weights, dense, training)
         with on_cpu():
             runs = zip(lines.wide, self._runs(len(self.slot_labels or ())), strict=True)
-            sums = [s for s, (_, places) in runs if s.shape[1] and places[0] not in self.deep_only]
+            sums = [s for s, (_, run) in runs if s is not None and run[0] not in self.deep_only]
             wide = tf.add_n(sums) if sums else tf.zeros([tf.shape(lines.deep)[0], 1])
             return tf.cast(lines.deep, self.compute_dtype), wide

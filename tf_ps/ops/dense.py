@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from tf_ps.ops.pack import Pack
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import pull
 from tf_ps.ops.pushing import Contribution, push_all
@@ -35,5 +36,6 @@ def push_dense(
         keys = np.concatenate([keys_by_array(table)[place] for place in gradients]).astype(np.int64)
         counts = np.tile(np.array([1, 0], np.float32), (len(keys), 1))
         rows = tf.reshape(tf.concat(pieces, 0), [-1, BLOCK])
-        part = Contribution(tf.constant(keys), rows, tf.constant(counts), tf.ones([]), generation)
-    push_all([(blocks_of(table), part)])
+        pack = Pack(tf.constant(keys), generation)
+        part = Contribution({0: blocks_of(table)}, pack, rows, tf.constant(counts), tf.ones([]))
+    push_all([part])

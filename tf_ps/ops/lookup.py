@@ -1,7 +1,8 @@
 """The Lookup op: any number of features, from their ids to their activations, in one request."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -10,10 +11,10 @@ from tf_ps.ops import unknown_keys
 from tf_ps.ops.filling import check_poolable, weights_gradient
 from tf_ps.ops.ids import Ids, no_splits, pooling_splits, values_of, weights_like, with_values
 from tf_ps.ops.library import native_ops
+from tf_ps.ops.pack import Pack, rows_of
 from tf_ps.ops.placement import check_reachable, on_cpu, orders_of
-from tf_ps.ops.pulling import Pulled
 from tf_ps.ops.step import step_context
-from tf_ps.ops.step.training_pull import Learner, attach_gradient
+from tf_ps.ops.step.training_pull import Learner, Source, attach_gradient
 from tf_ps.table.table import Table, handle_of
 
 
@@ -37,13 +38,17 @@ class Request(NamedTuple):
         extra = 0 if self.extra is None else self.extra.shape[1]
         return self.slots * (2 * self.cvm + self.table.dim) + extra
 
+    @property
+    def has_splits(self) -> bool:
+        return bool(self.combiner) and not isinstance(self.ids, tf.Tensor)
+
 
 class Lines(NamedTuple):
     """What some requests give together. There is a line for each bag, or each `slots` bags."""
 
     requests: Sequence[Request]
     deep: tf.Tensor  # their vectors, side by side
-    wide: list[tf.Tensor]  # for each, `[lines, 1]`, or `[lines, 0]` without a wide weight
+    wide: list[tf.Tensor | None]  # for each, `[lines, 1]` if its table has a wide weight
 
 
 def lookup(groups: Sequence[Sequence[Request]]) -> list[Lines]:
@@ -67,59 +72,53 @@ def lookup(groups: Sequence[Sequence[Request]]) -> list[Lines]:
             *inputs,
             orders_of(tables),
             features=features,
+            W=sum(request.table.wide for request in requests),
             D=len(groups),
             ahead=bool(step and step.is_ahead),
         )
-        learning = []
-        for i, request in enumerate(requests):
-            found.wide[i].set_shape([None, int(request.table.wide)])
-            if request.features:
-                unknown_keys.note(request.features, request.ids, found.rows[i], found.index[i])
-            if request.learner:
-                found.index[i].set_shape(ids[i].shape)
-                index, rows = with_values(request.ids, found.index[i]), found.rows[i]
-                pulled = Pulled(
-                    request.table, found.keys[i], rows, index, request.cvm, found.epochs[i]
-                )
-                learning.append((i, pulled, request.learner))
+        found.keys.set_shape([None])
+        found.places.set_shape([len(requests), 4])
         for deep, group in zip(found.deep, groups, strict=True):
             deep.set_shape([None, sum(request.width for request in group)])
-        places = [
-            [i for i, output in enumerate(outputs) if output == n] for n in range(len(groups))
-        ]
-        values = [
-            [deep, *(found.wide[i] for i in own if requests[i].table.wide)]
-            for deep, own in zip(found.deep, places, strict=True)
-        ]
+        values, wides, sources = [[deep] for deep in found.deep], iter(found.wide), []
+        for i, (request, index) in enumerate(zip(requests, found.index, strict=True)):
+            index.set_shape(ids[i].shape)
+            if request.table.wide:
+                values[outputs[i]].append(wide := next(wides))
+                wide.set_shape([None, 1])
+            if request.features:
+                rows = partial(rows_of, found.rows, found.places, i)
+                unknown_keys.note(request.features, request.ids, rows, index)
+            if request.learner:
+                shaped = with_values(request.ids, index)
+                sources.append(Source(i, request.table, shaped, request.learner, outputs[i]))
 
-        def to_rows(gradients: list[list[tf.Tensor]]) -> list[tf.Tensor]:
-            d_wide = list(found.wide)  # not read where there is no wide weight
-            for own, (_, *wides) in zip(places, gradients, strict=True):
-                for i, gradient in zip(
-                    (i for i in own if requests[i].table.wide), wides, strict=True
-                ):
-                    d_wide[i] = gradient
-            d_deep = [group[0] for group in gradients]
-            d_rows = native_ops.tf_ps_lookup_grad(
-                found.rows, found.index, *inputs, d_wide, d_deep, features=features
+        def to_rows(gradients: list[list[tf.Tensor]], wanted: Collection[int]) -> tf.Tensor:
+            return native_ops.tf_ps_lookup_grad(
+                found.index,
+                *inputs,
+                found.rows,
+                found.places,
+                [d_wide for group in gradients for d_wide in group[1:]],
+                [group[0] for group in gradients],
+                features=features,
+                wanted="".join(str(int(i in wanted)) for i in range(len(requests))),
             )
-            return [d_rows[i] for i, *_ in learning]
 
-        if learning:
+        if sources:
             has_inputs = any(r.weights is not None or r.extra is not None for r in requests)
-            sources = [(pulled, learner, outputs[i]) for i, pulled, learner in learning]
-            values = attach_gradient(sources, values, to_rows, passes_on=has_inputs)
-
-    lines = []
-    for group, own, (deep, *wides) in zip(groups, places, values, strict=True):
-        wide = [wides.pop(0) if requests[i].table.wide else found.wide[i] for i in own]
-        lines.append(Lines(group, deep, wide))
-    return lines
+            pack = Pack(found.keys, found.epochs, found.places)
+            values = attach_gradient(pack, sources, values, to_rows, passes_on=has_inputs)
+    return [
+        Lines(group, deep, [own.pop(0) if request.table.wide else None for request in group])
+        for group, (deep, *own) in zip(groups, values, strict=True)
+    ]
 
 
 def _describe(request: Request, output: int, table: str) -> str:
     """A line of the attribute that cc/ops/lookup_ops.cc reads."""
-    flags = request.weights is not None, request.cvm, request.table.wide
+    inputs = request.weights is not None, request.has_splits, request.extra is not None
+    flags = *inputs, request.cvm, request.table.wide
     numbers = *map(int, flags), request.table.dim, request.slots, int(request.training)
     name = json.dumps(request.name)[1:-1]
     return "\t".join(map(str, (name, output, request.combiner or "none", *numbers, table)))
@@ -131,8 +130,7 @@ def _inputs(requests: Sequence[Request]) -> tuple[list[tf.Tensor], ...]:
     splits, weights = [], []
     for request in requests:
         check_poolable(request.ids, request.combiner, request.weights)
-        is_uneven = request.combiner and not isinstance(request.ids, tf.Tensor)
-        splits.append(pooling_splits(request.ids) if is_uneven else regular)
+        splits.append(pooling_splits(request.ids) if request.has_splits else regular)
         given = request.weights
         weights.append(no_weights if given is None else weights_like(request.ids, given))
     return splits, weights, [no_extra if r.extra is None else r.extra for r in requests]
@@ -143,27 +141,28 @@ def _gradient(op: tf.Operation, *gradients: tf.Tensor) -> list[tf.Tensor | None]
     """For the ids' weights and the extra columns. The rows' is not TensorFlow's to take."""
     count, lines = op.get_attr("N"), op.get_attr("features").decode().split("\n")
     d_inputs: list[tf.Tensor | None] = [None] * len(op.inputs)
-    ends = [0] * op.get_attr("D")
+    ends, wides = [0] * op.get_attr("D"), 0
+    _, rows, places, _ = op.outputs[count : (first_wide := count + 4)]
+
+    def gradient_of(output: int) -> tf.Tensor:
+        given = gradients[output]
+        return tf.zeros_like(op.outputs[output]) if given is None else tf.convert_to_tensor(given)
+
     with on_cpu():  # gradients do not inherit the forward op's device
         for i, line in enumerate(lines):
-            _, number, combiner, *numbers = line.split("\t")[:8]
-            output, (weighted, cvm, wide, dim, slots) = int(number), map(int, numbers)
+            _, number, combiner, *numbers = line.split("\t")[:10]
+            output, (weighted, _, _, cvm, wide, dim, slots) = int(number), map(int, numbers)
             splits, weights, extra = (op.inputs[k * count + i] for k in (1, 2, 3))
-            start, ends[output] = (
-                ends[output],
-                ends[output] + slots * (2 * cvm + dim) + extra.shape[1],
-            )
+            start, wides = ends[output], wides + wide
+            ends[output] += slots * (2 * cvm + dim) + extra.shape[1]
             if not (weighted or extra.shape[1]):
                 continue
-            d_deep, d_wide = (
-                tf.zeros_like(op.outputs[k]) if gradients[k] is None else gradients[k]
-                for k in (5 * count + output, 4 * count + i)
-            )
-            d_deep = tf.convert_to_tensor(d_deep)[:, start : ends[output]]
+            d_deep = gradient_of(first_wide + op.get_attr("W") + output)[:, start : ends[output]]
             if extra.shape[1]:
                 d_inputs[3 * count + i] = d_deep[:, -extra.shape[1] :]
             if weighted:
-                given = op.outputs[2 * count + i], op.outputs[count + i], splits, weights, extra
+                d_wide = gradient_of(first_wide + wides - 1) if wide else d_deep[:, :0]
+                given = rows_of(rows, places, i), op.outputs[i], splits, weights, extra
                 flags = {"has_counts": bool(cvm), "cvm": bool(cvm), "has_wide": bool(wide)}
                 d_inputs[2 * count + i] = weights_gradient(
                     [*given, d_deep, d_wide], combiner=combiner, dim=dim, slots=slots, **flags

@@ -1,12 +1,13 @@
 """The Push op."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ps.ops.ids import no_splits, size_of_axis, splits_by, values_of
+from tf_ps.ops.ids import Ids, no_splits, size_of_axis, splits_by, values_of
 from tf_ps.ops.library import native_ops
+from tf_ps.ops.pack import Pack, lines_of
 from tf_ps.ops.placement import on_cpu, order_of, orders_of
 from tf_ps.ops.pulling import Pulled
 from tf_ps.ops.replicas import Workers, is_coordinated
@@ -17,39 +18,47 @@ tf.no_gradient("TfPsCountKeys")
 
 
 class Contribution(NamedTuple):
-    """One pull's part in an update, in the order of the op's inputs."""
+    """One pack's part in an update."""
 
-    keys: tf.Tensor
+    tables: Mapping[int, Table]  # of the pulls that take part, by their numbers
+    pack: Pack
     gradients: tf.Tensor
     counts: tf.Tensor
-    examples: tf.Tensor
-    generation: tf.Tensor
-    slots: tf.Tensor | None = None  # int32, one for each key; None leaves the rows' slots alone
+    examples: tf.Tensor  # one for each pull
+    slots: tf.Tensor | None = None  # int32, one for each key; None or -1 leaves a row's slot alone
+
+
+class Counted(NamedTuple):
+    """A pull whose keys are to be counted."""
+
+    pull: int
+    index: Ids
+    is_strict: bool  # or else clicks that do not fit the ids are left out
 
 
 def count_keys(
-    pulls: Sequence[Pulled],
+    pack: Pack,
+    pulls: Sequence[Counted],
     show: tf.Tensor | float | None,
     click: tf.Tensor | float | None,
-    strict: Sequence[bool],
-) -> list[tf.Tensor]:
-    """For each pull, `[n, 2]`: the sums of each key's shows and clicks.
-
-    Where it is not `strict`, clicks that do not fit the ids are left out.
-    """
+) -> tf.Tensor:
+    """`[keys, 2]`: the sums of each key's shows and clicks."""
     regular = no_splits()
+    splits = [regular if isinstance(p.index, tf.Tensor) else splits_by(p.index, 1) for p in pulls]
+    pairs = zip(pulls, splits, strict=True)
     return native_ops.tf_ps_count_keys(
-        [pulled.keys for pulled in pulls],
-        [values_of(pulled.index) for pulled in pulls],
-        [regular if isinstance(one.index, tf.Tensor) else splits_by(one.index, 1) for one in pulls],
+        pack.keys,
+        pack.places_input(),
+        [values_of(one.index) for one in pulls],
+        splits,
         tf.cast(1.0 if show is None else show, tf.float32),
         tf.cast(0.0 if click is None else click, tf.float32),
-        strict="".join(str(int(one)) for one in strict),
+        pulls=lines_of([(one.pull, own is not regular, one.is_strict) for one, own in pairs]),
     )
 
 
-def examples_in(pulled: Pulled) -> tf.Tensor | int:
-    return size_of_axis(pulled.index, 0) if pulled.index.shape.rank else 1
+def examples_in(index: Ids) -> tf.Tensor | int:
+    return size_of_axis(index, 0) if index.shape.rank else 1
 
 
 @tf.autograph.experimental.do_not_convert
@@ -86,17 +95,17 @@ def push(
         raise ValueError("`gradients` is None. Call tape.watch(pulled.rows) before using them.")
     with on_cpu():
         part = Contribution(
-            pulled.keys,
+            {0: pulled.table},
+            pack := Pack.of(pulled),
             tf.cast(tf.convert_to_tensor(gradients), tf.float32),
-            count_keys([pulled], show, click, [True])[0],
-            tf.cast(examples_in(pulled) if examples is None else examples, tf.float32),
-            pulled.epoch,
+            count_keys(pack, [Counted(0, pulled.index, True)], show, click),
+            tf.cast(examples_in(pulled.index) if examples is None else examples, tf.float32),
         )
-    push_all([(pulled.table, part)])
+    push_all([part])
 
 
 def push_all(
-    parts: Sequence[tuple[Table, Contribution]],
+    parts: Sequence[Contribution],
     loss_scale: tf.Tensor | None = None,
     step_is_finite: tf.Tensor | bool = True,
     workers: Workers | None = None,
@@ -106,10 +115,11 @@ def push_all(
     No table moves if any gradient is not finite. With a `loss_scale`, such a step only counts. With
     `workers`, it is this process's part of an update that the servers sum.
     """
-    by_id: dict[int, tuple[Table, list[Contribution]]] = {}  # handles of one table share an entry
-    for table, part in parts:
-        check_writable(table)
-        by_id.setdefault(placed_of(table).id, (table, []))[1].append(part)
+    by_id: dict[int, tuple[Table, list[tuple[int, int]]]] = {}  # a table's handles share an entry
+    for number, part in enumerate(parts):
+        for pull, table in part.tables.items():
+            check_writable(table)
+            by_id.setdefault(placed_of(table).id, (table, []))[1].append((number, pull))
     # A server takes a worker's pushes in order, and holds each until the others' parts are there.
     # Workers that sent their tables in different orders would wait for each other.
     entries = sorted(by_id.values(), key=lambda entry: entry[0].name)
@@ -121,16 +131,21 @@ def push_all(
         for table, own in entries
     ]
     with on_cpu():
-        *columns, slots = map(list, zip(*(part for _, own in entries for part in own), strict=True))
         no_slots = tf.zeros([0], tf.int32)
         return native_ops.tf_ps_push(
             [rate for table, _ in entries for rate in _rates(table, elsewhere)],
             tf.cast(1.0 if loss_scale is None else loss_scale, tf.float32),
             step_is_finite,
-            *columns,
-            [no_slots if one is None else one for one in slots],
+            [part.pack.keys for part in parts],
+            [part.gradients for part in parts],
+            [part.counts for part in parts],
+            [part.examples for part in parts],
+            [part.pack.generations for part in parts],
+            [part.pack.places_input() for part in parts],
+            [no_slots if part.slots is None else part.slots for part in parts],
             orders_of([table for table, _ in entries]),
             tables="\n".join(lines),
+            parts=lines_of([numbers for _, own in entries for numbers in own]),
             loss_scaled=loss_scale is not None,
             wait=elsewhere,
             **(workers or Workers())._asdict(),

@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ps.config.checks import integer
-from tf_ps.ops.ids import Ids, splits_by, values_of, with_values
+from tf_ps.ops.ids import Ids, no_splits, splits_by, values_of, with_values
 from tf_ps.ops.library import native_ops
+from tf_ps.ops.pack import Pack, lines_of
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
 from tf_ps.table.table import Table
@@ -22,14 +23,20 @@ def check_labels(slots: Any) -> tuple[int, ...]:
     return labels
 
 
-def of_keys(pulled: Pulled, labels: Sequence[int]) -> tf.Tensor:
-    index = pulled.index
+def of_keys(pack: Pack, pulls: Sequence[tuple[int, Ids, Sequence[int]]]) -> tf.Tensor:
+    """From the number, the index and the labels of some pulls. The others' keys get -1."""
     with on_cpu():
-        if len(labels) == 1:
-            return tf.fill(tf.shape(pulled.keys), labels[0])
-        _check_axis(index, len(labels))
+        regular, splits = no_splits(), []
+        for _, index, labels in pulls:
+            if len(labels) > 1:
+                _check_axis(index, len(labels))
+            splits.append(splits_by(index, 2) if len(labels) > 1 else regular)
         return native_ops.tf_ps_slots_of_keys(
-            pulled.keys, values_of(index), splits_by(index, 2), list(labels)
+            pack.keys,
+            pack.places_input(),
+            [values_of(index) for _, index, _ in pulls],
+            splits,
+            pulls=lines_of([(pull, *labels) for pull, _, labels in pulls]),
         )
 
 

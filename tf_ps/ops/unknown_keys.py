@@ -1,6 +1,6 @@
 """Counts, within a graph, the keys that its lookups ask for and those that have no row."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -34,12 +34,14 @@ def counting() -> Iterator[KeyCounts]:
         _counts.reset(token)
 
 
-def note(features: Sequence[str], ids: Ids, rows: tf.Tensor, index: tf.Tensor) -> None:
+def note(
+    features: Sequence[str], ids: Ids, rows: Callable[[], tf.Tensor], index: tf.Tensor
+) -> None:
     """Several `features` lie along axis 1 of the ids. `rows` and `index` are as a pull's."""
     counts = _counts.get()
-    if counts is None or getattr(rows, "graph", None) is not counts.graph:
+    if counts is None or getattr(index, "graph", None) is not counts.graph:
         return
-    is_unknown = tf.cast(tf.reduce_all(tf.equal(rows, 0), 1), tf.int32)
+    is_unknown = tf.cast(tf.reduce_all(tf.equal(rows(), 0), 1), tf.int32)
     by_key = tf.pad(tf.stack([tf.ones_like(is_unknown), is_unknown], 1), [[1, 0], [0, 0]])
     flags = tf.gather(by_key, tf.reshape(index, [-1]) + 1)
     if len(features) == 1:

@@ -33,13 +33,21 @@ class Step:
     was_seen: bool = False  # by a layer that trains
     graph: tf.Graph | None = field(default_factory=private_api.trace)
     is_ahead: bool = False  # a pipeline runs its lookups ahead of the dense step
-    recorded: dict[object, tuple[Table, Contribution]] = field(default_factory=dict)  # by pull
+    recorded: dict[object, Contribution] = field(default_factory=dict)  # by lookup
     statistics: dict[int, Increment] = field(default_factory=dict)  # by variable
 
-    def record(self, table: Table, pull: object, part: Contribution) -> None:
-        if pull in self.recorded:  # a second loss of one forward pass: its ids were shown only once
-            part = part._replace(gradients=part.gradients + self.recorded[pull][1].gradients)
-        self.recorded[pull] = table, part
+    @property
+    def tables(self) -> list[Table]:
+        """Those that it has gradients for."""
+        parts = self.recorded.values()
+        return list(dict.fromkeys(table for part in parts for table in part.tables.values()))
+
+    def record(self, lookup: object, part: Contribution) -> None:
+        if earlier := self.recorded.get(lookup):
+            # A second loss of one forward pass: its ids were shown only once.
+            tables = {**earlier.tables, **part.tables}
+            part = part._replace(tables=tables, gradients=part.gradients + earlier.gradients)
+        self.recorded[lookup] = part
 
     def push(self) -> None:
         statistics.apply(list(self.statistics.values()))
@@ -49,7 +57,7 @@ class Step:
         if replicas.replica_number():
             # This replica's later pulls in the same graph must wait for the push too.
             with on_cpu(), tf.control_dependencies([pushed]):
-                for table in dict.fromkeys(table for table, _ in self.recorded.values()):
+                for table in self.tables:
                     native_ops.tf_ps_steps(order_of(table), **handle_of(table).op_attributes())
 
 
@@ -104,7 +112,7 @@ def collecting_statistics() -> Iterator[list[Increment]]:
     collected: list[Increment] = []
     with within(inner := Step(None, None, None, None)):
         yield collected
-    for table, _ in inner.recorded.values():
+    for table in inner.tables:
         raise ValueError(
             f"Table '{table.name}' is looked up after the model's split, as in `compute_loss`, "
             "where micro-batches cannot train it. Look it up in the model, or use no micro-batches."

@@ -2,7 +2,7 @@
 
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,9 +12,10 @@ import tensorflow as tf
 from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
 from tf_ps.ops import slots
+from tf_ps.ops.ids import Ids
+from tf_ps.ops.pack import Pack
 from tf_ps.ops.placement import on_cpu
-from tf_ps.ops.pulling import Pulled
-from tf_ps.ops.pushing import Contribution, count_keys, examples_in, is_finite, push_all
+from tf_ps.ops.pushing import Contribution, Counted, count_keys, examples_in, is_finite, push_all
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.optimizers import scales_loss, unwrapped
 from tf_ps.ops.step.step_context import Step
@@ -33,6 +34,16 @@ class Learner(NamedTuple):
     key_observers: Sequence[Callable[[Table, tf.Tensor], None]]  # told of the keys that train
 
 
+class Source(NamedTuple):
+    """A pull of a pack that is to train its table."""
+
+    pull: int
+    table: Table
+    index: Ids
+    learner: Learner
+    group: int = 0  # of the values that are made from it
+
+
 Groups = list[list[tf.Tensor]]
 
 # By graph, the tables that it updates outside a step context.
@@ -40,9 +51,10 @@ _updated: weakref.WeakKeyDictionary[tf.Graph, weakref.WeakSet[Table]] = weakref.
 
 
 def attach_gradient(
-    sources: Sequence[tuple[Pulled, Learner, int]],
+    pack: Pack,
+    sources: Sequence[Source],
     values: Groups,
-    to_rows: Callable[[Groups], Sequence[tf.Tensor]],
+    to_rows: Callable[[Groups, Collection[int]], tf.Tensor],
     passes_on: bool = False,
 ) -> Groups:
     """The same `values`, whose gradient now trains the pulled rows that they were made from.
@@ -51,14 +63,14 @@ def attach_gradient(
     context to state a loss scale, a zero is added to the loss, and its gradient is the scale.
 
     Args:
-        sources: Each with the number of its group of values. A group without a gradient trains
-            nothing.
-        to_rows: From the gradients of the values to those of each source's rows.
+        values: A group without a gradient trains nothing.
+        to_rows: From the gradients of the values to that of the pack's rows, which is zero but for
+            the given pulls.
         passes_on: The values have other inputs too, which need their gradient.
     """
     step, model = _usable(step_context.current()), private_api.outermost_layer()
     optimizer = getattr(model, "optimizer", None)
-    learners = [learner for _, learner, _ in sources]
+    learners = [source.learner for source in sources]
     probes = step is None and (scales_loss(optimizer) or any(one.may_be_scaled for one in learners))
     if step is None and optimizer is not None:
         _warn_of_own_tower(model, unwrapped(optimizer))
@@ -67,45 +79,42 @@ def attach_gradient(
     records = step is not None and step.graph is private_api.trace()
     replicas = tf.distribute.get_strategy().num_replicas_in_sync
     with on_cpu():
-        parts = _without_gradients(sources, given, replicas, sums_its_loss(model))
+        counted = _without_gradients(pack, sources, given, replicas, sums_its_loss(model))
         stated_scale = None if given.loss_scale is None else tf.identity(given.loss_scale)
     anchors = {id(one.anchor): one.anchor for one in learners}
     is_asked_for = {
-        id(learner.anchor): _asking_for(learner.anchor, model, pulled.table.name)
-        for pulled, learner, _ in sources
+        id(one.learner.anchor): _asking_for(one.learner.anchor, model, one.table.name)
+        for one in sources
     }
     reached: set[int] = set()
 
     def train(gradients: Groups, d_probe: tf.Tensor) -> dict[int, tf.Tensor]:
         """Gives the gradients of the anchors that were asked for."""
         asked = {key for key, is_asked in is_asked_for.items() if is_asked()}
-        places = [
-            i
-            for i, (_, learner, group) in enumerate(sources)
-            if id(learner.anchor) in asked and (len(values) == 1 or group in reached)
+        trained = [
+            one
+            for one in sources
+            if id(one.learner.anchor) in asked and (len(values) == 1 or one.group in reached)
         ]
         reached.clear()
-        if not places:
+        if not trained:
             return {}
-        d_rows, trained = to_rows(gradients), []
-        for i in places:
-            pulled, learner, _ = sources[i]
-            _check_has_clicks(pulled.table, learner, given)
-            trained.append((pulled.table, parts[i]._replace(gradients=d_rows[i])))
-            for observe in learner.key_observers:
-                observe(pulled.table, pulled.keys)
+        for source in trained:
+            _check_has_clicks(source.table, source.learner, given)
+            for observe in source.learner.key_observers:
+                observe(source.table, pack.keys_of(source.pull))
+        tables = {source.pull: source.table for source in trained}
+        part = counted._replace(tables=tables, gradients=to_rows(gradients, tables))
         loss_scale = d_probe * replicas if probes else stated_scale
         if records and step_context.current() is given:
-            for i, (table, part) in zip(places, trained, strict=True):
-                given.record(table, (train, i), part)
+            given.record(train, part)
             zero = tf.zeros([])
         else:
-            _warn_of_double_decay({table for table, _ in trained})
-            zero = push_all(trained, loss_scale)
+            _warn_of_double_decay(set(tables.values()))
+            zero = push_all([part], loss_scale)
         if loss_scale is not None and isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
             # The optimiser then skips the step too, and lowers the scale.
-            finite = tf.reduce_all([is_finite(part.gradients) for _, part in trained])
-            zero += tf.where(finite, 0.0, float("nan"))
+            zero += tf.where(is_finite(part.gradients), 0.0, float("nan"))
         return dict.fromkeys(asked, zero)
 
     @tf.custom_gradient
@@ -136,20 +145,22 @@ def attach_gradient(
 
 
 def _without_gradients(
-    sources: Sequence[tuple[Pulled, Learner, int]], step: Step, replicas: int, loss_is_sum: bool
-) -> list[Contribution]:
-    strict = [learner.needs_clicks or not step.click_is_guess for _, learner, _ in sources]
-    counts = count_keys([pulled for pulled, *_ in sources], step.show, step.click, strict)
+    pack: Pack, sources: Sequence[Source], step: Step, replicas: int, loss_is_sum: bool
+) -> Contribution:
+    examples = [tf.ones([])] * pack.pulls
     of_step = None if step.examples is None else tf.cast(step.examples * replicas, tf.float32)
-    parts = []
-    for (pulled, learner, _), own_counts in zip(sources, counts, strict=True):
-        if loss_is_sum or not learner.loss_is_mean:
-            examples = tf.ones([])
-        elif (examples := of_step) is None:
-            examples = tf.cast(examples_in(pulled) * replicas, tf.float32)
-        labels = None if learner.slots is None else slots.of_keys(pulled, learner.slots)
-        parts.append(Contribution(pulled.keys, None, own_counts, examples, pulled.epoch, labels))
-    return parts
+    counted, labelled = [], []
+    for pull, _, index, learner, _ in sources:
+        counted.append(Counted(pull, index, learner.needs_clicks or not step.click_is_guess))
+        if learner.slots is not None:
+            labelled.append((pull, index, learner.slots))
+        if learner.loss_is_mean and not loss_is_sum:
+            if (own := of_step) is None:
+                own = tf.cast(examples_in(index) * replicas, tf.float32)
+            examples[pull] = tf.reshape(own, []) if own.shape.rank else own
+    counts = count_keys(pack, counted, step.show, step.click)
+    labels = slots.of_keys(pack, labelled) if labelled else None
+    return Contribution({}, pack, None, counts, tf.stack(examples), labels)
 
 
 def _noting(values: list[tf.Tensor], note: Callable[[], None]) -> list[tf.Tensor]:
