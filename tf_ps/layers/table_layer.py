@@ -17,7 +17,7 @@ from tf_ps.ops import slots
 from tf_ps.ops.filling import fill_lines
 from tf_ps.ops.ids import Ids, as_ids
 from tf_ps.ops.library import check_backend
-from tf_ps.ops.lookup import Lines, Request, lookup
+from tf_ps.ops.lookup import Lines, Request, lookup, side_by_side
 from tf_ps.ops.pack import Pack
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
@@ -168,19 +168,43 @@ def can_share_a_lookup(layer: object) -> bool:
 
 def call_together(calls: Sequence[Call], training: bool | None) -> list[Any]:
     """What each layer's call gives, from one op and one request to each server."""
-    wanted = []
-    for layer, args, kwargs in calls:
-        own = kwargs.get("training")
-        resolved = {**kwargs, "training": training if own is None else own}
-        wanted.append((layer, layer._requests(*args, **resolved)))
-    outputs = []
-    for (layer, args, kwargs), lines in zip(calls, _look_up(wanted), strict=True):
-        token = _handed.set((layer, lines))
-        try:  # through Keras, which adds masks, regularisers and names
-            outputs.append(layer(*args, **kwargs))
-        finally:
-            _handed.reset(token)
-    return outputs
+    return [outputs for (outputs,), _ in call_in_runs([[call] for call in calls], training)]
+
+
+def call_in_runs(
+    runs: Sequence[Sequence[Call]], training: bool | None
+) -> list[tuple[list[Any], tf.Tensor | None]]:
+    """`call_together` for runs of layers, which have one feature each if there are several.
+
+    Where it can, the op writes a run's flattened vectors side by side, and that tensor comes with
+    their outputs.
+    """
+
+    def requests_of(call: Call) -> Groups:
+        own = call.kwargs.get("training")
+        resolved = {**call.kwargs, "training": training if own is None else own}
+        return call.layer._requests(*call.args, **resolved)
+
+    wanted, are_joined = [], []
+    for run in runs:
+        apart = [(call.layer, requests_of(call)) for call in run]
+        joined = side_by_side([groups[0][0] for _, groups in apart]) if len(run) > 1 else None
+        wanted += [(run[0].layer, [joined])] if joined else apart
+        are_joined.append(bool(joined))
+    found, results = iter(_look_up(wanted)), []
+    for run, is_joined in zip(runs, are_joined, strict=True):
+        whole = next(found)[0] if is_joined else None
+        each = [[part] for part in whole.apart()] if whole else [next(found) for _ in run]
+        results.append((list(map(_call_with, run, each)), whole.deep if whole else None))
+    return results
+
+
+def _call_with(call: Call, lines: list[Lines]) -> Any:
+    token = _handed.set((call.layer, lines))
+    try:  # through Keras, which adds masks, regularisers and names
+        return call.layer(*call.args, **call.kwargs)
+    finally:
+        _handed.reset(token)
 
 
 def _look_up(wanted: Sequence[tuple[TableLayer, Groups]]) -> list[list[Lines]]:

@@ -1,6 +1,7 @@
 """The Lookup op: any number of features, from their ids to their activations, in one request."""
 
 import json
+import math
 from collections.abc import Collection, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -49,6 +50,27 @@ class Lines(NamedTuple):
     requests: Sequence[Request]
     deep: tf.Tensor  # their vectors, side by side
     wide: list[tf.Tensor | None]  # for each, `[lines, 1]` if its table has a wide weight
+
+    def apart(self) -> list["Lines"]:
+        """Undoes `side_by_side`, but for the wide weights."""
+        parts, end = [], 0
+        for request in self.requests:
+            start, end = end, end + request.width
+            bags = tf.reshape(self.deep[:, start:end], [-1, request.width // request.slots])
+            parts.append(Lines([request._replace(slots=1)], bags, [None]))
+        return parts
+
+
+def side_by_side(requests: Sequence[Request]) -> list[Request] | None:
+    """A group in which all bags of an example make one line. None if their number may vary."""
+    group = []
+    for request in requests:
+        axes = request.ids.shape.as_list()[: -1 if request.combiner else None]
+        is_regular = isinstance(request.ids, tf.Tensor) or (request.combiner and len(axes) == 1)
+        if not (axes and is_regular and all(axes[1:])):
+            return None
+        group.append(request._replace(slots=math.prod(axes[1:])))
+    return group
 
 
 def lookup(groups: Sequence[Sequence[Request]]) -> list[Lines]:
