@@ -29,8 +29,9 @@ float Normaliser(Combiner combiner, const Bags& bags, size_t start, size_t end) 
 
 // The hardware's own prefetch stops at every page, and so at nearly every line of activations.
 void PrefetchBagAhead(const FillLayout& layout, const float* bag) {
-  const float* ahead = bag + (layout.slots > 4 ? 2 : 8) * layout.line_stride();
+  const float* ahead = bag + (layout.slots > 4 ? 2 : 20) * layout.line_stride();
   PrefetchLine(ahead);
+  if (layout.dim > 17) PrefetchLine(ahead + 16);
   PrefetchLine(ahead + layout.dim - 1);
 }
 
