@@ -199,6 +199,32 @@ void ForEachGradient(const FillLayout& layout, const Bags& bags, const float* d_
   }
 }
 
+// Writes every other float of `totals`. The sums are not floats, which would stop counting at 2^24.
+void SumPerKey(const BagValues& given, size_t rows, float* totals) {
+  const auto [bags, values] = given;
+  bags.Check(rows);
+  if (bags.count == 1) {
+    // Padding is counted too, in the place before the rows, which spares a branch.
+    std::vector<uint32_t> ids(1 + rows);
+    for (size_t i = 0; i < bags.ids; ++i) ++ids[std::max(bags.index[i], -1) + 1];
+    for (size_t row = 0; row < rows; ++row) totals[2 * row] = ids[1 + row] * double{values[0]};
+    return;
+  }
+  std::vector<double> sums(rows);
+  auto add = [&, index = bags.index](size_t i, float value) {
+    if (index[i] >= 0) sums[index[i]] += value;
+  };
+  if (IsPlainGather(bags)) {
+    for (size_t i = 0; i < bags.ids; ++i) add(i, values[i]);
+  } else {
+    for (size_t bag = 0; bag < bags.count; ++bag) {
+      if (values[bag] == 0) continue;
+      for (size_t i = bags.Start(bag), end = bags.Start(bag + 1); i < end; ++i) add(i, values[bag]);
+    }
+  }
+  for (size_t row = 0; row < rows; ++row) totals[2 * row] = sums[row];
+}
+
 }  // namespace
 
 void Bags::Check(size_t rows) const {
@@ -283,29 +309,8 @@ void WeightGradient(const FillLayout& layout, const Bags& bags, const float* row
 }
 
 void CountPerKey(const BagValues& shows, const BagValues& clicks, size_t rows, float* counts) {
-  // A float would stop counting at 2^24. Padding is summed too, before the rows, which spares a
-  // branch that cannot be predicted. It has several places, or each sum would wait for the last.
-  constexpr int32_t kSpare = 8;
-  std::vector<double> all(2 * (kSpare + rows));
-  for (const int column : {0, 1}) {
-    const auto [bags, values] = column ? clicks : shows;
-    bags.Check(rows);
-    double* const sums = all.data() + 2 * kSpare + column;
-    auto add = [sums, index = bags.index](size_t i, float value) {
-      const int32_t is_padding = index[i] >> 31, spare = ~int32_t(i % kSpare);
-      sums[2 * ptrdiff_t{(index[i] & ~is_padding) | (spare & is_padding)}] += value;
-    };
-    if (IsPlainGather(bags)) {
-      for (size_t i = 0; i < bags.ids; ++i) add(i, values[i]);
-      continue;
-    }
-    for (size_t bag = 0; bag < bags.count; ++bag) {
-      const float value = values[bag];
-      if (value == 0) continue;
-      for (size_t i = bags.Start(bag), end = bags.Start(bag + 1); i < end; ++i) add(i, value);
-    }
-  }
-  Vectorised([&] { std::copy(all.begin() + 2 * kSpare, all.end(), counts); });
+  SumPerKey(shows, rows, counts);
+  SumPerKey(clicks, rows, counts + 1);
 }
 
 }  // namespace tf_ps
