@@ -151,6 +151,15 @@ std::string WithChecksum(std::string bytes) {
   return bytes.append(reinterpret_cast<const char*>(&masked), sizeof masked);
 }
 
+TEST_CASE("a checksum of many bytes at once is that of one byte after another") {
+  std::string bytes;
+  for (uint32_t crc = 7; bytes.size() < 10'000;) {
+    bytes.push_back(char(bytes.size() * bytes.size() >> 5));
+    crc = Crc32c(std::string_view(&bytes.back(), 1), crc);
+    REQUIRE(Crc32c(bytes, 7) == crc);
+  }
+}
+
 TEST_CASE("fuzz: a damaged TFRecord is never taken for a whole one") {
   CHECK(Crc32c("123456789") == 0xE3069283);
   const std::string data = "the bytes of one example";
