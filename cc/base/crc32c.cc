@@ -20,7 +20,8 @@ constexpr auto kCrcOfByte = [] {
 #ifdef __x86_64__
 constexpr size_t kStripeBytes = 1024;
 
-// What a stripe of zeros makes of each bit of a CRC. A CRC is linear, so that is enough to move any.
+// What a stripe of zeros makes of each bit of a CRC. A CRC is linear, so that is enough to move
+// any.
 constexpr auto kBitAfterStripe = [] {
   std::array<uint32_t, 32> moved{};
   for (int bit = 0; bit < 32; ++bit) {

@@ -123,7 +123,9 @@ void MaximaGradient(const FillLayout& layout, const Bags& bags, const float* row
     std::fill(ties.begin(), ties.end(), 0.0f);
     for_each_maximum([&](size_t, size_t j) { ++ties[j]; });
     for_each_maximum([&](size_t place, size_t j) {
-      d_rows[place] += (layout.wide && j == 0 ? d_wide[line] : d_vector[j - layout.wide]) / ties[j];
+      d_rows[place] += (layout.wide && j == 0 ? d_wide[layout.sums_wide ? line : bag]
+                                              : d_vector[j - layout.wide]) /
+                       ties[j];
     });
   }
 }
@@ -154,11 +156,13 @@ void FillLinesWith(const FillTask& task, size_t first, size_t end, FillBag fill_
       float wide_sum = 0;
       for (size_t bag = line * layout.slots; bag < (line + 1) * layout.slots; ++bag) {
         PrefetchBagAhead(layout, out);
-        wide_sum += fill_bag(layout, bags, bag, rows, dim, out);
+        const float own = fill_bag(layout, bags, bag, rows, dim, out);
+        wide_sum += own;
+        if (layout.wide && !layout.sums_wide) wide[bag] = own;
         out += layout.bag_width();
       }
       if (layout.extra) std::copy_n(extra + line * layout.extra, layout.extra, out);
-      if (layout.wide) wide[line] = wide_sum;
+      if (layout.wide && layout.sums_wide) wide[line] = wide_sum;
     }
   });
 }
@@ -183,9 +187,9 @@ void ForEachGradient(const FillLayout& layout, const Bags& bags, const float* d_
   const bool plain = IsPlainGather(bags);
   for (size_t line = 0, bag = 0; bag < bags.count; ++line) {
     const float* d_vector = d_deep + line * layout.line_stride() + 2 * layout.cvm;
-    const float d_line = layout.wide ? d_wide[line] : 0;
     for (size_t slot = 0; slot < layout.slots; ++slot, ++bag, d_vector += layout.bag_width()) {
       PrefetchBagAhead(layout, d_vector);
+      const float d_line = layout.wide ? d_wide[layout.sums_wide ? line : bag] : 0;
       if (plain) {
         if (bags.index[bag] >= 0) visit(bag, d_vector, d_line, 1.0f);
         continue;

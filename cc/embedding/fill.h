@@ -32,9 +32,10 @@ struct FillLayout {
   Combiner combiner = Combiner::kSum;
   // A bag's output is ln(show+1), ln(click+1) - ln(show+1) if `cvm`, and the pooled vector.
   bool cvm = false;
-  // A line of the deep output is `slots` bags and `extra` further columns. A line of the wide
-  // output is one value: the sum over those bags.
+  // A line of the deep output is `slots` bags and `extra` further columns. The wide output has
+  // the sum over those bags, or else a value for each.
   size_t slots = 1, extra = 0;
+  bool sums_wide = true;
   // The floats from one line to the next, if the output is wider than this feature.
   size_t stride = 0;
 

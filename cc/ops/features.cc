@@ -53,7 +53,8 @@ Filling::Inputs Filling::Check(const Tensor<const float>& rows, const Tensor<con
           Printed{extra.shape});
   FillLayout sized = layout;
   sized.extra = extra.shape[1];
-  return {rows, extra.data, bags, sized, {lines, int64_t(sized.line_width())}, {lines, sized.wide}};
+  const Shape wide{layout.sums_wide ? lines : int64_t(bags.count), layout.wide};
+  return {rows, extra.data, bags, sized, {lines, int64_t(sized.line_width())}, wide};
 }
 
 const float* GradientOf(Call& call, int input, const Shape& shape) {

@@ -2,7 +2,8 @@
 //
 // The `features` attribute has a line for each, with fields between tabs:
 //
-//   name, output, combiner, weighted, uneven, extra, cvm, wide, dim, slots, training, handle, table
+//   name, output, combiner, weighted, uneven, extra, cvm, wide, dim, slots, sums_wide, training,
+//   handle, table
 //
 // Features with the same `output` are written side by side into that tensor of `deep`, in order.
 // A feature's splits, weights and extra columns are read only if its line says that it has them.
@@ -30,7 +31,8 @@ struct Feature {
     FillLayout& layout = filling.layout;
     std::getline(fields, name, '\t');
     fields >> output >> combiner >> filling.weighted >> is_uneven >> has_extra >> layout.cvm >>
-        layout.wide >> layout.dim >> layout.slots >> options.training >> handle >> std::ws;
+        layout.wide >> layout.dim >> layout.slots >> layout.sums_wide >> options.training >>
+        handle >> std::ws;
     Require(bool(std::getline(fields, table)), "this is not a line of `features`: ", line);
     filling.SetCombiner(combiner);
     options.with_counts = layout.has_counts = layout.cvm;

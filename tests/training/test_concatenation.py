@@ -57,12 +57,24 @@ def two_runs_among_others(x, a, b):
     return [*first, x["weights"], twice, *second, layers.Dense(2)(twice)]
 
 
+def wide_weights_and_an_input(x, a, b):
+    deep, x["wide"] = SparseEmbedding(b, return_wide=True)(x["three"])
+    return [SparseEmbedding(a)(x["one"]), layers.Flatten()(deep), x["weights"]]
+
+
+def weighted_wide_weights(x, a, b):
+    deep, x["wide"] = SparseEmbedding(b, return_wide=True)(x["three"], x["weights"])
+    return [SparseEmbedding(a)(x["one"]), layers.Flatten()(deep), x["weights"]]
+
+
 def make(kind, parts, ragged=False, **options):
     keras.utils.set_random_seed(0)
     a, b = tf_ps.Table("a", 4, initializer="normal"), tf_ps.Table("b", 3, wide=True)
     x = inputs(ragged)
     joined = layers.Concatenate(name="joined")(parts(x, a, b))
     output = layers.Dense(1, "sigmoid", dtype="float32")(joined)
+    if "wide" in x:
+        output *= keras.ops.sigmoid(x.pop("wide")[..., 0] @ np.float32([[1], [2], [-3]]))
     if parts is only_single_ids:
         return kind({name: x[name] for name in ("one", "other")}, output, **options)
     return kind(x, output, **options)
@@ -88,7 +100,13 @@ def outputs_of_the_lookup(model, ragged=False):
 
 @pytest.mark.parametrize(
     "parts, ragged, tensors",
-    [(only_single_ids, False, 1), (every_kind, True, 1), (two_runs_among_others, False, 3)],
+    [
+        (only_single_ids, False, 1),
+        (every_kind, True, 1),
+        (two_runs_among_others, False, 3),
+        (wide_weights_and_an_input, False, 1),
+        (weighted_wide_weights, False, 2),
+    ],
 )
 def test_it_trains_as_separate_layers_do(parts, ragged, tensors):
     model = make(tf_ps.Model, parts, ragged)
@@ -120,12 +138,27 @@ def test_in_mixed_precision():
 
 
 @pytest.mark.slow
-def test_an_export_predicts_the_same(tmp_path):
-    model = make(tf_ps.Model, every_kind)
+@pytest.mark.parametrize("parts", [every_kind, wide_weights_and_an_input])
+def test_an_export_predicts_the_same(tmp_path, parts):
+    model = make(tf_ps.Model, parts)
     expected = trained(model)["predictions"][:16]
     tf_ps.export(model, tmp_path / "export")
     loaded = tf.saved_model.load(tmp_path / "export")
     np.testing.assert_allclose(loaded.serve(next(iter(data()))[0]), expected, 1e-5)
+
+
+@pytest.mark.parametrize("parts", [every_kind, wide_weights_and_an_input])
+def test_the_inputs_still_have_their_gradient(parts):
+    def gradient(model):
+        x = next(iter(data()))[0]
+        with tf.GradientTape() as tape:
+            tape.watch(x["weights"])
+            total = tf.reduce_sum(model(x, training=True))
+        return tape.gradient(total, x["weights"])
+
+    expected = gradient(make(Unsplit, parts))
+    assert np.any(expected)
+    np.testing.assert_allclose(gradient(make(tf_ps.Model, parts)), expected, 1e-5, 1e-9)
 
 
 def test_ids_that_come_sparse_are_concatenated_afterwards():

@@ -27,6 +27,7 @@ from tf_ps.ops.stock import frozen
 from tf_ps.table.table import Table, settings_of
 
 Groups = list[list[Request]]  # each gives one tensor
+Wanted = list[tuple["TableLayer", Groups]]
 
 _FLATTENS_A_MASK = r"Layer '.*' \(of type (Flatten|Reshape)\) was passed an input with a mask"
 
@@ -158,6 +159,13 @@ class Call(NamedTuple):
     kwargs: Mapping[str, Any]
 
 
+class Neighbours(NamedTuple):
+    """Calls of layers with one feature each, whose flattened vectors are wanted side by side."""
+
+    calls: Sequence[Call]
+    extra: tf.Tensor | None = None  # float32 columns, to follow them
+
+
 def can_share_a_lookup(layer: object) -> bool:
     """A subclass's own `call` may change the ids first."""
     if not isinstance(layer, TableLayer):
@@ -166,36 +174,41 @@ def can_share_a_lookup(layer: object) -> bool:
     return "_requests" in vars(owner)
 
 
-def call_together(calls: Sequence[Call], training: bool | None) -> list[Any]:
-    """What each layer's call gives, from one op and one request to each server."""
-    return [outputs for (outputs,), _ in call_in_runs([[call] for call in calls], training)]
+def call_together(calls: Sequence[Call | Neighbours], training: bool | None) -> list[Any]:
+    """What each layer's call gives, from one op and one request to each server.
 
-
-def call_in_runs(
-    runs: Sequence[Sequence[Call]], training: bool | None
-) -> list[tuple[list[Any], tf.Tensor | None]]:
-    """`call_together` for runs of layers, which have one feature each if there are several.
-
-    Where it can, the op writes a run's flattened vectors side by side, and that tensor comes with
-    their outputs.
+    Neighbours give the list of those, and the joined tensor if the op could write it.
     """
 
-    def requests_of(call: Call) -> Groups:
+    def requests_of(call: Call) -> tuple[TableLayer, Groups]:
         own = call.kwargs.get("training")
         resolved = {**call.kwargs, "training": training if own is None else own}
-        return call.layer._requests(*call.args, **resolved)
+        return call.layer, call.layer._requests(*call.args, **resolved)
 
-    wanted, are_joined = [], []
-    for run in runs:
-        apart = [(call.layer, requests_of(call)) for call in run]
-        joined = side_by_side([groups[0][0] for _, groups in apart]) if len(run) > 1 else None
-        wanted += [(run[0].layer, [joined])] if joined else apart
-        are_joined.append(bool(joined))
+    def joined(apart: Wanted, extra: tf.Tensor | None) -> Wanted:
+        singles = [(layer, request) for layer, ((request,),) in apart]
+        if any(layer._needs_its_own_pull(request) for layer, request in singles):
+            return []
+        group = side_by_side([request for _, request in singles], extra)
+        return [(apart[0][0], [group])] if group else []
+
+    wanted: Wanted = []
+    are_joined = []
+    for each in calls:
+        apart = list(map(requests_of, each.calls if isinstance(each, Neighbours) else [each]))
+        one = joined(apart, each.extra) if isinstance(each, Neighbours) else []
+        wanted += one or apart
+        are_joined.append(bool(one))
     found, results = iter(_look_up(wanted)), []
-    for run, is_joined in zip(runs, are_joined, strict=True):
-        whole = next(found)[0] if is_joined else None
-        each = [[part] for part in whole.apart()] if whole else [next(found) for _ in run]
-        results.append((list(map(_call_with, run, each)), whole.deep if whole else None))
+    for each, is_joined in zip(calls, are_joined, strict=True):
+        if isinstance(each, Call):
+            results.append(_call_with(each, next(found)))
+        elif is_joined:
+            (whole,) = next(found)
+            parts = [[part] for part in whole.apart()]
+            results.append((list(map(_call_with, each.calls, parts)), whole.deep))
+        else:
+            results.append(([_call_with(call, next(found)) for call in each.calls], None))
     return results
 
 
@@ -207,7 +220,7 @@ def _call_with(call: Call, lines: list[Lines]) -> Any:
         _handed.reset(token)
 
 
-def _look_up(wanted: Sequence[tuple[TableLayer, Groups]]) -> list[list[Lines]]:
+def _look_up(wanted: Wanted) -> list[list[Lines]]:
     def is_apart(layer: TableLayer, group: list[Request]) -> bool:
         return any(map(layer._needs_its_own_pull, group))
 

@@ -29,6 +29,7 @@ class Request(NamedTuple):
     cvm: bool
     weights: Ids | None = None
     slots: int = 1  # the bags that make one line of the output
+    sums_wide: bool = True  # over a line's bags
     extra: tf.Tensor | None = None  # further columns for each line
     training: bool = False  # an unknown key reads as its first values
     learner: Learner | None = None  # if its gradient trains the table
@@ -49,28 +50,33 @@ class Lines(NamedTuple):
 
     requests: Sequence[Request]
     deep: tf.Tensor  # their vectors, side by side
-    wide: list[tf.Tensor | None]  # for each, `[lines, 1]` if its table has a wide weight
+    wide: list[tf.Tensor | None]  # for each, a column if its table has a wide weight
 
     def apart(self) -> list["Lines"]:
-        """Undoes `side_by_side`, but for the wide weights."""
+        """Undoes `side_by_side`."""
         parts, end = [], 0
-        for request in self.requests:
-            start, end = end, end + request.width
-            bags = tf.reshape(self.deep[:, start:end], [-1, request.width // request.slots])
-            parts.append(Lines([request._replace(slots=1)], bags, [None]))
+        for joined, wide in zip(self.requests, self.wide, strict=True):
+            request = joined._replace(slots=1, extra=None)
+            start, end = end, end + joined.slots * request.width
+            bags = tf.reshape(self.deep[:, start:end], [-1, request.width])
+            parts.append(Lines([request], bags, [wide]))
         return parts
 
 
-def side_by_side(requests: Sequence[Request]) -> list[Request] | None:
-    """A group in which all bags of an example make one line. None if their number may vary."""
+def side_by_side(requests: Sequence[Request], extra: Ids | None) -> list[Request] | None:
+    """A group in which all bags of an example make one line, which ends in `extra`, if one can."""
     group = []
     for request in requests:
         axes = request.ids.shape.as_list()[: -1 if request.combiner else None]
         is_regular = isinstance(request.ids, tf.Tensor) or (request.combiner and len(axes) == 1)
-        if not (axes and is_regular and all(axes[1:])):
+        # The op for the gradient of the ids' weights takes a line's wide weights as summed.
+        needs_sums = request.weights is not None and request.table.wide and len(axes) > 1
+        if needs_sums or not (axes and is_regular and all(axes[1:])):
             return None
-        group.append(request._replace(slots=math.prod(axes[1:])))
-    return group
+        group.append(request._replace(slots=math.prod(axes[1:]), sums_wide=False))
+    if extra is not None and not (isinstance(extra, tf.Tensor) and extra.shape[1]):
+        return None
+    return [*group[:-1], group[-1]._replace(extra=extra)]
 
 
 def lookup(groups: Sequence[Sequence[Request]]) -> list[Lines]:
@@ -141,7 +147,8 @@ def _describe(request: Request, output: int, table: str) -> str:
     """A line of the attribute that cc/ops/lookup_ops.cc reads."""
     inputs = request.weights is not None, request.has_splits, request.extra is not None
     flags = *inputs, request.cvm, request.table.wide
-    numbers = *map(int, flags), request.table.dim, request.slots, int(request.training)
+    numbers = *map(int, flags), request.table.dim, request.slots
+    numbers += int(request.sums_wide), int(request.training)
     name = json.dumps(request.name)[1:-1]
     return "\t".join(map(str, (name, output, request.combiner or "none", *numbers, table)))
 

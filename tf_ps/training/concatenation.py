@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
 
 from tf_ps.compat import private_api, taps
-from tf_ps.compat.keras_graph import Key, Node, Values
+from tf_ps.compat.keras_graph import Graph, Key, Node, Values
 from tf_ps.layers.sparse_embedding import SparseEmbedding
+from tf_ps.layers.table_layer import Call, Neighbours
 
 
 class Chain(NamedTuple):
@@ -33,16 +34,27 @@ class Run(NamedTuple):
 
     layer: keras.layers.Concatenate
     chains: list[Chain]
+    extra: Key | None = None  # an input of the model, which follows them
 
-    def finish(self, values: Values, joined: tf.Tensor | None, training: bool | None) -> None:
+    def calls(self, values: Values) -> Neighbours:
+        nodes = [chain.lookup for chain in self.chains]
+        calls = [Call(node.operation, *node.arguments(values)) for node in nodes]
+        return Neighbours(calls, self.extra and values[self.extra])
+
+    def finish(
+        self, values: Values, outputs: list[Any], joined: tf.Tensor | None, training: bool | None
+    ) -> None:
         """After the lookups. Each layer is still called, for its mask and for whoever watches."""
-        for chain in self.chains:
+        for chain, own in zip(self.chains, outputs, strict=True):
+            chain.lookup.keep(values, own)
             for flatten in chain.flattens:
                 flatten.run(values, training)
         parts = [values[chain.output] for chain in self.chains]
+        parts += [values[self.extra]] if self.extra else []
+        dtype = self.layer.compute_dtype
         if joined is None:
-            joined = keras.ops.concatenate(parts, -1)
-        joined = keras.ops.cast(joined, self.layer.compute_dtype)
+            joined = keras.ops.concatenate([keras.ops.cast(part, dtype) for part in parts], -1)
+        joined = keras.ops.cast(joined, dtype)
         masks = [private_api.notes_on(part).get(private_api.MASK) for part in parts]
         if known := [mask for mask in masks if mask is not None]:
             # Keras widens each mask to its input, so those are given as one column each.
@@ -52,14 +64,14 @@ class Run(NamedTuple):
 
 
 def find_runs(
-    lookups: Sequence[Node], after: Sequence[Node], outputs: Sequence[Key]
+    graph: Graph, lookups: Sequence[Node], after: Sequence[Node]
 ) -> tuple[list[Run], list[Node]]:
     """The runs, and what is left to do `after` them."""
-    uses = Counter([*outputs, *(key for node in after for key in node.inputs)])
+    uses = Counter([*graph.outputs, *(key for node in after for key in node.inputs)])
     chains = {
         node.outputs[0]: Chain(node)
         for node in lookups
-        if isinstance(node.operation, SparseEmbedding) and len(node.outputs) == 1
+        if isinstance(node.operation, SparseEmbedding)
     }
     runs: list[Run] = []
     left = []
@@ -68,16 +80,24 @@ def find_runs(
         is_only_use = key in chains and uses[key] == 1
         return is_only_use and node.inputs[key].dtype == node.operation.compute_dtype
 
+    def ends_in_an_input(node: Node, keys: list[Key]) -> bool:
+        *others, last = keys
+        is_input = last in graph.inputs and node.inputs[last].dtype == "float32"
+        return is_input and all(ends_a_chain(node, key) for key in others)
+
     for node in after:
-        keys = _joined_by(node)
         if _is_flatten(node) and ends_a_chain(node, key := next(iter(node.inputs))):
             chains[node.outputs[0]] = chains[key]._replace(flattens=(*chains[key].flattens, node))
-        kept = []
-        for is_chain, neighbours in groupby(keys, partial(ends_a_chain, node)):
-            first, *others = neighbours
-            if is_chain and others:
-                runs.append(Run(node.operation, [chains[key] for key in (first, *others)]))
-            kept += [first] if is_chain else [first, *others]
+        keys, kept = _joined_by(node), []
+        if len(keys) > 1 and ends_in_an_input(node, keys):
+            runs.append(Run(node.operation, [chains[key] for key in keys[:-1]], keys[-1]))
+            kept = keys[:1]
+        else:
+            for is_chain, neighbours in groupby(keys, partial(ends_a_chain, node)):
+                first, *others = neighbours
+                if is_chain and others:
+                    runs.append(Run(node.operation, [chains[key] for key in (first, *others)]))
+                kept += [first] if is_chain else [first, *others]
         left.append(node if kept == keys else _joining(node, kept))
     moved = {id(node) for run in runs for chain in run.chains for node in chain.flattens}
     return runs, [node for node in left if id(node) not in moved]

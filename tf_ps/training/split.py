@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from tf_ps.compat import keras_graph, private_api, taps
 from tf_ps.compat.keras_graph import Key, Node, Values
-from tf_ps.layers.table_layer import Call, call_in_runs, can_share_a_lookup, table_layers
+from tf_ps.layers.table_layer import Call, call_together, can_share_a_lookup, table_layers
 from tf_ps.ops.placement import on_cpu
 from tf_ps.training.concatenation import find_runs
 
@@ -82,7 +82,7 @@ class GraphSplit:
                 wanted.update(node.inputs)
         sparse = set(map(id, self._before + self._lookups))
         after = [node for node in graph.nodes if id(node) not in sparse]
-        self._runs, self._after = find_runs(self._lookups, after, graph.outputs)
+        self._runs, self._after = find_runs(graph, self._lookups, after)
         made_after = {key for node in self._after for key in node.outputs}
         used_after = [key for node in self._after for key in node.inputs] + graph.outputs
         self._activations = [key for key in dict.fromkeys(used_after) if key not in made_after]
@@ -103,16 +103,15 @@ class GraphSplit:
         with on_cpu():
             values = self._graph.values_of(inputs)
             _run(self._before, values, training)
-            runs = [[chain.lookup for chain in run.chains] for run in self._runs]
-            in_runs = {id(node) for run in runs for node in run}
-            runs += [[node] for node in self._lookups if id(node) not in in_runs]
-            calls = [[Call(n.operation, *n.arguments(values)) for n in run] for run in runs]
-            results = call_in_runs(calls, training)
-            for nodes, (outputs, _) in zip(runs, results, strict=True):
-                for node, own in zip(nodes, outputs, strict=True):
-                    node.keep(values, own)
-            for run, (_, joined) in zip(self._runs, results, strict=False):
-                run.finish(values, joined, training)
+            in_runs = {id(chain.lookup) for run in self._runs for chain in run.chains}
+            alone = [node for node in self._lookups if id(node) not in in_runs]
+            calls = [Call(node.operation, *node.arguments(values)) for node in alone]
+            runs = [run.calls(values) for run in self._runs]
+            results = call_together([*calls, *runs], training)
+            for node, outputs in zip(alone, results, strict=False):
+                node.keep(values, outputs)
+            for run, (outputs, joined) in zip(self._runs, results[len(alone) :], strict=True):
+                run.finish(values, outputs, joined, training)
         return [values[key] for key in self._activations]
 
     def dense(self, activations: list[Any], training: bool | None) -> Any:
