@@ -1,5 +1,7 @@
 """Online jobs of several processes, and on an object store."""
 
+import json
+import math
 import os
 import signal
 import subprocess
@@ -53,7 +55,7 @@ def site_shows(output, folder):
 
 
 @pytest.mark.parametrize(
-    "how", ["asynchronous", "synchronous", pytest.param("heterogeneous", marks=SOAK)]
+    "how", ["asynchronous", "synchronous", pytest.param("heterogeneous", marks=SOAK), "two towers"]
 )
 def test_workers_count_each_example_once_also_after_one_is_killed(logs, tmp_path, how):
     (tmp_path / "hooks.py").write_text(HOOKS)
@@ -62,6 +64,7 @@ def test_workers_count_each_example_once_also_after_one_is_killed(logs, tmp_path
     )
     command, output = [*TF_PS, "online", job, "--servers=2", "--workers=2"], tmp_path / "output"
     command += ["--heter-workers=1"] * (how == "heterogeneous")
+    command += ["--heter-workers=2"] * (how == "two towers")
     failed = run(command, check=False, env={"VICTIM": "1"})
     assert failed.returncode and len(passes(output)) == 4, failed.stderr[-5000:]
     published = bits(output)
@@ -74,9 +77,19 @@ def test_workers_count_each_example_once_also_after_one_is_killed(logs, tmp_path
     # DataNorm's last column is the price, which every example has.
     sizes = np.load(output / "20240503/0/dnn_plugin/join.npz")["arr_0"]
     assert sizes[-1] == pytest.approx(100 + 6 * EXAMPLES, rel=1e-4)
+    if how in ("asynchronous", "two towers"):
+        check_that_the_optimiser_went_on(output / "20240503/0")
 
 
-@pytest.mark.parametrize("heter_workers", [0, 1])
+def check_that_the_optimiser_went_on(checkpoint):
+    """Adam's state on the servers is that of both workers' steps, before and after the kill."""
+    number = json.loads((checkpoint / "_online.json").read_text())["tables"]["join.tower"]
+    chiefs_steps = np.load(checkpoint / "dnn_plugin/join.optimizer.npz")["arr_0"]
+    assert chiefs_steps == 6 * math.ceil(EXAMPLES / 2 / 16)
+    assert saved_rows(Folder(checkpoint / number))["show"].max() == 2 * chiefs_steps
+
+
+@pytest.mark.parametrize("heter_workers", [0, 1, pytest.param(2, marks=SOAK)])
 def test_sigterm_to_the_launcher_checkpoints_and_fewer_workers_go_on_with_new_slots(
     logs, tmp_path, heter_workers
 ):

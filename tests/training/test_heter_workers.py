@@ -131,8 +131,11 @@ def test_masks_losses_seeds_and_a_loss_scale_reach_the_remote_tower(tmp_path):
 
 
 @slow
-@pytest.mark.parametrize("heter_workers", [pytest.param(1, marks=SOAK), 2])
-def test_workers_with_uneven_shares_end_with_one_trained_tower(tmp_path, heter_workers):
+@pytest.mark.parametrize(
+    "heter_workers, shares",
+    [pytest.param(1, "30 50 0", marks=SOAK), (2, "30 50 0"), (2, "0 80 0")],
+)
+def test_workers_with_uneven_shares_end_with_one_trained_tower(tmp_path, heter_workers, shares):
     """Each step adds 1 to the tower's bias, and to a row."""
     _, said = run_job(
         tmp_path,
@@ -150,7 +153,7 @@ def test_workers_with_uneven_shares_end_with_one_trained_tower(tmp_path, heter_w
         model = tf_ps.SplitModel(tf_ps.layers.SparseEmbedding(table, "sum"), Shift())
         model.compile(keras.optimizers.SGD(1.0), lambda _, predicted: -predicted)
         ones = tf.data.Dataset.from_tensors((tf.ones([1, 1], tf.int64), [[0.0]]))
-        steps = [30, 50, 0][job.index]
+        steps = int(os.environ["SHARES"].split()[job.index])
         biases = []
         for _ in range(2):
             fit(model, ones.repeat(steps).filter(lambda *_: True) if job.role == "worker" else None)
@@ -161,6 +164,7 @@ def test_workers_with_uneven_shares_end_with_one_trained_tower(tmp_path, heter_w
         """,
         3,
         heter_workers,
+        env={"SHARES": shares},
     )
     assert list(said.values()) == [{"biases": [1080, 1160], "row": 160}] * 3
 

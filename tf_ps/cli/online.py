@@ -29,9 +29,9 @@ def log_progress() -> None:
 @workers_option
 @click.option(
     "--heter-workers",
-    type=click.IntRange(0, 1),
+    type=click.IntRange(0),
     default=0,
-    help="With 1, the towers train in a process of their own, which the workers feed.",
+    help="The towers train in this many processes of their own, which the workers feed.",
 )
 def online(
     job: Path, init: bool, check: bool, servers: str | None, workers: int | None, heter_workers: int

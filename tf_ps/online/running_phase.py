@@ -2,12 +2,13 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from tf_ps.callbacks.freeze import Freeze
+from tf_ps.client.cluster import connection_of
 from tf_ps.client.job import Job
 from tf_ps.compat import private_api
 from tf_ps.data.layout import Layout
@@ -18,6 +19,9 @@ from tf_ps.online import heterogeneous
 from tf_ps.online.pass_scores import PassScores
 from tf_ps.online.phase import Phase
 from tf_ps.ops.tracing import build_by_tracing
+from tf_ps.table.dense import blocks_of
+from tf_ps.table.handle import Handle
+from tf_ps.table.table import handle_of
 from tf_ps.training.model import has_strategy
 
 SCORING_BATCH = 4096
@@ -42,6 +46,8 @@ class RunningPhase:
         self._batches, self._scoring_batches = batches, scoring_batches
         model = phase.model
         self._shared = shared_optimizer_of(model)
+        self.remote_name = heterogeneous.shared_name(job, phase)
+        self._shared_name = self._shared.name if self._shared else self.remote_name
         if (
             job.workers > 1
             and not job.heter_workers
@@ -78,13 +84,25 @@ class RunningPhase:
             )
         private_api.build_compiled_parts(self.phase.model, label, output)
 
+    def shared_among(self, tables: Iterable[str]) -> list[str]:
+        """Those in which the servers keep its weights, their optimiser's state and statistics."""
+        name = self._shared_name
+        return [t for t in tables if name and (t == name or t.startswith(f"{name}.statistics"))]
+
+    def shared_tables(self) -> list[Handle]:
+        if self._shared:
+            return [handle_of(blocks_of(table)) for table in self._shared.tables]
+        cluster = self._job.cluster
+        names = self.shared_among(cluster.tables()) if self.remote_name else []
+        opened = [connection_of(cluster).open(name, None) for name in names]
+        return [Handle(placed, placed.settings) for placed in opened]
+
     def drop_shared_weights(self) -> None:
         """Those that an earlier run left on the servers: the checkpoint is what counts."""
-        if self._shared and not self._shared.built and self._job.is_chief:
-            name, cluster = self._shared.name, self._job.cluster
-            for table in cluster.tables():
-                if table == name or table.startswith(f"{name}.statistics"):
-                    cluster.drop(table)
+        is_unused = self.remote_name or (self._shared and not self._shared.built)
+        if is_unused and self._job.is_chief:
+            for table in self.shared_among(self._job.cluster.tables()):
+                self._job.cluster.drop(table)
 
     def build_optimizer(self) -> None:
         model = self.phase.model
@@ -130,10 +148,10 @@ def check_together(running: Sequence[RunningPhase]) -> None:
             first, second = earlier.phase.name, later.phase.name
             if first.casefold() == second.casefold():
                 raise ValueError(f"Two phases are named '{second}'. Rename one.")
-            if earlier._shared and later._shared and earlier._shared.name == later._shared.name:
+            if earlier._shared_name and earlier._shared_name == later._shared_name:
                 raise ValueError(
                     f"'{first}' and '{second}' would keep their weights in the same dense table, "
-                    f"'{later._shared.name}'. Give each model, or SharedOptimizer, its own name."
+                    f"'{later._shared_name}'. Give each model, or SharedOptimizer, its own name."
                 )
             if earlier.source == later.source and counted & set(earlier.phase._updated()):
                 raise ValueError(

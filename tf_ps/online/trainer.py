@@ -187,7 +187,7 @@ class Trainer:
         if unknown := {*self._publishing.rows, *(self._start_tables or ())} - set(self._tables):
             raise ValueError(f"The job has no table '{min(unknown)}', but {list(self._tables)}.")
         self._shifts = daily_shifts(self.phases, self._statistics_decay)
-        self._optimizers = {p.name: checkpoints.describe_optimizer(p) for p in self.phases}
+        self._optimizers = {r.phase.name: checkpoints.describe_optimizer(r) for r in self._running}
 
     def _start(self) -> None:
         entries = self._done.entries("checkpoint")
@@ -303,7 +303,9 @@ class Trainer:
         self._barrier()
         if self._job.is_chief:
             with self._timed(f"Saved {self._output.path(entry.folder)}"):
-                checkpoints.save(self._output, entry, self._tables, self.phases, **self._state())
+                shared = [table for each in self._running for table in each.shared_tables()]
+                state = self._state()
+                checkpoints.save(self._output, entry, self._tables, self.phases, shared, **state)
                 self._done.record(entry)
             if self._keep:
                 delete_oldest(self._output, self._done.entries("checkpoint")[: -self._keep])

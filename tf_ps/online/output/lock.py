@@ -34,11 +34,6 @@ def owning(output: Store, job: Job) -> Iterator[Donefiles]:
     """
     if job.role == "evaluator":
         raise ValueError("An online job has no evaluator: its workers score each pass.")
-    if job.heter_workers > 1:
-        raise ValueError(
-            "An online job can have one heterogeneous worker. Several would keep their optimiser's "
-            "state where its checkpoints do not reach."
-        )
     if job.rejoined:
         raise ValueError(
             "A worker cannot rejoin an online job in the middle of a pass. Start all of them "

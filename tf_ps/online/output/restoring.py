@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from tf_ps.client.cluster import connection_of
 from tf_ps.client.job import Job
 from tf_ps.config.initializer import ZEROS
 from tf_ps.layers.table_layer import dense_variables
-from tf_ps.online.output.checkpoints import is_rate, optimizer_tables
+from tf_ps.online.output.checkpoints import is_rate
 from tf_ps.online.phase import Phase
 from tf_ps.online.running_phase import RunningPhase
 from tf_ps.online.slot_change import Columns, carried
@@ -19,6 +20,7 @@ from tf_ps.releases.donefiles import Donefiles
 from tf_ps.releases.schedule import Pass, Schedule, numbering_of
 from tf_ps.storage.json_text import parse_json
 from tf_ps.table import loading
+from tf_ps.table.handle import Handle
 from tf_ps.table.table import Table, placed_of, settings_of
 
 logger = logging.getLogger("tf_ps")
@@ -64,7 +66,7 @@ def restore(
         running.build_optimizer()
         job.barrier("online", timeout=math.inf)
         if saved and is_same:
-            _restore_optimizer(saved, running.phase, optimizers[running.phase.name], job.is_chief)
+            _restore_optimizer(saved, running, optimizers[running.phase.name], job)
         running.share_the_chiefs_weights()
     for table in tables.by_name.values():
         len(table)  # learns of the chief's load
@@ -141,13 +143,16 @@ def _restore_network(saved: Artefact, phase: Phase) -> bool:
 
 
 def _restore_optimizer(
-    saved: Artefact, phase: Phase, setup: dict[str, Any], on_servers: bool
+    saved: Artefact, running: RunningPhase, setup: dict[str, Any], job: Job
 ) -> None:
-    """`setup` is from `describe_optimizer`. Only one process restores what is `on_servers`."""
+    """`setup` is from `describe_optimizer`. The chief restores what is on the servers."""
     if saved.kind != "checkpoint":
         return
+    phase = running.phase
     before, variables = saved.fields["optimizers"][phase.name], phase.model.optimizer.variables
-    arrays, tables = unpack(saved.read(f"{phase.name}.optimizer.npz")), optimizer_tables(phase)
+    arrays = unpack(saved.read(f"{phase.name}.optimizer.npz"))
+    # The heterogeneous workers open their tables only when they first train.
+    tables = [] if running.remote_name else running.shared_tables()
     fits = before["kind"] == setup["kind"] and [*map(np.shape, arrays)] == [
         tuple(variable.shape) for variable in variables
     ]
@@ -159,13 +164,18 @@ def _restore_optimizer(
     for variable, array in zip(variables, arrays, strict=True):
         if not is_rate(variable) or before["learning_rate"] == setup["learning_rate"]:
             variable.assign(array)
-    for table in tables if on_servers else ():
-        _restore_table(saved, table, exactly=True)
+    if not job.is_chief:
+        return
+    placed = [table.placed for table in tables]
+    for name in running.shared_among(saved.tables) if running.remote_name else ():
+        settings = saved.table_folder(name).manifest().settings
+        placed.append(connection_of(job.cluster).open(name, settings))
+    for table in placed:
+        loading.load(table, saved.table_folder(table.name), weights_only=False)
 
 
-def _differs(saved: Artefact, table: Table) -> bool:
-    if table.name not in saved.tables:
+def _differs(saved: Artefact, table: Handle) -> bool:
+    if table.placed.name not in saved.tables:
         return True
-    return bool(
-        saved.table_folder(table.name).manifest().settings.schema_difference(settings_of(table))
-    )
+    settings = saved.table_folder(table.placed.name).manifest().settings
+    return bool(settings.schema_difference(table.settings))

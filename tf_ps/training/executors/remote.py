@@ -97,6 +97,7 @@ class RemoteExecutor(Executor):
         super().__init__(step)
         self.device, self._model, self._job = "/CPU:0", step.model, job
         self._x_specs: Any = None
+        self._element_spec: Any = None
         self._encoded_specs: dict[Stages, bytes] = {}
 
     @contextmanager
@@ -110,6 +111,10 @@ class RemoteExecutor(Executor):
             yield
         finally:
             self._link.close(abruptly=True)
+
+    def read(self, iterator: Any) -> Shares:
+        self._element_spec = iterator.element_spec
+        return super().read(iterator)
 
     def make_stages(self, specs: Shares) -> Stages:
         self._x_specs = keras.utils.unpack_x_y_sample_weight(specs.parts[0])[0]
@@ -131,10 +136,7 @@ class RemoteExecutor(Executor):
             )
             self._fetched = None
         if self._weights_are_new:
-            first = not self._has_sent_weights
-            state = tower_state.pack(self._model, self._job, self._x_specs, kind="set", first=first)
-            self._threads.submit("send", lambda: self._link.send(state), fatal=True)
-            self._weights_are_new, self._has_sent_weights = False, True
+            self._send_weights()
         header = {"kind": "step", "hooks": self.step.hooks.plan, **self._changed_rate()}
         self._is_out_of_date, self._under_way = True, self._under_way + 1
 
@@ -145,6 +147,12 @@ class RemoteExecutor(Executor):
 
         sent = self._threads.submit("send", send, looked_up)
         return self._threads.submit("receive", self._receive, sent)
+
+    def _send_weights(self) -> None:
+        first = not self._has_sent_weights
+        state = tower_state.pack(self._model, self._job, self._x_specs, kind="set", first=first)
+        self._threads.submit("send", lambda: self._link.send(state), fatal=True)
+        self._weights_are_new, self._has_sent_weights = False, True
 
     def _changed_rate(self) -> dict[str, float]:
         """Callbacks set it here. A schedule runs there."""
@@ -194,6 +202,14 @@ class RemoteExecutor(Executor):
         self._under_way = 0
 
     def finish(self) -> None:
+        # Several heterogeneous workers start from the chief's weights and from their own first
+        # worker's count of steps, also if those had no batch.
+        is_awaited = self._job.index < self._job.heter_workers != 1
+        if is_awaited and not self._has_sent_weights and self._element_spec is not None:
+            if self._x_specs is None:
+                self._x_specs = keras.utils.unpack_x_y_sample_weight(self._element_spec)[0]
+                stages.build(self._model, self._x_specs, self.device)
+            self._send_weights()
         self._ask("finish")
         self._link.close(abruptly=False)
 

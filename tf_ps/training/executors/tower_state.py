@@ -8,18 +8,21 @@ import tensorflow as tf
 
 from tf_ps.client.job import Job
 from tf_ps.compat import private_api
+from tf_ps.ops.step.optimizers import unwrapped
 from tf_ps.training.executors import stages
 from tf_ps.training.executors.mailbox import Message
 from tf_ps.training.executors.tracing import specs_of
 
 
 def variables(model: keras.Model, job: Job) -> list[keras.Variable]:
-    """The tower's, and then the optimiser's, unless the table servers keep its state."""
+    """The tower's, and then the optimiser's, but for the state that the table servers keep."""
     in_embed = {
         id(variable) for layer in model._split().sparse_layers for variable in layer.variables
     }
     own = [variable for variable in model.variables if id(variable) not in in_embed]
-    return own if job.heter_workers > 1 else own + model.optimizer.variables
+    if job.heter_workers > 1:
+        return [*own, private_api.step_counter(unwrapped(model.optimizer))]
+    return own + model.optimizer.variables
 
 
 def pack(model: keras.Model, job: Job, x_specs: Any, **header: Any) -> Message:
