@@ -37,7 +37,10 @@ void WithWriter(const Config& config, size_t dim, PullOptions options, Halvings 
     } else if (wide) {
       *out++ = initial ? config.InitialWide(key) : 0;
     }
-    if (stage == Stage::kFull) {
+    const float* undecayed = out;
+    if (stage == Stage::kFull && decays && precision == Precision::kFloat32) {
+      undecayed = row->At<float>(layout.vector);  // a copy would be read before it had landed
+    } else if (stage == Stage::kFull) {
       LoadVector(precision, row->At<char>(layout.vector), dim, out);
     } else if (initial) {
       config.InitialVector(key, dim, out);
@@ -45,7 +48,9 @@ void WithWriter(const Config& config, size_t dim, PullOptions options, Halvings 
       std::fill_n(out, dim, 0.0f);
     }
     if (decays) {
-      DecayFactors(row ? now - StampOf(*row, wide) : now, wide).Apply(out - wide, wide, dim);
+      const DecayFactors factors(row ? now - StampOf(*row, wide) : now, wide);
+      if (wide) Scale(out - 1, 1, factors.wide);
+      Scale(undecayed, dim, factors.vector, out);
     }
   });
 }

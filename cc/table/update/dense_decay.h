@@ -64,9 +64,13 @@ inline double Remaining(double halvings) {
 }
 
 // In double: a factor that was rounded to float would be off in the same direction at every step.
-inline void Scale(float* weights, size_t count, double factor) {
+inline void Scale(const float* weights, size_t count, double factor, float* out) {
   TF_PS_INDEPENDENT
-  for (size_t i = 0; i < count; ++i) weights[i] = static_cast<float>(weights[i] * factor);
+  for (size_t i = 0; i < count; ++i) out[i] = static_cast<float>(weights[i] * factor);
+}
+
+inline void Scale(float* weights, size_t count, double factor) {
+  Scale(weights, count, factor, weights);
 }
 
 // Only a row of a table whose clock has started has stamps. That of a part which the row has not
