@@ -42,7 +42,7 @@ def only_single_ids(x, a, b):
 def every_kind(x, a, b):
     fixed = SparseEmbedding(a, "max", trainable=False)
     return [
-        SparseEmbedding(a, name="watched", slots=4, activity_regularizer="l2")(x["one"]),
+        SparseEmbedding(a, name="watched", slots=4)(x["one"]),
         layers.Flatten(name="flat")(SparseEmbedding(b, cvm=True, slots=[1, 2, 3])(x["three"])),
         SparseEmbedding(a, "mean")(x["three"], x["weights"]),
         fixed(x["bag"]),
@@ -159,6 +159,50 @@ def test_the_inputs_still_have_their_gradient(parts):
     expected = gradient(make(Unsplit, parts))
     assert np.any(expected)
     np.testing.assert_allclose(gradient(make(tf_ps.Model, parts)), expected, 1e-5, 1e-9)
+
+
+@pytest.mark.parametrize("reached_by", ["its wide weight", "its regulariser"])
+def test_a_layer_that_the_loss_reaches_does_not_train_its_neighbour(reached_by):
+    used, unused = tf_ps.Table("used", 2, wide=True), tf_ps.Table("unused", 2)
+    ids, regularizer = keras.Input((), dtype="int64"), "l2" if "reg" in reached_by else None
+    deep, wide = SparseEmbedding(used, return_wide=True, activity_regularizer=regularizer)(ids)
+    joined = layers.concatenate([deep, SparseEmbedding(unused)(ids)])
+    model = tf_ps.Model(ids, [joined, wide])
+    with tf_ps.step():
+        with tf.GradientTape() as tape:
+            _, found = model(tf.constant([5, 6], tf.int64), training=True)
+            loss = sum(model.losses) if regularizer else tf.reduce_sum(found)
+        tape.gradient(loss, model.trainable_weights)
+    assert (len(used), len(unused)) == (2, 0)
+
+
+def summed_with_an_input(table):
+    ids, numbers = keras.Input((), dtype="int64"), keras.Input((2,))
+    joined = layers.concatenate([SparseEmbedding(table)(ids), numbers])
+    return tf_ps.Model([ids, numbers], joined @ np.float32([[1], [2], [3]]))
+
+
+@pytest.mark.parametrize("make", [summed_with_an_input, tf_ps.models.WideDeep])
+def test_a_symbolic_gradient_towards_an_input_trains_no_table(make):
+    model = make(table := tf_ps.Table("t", 1, wide=True))
+    ids = tf.constant([5] if make is summed_with_an_input else [[5]], tf.int64)
+    model([ids, tf.ones([1, 2])])
+    (found,) = tf.function(lambda x: tf.gradients(model([ids, x]), x))(tf.ones([1, 2]))
+    assert (found.shape, len(table)) == ((1, 2), 0)
+
+    @tf.function
+    def towards_the_weights(x):
+        return tf.gradients(model([ids, x]), [each.value for each in model.trainable_weights])
+
+    towards_the_weights(tf.ones([1, 2]))
+    assert len(table) == 1
+
+
+def test_an_input_has_a_forward_gradient():
+    model, numbers = summed_with_an_input(tf_ps.Table("t", 1)), tf.ones([1, 2])
+    with tf.autodiff.ForwardAccumulator(numbers, tf.constant([[1.0, 10.0]])) as forward:
+        output = model([tf.constant([5], tf.int64), numbers], training=False)
+    assert forward.jvp(output).numpy().tolist() == [[32]]
 
 
 def test_ids_that_come_sparse_are_concatenated_afterwards():

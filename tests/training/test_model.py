@@ -59,6 +59,14 @@ def test_training_that_needs_clicks_and_has_none_raises(policy, options):
         model.fit(IDS, labels, verbose=0)
 
 
+def test_the_labels_of_an_eager_batch_of_arrays_are_its_clicks():
+    table, ids = tf_ps.Table("t", 2), keras.Input((), dtype="int64")
+    model = tf_ps.Model(ids, keras.layers.Dense(1)(tf_ps.layers.SparseEmbedding(table)(ids)))
+    model.compile("sgd", "mse", run_eagerly=True)
+    model.train_on_batch(np.array([1, 2, 2]), np.array([[1], [0], [1]]))
+    assert table.stats()["click"] == 2
+
+
 def test_labels_that_are_no_clicks_do_not_get_in_the_way():
     table = tf_ps.Table("t", 2)
     pooled_model(table, outputs=3).train_on_batch(IDS, np.ones((3, 3)))

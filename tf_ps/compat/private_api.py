@@ -184,9 +184,10 @@ def notes_of_model_being_made() -> dict[Any, Any] | None:
 
 
 def gradient_sources() -> list[list[Any]]:
-    """For each `GradientTape.gradient` that is under way, what it differentiates towards."""
-    calls = _calls_of(tf.GradientTape.gradient)
-    return [tf.nest.flatten(call["sources"]) for call in calls if "sources" in call]
+    """For each gradient that is being taken, what it differentiates towards."""
+    calls = _calls_of(tf.GradientTape.gradient, tf.gradients, tf.compat.v1.gradients)
+    names = "sources", "xs"
+    return [tf.nest.flatten(call[name]) for call in calls for name in names if name in call]
 
 
 def in_vectorized_map() -> bool:

@@ -244,7 +244,7 @@ def _fill_apart(layer: TableLayer, group: list[Request]) -> Lines:
 
 def _trained(pulled: Pulled, learner: Learner) -> Pulled:
     source = Source(0, pulled.table, pulled.index, learner)
-    ((rows,),) = attach_gradient(Pack.of(pulled), [source], [[pulled.rows]], lambda d, _: d[0][0])
+    (rows,) = attach_gradient(Pack.of(pulled), [source], [pulled.rows], lambda d, _: d[0])
     return replace(pulled, rows=rows)
 
 

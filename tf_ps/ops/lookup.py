@@ -108,27 +108,28 @@ def lookup(groups: Sequence[Sequence[Request]]) -> list[Lines]:
         found.places.set_shape([len(requests), 4])
         for deep, group in zip(found.deep, groups, strict=True):
             deep.set_shape([None, sum(request.width for request in group)])
-        values, wides, sources = [[deep] for deep in found.deep], iter(found.wide), []
+        for wide in found.wide:
+            wide.set_shape([None, 1])
+        values, wide_place, sources = [*found.deep, *found.wide], len(groups), []
         for i, (request, index) in enumerate(zip(requests, found.index, strict=True)):
             index.set_shape(ids[i].shape)
-            if request.table.wide:
-                values[outputs[i]].append(wide := next(wides))
-                wide.set_shape([None, 1])
+            own = (outputs[i], wide_place)[: 1 + request.table.wide]
+            wide_place += request.table.wide
             if request.features:
                 rows = partial(rows_of, found.rows, found.places, i)
                 unknown_keys.note(request.features, request.ids, rows, index)
             if request.learner:
                 shaped = with_values(request.ids, index)
-                sources.append(Source(i, request.table, shaped, request.learner, outputs[i]))
+                sources.append(Source(i, request.table, shaped, request.learner, own))
 
-        def to_rows(gradients: list[list[tf.Tensor]], wanted: Collection[int]) -> tf.Tensor:
+        def to_rows(gradients: list[tf.Tensor], wanted: Collection[int]) -> tf.Tensor:
             return native_ops.tf_ps_lookup_grad(
                 found.index,
                 *inputs,
                 found.rows,
                 found.places,
-                [d_wide for group in gradients for d_wide in group[1:]],
-                [group[0] for group in gradients],
+                gradients[len(groups) :],
+                gradients[: len(groups)],
                 features=features,
                 wanted="".join(str(int(i in wanted)) for i in range(len(requests))),
             )
@@ -137,9 +138,10 @@ def lookup(groups: Sequence[Sequence[Request]]) -> list[Lines]:
             has_inputs = any(r.weights is not None or r.extra is not None for r in requests)
             pack = Pack(found.keys, found.epochs, found.places)
             values = attach_gradient(pack, sources, values, to_rows, passes_on=has_inputs)
+    wides = iter(values[len(groups) :])
     return [
-        Lines(group, deep, [own.pop(0) if request.table.wide else None for request in group])
-        for group, (deep, *own) in zip(groups, values, strict=True)
+        Lines(group, deep, [next(wides) if request.table.wide else None for request in group])
+        for group, deep in zip(groups, values, strict=False)
     ]
 
 

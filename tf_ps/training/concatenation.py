@@ -39,7 +39,7 @@ class Run(NamedTuple):
     def calls(self, values: Values) -> Neighbours:
         nodes = [chain.lookup for chain in self.chains]
         calls = [Call(node.operation, *node.arguments(values)) for node in nodes]
-        return Neighbours(calls, self.extra and values[self.extra])
+        return Neighbours(calls, self.extra and _without_gradient(values[self.extra]))
 
     def finish(
         self, values: Values, outputs: list[Any], joined: tf.Tensor | None, training: bool | None
@@ -54,6 +54,8 @@ class Run(NamedTuple):
         dtype = self.layer.compute_dtype
         if joined is None:
             joined = keras.ops.concatenate([keras.ops.cast(part, dtype) for part in parts], -1)
+        elif self.extra:
+            joined = _ending_in(joined, parts[-1])
         joined = keras.ops.cast(joined, dtype)
         masks = [private_api.notes_on(part).get(private_api.MASK) for part in parts]
         if known := [mask for mask in masks if mask is not None]:
@@ -71,7 +73,7 @@ def find_runs(
     chains = {
         node.outputs[0]: Chain(node)
         for node in lookups
-        if isinstance(node.operation, SparseEmbedding)
+        if isinstance(node.operation, SparseEmbedding) and not _is_regularized(node)
     }
     runs: list[Run] = []
     left = []
@@ -103,16 +105,35 @@ def find_runs(
     return runs, [node for node in left if id(node) not in moved]
 
 
+def _without_gradient(extra: Any) -> Any:
+    return tf.stop_gradient(extra) if isinstance(extra, tf.Tensor) else extra
+
+
+@tf.custom_gradient
+def _ending_in(joined: tf.Tensor, extra: tf.Tensor) -> Any:
+    """Gives `extra` its gradient without the lookup, whose own gradient trains its tables."""
+    start = joined.shape[1] - extra.shape[1]
+    return tf.identity(joined), lambda gradient: (
+        gradient,
+        tf.convert_to_tensor(gradient)[:, start:],
+    )
+
+
+def _is_regularized(node: Node) -> bool:
+    """Such a layer must have a tensor of its own, or its loss would train a whole run."""
+    return taps.own_regularizer(node.operation) is not None
+
+
 def _is_flatten(node: Node) -> bool:
     layer = node.operation
     is_plain = type(layer) is keras.layers.Flatten and len(node.inputs) == 1
-    return is_plain and layer.data_format == "channels_last"
+    return is_plain and layer.data_format == "channels_last" and not _is_regularized(node)
 
 
 def _joined_by(node: Node) -> list[Key]:
     """In order, if it is a `Concatenate` of distinct matrices side by side."""
     layer = node.operation
-    if type(layer) is not keras.layers.Concatenate or taps.own_regularizer(layer) is not None:
+    if type(layer) is not keras.layers.Concatenate or _is_regularized(node):
         return []
     args, kwargs = node.arguments({key: key for key in node.inputs})
     is_plain = len(args) == 1 and not kwargs and len(args[0]) == len(node.inputs)

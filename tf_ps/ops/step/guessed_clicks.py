@@ -4,6 +4,7 @@ import warnings
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from tf_ps.ops.replicas import is_coordinated
@@ -20,6 +21,8 @@ class GuessedClicks:
     def of(self, y: Any, warns: bool) -> tf.Tensor | None:
         """The label within 0 and 1, if each example has one."""
         labels = [label for label in keras.tree.flatten(y) if label is not None]
+        if len(labels) == 1 and isinstance(labels[0], np.ndarray):  # in an eager `train_on_batch`
+            labels = [tf.convert_to_tensor(labels[0])]
         is_one = len(labels) == 1 and isinstance(labels[0], tf.Tensor)
         if not is_one or labels[0].dtype == tf.string or labels[0].shape[1:] not in ([], [1]):
             if labels and warns:

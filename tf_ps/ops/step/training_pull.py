@@ -41,10 +41,8 @@ class Source(NamedTuple):
     table: Table
     index: Ids
     learner: Learner
-    group: int = 0  # of the values that are made from it
+    values: Collection[int] = (0,)  # the places of those that are made from it
 
-
-Groups = list[list[tf.Tensor]]
 
 # By graph, the tables that it updates outside a step context.
 _updated: weakref.WeakKeyDictionary[tf.Graph, weakref.WeakSet[Table]] = weakref.WeakKeyDictionary()
@@ -53,17 +51,17 @@ _updated: weakref.WeakKeyDictionary[tf.Graph, weakref.WeakSet[Table]] = weakref.
 def attach_gradient(
     pack: Pack,
     sources: Sequence[Source],
-    values: Groups,
-    to_rows: Callable[[Groups, Collection[int]], tf.Tensor],
+    values: Sequence[tf.Tensor],
+    to_rows: Callable[[list[tf.Tensor], Collection[int]], tf.Tensor],
     passes_on: bool = False,
-) -> Groups:
+) -> list[tf.Tensor]:
     """The same `values`, whose gradient now trains the pulled rows that they were made from.
 
     Within a step context the gradient is recorded, and otherwise it is pushed at once. With no
     context to state a loss scale, a zero is added to the loss, and its gradient is the scale.
 
     Args:
-        values: A group without a gradient trains nothing.
+        sources: One trains nothing unless some of its values have a gradient.
         to_rows: From the gradients of the values to that of the pack's rows, which is zero but for
             the given pulls.
         passes_on: The values have other inputs too, which need their gradient.
@@ -87,14 +85,15 @@ def attach_gradient(
         for one in sources
     }
     reached: set[int] = set()
+    all_or_none = all(len(source.values) == len(values) for source in sources)
 
-    def train(gradients: Groups, d_probe: tf.Tensor) -> dict[int, tf.Tensor]:
+    def train(gradients: list[tf.Tensor], d_probe: tf.Tensor) -> dict[int, tf.Tensor]:
         """Gives the gradients of the anchors that were asked for."""
         asked = {key for key, is_asked in is_asked_for.items() if is_asked()}
         trained = [
             one
             for one in sources
-            if id(one.learner.anchor) in asked and (len(values) == 1 or one.group in reached)
+            if id(one.learner.anchor) in asked and (all_or_none or reached & {*one.values})
         ]
         reached.clear()
         if not trained:
@@ -122,7 +121,7 @@ def attach_gradient(
         def backward(d_probe: tf.Tensor, *d_values: tf.Tensor) -> list[tf.Tensor | None]:
             with on_cpu():
                 dense = [tf.convert_to_tensor(one) for one in d_values]
-                found = train(tf.nest.pack_sequence_as(values, dense), d_probe)
+                found = train(dense, d_probe)
                 return [
                     *(found.get(key, tf.zeros([])) for key in anchors),
                     *(one if passes_on else None for one in dense),
@@ -131,17 +130,12 @@ def attach_gradient(
         return [tf.zeros([]), *map(tf.identity, inputs[len(anchors) :])], backward
 
     with on_cpu():
-        inputs = [
-            *map(tf.convert_to_tensor, anchors.values()),
-            *tf.nest.flatten(values),
-        ]
-        probe, *flat = forward(*inputs)
-        groups = tf.nest.pack_sequence_as(values, flat)
-        if len(groups) > 1:
-            groups = [_noting(group, partial(reached.add, i)) for i, group in enumerate(groups)]
+        probe, *results = forward(*map(tf.convert_to_tensor, anchors.values()), *values)
+        if not all_or_none:
+            results = [_noting(one, partial(reached.add, i)) for i, one in enumerate(results)]
     if probes:
         learners[0].add_loss(probe)
-    return groups
+    return results
 
 
 def _without_gradients(
@@ -163,18 +157,18 @@ def _without_gradients(
     return Contribution({}, pack, None, counts, tf.stack(examples), labels)
 
 
-def _noting(values: list[tf.Tensor], note: Callable[[], None]) -> list[tf.Tensor]:
+def _noting(value: tf.Tensor, note: Callable[[], None]) -> tf.Tensor:
     """Calls `note` if a gradient comes this way. A tape gives zeros to outputs that have none."""
 
     @tf.custom_gradient
-    def forward(*inputs: tf.Tensor) -> Any:
-        def backward(*gradients: tf.Tensor) -> Any:
+    def forward(given: tf.Tensor) -> Any:
+        def backward(gradient: tf.Tensor) -> tf.Tensor:
             note()
-            return gradients
+            return gradient
 
-        return [tf.identity(one) for one in inputs], backward
+        return tf.identity(given), backward
 
-    return tf.nest.flatten(forward(*values))
+    return forward(value)
 
 
 def _check_has_clicks(table: Table, learner: Learner, step: Step) -> None:
