@@ -1,5 +1,5 @@
 // The pulls of one lookup share a tensor of keys and one of rows, and so do their counts and
-// gradients. A tensor costs TensorFlow about as much as a hundred keys cost the table.
+// gradients. With a tensor for each, TensorFlow's handling of them shows in a step's time.
 #ifndef CC_OPS_PACK_H_
 #define CC_OPS_PACK_H_
 

@@ -1,6 +1,6 @@
 """Lets a lookup write its layers' vectors straight into the `Concatenate` that they lead to.
 
-TensorFlow would copy them all once more each way, which with many features is a third of a step.
+TensorFlow would copy them all once more each way, which with many features is a quarter of a thin step.
 """
 
 from collections import Counter
