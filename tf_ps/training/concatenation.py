@@ -1,6 +1,6 @@
 """Lets a lookup write its layers' vectors straight into the `Concatenate` that they lead to.
 
-TensorFlow would copy them all once more each way, which with many features is a quarter of a thin step.
+TensorFlow would copy them all once more each way, which can take a quarter of a step.
 """
 
 from collections import Counter
@@ -112,11 +112,11 @@ def _without_gradient(extra: Any) -> Any:
 @tf.custom_gradient
 def _ending_in(joined: tf.Tensor, extra: tf.Tensor) -> Any:
     """Gives `extra` its gradient without the lookup, whose own gradient trains its tables."""
-    start = joined.shape[1] - extra.shape[1]
-    return tf.identity(joined), lambda gradient: (
-        gradient,
-        tf.convert_to_tensor(gradient)[:, start:],
-    )
+
+    def backward(gradient: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+        return gradient, tf.convert_to_tensor(gradient)[:, -extra.shape[1] :]
+
+    return tf.identity(joined), backward
 
 
 def _is_regularized(node: Node) -> bool:
