@@ -21,6 +21,7 @@ from tf_ps.data.passes import Passes
 from tf_ps.models.runs import building, small_log
 from tf_ps.models.runs.annealing import fit_annealed
 from tf_ps.models.runs.model_folder import ModelFolder
+from tf_ps.models.runs.rare_keys import wide_only_below
 
 FLAGS = ["--label=click,rating", "--task=rating=regression", "--share=item,history"]
 FLAGS += ["--sequence=history=2", "--column-dim=item=3", "--dim=4", "--tower=16,8"]
@@ -126,13 +127,13 @@ def test_resuming_gives_the_bits_of_two_days_in_one_process(first_day, days, tmp
     folder = ModelFolder(tmp_path / "model")
     recipe = Recipe(dim=4, column_dim={"item": 3}, tower=[16, 8], dropout=0.1, learning_rate=0.01)
     whole = None
-    for day, epochs, decay in ((days[0], 3, 3), (days[1], 1, 0)):
+    for day, epochs, decay, min_count in ((days[0], 3, 3, 4), (days[1], 1, 0, 1)):
         examples, _ = small_log.read_head(passes := Passes(day, folder.layout()), 1000)
         whole = whole or building.build(recipe, folder.layout(), tf_ps.embedded(), examples)
         log = small_log.SmallLog(examples, passes, 50, 0)
-        fit_annealed(
-            whole, log.batches(np.arange(1000), tf_ps.data.Progress()), 20, epochs, decay, 0
-        )
+        batches = log.batches(np.arange(1000), tf_ps.data.Progress())
+        with wide_only_below(min_count, epochs, whole.tables):
+            fit_annealed(whole, batches, 20, epochs, decay, 0)
     assert state_of(folder.resume(tf_ps.distribute.Job(), None)) == state_of(whole)
     assert whole.tables[0].stats()["steps"] == 80
 
@@ -248,6 +249,53 @@ def test_the_epochs_are_chosen_by_what_the_file_has_to_teach(tmp_path, caplog):
         assert f"Chose {chosen[-1]} epoch" in done.stderr
     assert chosen[0] >= 8 and chosen[1] <= 3
     assert "retracing" not in caplog.text
+
+
+def counted_log(path):
+    """Users who occur 1 to 6 times, of whom half always click."""
+    lines = [f"{user % 2},u{user}\n" for user in range(12) for _ in range(user // 2 + 1)]
+    path.write_text("".join(["click,user\n", *lines]))
+    return path
+
+
+def counts_with_a_vector(folder, epochs):
+    (table,) = ModelFolder(folder).load().tables
+    rows = table.rows()
+    weights, counts = np.array(rows["weights"].to_pylist()), rows["show"].to_numpy() / epochs
+    assert len(weights) == 12 and weights[:, 0].all()
+    assert (table.admission, table.score) == (None, tf_ps.Score())
+    return sorted(counts[weights[:, 1:].any(axis=1)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("flags", "least"), [([], 4), (["--min-count=1"], 1), (["--min-count=6", "--servers=2"], 6)]
+)
+def test_a_rare_key_gets_no_vector_whatever_its_clicks_until_a_later_day(tmp_path, flags, least):
+    log, model = counted_log(tmp_path / "log.csv"), tmp_path / "model"
+    small = ["--tower=4", "--batch-size=8", "--epochs=3"]
+    trained = figures("train", log, *small, *flags, "--out", model, "--validation", log)
+    assert counts_with_a_vector(model, 3) == sorted([*range(least, 7)] * 2)
+    assert figures("evaluate", model, log)["log_loss"] == trained["log_loss"]
+    figures("train", log, "--resume", model)
+    assert len(counts_with_a_vector(model, 4)) == 12
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"admission": tf_ps.admission.Probability(1)},
+        {"retention": tf_ps.Retention(max_bytes=1 << 30)},
+        {"counts": False},
+    ],
+)
+def test_the_least_count_leaves_a_tables_own_policy_alone(own):
+    plain, other = tf_ps.Table("plain", 2, wide=True), tf_ps.Table("other", 2, wide=True, **own)
+    with wide_only_below(4, 1, [plain, other]):
+        for table in (plain, other):
+            table.push([7], [[1, 1, 1]])
+    assert [table.stats()["full_rows"] for table in (plain, other)] == [0, 1]
+    assert other.admission == own.get("admission")
 
 
 @pytest.mark.slow

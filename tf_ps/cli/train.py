@@ -14,7 +14,7 @@ from tf_ps.cli.options.tower_options import check_tower_options, tower_options
 from tf_ps.cli.options.training_options import POSITIVE, json_option
 from tf_ps.cli.options.workers import job_of, servers_option, workers_option
 from tf_ps.cli.output.tensorflow_output import import_tensorflow
-from tf_ps.config.recipe import DECAY
+from tf_ps.config.recipe import DECAY, MIN_COUNT
 
 
 @click.command(context_settings={"show_default": True})
@@ -50,6 +50,12 @@ from tf_ps.config.recipe import DECAY
     type=click.FloatRange(0, 1000),
     help="Regularises: an epoch multiplies every vector by up to exp(-DECAY). By default "
     f"{DECAY:g} for a new model on a small log, and otherwise 0.",
+)
+@click.option(
+    "--min-count",
+    type=click.IntRange(1, 10**9),
+    help="Regularises: a key that occurs less often gets a wide weight and no vector. By default "
+    f"{MIN_COUNT} for a new model on a small log, and otherwise 1.",
 )
 @click.option("--batch-size", default=256, type=POSITIVE, help="For each worker.")
 @recipe_options

@@ -20,7 +20,7 @@ from tf_ps.cli.options.tower_options import model_options, report_of
 from tf_ps.cli.options.training_options import check_log_dir
 from tf_ps.cli.output.training_output import ProgressBar
 from tf_ps.client.job import Job
-from tf_ps.config.recipe import DECAY
+from tf_ps.config.recipe import DECAY, MIN_COUNT
 from tf_ps.data import Progress
 from tf_ps.data.examples import Examples
 from tf_ps.data.passes import Passes
@@ -28,6 +28,7 @@ from tf_ps.models.runs import building, small_log
 from tf_ps.models.runs.annealing import fit_annealed
 from tf_ps.models.runs.click_model import ClickModel
 from tf_ps.models.runs.model_folder import ModelFolder
+from tf_ps.models.runs.rare_keys import wide_only_below
 from tf_ps.table.table import rows_now
 
 _SHUFFLE_BUFFER = 100_000
@@ -102,6 +103,8 @@ class TrainingRun:
         options, out = self._options, self._out
         if options["decay"] and not self._is_alone:
             raise click.UsageError("--decay is for training in one process.")
+        if (options["min_count"] or 1) > 1 and not self._is_alone:
+            raise click.UsageError("--min-count is for training in one process.")
         if self._flags.get("cvm") and (options["epochs"] or 1) > 1:
             warnings.warn(
                 "With --cvm, from the second epoch on an example's own click is in its features.",
@@ -141,14 +144,14 @@ class TrainingRun:
             _say("Resuming at the learning rate {:g}, and {:g} for the vectors.".format(*rates))
         return model
 
-    def _plan(self, model: ClickModel, log: small_log.SmallLog | None) -> tuple[int, float]:
-        """The epochs and the decay. Decay would make a trained model forget its earlier days."""
-        epochs, decay = self._options["epochs"], self._options["decay"]
+    def _plan(self, model: ClickModel, log: small_log.SmallLog | None) -> tuple[int, float, int]:
+        """The epochs, decay and least count. Decay would make a model forget its earlier days."""
+        epochs, decay, min_count = (self._options[k] for k in ("epochs", "decay", "min_count"))
         if log is None or self._resumed or any(map(rows_now, model.tables)):
-            return epochs or 1, decay or 0.0
-        decay = DECAY if decay is None else decay
+            return epochs or 1, decay or 0.0, min_count or 1
+        decay, min_count = DECAY if decay is None else decay, min_count or MIN_COUNT
         if epochs or self._recipe.cvm:
-            return epochs or 1, decay
+            return epochs or 1, decay, min_count
 
         def scratch() -> ClickModel:
             options = self._model_options()
@@ -156,11 +159,11 @@ class TrainingRun:
                 self._recipe, self._layout, tf_ps.embedded(), log.examples, **options
             )
 
-        return log.best_epochs(scratch, decay, _say), decay
+        return log.best_epochs(scratch, decay, min_count, _say), decay, min_count
 
     def _fit(self, model: ClickModel, log: small_log.SmallLog | None) -> dict[str, Any]:
         job, size, seed = self._job, self._options["batch_size"], self._recipe.seed
-        (epochs, decay), reading = self._plan(model, log), Progress()
+        (epochs, decay, min_count), reading = self._plan(model, log), Progress()
         if log:
             count = len(log.examples)
             batches = log.batches(np.arange(count), reading)
@@ -181,7 +184,7 @@ class TrainingRun:
         callbacks = [progress, report] if report else [progress]
         if job.workers == 1:  # a worker's share may well be of one class
             callbacks.append(LambdaCallback(on_epoch_end=lambda *_: self._check_classes(reading)))
-        with progress.bar:
+        with progress.bar, wide_only_below(min_count, epochs, model.tables):
             if count:
                 fit_annealed(
                     model, batches, math.ceil(count / size), epochs, decay, seed, callbacks

@@ -8,7 +8,7 @@ ModelName = Literal["wide-deep", "deepfm", "dcn"]
 MODEL_NAMES = get_args(ModelName)
 
 # Chosen on validation splits of four logs; docs/training.md has the method.
-DECAY = 3.0
+DECAY, MIN_COUNT = 3.0, 4
 
 
 @dataclass(frozen=True)

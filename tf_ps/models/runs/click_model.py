@@ -1,8 +1,10 @@
 """A model together with the layout of its click logs: what the commands train and apply."""
 
 import hashlib
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
@@ -50,8 +52,7 @@ class ClickModel:
         """`batches` are this worker's own."""
         self._seed_dropout(seed)
         own = (lambda _: batches) if has_strategy(self.model) else batches
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Your input ran out of data")  # it has no length
+        with _without_false_alarms():
             self.model.fit(own, epochs=epochs, shuffle=False, verbose=0, callbacks=callbacks)
 
     def _seed_dropout(self, seed: int) -> None:
@@ -115,3 +116,19 @@ class ClickModel:
             examples=inputs == "examples",
             storage_options=storage_options,
         )
+
+
+@contextmanager
+def _without_false_alarms() -> Iterator[None]:
+    """A log's batches have no length, and a search's short fits look like one that is retraced."""
+
+    def is_news(record: logging.LogRecord) -> bool:
+        return "triggered tf.function retracing" not in record.getMessage()
+
+    tf.get_logger().addFilter(is_news)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Your input ran out of data")
+            yield
+    finally:
+        tf.get_logger().removeFilter(is_news)

@@ -14,6 +14,7 @@ from tf_ps.data.examples import Array, Examples, concatenate, in_order
 from tf_ps.data.passes import Passes
 from tf_ps.models.runs.annealing import fit_annealed
 from tf_ps.models.runs.click_model import ClickModel
+from tf_ps.models.runs.rare_keys import wide_only_below
 
 MOST_EXAMPLES, _MOST_BYTES = 500_000, 512 << 20
 # Each is a training of its own, since the rates fall over all of its epochs.
@@ -52,7 +53,11 @@ class SmallLog:
         return to_dataset(one_pass, self.passes.spec(), self.batch_size)
 
     def best_epochs(
-        self, new_model: Callable[[], ClickModel], decay: float, report: Callable[[str], None]
+        self,
+        new_model: Callable[[], ClickModel],
+        decay: float,
+        min_count: int,
+        report: Callable[[str], None],
     ) -> int:
         """Those with the least loss on a random part that a scratch model has not trained on."""
         count = min(int(_SHARE_HELD_OUT * len(self.examples)), _MOST_HELD_OUT)
@@ -65,7 +70,8 @@ class SmallLog:
         best, least = 1, math.inf
         for epochs in _EPOCHS_TO_TRY:
             model, steps = new_model(), math.ceil(len(rows) / self.batch_size)
-            fit_annealed(model, self.batches(rows, Progress()), steps, epochs, decay, self.seed)
+            with wide_only_below(min_count, epochs, model.tables):
+                fit_annealed(model, self.batches(rows, Progress()), steps, epochs, decay, self.seed)
             loss = model.loss_on(scoring)
             report(f"{_epochs(epochs)}: loss {loss:.4f} on {count:,} held-out examples")
             if not loss < least:
