@@ -222,8 +222,9 @@ class Service:
             if size > 4 * records.BLOCK_BYTES:
                 raise ValueError(f"These keys' rows could take {size} bytes. Ask for fewer.")
             return pb.ReadRowsResponse(records=table.native.read(keys, *extras))
-        wanted = request.selection
+        wanted, most = request.selection, records.BLOCK_BYTES
         if wanted.kind in _EXPORTS:
+            most //= 4  # it marks rows, so under a journal every push waits for it
             table.check_export(wanted.export_id)
         selection = _native.Selection(
             wanted.kind,
@@ -233,7 +234,7 @@ class Service:
             wanted.min_show,
         )
         span = request.epoch, request.cursor, request.end
-        block, cursor, withdrawn = table.native.scan(*span, records.BLOCK_BYTES, *extras, selection)
+        block, cursor, withdrawn = table.native.scan(*span, most, *extras, selection)
         return pb.ReadRowsResponse(records=block, cursor=cursor, withdrawn=withdrawn)
 
     def WriteRows(self, request: pb.WriteRowsRequest) -> pb.Empty:
