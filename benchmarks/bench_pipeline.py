@@ -189,11 +189,7 @@ def quality(training, validation, depth, remotely=False):
 
     def auc(flags):
         arguments = [training, "--validation", validation, "--json", *flags]
-        arguments += [
-            "--epochs=1",
-            "--decay=0",
-            "--min-count=1",
-        ]  # what a heterogeneous worker's job does
+        arguments += ["--epochs=1", "--decay=0"]  # what a heterogeneous worker's job does
         if remotely:
             command = [sys.executable, "-m", "tf_ps", "train", *arguments]
             out = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout

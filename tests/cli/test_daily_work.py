@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import shutil
+import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -127,13 +129,13 @@ def test_resuming_gives_the_bits_of_two_days_in_one_process(first_day, days, tmp
     folder = ModelFolder(tmp_path / "model")
     recipe = Recipe(dim=4, column_dim={"item": 3}, tower=[16, 8], dropout=0.1, learning_rate=0.01)
     whole = None
-    for day, epochs, decay, min_count in ((days[0], 3, 3, 4), (days[1], 1, 0, 1)):
+    for day, epochs, decay in ((days[0], 3, 3), (days[1], 1, 0)):
         examples, _ = small_log.read_head(passes := Passes(day, folder.layout()), 1000)
         whole = whole or building.build(recipe, folder.layout(), tf_ps.embedded(), examples)
         log = small_log.SmallLog(examples, passes, 50, 0)
-        batches = log.batches(np.arange(1000), tf_ps.data.Progress())
-        with wide_only_below(min_count, epochs, whole.tables):
-            fit_annealed(whole, batches, 20, epochs, decay, 0)
+        fit_annealed(
+            whole, log.batches(np.arange(1000), tf_ps.data.Progress()), 20, epochs, decay, 0
+        )
     assert state_of(folder.resume(tf_ps.distribute.Job(), None)) == state_of(whole)
     assert whole.tables[0].stats()["steps"] == 80
 
@@ -269,7 +271,7 @@ def counts_with_a_vector(folder, epochs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("flags", "least"), [([], 4), (["--min-count=1"], 1), (["--min-count=6", "--servers=2"], 6)]
+    ("flags", "least"), [([], 1), (["--min-count=4"], 4), (["--min-count=6", "--servers=2"], 6)]
 )
 def test_a_rare_key_gets_no_vector_whatever_its_clicks_until_a_later_day(tmp_path, flags, least):
     log, model = counted_log(tmp_path / "log.csv"), tmp_path / "model"
@@ -277,6 +279,7 @@ def test_a_rare_key_gets_no_vector_whatever_its_clicks_until_a_later_day(tmp_pat
     trained = figures("train", log, *small, *flags, "--out", model, "--validation", log)
     assert counts_with_a_vector(model, 3) == sorted([*range(least, 7)] * 2)
     assert figures("evaluate", model, log)["log_loss"] == trained["log_loss"]
+    assert "for a new model" in run("train", log, "--resume", model, "--min-count=2").stderr
     figures("train", log, "--resume", model)
     assert len(counts_with_a_vector(model, 4)) == 12
 
@@ -286,16 +289,49 @@ def test_a_rare_key_gets_no_vector_whatever_its_clicks_until_a_later_day(tmp_pat
     [
         {"admission": tf_ps.admission.Probability(1)},
         {"retention": tf_ps.Retention(max_bytes=1 << 30)},
+        {"score": tf_ps.Score(nonclick=1)},
         {"counts": False},
     ],
 )
 def test_the_least_count_leaves_a_tables_own_policy_alone(own):
     plain, other = tf_ps.Table("plain", 2, wide=True), tf_ps.Table("other", 2, wide=True, **own)
-    with wide_only_below(4, 1, [plain, other]):
+    with pytest.warns(match="not apply to table 'other'"), wide_only_below(4, 1, [plain, other]):
         for table in (plain, other):
             table.push([7], [[1, 1, 1]])
     assert [table.stats()["full_rows"] for table in (plain, other)] == [0, 1]
     assert other.admission == own.get("admission")
+
+
+@pytest.mark.slow
+def test_the_search_gives_rare_keys_vectors_only_if_they_decide_their_labels(tmp_path):
+    random = np.random.default_rng(0)
+    users = random.integers(0, 500, 2000)
+    rates = {1: users % 2, 4: 0.2 + 0.3 * (users % 2)}
+    for min_count, rate in rates.items():
+        lines = map("{:d},u{}\n".format, random.random(2000) < rate, users)
+        (tmp_path / "log.csv").write_text("".join(["click,user\n", *lines]))
+        assert figures("train", tmp_path / "log.csv")["min_count"] == min_count
+
+
+@pytest.mark.slow
+def test_a_run_that_is_killed_does_not_keep_the_next_from_making_vectors(tmp_path):
+    log = counted_log(tmp_path / "log.csv")
+    with tf_ps.local_cluster(1) as cluster:
+        flags = ["--tower=4", "--servers", cluster.addresses[0], "--table=t"]
+        command = [*launched.TF_PS, "train", log, *flags]
+        with subprocess.Popen([*command, "--epochs=100000", "--min-count=4"]) as killed:
+            try:
+                while "t" not in cluster.tables() or not len(tf_ps.Table.attach("t")):
+                    assert killed.poll() is None
+                    time.sleep(0.1)
+            finally:
+                killed.kill()
+        assert tf_ps.Table.attach("t").admission
+        done = subprocess.run(command, capture_output=True, text=True, check=True)
+        assert "already decays" in done.stderr
+        table = tf_ps.Table.attach("t")
+        assert (table.admission, table.score) == (None, tf_ps.Score())
+        assert table.stats()["full_rows"] == 12
 
 
 @pytest.mark.slow

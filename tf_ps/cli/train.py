@@ -55,7 +55,7 @@ from tf_ps.config.recipe import DECAY, MIN_COUNT
     "--min-count",
     type=click.IntRange(1, 10**9),
     help="Regularises: a key that occurs less often gets a wide weight and no vector. By default "
-    f"{MIN_COUNT} for a new model on a small log, and otherwise 1.",
+    f"1, or {MIN_COUNT} if the search for the epochs finds that better.",
 )
 @click.option("--batch-size", default=256, type=POSITIVE, help="For each worker.")
 @recipe_options

@@ -20,7 +20,7 @@ from tf_ps.cli.options.tower_options import model_options, report_of
 from tf_ps.cli.options.training_options import check_log_dir
 from tf_ps.cli.output.training_output import ProgressBar
 from tf_ps.client.job import Job
-from tf_ps.config.recipe import DECAY, MIN_COUNT
+from tf_ps.config.recipe import DECAY
 from tf_ps.data import Progress
 from tf_ps.data.examples import Examples
 from tf_ps.data.passes import Passes
@@ -147,11 +147,14 @@ class TrainingRun:
     def _plan(self, model: ClickModel, log: small_log.SmallLog | None) -> tuple[int, float, int]:
         """The epochs, decay and least count. Decay would make a model forget its earlier days."""
         epochs, decay, min_count = (self._options[k] for k in ("epochs", "decay", "min_count"))
-        if log is None or self._resumed or any(map(rows_now, model.tables)):
+        is_trained = self._resumed or any(map(rows_now, model.tables))
+        if is_trained and (min_count or 1) > 1:
+            raise click.UsageError("--min-count is for a new model: old rows have earlier shows.")
+        if log is None or is_trained:
             return epochs or 1, decay or 0.0, min_count or 1
-        decay, min_count = DECAY if decay is None else decay, min_count or MIN_COUNT
+        decay = DECAY if decay is None else decay
         if epochs or self._recipe.cvm:
-            return epochs or 1, decay, min_count
+            return epochs or 1, decay, min_count or 1
 
         def scratch() -> ClickModel:
             options = self._model_options()
@@ -159,11 +162,19 @@ class TrainingRun:
                 self._recipe, self._layout, tf_ps.embedded(), log.examples, **options
             )
 
-        return log.best_epochs(scratch, decay, min_count, _say), decay, min_count
+        epochs, min_count = log.best_plan(scratch, decay, min_count, _say)
+        return epochs, decay, min_count
 
     def _fit(self, model: ClickModel, log: small_log.SmallLog | None) -> dict[str, Any]:
         job, size, seed = self._job, self._options["batch_size"], self._recipe.seed
         (epochs, decay, min_count), reading = self._plan(model, log), Progress()
+        for table in model.tables if job.is_chief else ():
+            if table.optimizer.dense_decay:
+                warnings.warn(
+                    f"Table '{table.name}' already decays, and has a learning rate of "
+                    f"{table.learning_rate}. If a killed run left it so, use another --table.",
+                    stacklevel=1,
+                )
         if log:
             count = len(log.examples)
             batches = log.batches(np.arange(count), reading)
@@ -197,6 +208,7 @@ class TrainingRun:
             # Epochs that were chosen, and not asked for, do not make a file larger.
             "examples": examples if self._options["epochs"] else examples // epochs,
             "epochs": epochs,
+            "min_count": min_count,
             "examples_per_s": round(examples / (time.monotonic() - start)),
             "skipped_lines": skipped,
             **({"profile": report.reports} if report else {}),

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tensorflow as tf
 
+from tf_ps.config.recipe import MIN_COUNT
 from tf_ps.data import Progress
 from tf_ps.data.batches import to_dataset
 from tf_ps.data.examples import Array, Examples, concatenate, in_order
@@ -52,34 +53,41 @@ class SmallLog:
 
         return to_dataset(one_pass, self.passes.spec(), self.batch_size)
 
-    def best_epochs(
+    def best_plan(
         self,
         new_model: Callable[[], ClickModel],
         decay: float,
-        min_count: int,
+        min_count: int | None,
         report: Callable[[str], None],
-    ) -> int:
-        """Those with the least loss on a random part that a scratch model has not trained on."""
+    ) -> tuple[int, int]:
+        """The epochs and least count with which a scratch model does best on a held-out part."""
         count = min(int(_SHARE_HELD_OUT * len(self.examples)), _MOST_HELD_OUT)
         if count < _LEAST_HELD_OUT:
             report("Training for one epoch: there are too few examples to choose by.")
-            return 1
+            return 1, min_count or 1
         order = np.random.default_rng([self.seed, 1]).permutation(len(self.examples))
         held_out, rows = self.examples[np.sort(order[:count])], order[count:]
         scoring = to_dataset(lambda: [held_out], self.passes.spec(), 4096)
-        best, least = 1, math.inf
-        for epochs in _EPOCHS_TO_TRY:
+
+        def loss_of(epochs: int, least_count: int) -> float:
             model, steps = new_model(), math.ceil(len(rows) / self.batch_size)
-            with wide_only_below(min_count, epochs, model.tables):
+            with wide_only_below(least_count, epochs, model.tables):
                 fit_annealed(model, self.batches(rows, Progress()), steps, epochs, decay, self.seed)
             loss = model.loss_on(scoring)
-            report(f"{_epochs(epochs)}: loss {loss:.4f} on {count:,} held-out examples")
-            if not loss < least:
+            report(f"{_words(epochs, least_count)}: loss {loss:.4f} on {count:,} held-out examples")
+            return loss
+
+        best, chosen, least = 1, min_count or MIN_COUNT, math.inf
+        for epochs in _EPOCHS_TO_TRY:
+            if not (loss := loss_of(epochs, chosen)) < least:
                 break
             best, least = epochs, loss
-        report(f"Chose {_epochs(best)}, now on all examples. --epochs skips this search.")
-        return best
+        # Where labels have little noise, a key's few examples are worth learning by heart.
+        if min_count is None and loss_of(best, 1) < least:
+            chosen = 1
+        report(f"Chose {_words(best, chosen)}, now on all examples. --epochs skips this search.")
+        return best, chosen
 
 
-def _epochs(count: int) -> str:
-    return f"{count} epoch{'s' * (count > 1)}"
+def _words(epochs: int, min_count: int) -> str:
+    return f"{epochs} epoch{'s' * (epochs > 1)} with --min-count {min_count}"
