@@ -314,7 +314,7 @@ def test_the_search_gives_rare_keys_vectors_only_if_they_decide_their_labels(tmp
 
 
 @pytest.mark.slow
-def test_a_run_that_is_killed_does_not_keep_the_next_from_making_vectors(tmp_path):
+def test_a_killed_run_does_not_change_how_the_next_trains(tmp_path):
     log = counted_log(tmp_path / "log.csv")
     with tf_ps.local_cluster(1) as cluster:
         flags = ["--tower=4", "--servers", cluster.addresses[0], "--table=t"]
@@ -327,9 +327,11 @@ def test_a_run_that_is_killed_does_not_keep_the_next_from_making_vectors(tmp_pat
             finally:
                 killed.kill()
         assert tf_ps.Table.attach("t").admission
-        done = subprocess.run(command, capture_output=True, text=True, check=True)
-        assert "already decays" in done.stderr
-        table = tf_ps.Table.attach("t")
+        subprocess.run(command, check=True)
+        subprocess.run([*command, "--table=new", "--decay=0"], check=True)
+        table, new = tf_ps.Table.attach("t"), tf_ps.Table.attach("new")
+        assert not table.optimizer.dense_decay
+        assert (table.optimizer, table.wide_optimizer) == (new.optimizer, new.wide_optimizer)
         assert (table.admission, table.score) == (None, tf_ps.Score())
         assert table.stats()["full_rows"] == 12
 

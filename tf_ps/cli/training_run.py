@@ -168,13 +168,6 @@ class TrainingRun:
     def _fit(self, model: ClickModel, log: small_log.SmallLog | None) -> dict[str, Any]:
         job, size, seed = self._job, self._options["batch_size"], self._recipe.seed
         (epochs, decay, min_count), reading = self._plan(model, log), Progress()
-        for table in model.tables if job.is_chief else ():
-            if table.optimizer.dense_decay:
-                warnings.warn(
-                    f"Table '{table.name}' already decays, and has a learning rate of "
-                    f"{table.learning_rate}. If a killed run left it so, use another --table.",
-                    stacklevel=1,
-                )
         if log:
             count = len(log.examples)
             batches = log.batches(np.arange(count), reading)

@@ -10,7 +10,7 @@ import tensorflow as tf
 from tf_ps.config.optimizers import Optimizer
 from tf_ps.models.runs.building import STEPS_PER_CALL
 from tf_ps.models.runs.click_model import ClickModel
-from tf_ps.table.table import change_policy
+from tf_ps.table.table import change_policy, handle_of, settings_of
 
 # Of the vectors' decay. Without one of its own, the tower would grow to make up for theirs.
 _WIDE_SHARE, _TOWER_SHARE = 1 / 10, 1 / 30
@@ -60,11 +60,13 @@ class _Annealing(keras.callbacks.Callback):
         middle = (batch + min(batch + STEPS_PER_CALL, self._steps)) / 2
         share = max(0.0, 1 - (self._first_step + middle) / self._total)
         for table, vector, wide in self._before:
-            change_policy(
-                table,
+            now = replace(
+                settings_of(table),
                 optimizer=_at(vector, share, self._per_step),
                 wide_optimizer=wide and _at(wide, share, self._per_step * _WIDE_SHARE),
             )
+            # Not the servers' policy, which would outlast a run that is killed.
+            handle_of(table).use(now)
         self._trained.model.optimizer.learning_rate = self._rate * share
 
     def undo(self) -> None:
