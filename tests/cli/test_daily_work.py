@@ -314,7 +314,7 @@ def test_the_search_gives_rare_keys_vectors_only_if_they_decide_their_labels(tmp
 
 
 @pytest.mark.slow
-def test_a_killed_run_does_not_change_how_the_next_trains(tmp_path):
+def test_the_run_after_a_killed_one_has_the_usual_optimisers_and_admission(tmp_path):
     log = counted_log(tmp_path / "log.csv")
     with tf_ps.local_cluster(1) as cluster:
         flags = ["--tower=4", "--servers", cluster.addresses[0], "--table=t"]
