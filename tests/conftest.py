@@ -7,6 +7,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import tf_ps
+from tf_ps import _native
 from tf_ps.client.processes import ServerProcesses
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
@@ -80,6 +81,14 @@ def on_servers(shared_servers):
 @pytest.fixture(params=[0, 2], ids=["embedded", "servers"])
 def cluster(request, on_servers):
     return on_servers(request.param)
+
+
+@pytest.fixture
+def small_pieces():
+    """In this process, a small table's upkeep then takes many pieces, as a large one's does."""
+    before = _native.swap_rows_in_piece(1)
+    yield
+    _native.swap_rows_in_piece(before)
 
 
 @pytest.fixture

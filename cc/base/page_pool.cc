@@ -14,6 +14,9 @@ namespace {
 
 constexpr size_t kHugePage = 2 << 20, kLeastMappedBytes = 1 << 20;
 constexpr size_t kHeapOverhead = 64;  // malloc's header, and the block's entry in the pool's set
+// Returning a page splits a huge one, which is costly to join again. This share of a table covers
+// what the eviction of one shard, or its new index, frees and soon takes again.
+constexpr size_t kHeldForEachSpareByte = 256;
 constexpr int kMadviseCollapse = 25;  // Linux 6.1; older headers lack the name
 
 std::atomic<uint64_t> held_by_all_pools{0};
@@ -57,7 +60,7 @@ void* PagePool::do_allocate(size_t bytes, size_t alignment) {
 
 void PagePool::do_deallocate(void* block, size_t bytes, size_t) {
   std::lock_guard lock(mutex_);
-  if (bytes == page_bytes_) return ReturnPage(static_cast<char*>(block));
+  if (bytes == page_bytes_) return FreePage(static_cast<char*>(block));
   if (mapped_blocks_.erase(block)) return munmap(block, bytes), Account(-bytes);
   heap_blocks_.erase(block);
   std::free(block);
@@ -65,6 +68,11 @@ void PagePool::do_deallocate(void* block, size_t bytes, size_t) {
 }
 
 char* PagePool::TakePage() {
+  if (!spare_pages_.empty()) {
+    char* const page = spare_pages_.back();
+    spare_pages_.pop_back();
+    return page;
+  }
   if (slabs_with_room_.empty()) AddSlab();
   // Mappings grow downwards, so this is the oldest: the slabs that a shrink empties stay empty.
   char* const start = *slabs_with_room_.rbegin();
@@ -78,10 +86,22 @@ char* PagePool::TakePage() {
     slabs_with_room_.erase(start);
     if (!std::exchange(slab.huge, true)) {
       madvise(start, kSlabBytes, MADV_HUGEPAGE);
-      madvise(start, kSlabBytes, kMadviseCollapse);
+      for (size_t at = 0; at < kSlabBytes; at += kHugePage) to_collapse_.insert(start + at);
     }
   }
+  // One at a time, because the kernel copies it while the caller's shard is locked.
+  if (!to_collapse_.empty()) {
+    madvise(to_collapse_.extract(to_collapse_.begin()).value(), kHugePage, kMadviseCollapse);
+  }
   return start + number * page_bytes_;
+}
+
+void PagePool::FreePage(char* page) {
+  spare_pages_.push_back(page);
+  while (spare_pages_.size() * page_bytes_ > held_ / kHeldForEachSpareByte) {
+    ReturnPage(spare_pages_.back());
+    spare_pages_.pop_back();
+  }
 }
 
 void PagePool::ReturnPage(char* page) {
@@ -90,6 +110,7 @@ void PagePool::ReturnPage(char* page) {
   if (std::exchange(slab.huge, false)) {
     // Or the kernel would fill the gaps in again, to make huge pages of them.
     madvise(start, kSlabBytes, MADV_NOHUGEPAGE);
+    for (size_t at = 0; at < kSlabBytes; at += kHugePage) to_collapse_.erase(start + at);
     madvise(start + BytesOf(slab), kSlabBytes - BytesOf(slab), MADV_DONTNEED);
   }
   slab.used.reset((page - start) / page_bytes_);

@@ -9,14 +9,15 @@
 #include <mutex>
 #include <set>
 #include <unordered_set>
+#include <vector>
 
 namespace tf_ps {
 
 // All the memory of one table: its rows, its index and its pending deletions. Thread-safe.
 //
 // A block of exactly page_bytes() is a page. Pages lie in huge pages of the kernel, and go back to
-// it as soon as they are freed. So do large blocks. Others come from the heap, so that a small
-// table stays small.
+// it when they are freed, but for a few. So do large blocks. Others come from the heap, so that a
+// small table stays small.
 // The contents of a new block are arbitrary, and allocating throws kResourceExhausted. What is
 // still allocated when the pool is destroyed goes with it.
 class PagePool : public std::pmr::memory_resource {
@@ -46,6 +47,7 @@ class PagePool : public std::pmr::memory_resource {
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 
   char* TakePage();
+  void FreePage(char* page);
   void ReturnPage(char* page);
   void AddSlab();
   size_t BytesOf(const Slab& slab) const;
@@ -56,6 +58,8 @@ class PagePool : public std::pmr::memory_resource {
   std::mutex mutex_;
   std::map<char*, Slab> slabs_;
   std::set<char*> slabs_with_room_;
+  std::set<char*> to_collapse_;     // the huge pages of slabs that are full again
+  std::vector<char*> spare_pages_;  // freed, but still in use as far as their slabs know
   std::unordered_set<void*> heap_blocks_;
   std::map<void*, size_t> mapped_blocks_;
 };

@@ -100,24 +100,29 @@ inline void PrefetchBytes(const void* start, size_t bytes) {
   PrefetchLine(first + bytes - 1);
 }
 
-// Treats subnormal floats as zero while it lives. TensorFlow's threads do and others do not, so
-// without it a result would depend on the thread that computed it.
-class FlushSubnormals {
+// Treats subnormal floats as zero, or does not, while it lives. TensorFlow's threads do and others
+// do not, so without it a result would depend on the thread that computed it.
+template <bool kFlushes>
+class Subnormals {
  public:
 #if defined(__x86_64__)
-  FlushSubnormals() : saved_(_mm_getcsr()) { _mm_setcsr(saved_ | 0x8040); }
-  ~FlushSubnormals() { _mm_setcsr(saved_); }
+  Subnormals() : saved_(_mm_getcsr()) { _mm_setcsr(With(0x8040)); }
+  ~Subnormals() { _mm_setcsr(saved_); }
 #elif defined(__aarch64__)
-  FlushSubnormals() {
+  Subnormals() {
     asm volatile("mrs %0, fpcr" : "=r"(saved_));
-    asm volatile("msr fpcr, %0" ::"r"(saved_ | (1 << 24)));
+    asm volatile("msr fpcr, %0" ::"r"(With(1 << 24)));
   }
-  ~FlushSubnormals() { asm volatile("msr fpcr, %0" ::"r"(saved_)); }
+  ~Subnormals() { asm volatile("msr fpcr, %0" ::"r"(saved_)); }
 #endif
 
  private:
+  uint64_t With(uint64_t bits) const { return kFlushes ? saved_ | bits : saved_ & ~bits; }
+
   uint64_t saved_ = 0;
 };
+using FlushSubnormals = Subnormals<true>;
+using KeepSubnormals = Subnormals<false>;
 
 }  // namespace tf_ps
 

@@ -144,6 +144,8 @@ void BindJournal(nb::module_& module) {
   nb::class_<Shared<ShardSnapshot>>(module, "ShardSnapshot")
       .def_prop_ro("names_segments",
                    [](Shared<ShardSnapshot>& self) { return self->names_segments(); })
+      .def_prop_ro("evicted_by_last_shrink",
+                   [](Shared<ShardSnapshot>& self) { return self->evicted_by_last_shrink(); })
       .def_prop_ro("done", [](Shared<ShardSnapshot>& self) { return self->done(); })
       .def(
           "close", [](Shared<ShardSnapshot>& self) { self.pointer.reset(); }, WithoutGil())
@@ -172,13 +174,13 @@ void BindJournal(nb::module_& module) {
              nb::gil_scoped_release released;
              ReadSegmentsSnapshot(self.view(), shard, bytes, pins);
            })
-      .def(
-          "restore_shard",
-          [](Replayable& self, size_t shard, const nb::bytes& piece, uint64_t position, bool more) {
-            const std::string_view bytes = ViewOf(piece);
-            nb::gil_scoped_release released;
-            ReadShardSnapshot(self.view(), shard, bytes, position, more);
-          })
+      .def("restore_shard",
+           [](Replayable& self, size_t shard, const nb::bytes& piece, uint64_t position, bool more,
+              uint64_t evicted_by_last_shrink) {
+             const std::string_view bytes = ViewOf(piece);
+             nb::gil_scoped_release released;
+             ReadShardSnapshot(self.view(), shard, bytes, position, more, evicted_by_last_shrink);
+           })
       .def("replay_at",
            [](Replayable& self, uint64_t position) { self.view().rows->replaying = position; })
       .def("await_snapshot",

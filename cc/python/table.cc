@@ -76,6 +76,7 @@ nb::tuple ScanRecords(Self& table, uint64_t generation, uint64_t cursor, uint64_
 
 void BindTable(nb::module_& module) {
   module.attr("END_OF_SCAN") = kEndOfScan;
+  module.def("swap_rows_in_piece", [](size_t rows) { return Shard::rows_in_piece.exchange(rows); });
   nb::class_<Selection>(module, "Selection")
       .def("__init__", [](Selection* self, int kind, double score, uint32_t days, double delta,
                           double show) {
@@ -149,12 +150,21 @@ void BindTable(nb::module_& module) {
           [](Self& self, bool complete, uint64_t step) { self->EndLoad(complete, step); },
           WithoutGil())
       .def(
-          "age", [](Self& self, size_t first, size_t end) { return Age(*self, {first, end}); },
+          "begin_shrink",
+          [](Self& self, size_t first, size_t end, bool ages, bool evicts) {
+            BeginShrink(*self, {first, end}, ages, evicts);
+          },
           WithoutGil())
       .def(
-          "decay_and_evict",
-          [](Self& self, size_t first, size_t end) { return DecayAndEvict(*self, {first, end}); },
+          "finish_shrink",
+          [](Self& self, size_t first, size_t end) { return FinishShrink(*self, {first, end}); },
           WithoutGil())
+      .def(
+          "finish_upkeep",
+          [](Self& self, size_t first, size_t end) {
+            self->view(true).rows->FinishUpkeep({first, end});
+          },
+          nb::arg() = 0, nb::arg() = kShards, WithoutGil())
       .def("scan", ScanRecords)
       .def("read",
            [](Self& self, Keys keys, bool with_state, bool with_stamps) {

@@ -21,6 +21,7 @@ bool Commit(uint8_t& marks) {
 std::vector<uint64_t> BeginExport(Table& table, ShardRange shards) {
   std::vector<uint64_t> deletions;
   table.view().rows->ForEachShard(shards, [&](Shard& shard) {
+    shard.FinishSweeps();
     // Evicted during the last export, and back in time to be part of it.
     const std::vector<uint64_t> keys(shard.deletions.begin(), shard.deletions.end());
     std::vector<bool> is_back(keys.size());
@@ -29,11 +30,12 @@ std::vector<uint64_t> BeginExport(Table& table, ShardRange shards) {
       VisitCold(shard, keys, [&](size_t i, Row& row) { is_back[i] = row.marks & kPublished; });
     });
     for (size_t i = 0; i < keys.size(); ++i) {
+      if (i + 16 < keys.size()) PrefetchLine(shard.BucketOf(Mix(keys[i + 16])));
       const Row* row = shard.Find(Mix(keys[i]), keys[i]);
       if (!(row ? row->marks & kPublished : is_back[i])) deletions.push_back(keys[i]);
     }
     shard.deletions_in_export = keys.size();
-    shard.ForEach([](Row& row) { row.marks &= ~kExportMarks; });
+    shard.BeginSweep([](Row& row) { return row.marks &= ~kExportMarks, true; });
     if (shard.cold()) shard.cold()->ChangeMarks([](uint8_t& marks) { marks &= ~kExportMarks; });
   });
   return deletions;
@@ -64,8 +66,9 @@ bool Selects(const Selection& selection, const Settings& settings, Row& row,
 void CommitExport(Table& table, ShardRange shards) {
   const Table::View now = table.view();
   now.rows->ForEachShard(shards, [&](Shard& shard) {
-    shard.ForEach([&](Row& row) {
-      if (Commit(row.marks) && now.config->settings.counts) CountsIn(row).delta_score = 0;
+    shard.BeginSweep([has_counts = now.config->settings.counts](Row& row) {
+      if (Commit(row.marks) && has_counts) CountsIn(row).delta_score = 0;
+      return true;
     });
     if (shard.cold()) {
       shard.cold()->ChangeMarks([](uint8_t& marks) {
@@ -80,7 +83,10 @@ void CommitExport(Table& table, ShardRange shards) {
 
 std::vector<uint64_t> PendingDeletions(const Table& table) {
   std::vector<uint64_t> keys;
-  table.view().rows->ForEachShard([&](const Shard& shard) {
+  const std::shared_ptr<Rows> rows = table.view().rows;
+  rows->FinishUpkeep();
+  rows->ForEachShard([&](Shard& shard) {
+    shard.FinishSweeps();
     keys.insert(keys.end(), shard.deletions.begin(), shard.deletions.end());
   });
   // Callers page through the list, and a restart must not reorder it under them.

@@ -2,7 +2,7 @@
 //
 // An export is BeginExport, a Scan that asks Selects() of each row, and CommitExport once the files
 // are safe. Until then only temporary marks change, so an export that fails loses nothing. Pushes
-// may go on throughout.
+// may go on throughout. BeginExport and CommitExport leave sweeps, for Rows::FinishUpkeep.
 #ifndef CC_TABLE_PUBLISHING_H_
 #define CC_TABLE_PUBLISHING_H_
 

@@ -146,6 +146,7 @@ uint64_t Scan(Rows& rows, uint64_t cursor, uint64_t end, size_t limit,
   for (size_t seen = 0; seen < limit && cursor < end;) {
     const uint64_t first = static_cast<uint32_t>(cursor);
     uint64_t last = std::min<uint64_t>(first + end - cursor - 1, ~0u);
+    rows.shards[cursor >> 32].LetOthersIn();
     rows.Visiting(rows.shards[cursor >> 32], [&](Shard& shard) {
       const uint64_t wanted =
           std::min(limit - seen, shard.cold() ? kColdRowsPerLock : kRowsPerLock);
@@ -189,6 +190,7 @@ std::string ReadRecords(const Table& table, const uint64_t* keys, size_t count,
     if (wanted.empty()) continue;
     std::lock_guard lock(shard);
     for (size_t i = 0; i < wanted.size(); ++i) {
+      shard.Settle(wanted[i]);
       if (Row* row = shard.Find(Mix(wanted[i]), wanted[i])) append(i, *row);
     }
     VisitCold(shard, wanted, append);

@@ -9,6 +9,7 @@ namespace {
 
 // The lowest tenth of a shard with this many rows is all but that of its table.
 constexpr size_t kRowsOfFairSample = 4096;
+constexpr Pass kDay{true, 1};
 
 float ScoreOf(const Settings& settings, const Row& row) {
   const Counts counts = CountsOf(row, settings.counts);
@@ -40,7 +41,7 @@ void Prepare(const Table::View& table, Shard& shard, bool ages_first, std::strin
   ColdRows::Prepared prepared;
   table.rows->Visiting(shard, [&](Shard&) {
     passes = cold.passes(), segments = cold.segments();
-    if (ages_first) passes.push_back({true, 1});
+    if (ages_first) passes.push_back(kDay);
     prepared = std::exchange(cold.prepared, {});
   });
   if (prepared.config != table.config || prepared.passes != passes.size()) {
@@ -85,24 +86,39 @@ uint64_t Worth(const Settings& settings, const Row& row, uint64_t round) {
          Draw(Purpose::kEviction, settings.seed, row.key, round) >> 40;
 }
 
-// The worth up to which rows must go to free `share` of the bytes. Exact for a small table, and
-// from a sample for a large one. The sample goes by key, so that where rows lie makes no
-// difference.
+// Calls `take(row, weight)` for all rows of a small shard, and a sample of a large one. It goes by
+// key, so that where rows lie makes no difference.
+template <class Take>
+void Sample(Shard& shard, uint64_t round, Take take) {
+  constexpr size_t kSampled = 2048, kTags = 256;
+  const size_t every = (shard.size() + shard.cold_rows()) / kSampled + 1;
+  // The index can name the rows of one tag, so that the others need not be read.
+  const bool by_tag = every >= kTags;
+  const uint8_t tag = 2 + round % (kTags - 2);  // 0 is not used, and 1 stands for it too
+  const uint64_t highest = ~uint64_t{0} / every * (by_tag ? kTags : 1), draw = Mix(~round);
+  auto offer = [&](const Row& row) {
+    if (by_tag && KeyIndex::Tag(Mix(row.key)) != tag) return;
+    if (Mix(row.key ^ draw) <= highest) take(row, every);
+  };
+  if (by_tag) {
+    for (const Row* row : shard.RowsWithTag(tag)) offer(*row);
+  } else {
+    shard.FinishSweeps();
+    shard.ForEach(offer);
+  }
+  if (shard.cold()) shard.cold()->ForEachReadable(offer);
+}
+
+// The worth up to which rows must go to free `share` of the bytes.
 uint64_t Cutoff(const Table::View& table, ShardRange shards, double share, uint64_t round) {
-  constexpr size_t kSampledPerShard = 2048;
   std::vector<std::pair<uint64_t, size_t>> sample;
   double sampled_bytes = 0;
-  table.rows->ForEachShard(shards, [&](const Shard& shard) {
-    const size_t every = (shard.size() + shard.cold_rows()) / kSampledPerShard + 1;
-    const uint64_t highest = ~uint64_t{0} / every, draw = Mix(~round);
-    auto take = [&](const Row& row) {
-      if (Mix(row.key ^ draw) > highest) return;
-      const size_t bytes = shard.BytesOf(row);
-      sample.emplace_back(Worth(table.config->settings, row, round), bytes * every);
-      sampled_bytes += bytes * every;
-    };
-    shard.ForEach(take);
-    if (shard.cold()) shard.cold()->ForEachReadable(take);
+  table.rows->ForEachShard(shards, [&](Shard& shard) {
+    Sample(shard, round, [&](const Row& row, size_t weight) {
+      const size_t bytes = shard.BytesOf(row) * weight;
+      sample.emplace_back(Worth(table.config->settings, row, round), bytes);
+      sampled_bytes += bytes;
+    });
   });
   std::sort(sample.begin(), sample.end());
   double to_free = share * sampled_bytes;
@@ -131,29 +147,50 @@ Eviction Decide(const Table::View& table, uint64_t budget) {
   return {round, Cutoff(table, shards, share, round), shards};
 }
 
+// Returns false if all that were decided are complete.
+bool AdvanceEvictions(Rows& rows) {
+  for (Shard& shard : rows.shards) {
+    if (!shard.had_upkeep()) continue;
+    shard.LetOthersIn();
+    std::lock_guard lock(shard);
+    if (shard.IsSweeping(shard.evicted_for_memory)) return shard.AdvanceSweep(Shard::rows_in_piece);
+  }
+  return false;
+}
+
+void BeginTotals(Shard& shard, bool has_counts, const std::shared_ptr<Stats>& stats) {
+  shard.BeginSweep([=](const Row& row) {
+    const Counts counts = CountsOf(row, has_counts);
+    stats->show += counts.show;
+    stats->click += counts.click;
+    ++stats->rows_by_slot[int32_t{row.slot}];
+    return true;
+  });
+  if (!shard.cold()) return;
+  const Totals& cold = shard.cold()->totals();
+  stats->show += cold.show, stats->click += cold.click;
+  for (const auto& [slot, count] : cold.rows_by_slot) stats->rows_by_slot[slot] += count;
+}
+
 }  // namespace
 
 Stats Measure(const Table& table, bool with_totals) {
   const auto rows = table.view(true).rows;
-  Stats stats;
-  rows->ForEachShard([&](const Shard& shard) {
-    stats.rows += shard.size() + shard.cold_rows();
-    stats.rows_on_disk += shard.cold_rows();
-    stats.full_rows += shard.full_rows() + (shard.cold() ? shard.cold()->full_rows() : 0);
-    stats.row_bytes += shard.hot_bytes() + shard.cold_bytes();
-    stats.evicted_for_memory += shard.evicted_for_memory;
-    if (!with_totals) return;
-    shard.ForEach([&](const Row& row) {
-      const Counts counts = CountsOf(row, rows->layout.has_counts());
-      stats.show += counts.show;
-      stats.click += counts.click;
-      ++stats.rows_by_slot[int32_t{row.slot}];
+  const auto shared = std::make_shared<Stats>();  // with a sweep, which outlives an exception
+  Stats& stats = *shared;
+  for (size_t i = 0; i < kShards; ++i) {
+    if (with_totals) rows->FinishUpkeep({i, i + 1});
+    rows->Visiting(rows->shards[i], [&](Shard& shard) {
+      if (with_totals) shard.FinishSweeps();
+      stats.rows += shard.size() + shard.cold_rows();
+      stats.rows_on_disk += shard.cold_rows();
+      stats.full_rows += shard.full_rows() + (shard.cold() ? shard.cold()->full_rows() : 0);
+      stats.row_bytes += shard.hot_bytes() + shard.cold_bytes();
+      stats.evicted_for_memory += shard.evicted_for_memory;
+      if (with_totals) BeginTotals(shard, rows->layout.has_counts(), shared);
     });
-    if (!shard.cold()) return;
-    const Totals& cold = shard.cold()->totals();
-    stats.show += cold.show, stats.click += cold.click;
-    for (const auto& [slot, count] : cold.rows_by_slot) stats.rows_by_slot[slot] += count;
-  });
+    if (with_totals) rows->FinishUpkeep({i, i + 1});
+  }
   for (const auto& file : rows->tier.files()) stats.disk_bytes += file->disk_bytes();
   stats.hits = rows->tier.hits, stats.misses = rows->tier.misses;
   stats.allocated_bytes = rows->pool.held();
@@ -163,39 +200,46 @@ Stats Measure(const Table& table, bool with_totals) {
   return stats;
 }
 
-void Age(Table& table, ShardRange shards) {
-  constexpr Pass kDay{true, 1};
-  table.view().rows->ForEachShard(shards, [&](Shard& shard) {
-    shard.ForEach([&](Row& row) { kDay.ApplyTo(row, false); });
-    if (shard.cold()) shard.cold()->AddPass(kDay);
-  });
-}
-
-std::string PrepareShrink(Table& table, ShardRange shards, bool ages_first) {
+std::string PrepareShrink(Table& table, ShardRange shards, bool ages) {
   const Table::View now = table.view();
-  Require(shards.first <= shards.end && shards.end <= kShards, "a table has ", kShards, " shards");
+  shards.Check();
   std::string damage;
   for (size_t i = shards.first; i < shards.end; ++i) {
-    Prepare(now, now.rows->shards[i], ages_first, damage);
+    Prepare(now, now.rows->shards[i], ages, damage);
   }
   return damage;
 }
 
-uint64_t DecayAndEvict(Table& table, ShardRange shards) {
+void BeginShrink(Table& table, ShardRange shards, bool ages, bool evicts) {
   const Table::View now = table.view();
-  const Settings& settings = now.config->settings;
-  const Pass decay{false, settings.retention.decay};
-  uint64_t evicted = 0;
+  auto keep = [config = now.config, ages, evicts](Row& row) {
+    const Settings& settings = config->settings;
+    if (ages) kDay.ApplyTo(row, false);
+    if (!evicts) return true;
+    if (const Pass decay{false, settings.retention.decay}; decay.decay != 1) {
+      decay.ApplyTo(row, settings.counts);
+      row.marks = (row.marks | kChanged) & ~kUntouched;
+    }
+    return IsRetained(settings, row);
+  };
   now.rows->ForEachShard(shards, [&](Shard& shard) {
-    evicted += shard.Sweep([&](Row& row) {
-      if (decay.decay != 1) {
-        decay.ApplyTo(row, settings.counts);
-        row.marks = (row.marks | kChanged) & ~kUntouched;
-      }
-      return IsRetained(settings, row);
-    });
-    if (shard.cold()) evicted += DecayAndEvictCold(now, shard);
+    uint64_t& evicted = shard.evicted_by_last_shrink;
+    if (shard.IsSweeping(evicted)) shard.FinishSweeps();
+    evicted = 0;
+    shard.BeginSweep(keep, evicts ? &evicted : nullptr);
+    if (shard.cold() && ages) shard.cold()->AddPass(kDay);
+    if (shard.cold() && evicts) evicted += DecayAndEvictCold(now, shard);
   });
+}
+
+uint64_t FinishShrink(Table& table, ShardRange shards) {
+  const std::shared_ptr<Rows> rows = table.view(true).rows;
+  rows->FinishUpkeep(shards);
+  uint64_t evicted = 0;
+  for (size_t i = shards.first; i < shards.end; ++i) {
+    std::lock_guard lock(rows->shards[i]);
+    evicted += rows->shards[i].evicted_by_last_shrink;
+  }
   return evicted;
 }
 
@@ -205,10 +249,13 @@ void EnforceBudget(const Table::View& table) {
   if (budget == Retention().max_bytes || rows.replaying || rows.bytes() <= budget) return;
   std::lock_guard lock(rows.eviction);
   rows.last_evictions.clear();
+  const KeepSubnormals as_in_a_sweep;
   while (rows.bytes() > budget) {
-    const Eviction eviction = rows.last_evictions.emplace_back(Decide(table, budget));
-    Evict(table, eviction);
-    if (eviction.cutoff == ~uint64_t{0}) break;  // all that is left is on disk, and damaged
+    // So it decides just when, and what, it would if evictions took no time.
+    if (AdvanceEvictions(rows) || rows.bytes() <= budget) continue;
+    // All that is left is on disk, and damaged.
+    if (!rows.last_evictions.empty() && rows.last_evictions.back().cutoff == ~uint64_t{0}) break;
+    Evict(table, rows.last_evictions.emplace_back(Decide(table, budget)));
   }
 }
 
@@ -218,11 +265,12 @@ std::vector<Eviction> TakeEvictions(const Table::View& table) {
 }
 
 void Evict(const Table::View& table, Eviction eviction) {
+  auto keep = [config = table.config, eviction](const Row& row) {
+    return Worth(config->settings, row, eviction.round) > eviction.cutoff;
+  };
   table.rows->ForEachShard(eviction.shards, [&](Shard& shard) {
-    auto keep = [&](const Row& row) {
-      return Worth(table.config->settings, row, eviction.round) > eviction.cutoff;
-    };
-    shard.evicted_for_memory += shard.Sweep(keep) + SweepCold(shard, keep);
+    shard.BeginSweep(keep, &shard.evicted_for_memory);
+    shard.evicted_for_memory += SweepCold(shard, keep);
   });
 }
 

@@ -39,10 +39,12 @@ ShardSnapshot::ShardSnapshot(Table::View table, size_t shard, Pins* pins)
     : table_(std::move(table)), shard_(ShardAt(table_, shard)), pins_(pins) {
   std::lock_guard lock(shard_);
   Require(!shard_.copy(), "a snapshot of shard ", shard, " is under way already");
+  shard_.FinishSweeps();
   stamp_bytes_ = shard_.stamp_bytes();
   deletions_.assign(shard_.deletions.begin(), shard_.deletions.end());
   deletions_in_export_ = shard_.deletions_in_export;
   evicted_for_memory_ = shard_.evicted_for_memory;
+  evicted_by_last_shrink_ = shard_.evicted_by_last_shrink;
   if (shard_.cold()) cold_.emplace(*shard_.cold());
   shard_.BeginCopy();
 }
@@ -102,7 +104,7 @@ std::string ShardSnapshot::Encode(std::string& short_rows, std::string& full_row
 }
 
 void ReadShardSnapshot(const Table::View& table, size_t number, std::string_view snapshot,
-                       uint64_t position, bool more) {
+                       uint64_t position, bool more, uint64_t evicted_by_last_shrink) {
   const RowLayout& layout = table.config->layout;
   const size_t short_bytes = StoredBytes(layout, false), full_bytes = StoredBytes(layout, true);
   Sizes sizes;
@@ -125,6 +127,7 @@ void ReadShardSnapshot(const Table::View& table, size_t number, std::string_view
     deletions.copy(reinterpret_cast<char*>(shard.deletions.data() + earlier), deletions.size());
     shard.deletions_in_export += sizes.deletions_in_export;
     shard.evicted_for_memory += sizes.evicted_for_memory;
+    shard.evicted_by_last_shrink = evicted_by_last_shrink;
     shard.snapshot_position = position;
     if (stamped) shard.AddStamps(layout.stamp_bytes);
     shard.Fill(short_rows, full_rows, stamps);

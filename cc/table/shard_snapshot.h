@@ -26,6 +26,7 @@ namespace tf_ps {
 class ShardSnapshot {
  public:
   // With `pins`, which must outlive it, it names the cold rows' segments. Otherwise it reads them.
+  // It finishes the shard's sweeps at once, so call Rows::FinishUpkeep before.
   ShardSnapshot(Table::View table, size_t shard, Pins* pins = nullptr);
   ShardSnapshot(const ShardSnapshot&) = delete;
   ~ShardSnapshot();
@@ -33,6 +34,8 @@ class ShardSnapshot {
   // About `bytes` of rows, and any that pushes have changed since the last piece.
   std::string NextPiece(size_t bytes);
   bool done() const { return done_; }
+  // The pieces do not hold this.
+  uint64_t evicted_by_last_shrink() const { return evicted_by_last_shrink_; }
   // Whether the next piece is one for ReadSegmentsSnapshot.
   bool names_segments() const { return pins_ && cold_ && !cold_->done(); }
 
@@ -46,14 +49,14 @@ class ShardSnapshot {
   std::optional<ColdSnapshot> cold_;
   size_t stamp_bytes_;
   std::vector<uint64_t> deletions_;
-  uint64_t deletions_in_export_, evicted_for_memory_;
+  uint64_t deletions_in_export_, evicted_for_memory_, evicted_by_last_shrink_;
   bool done_ = false;
 };
 
 // Adds a piece to a shard that began empty, and cannot be used while `more` are to come. Throws,
 // and changes nothing, if the piece is malformed.
 void ReadShardSnapshot(const Table::View& table, size_t shard, std::string_view piece,
-                       uint64_t position, bool more);
+                       uint64_t position, bool more, uint64_t evicted_by_last_shrink = 0);
 void ReadSegmentsSnapshot(const Table::View& table, size_t shard, std::string_view piece,
                           Pins& pins);
 

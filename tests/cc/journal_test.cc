@@ -10,6 +10,7 @@
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
 #include "cc/table/shard_snapshot.h"
+#include "tests/cc/pieces.h"
 
 namespace tf_ps {
 namespace {
@@ -56,6 +57,7 @@ std::string Contents(const Table& table) {
 TEST_CASE(
     "shard snapshots taken amid pushes, shrinks, evictions, pulls and saves replay to the same "
     "rows") {
+  const RowsInPiece piece = EachSizeOfPiece();
   Settings settings = Staged();
   settings.retention.max_bytes = 100'000;
   const auto first = NewTable(settings), second = NewTable(settings);
@@ -63,7 +65,7 @@ TEST_CASE(
   auto change = [](Table& changed, uint64_t position) {
     OwnedUpdate update = RandomUpdate(position);
     if (position > 25) update.header.halvings.vector = 0.01;  // rows get stamps amid the snapshot
-    position % 10 ? changed.Push(update.view()) : void(DecayAndEvict(changed));
+    position % 10 ? changed.Push(update.view()) : void(Shrink(changed));
   };
 
   std::mutex write_lock;
@@ -115,7 +117,7 @@ TEST_CASE(
   }
   copy.view().rows->replaying = 0;
   CHECK(Measure(table, false).evicted_for_memory > 0);
-  CHECK(Measure(copy, false).evicted_for_memory == Measure(table, false).evicted_for_memory);
+  CHECK(MeasureSettled(copy).evicted_for_memory == MeasureSettled(table).evicted_for_memory);
   CHECK(Contents(copy) == Contents(table));
 }
 

@@ -16,6 +16,7 @@
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
 #include "cc/table/tiering/spilling.h"
+#include "tests/cc/pieces.h"
 
 namespace tf_ps {
 namespace {
@@ -50,6 +51,7 @@ std::vector<float> Read(const Table& table, const Keys& keys) {
 }
 
 TEST_CASE("random pushes, repeats, erasures and sweeps agree with a map") {
+  const RowsInPiece piece = EachSizeOfPiece();
   Settings settings = Counting(2);
   settings.admission = {Admission::Kind::kCount, 2};
   settings.retention.min_score = 0.15;
@@ -64,7 +66,7 @@ TEST_CASE("random pushes, repeats, erasures and sweeps agree with a map") {
       EraseKeys(table, keys.data(), keys.size());
       for (uint64_t key : keys) shows.erase(key);
     } else if (round % 10 == 0) {
-      DecayAndEvict(table);
+      Shrink(table);
       for (uint64_t key : all) shows[key] < 2 && shows.erase(key);
     } else {
       AddOne(table, keys);
@@ -109,6 +111,7 @@ TEST_CASE("two tables scan their keys in unrelated orders, or a copy would take 
 }
 
 TEST_CASE("a scan sees each key once while the table grows and is swept") {
+  const RowsInPiece piece = EachSizeOfPiece();
   Table table("t", Counting(1));
   AddOne(table, Range(0, 20000));
   std::multiset<uint64_t> seen;
@@ -118,12 +121,13 @@ TEST_CASE("a scan sees each key once while the table grows and is swept") {
       if (row.key < 20000) seen.insert(uint64_t{row.key});
     });
     AddOne(table, Range(added, 500));
-    if (added % 10000 == 0) DecayAndEvict(table);
+    if (added % 10000 == 0) Shrink(table);
   }
   CHECK(Keys(seen.begin(), seen.end()) == Range(0, 20000));
 }
 
 TEST_CASE("pulls, pushes, shrinks and exports at once lose nothing and tear no row") {
+  const RowsInPiece piece = EachSizeOfPiece();
   Table table("t", Counting(16));
   const Keys keys = Range(1, 5000);
   std::atomic<int> torn = 0;
@@ -135,7 +139,7 @@ TEST_CASE("pulls, pushes, shrinks and exports at once lose nothing and tear no r
   std::thread threads[] = {
       repeat([&] { AddOne(table, keys); }),
       repeat([&] { AddOne(table, keys); }),
-      repeat([&] { Age(table), DecayAndEvict(table), table.SetPolicy(Counting(16)); }),
+      repeat([&] { Shrink(table, true), table.SetPolicy(Counting(16)); }),
       repeat([&] {
         const std::vector<float> rows = Read(table, keys);
         for (size_t i = 0; i < rows.size(); ++i) torn += rows[i] != rows[i - i % 17];
@@ -155,6 +159,7 @@ TEST_CASE("pulls, pushes, shrinks and exports at once lose nothing and tear no r
 }
 
 TEST_CASE("rows that go to the disk and back beside all else count every push once") {
+  const RowsInPiece piece = EachSizeOfPiece();
   const auto owner = std::make_unique<Table>("t", Counting(16));
   Table& table = *owner;
   Settings evicting = Counting(16);
@@ -173,7 +178,7 @@ TEST_CASE("rows that go to the disk and back beside all else count every push on
       repeat([&](int) { AddOne(table, keys); }),
       repeat([&](int i) {
         table.SetTiering({uint64_t(i % 3 + 1) * 20'000, directory});
-        PrepareShrink(table, {}, true), Age(table), DecayAndEvict(table);
+        PrepareShrink(table, {}, true), Shrink(table, true);
         EraseDeadRows(*table.view().rows);
       }),
       repeat([&](int) {

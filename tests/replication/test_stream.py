@@ -93,10 +93,11 @@ def group():
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 3, *(pytest.param(n, marks=SOAK) for n in range(4, 16))])
 def test_any_changes_reach_a_copy_that_is_made_amid_them_and_it_can_take_over(
-    group, tmp_path, monkeypatch, seed
+    group, tmp_path, monkeypatch, request, seed
 ):
-    if seed % 2:  # passes then take several entries
-        monkeypatch.setattr("tf_ps.server.wal.service.PASS_BYTES", 10_000)
+    if seed % 2:  # passes then take several entries, and each several pieces
+        request.getfixturevalue("small_pieces")
+        monkeypatch.setattr("tf_ps.server.passes.PASS_BYTES", 10_000)
     twin, random, made = Service(), np.random.default_rng(seed), set()
     twin.call("Claim", pb.Identity.FromString(IDENTITY.SerializeToString()))
     history = History(twin, seed, tiers=seed % 4 >= 2)

@@ -17,6 +17,7 @@ from tests.support import SOAK
 from tf_ps import _native
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server import passes
 from tf_ps.server.service import Service
 from tf_ps.server.wal import frames
 from tf_ps.server.wal.snapshot import Snapshot
@@ -58,9 +59,13 @@ def meanwhile(monkeypatch, work):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 1, 2, *(pytest.param(n, marks=SOAK) for n in range(3, 16))])
-def test_any_changes_come_back_to_the_bit_also_from_amid_a_snapshot(tmp_path, monkeypatch, seed):
+def test_any_changes_come_back_to_the_bit_also_from_amid_a_snapshot(
+    tmp_path, monkeypatch, request, seed
+):
+    if seed:
+        request.getfixturevalue("small_pieces")
     if seed % 2:  # passes then take several entries
-        monkeypatch.setattr("tf_ps.server.wal.service.PASS_BYTES", 10_000)
+        monkeypatch.setattr("tf_ps.server.passes.PASS_BYTES", 10_000)
     pair, random = Pair(tmp_path, seed, tiers=seed % 4 >= 2), np.random.default_rng(seed)
     meanwhile(monkeypatch, lambda parts: pair.change(int(random.random() < 0.4), after=parts))
     for _ in range(12):
@@ -244,7 +249,9 @@ def showing(keys, seed, **fields):
     return pb.PushRequest(table_id=1, keys=keys, counts=counts.tobytes(), **fields)
 
 
-def test_pushes_between_the_pieces_of_a_shard_do_not_show_in_its_snapshot(tmp_path, monkeypatch):
+def test_pushes_between_the_pieces_of_a_shard_do_not_show_in_its_snapshot(
+    tmp_path, monkeypatch, small_pieces
+):
     """They change rows, add some, fill gaps, earn vectors, evict, and begin a decay."""
     admission, retention = {"type": "Count", "shows": 2}, {"max_bytes": 150_000}
     pair = filled(tmp_path, 3000, admission=admission, retention=retention)
@@ -265,34 +272,58 @@ def test_pushes_between_the_pieces_of_a_shard_do_not_show_in_its_snapshot(tmp_pa
     pair.service.journal.close()
 
 
+@pytest.mark.parametrize("entry", [20, _native.SHARDS])
 @pytest.mark.parametrize("with_snapshot", [False, True])
 def test_a_shrink_that_a_stop_cuts_short_is_finished_once_and_its_answer_kept(
-    tmp_path, monkeypatch, with_snapshot
+    tmp_path, monkeypatch, small_pieces, with_snapshot, entry
 ):
     pair = filled(tmp_path, 3000, retention={"decay": 0.5, "min_score": 0.05})
     request = pb.ShrinkRequest(table=pb.TableRef(id=1), age=True, evict=True)
     recording, entries = pair.service.journal.recording, itertools.count()
 
     def stopping_midway(*arguments):
-        if next(entries) == 20:
+        if next(entries) == entry:
             if with_snapshot:
                 pair.service.journal.compact()
             pair.service.journal.stop()
         return recording(*arguments)
 
-    monkeypatch.setattr("tf_ps.server.wal.service.PASS_BYTES", 1)
+    monkeypatch.setattr("tf_ps.server.passes.PASS_BYTES", 1)
     monkeypatch.setattr(pair.service.journal, "recording", stopping_midway)
     with pytest.raises(tf_ps.ServerUnavailableError, match="stopping"):
         pair.service.call("Shrink", request, "the call")
     evicted = pair.twin.call("Shrink", request)
-    assert 3000 - evicted.count < pair.service.hosted.tables[1].info().rows < 3000
+    left = pair.service.hosted.tables[1].info().rows - (3000 - evicted.count)
+    assert 0 < left < evicted.count if entry < _native.SHARDS else left == 0
     for _ in range(2):
         pair.restart()
         assert pair.service.journal.calls.answers["the call"] == evicted.SerializeToString()
     pair.service.journal.close()
 
 
-def test_a_table_with_a_large_budget_evicts_from_one_shard_at_a_time_also_in_a_replay(tmp_path):
+def test_a_push_amid_the_sweep_of_a_shrink_comes_after_it_also_in_a_replay(
+    tmp_path, monkeypatch, small_pieces
+):
+    pair = filled(tmp_path, 3000, retention={"decay": 0.5, "min_score": 0.05})
+    request = pb.ShrinkRequest(table=pb.TableRef(id=1), age=True, evict=True)
+    evicted, finish = pair.twin.call("Shrink", request), passes.finish
+
+    def pushing_first(table, method, shards):
+        if shards:
+            assert table.info_at_once().rows == 3000
+            pair.both("Push", showing(range(1, 4000, 7), 1))
+        return finish(table, method, shards)
+
+    monkeypatch.setattr(passes, "finish", pushing_first)
+    assert pair.service.call("Shrink", request) == evicted
+    assert contents(pair.service) == contents(pair.twin)
+    pair.restart()
+    pair.service.journal.close()
+
+
+def test_a_table_with_a_large_budget_evicts_from_one_shard_at_a_time_also_in_a_replay(
+    tmp_path, small_pieces
+):
     rows = 270_000
     pair = filled(tmp_path, rows, retention={"max_bytes": 44 * rows})
     pair.both("Push", showing(range(rows + 1, rows + 11), 1))

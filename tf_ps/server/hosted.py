@@ -28,11 +28,18 @@ class HostedTable:
     export_under_way: str = ""
     # The list that ReadDeletions is paging through, in the pieces that BeginExport found.
     deletions: list[bytes] = field(default_factory=list)
-    changing: threading.Lock = field(default_factory=threading.Lock)  # for journaled changes
+    changing: threading.Lock = field(
+        default_factory=threading.Lock
+    )  # for passes and journaled changes
     evictions_reported: int = 0
     evicted_by_shrink: int = 0  # since the process began
 
     def info(self, with_totals: bool = False) -> pb.TableInfo:
+        self.native.finish_upkeep()
+        return self.info_at_once(with_totals)
+
+    def info_at_once(self, with_totals: bool = False) -> pb.TableInfo:
+        """It may count rows that a sweep has yet to evict."""
         return pb.TableInfo(
             id=self.id,
             name=self.name,
@@ -59,14 +66,6 @@ class HostedTable:
     @property
     def has_budget(self) -> bool:
         return self.settings.retention.max_bytes is not None
-
-    def prepare_shrink(self, request: pb.ShrinkRequest, shards: range) -> None:
-        """Reads rows on disk, which can take long, so hold no lock."""
-        if request.evict and (
-            damage := self.native.prepare_shrink(shards[0], shards.stop, request.age)
-        ):
-            fields = {"event": "damaged", "table": self.name}
-            logger.error("A shrink of '%s' leaves rows out: %s", self.name, damage, extra=fields)
 
     def report_evictions(self) -> None:
         if not self.has_budget:

@@ -11,6 +11,7 @@ from tf_ps.config.table_settings import TableSettings, check_name
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.rpc.protocol import PROTOCOL, SERVICE, staging_name
+from tf_ps.server import passes
 from tf_ps.server.hosted import Hosted, HostedTable
 from tf_ps.server.limits import Limits
 from tf_ps.server.roots import Roots
@@ -27,9 +28,8 @@ _READS = {"Identify", "ListTables", "DescribeTable", "ReadDeletions"}
 # These change a table only by way of the others, if at all.
 INDIRECT_CALLS = {"CanReach", "SavePart", "VerifyPart", "LoadPart", "Lock", "Unlock", "Purge"}
 INDIRECT_CALLS |= {"HoldServingRows", "WriteServingRows"}
-# These go over every row of their table, and can be given some shards at a time, in order.
-PASSES = {"Shrink", "BeginExport", "CommitExport"}
-_ALL_SHARDS = range(_native.SHARDS)
+# These can leave much memory to give back, which is best done outside the journal's order.
+FREEING_CALLS = {"EraseRows", "SetPolicy"}
 # From a client that takes no locks, these are refused while another client holds the table's.
 _EXCLUSIVE = {"Shrink", "Reset", "EraseRows", "TakeRows", "BeginExport", "DropTable"}
 
@@ -52,11 +52,19 @@ class Service:
         table = self.hosted.tables.get(ref.id)
         if table is None or method in ("Lock", "Unlock"):
             return self.make(method, request, call_id)
-        if not ref.holder:
+        response = self._make_if_allowed(table, ref.holder, method, request, call_id)
+        if method in FREEING_CALLS:
+            table.native.finish_upkeep()
+        return response
+
+    def _make_if_allowed(
+        self, table: HostedTable, holder: int, method: str, request: Any, call_id: str
+    ) -> Any:
+        if not holder:
             if method in _EXCLUSIVE:
                 table.lock.check_free(partial(self._clean_up, table))
             return self.make(method, request, call_id)
-        with table.lock.held_by(ref.holder):
+        with table.lock.held_by(holder):
             try:
                 return self.make(method, request, call_id)
             except ServerUnavailableError:
@@ -82,7 +90,7 @@ class Service:
         with suppress(TableError):  # the disk is full, or the table has just been dropped
             if table.native.is_loading:
                 ref = pb.TableRef(id=table.id, name=table.name, server=server)
-                self.make("EndLoad", pb.EndLoadRequest(table=ref, epoch=table.info().epoch))
+                self.make("EndLoad", pb.EndLoadRequest(table=ref, epoch=table.native.generation))
                 fields = {"event": "load_abandoned", "table": table.name}
                 logger.warning("The client loading '%s' has gone.", table.name, extra=fields)
             for other in list(self.hosted.tables.values()):
@@ -183,21 +191,13 @@ class Service:
             table.lock.release(request.holder)
         return pb.Empty()
 
-    def Shrink(self, request: pb.ShrinkRequest, shards: range = _ALL_SHARDS) -> pb.Count:
-        table, evicted = self.hosted[request.table], 0
-        # What is found out about rows on disk takes memory, so they go a shard at a time.
-        for piece in [range(n, n + 1) for n in shards] if table.native.is_tiered else [shards]:
-            table.prepare_shrink(request, piece)
-            if request.age:
-                table.native.age(piece.start, piece.stop)
-            evicted += table.native.decay_and_evict(piece.start, piece.stop) if request.evict else 0
-        table.evicted_by_shrink += evicted
-        return pb.Count(count=evicted)
+    def Shrink(self, request: pb.ShrinkRequest) -> pb.Count:
+        return pb.Count(count=passes.run(self.hosted[request.table], "Shrink", request))
 
     def Reset(self, request: pb.ResetRequest) -> pb.Empty:
         table = self.hosted[request.table]
         with self.hosted.lock:
-            if request.epoch <= table.native.describe(False)["epoch"]:
+            if request.epoch <= table.native.generation:
                 raise TableError(f"Another process is clearing or loading '{table.name}' too.")
             table.native.reset(
                 request.epoch, request.loading, request.halvings.wide, request.halvings.vector
@@ -264,19 +264,12 @@ class Service:
                 table.last_export = table.export_under_way = ""
         return pb.Empty()
 
-    def BeginExport(self, request: pb.ExportRequest, shards: range = _ALL_SHARDS) -> pb.Empty:
-        table = self.hosted[request.table]
-        found = table.native.begin_export(shards.start, shards.stop)
-        table.deletions = [*table.deletions, found] if shards.start else [found]
-        table.export_under_way = request.id
+    def BeginExport(self, request: pb.ExportRequest) -> pb.Empty:
+        passes.run(self.hosted[request.table], "BeginExport", request)
         return pb.Empty()
 
-    def CommitExport(self, request: pb.ExportRequest, shards: range = _ALL_SHARDS) -> pb.Empty:
-        table = self.hosted[request.table]
-        table.check_export(request.id)
-        table.native.commit_export(shards.start, shards.stop)
-        if shards.stop == _native.SHARDS:
-            table.last_export, table.export_under_way, table.deletions = request.id, "", []
+    def CommitExport(self, request: pb.ExportRequest) -> pb.Empty:
+        passes.run(self.hosted[request.table], "CommitExport", request)
         return pb.Empty()
 
     def ReadDeletions(self, request: pb.ReadDeletionsRequest) -> pb.ReadDeletionsResponse:

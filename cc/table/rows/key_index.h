@@ -27,17 +27,24 @@ class KeyIndex {
 
   // A scan gives keys in the order of their positions, and in that order they would pile up at one
   // end of a smaller index. So each index has an order of its own, by its `salt`.
-  KeyIndex(PagePool& pool, uint64_t salt) : pool_(pool), multiplier_(salt | 1) {
+  KeyIndex(PagePool& pool, uint64_t salt) : pool_(&pool), multiplier_(salt | 1) {
     while ((sizeof(Bucket) << page_shift_) < pool.page_bytes()) ++page_shift_;
   }
+
+  // One with the same order.
+  KeyIndex EmptyTwin() const { return {*pool_, multiplier_}; }
 
   static uint32_t PositionOf(uint64_t hash, uint64_t salt) { return (hash * (salt | 1)) >> 32; }
   uint32_t PositionOf(uint64_t hash) const { return PositionOf(hash, multiplier_); }
 
   bool full() const { return inserted_ >= bucket_count_ * kEntriesPerBucket; }
+  // A full index is slower, but still takes a tenth more.
+  static bool CanHold(size_t entries, size_t bucket_count) {
+    return entries <= bucket_count * (kSlots - 1);
+  }
 
   // The keys that can be inserted until it is full.
-  size_t spare() const { return bucket_count_ * kEntriesPerBucket - inserted_; }
+  size_t spare() const { return full() ? 0 : bucket_count_ * kEntriesPerBucket - inserted_; }
   size_t bytes() const { return bucket_count_ * sizeof(Bucket); }
 
   // Empties the index. If memory runs out, it stays as it was; with no more buckets than before,
@@ -55,6 +62,22 @@ class KeyIndex {
     }
     bucket_count_ = bucket_count;
     inserted_ = 0;
+  }
+
+  // Of an empty index that is to have so many buckets. Returns whether it needs more pages.
+  bool AddPage(size_t bucket_count) {
+    const size_t per_page = size_t{1} << page_shift_, page = bucket_count_ >> page_shift_;
+    const size_t added = std::min(per_page, bucket_count - bucket_count_);
+    Reallocate(page + 1, std::min(bucket_count, per_page) * sizeof(Bucket));
+    std::memset(pages_[page], 0, added * sizeof(Bucket));
+    return (bucket_count_ += added) < bucket_count;
+  }
+
+  // Of an index that is used no more. Returns whether pages are left.
+  bool RemovePage() {
+    const bool is_last = pages_.size() == 1;
+    Reallocate(pages_.size() - !is_last, is_last ? 0 : first_page_bytes_);
+    return !is_last;
   }
 
   size_t bucket_count() const { return bucket_count_; }
@@ -87,7 +110,11 @@ class KeyIndex {
     return nullptr;
   }
 
-  // The index must not be full.
+  uint32_t* EntryOf(uint64_t hash, uint32_t ref) const {
+    return Find(hash, [&](uint32_t other) { return other == ref; });
+  }
+
+  // See CanHold.
   void Insert(uint64_t hash, uint32_t ref) {
     ++inserted_;
     for (size_t i = Home(PositionOf(hash));; i = After(i)) {
@@ -118,6 +145,18 @@ class KeyIndex {
         if (bucket.tags[slot] != kVacant) visit(bucket.refs[slot]);
       }
       if (seen >= homes && !bucket.overflow) break;
+    }
+  }
+
+  // Eight bits of a hash, but never 0. Unlike positions, they are the same in every index.
+  static uint8_t Tag(uint64_t hash) { return std::max<uint8_t>(hash >> 6, 1); }
+
+  template <class Visit>
+  void ForEachWithTag(uint8_t tag, Visit visit) const {
+    for (size_t i = 0; i < bucket_count_; ++i) {
+      for (uint32_t matches = At(i).Match(tag); matches; matches &= matches - 1) {
+        visit(At(i).refs[__builtin_ctz(matches)]);
+      }
     }
   }
 
@@ -152,20 +191,19 @@ class KeyIndex {
   // An index that is smaller than a page has a block of its own size.
   void Reallocate(size_t page_count, size_t first_page_bytes) {
     auto allocate = [&](size_t bytes) {
-      return static_cast<char*>(pool_.allocate(bytes, alignof(Bucket)));
+      return static_cast<char*>(pool_->allocate(bytes, alignof(Bucket)));
     };
-    while (pages_.size() < page_count) pages_.push_back(allocate(pool_.page_bytes()));
+    while (pages_.size() < page_count) pages_.push_back(allocate(pool_->page_bytes()));
     for (; pages_.size() > page_count; pages_.pop_back()) {
-      pool_.deallocate(pages_.back(), pool_.page_bytes());
+      pool_->deallocate(pages_.back(), pool_->page_bytes());
     }
     if (first_page_bytes == first_page_bytes_) return;
     char* const old =
         std::exchange(pages_[0], first_page_bytes ? allocate(first_page_bytes) : None());
-    if (first_page_bytes_) pool_.deallocate(old, first_page_bytes_);
+    if (first_page_bytes_) pool_->deallocate(old, first_page_bytes_);
     first_page_bytes_ = first_page_bytes;
   }
 
-  static uint8_t Tag(uint64_t hash) { return std::max<uint8_t>(hash >> 6, 1); }
   static uint32_t OverflowBit(uint64_t hash) { return 1u << (hash >> 14 & 31); }
   size_t Home(uint32_t position) const { return (position * uint64_t{bucket_count_}) >> 32; }
   size_t After(size_t i) const { return i + 1 == bucket_count_ ? 0 : i + 1; }
@@ -173,8 +211,8 @@ class KeyIndex {
     return reinterpret_cast<Bucket*>(pages_[i >> page_shift_])[i & ((1u << page_shift_) - 1)];
   }
 
-  PagePool& pool_;
-  const uint64_t multiplier_;
+  PagePool* pool_;
+  uint64_t multiplier_;
   uint32_t page_shift_ = 0;
   size_t bucket_count_ = 0, inserted_ = 0, first_page_bytes_ = 0;
   std::vector<char*> pages_{None()};

@@ -12,6 +12,9 @@
 
 namespace tf_ps {
 
+// In a shard, which has two arenas, a reference to a full row has this bit too.
+constexpr uint32_t kFullBit = 1u << 31;
+
 // Rows of one size, named by 31-bit references. A row moves only in Compact().
 //
 // Its first pages are smaller than the pool's, each a quarter of all before it, so that a table of
@@ -28,6 +31,7 @@ class RowArena {
   }
 
   size_t size() const { return size_; }
+  size_t page_count() const { return pages_.size(); }
   size_t row_bytes() const { return row_bytes_; }
   size_t stamp_bytes() const { return stamp_bytes_; }
   size_t bytes() const { return size_ * row_bytes_; }
@@ -76,16 +80,30 @@ class RowArena {
 
   void Free(uint32_t ref) {
     Get(ref)->stage = Stage::kFree;
-    Get(ref)->key = std::exchange(first_free_, ref);
+    if (ref < compacted_) Get(ref)->key = std::exchange(first_free_, ref);
     --size_;
   }
 
-  // Calls `visit(row, ref)` for every row.
+  // Calls `visit(row, ref)` for the rows from `ref` on, until it has used up `places`. Returns
+  // where to go on.
   template <class Visit>
-  void ForEach(Visit visit) const {
-    for (uint32_t ref = 0; ref != end_; ref = Next(ref)) {
+  uint32_t ForEachFrom(uint32_t ref, size_t& places, Visit visit) const {
+    for (; places > 0 && ref < end_; --places, ref = Next(ref)) {
       if (Row* row = Get(ref); row->stage != Stage::kFree) visit(*row, ref);
     }
+    return ref;
+  }
+  // Returns its number of places.
+  template <class Visit>
+  size_t ForEachInPage(size_t page, Visit visit) const {
+    size_t places = RowsOfPage(page);
+    ForEachFrom(page << slot_bits_, places, visit);
+    return RowsOfPage(page);
+  }
+  template <class Visit>
+  void ForEach(Visit visit) const {
+    size_t places = end_;
+    ForEachFrom(0, places, visit);
   }
 
   // Adds up to `count` rows that have not been used lately. A hand goes round, and takes one use
@@ -106,20 +124,30 @@ class RowArena {
     }
   }
 
-  // Drops the rows that `keep(row)` refuses, closes the gaps and gives spare pages back.
-  template <class Keep>
-  void Compact(Keep keep) {
-    uint32_t end = 0;
-    size_ = 0;
-    ForEach([&](Row& row, uint32_t ref) {
-      if (!keep(row)) return;
-      if (ref != end) std::memcpy(StartOf(*Get(end)), StartOf(row), row_bytes_);
-      end = Next(end);
-      ++size_;
-    });
-    end_ = end;
-    first_free_ = kNone;
-    while (!pages_.empty() && spare() >= RowsOfPage(pages_.size() - 1)) RemovePage();
+  // Until the compaction ends, only the free places that it has passed are used again.
+  void BeginCompaction() { compacted_ = 0, first_free_ = kNone; }
+  bool is_compacting() const { return compacted_ != kNone; }
+
+  // Goes on for so many places. It fills each gap with the last row, calls `moved(row, from, to)`,
+  // and gives spare pages back.
+  template <class Moved>
+  void Compact(size_t places, Moved moved) {
+    for (; places > 0 && compacted_ < end_; --places) {
+      Row& row = *Get(compacted_);
+      if (row.stage != Stage::kFree) {
+        compacted_ = Next(compacted_);
+      } else if (Row& last = *Get(end_ = Previous(end_)); last.stage != Stage::kFree) {
+        std::memcpy(StartOf(row), StartOf(last), row_bytes_);
+        moved(row, end_, compacted_);
+      }
+    }
+    if (compacted_ >= end_) compacted_ = kNone;
+    while (!pages_.empty() && (pages_.size() - 1) << slot_bits_ >= end_) RemovePage();
+  }
+
+  // Leaves it unfit for further use.
+  void FreeAllPages() {
+    while (!pages_.empty()) RemovePage();
   }
 
   // A copy of rows that have no stamps, with stamps of zero.
@@ -139,6 +167,11 @@ class RowArena {
 
   uint32_t RowsOfPage(size_t page) const {
     return page < small_pages_.size() ? small_pages_[page] : rows_per_page_;
+  }
+
+  uint32_t Previous(uint32_t ref) const {
+    const uint32_t page = (ref - 1) >> slot_bits_;
+    return std::min(ref, (page << slot_bits_) + RowsOfPage(page)) - 1;
   }
 
   uint32_t RowsOfNextPage() const {
@@ -170,6 +203,7 @@ class RowArena {
   size_t stamp_bytes_, row_bytes_;
   uint32_t rows_per_page_;
   uint32_t slot_bits_ = 0, end_ = 0, first_free_ = kNone, hand_ = 0;
+  uint32_t compacted_ = kNone;  // how far a compaction has come
   size_t size_ = 0, capacity_ = 0;
   std::vector<char*> pages_;           // the first header of each
   std::vector<uint32_t> small_pages_;  // the rows of each

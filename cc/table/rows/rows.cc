@@ -14,6 +14,10 @@ constexpr size_t kKeysInRun = 512, kMostShardsInRun = 32;
 // Another small request lets go of its shards sooner than this thread could sleep and wake.
 constexpr size_t kPasses = 8;
 
+// So many keys of a request pay for a piece of their shard's upkeep. An index is then rebuilt long
+// before new keys have used up its last places.
+constexpr size_t kKeysForPiece = 128;
+
 void SpinBriefly() {
   for (const int64_t end = Nanoseconds() + 500; Nanoseconds() < end;) continue;
 }
@@ -28,6 +32,13 @@ std::array<Shard, kShards> MakeShards(PagePool& pool, const RowLayout& layout, u
 template <class Visit>
 void ForEachBit(uint64_t bits, Visit visit) {
   for (; bits; bits &= bits - 1) visit(__builtin_ctzll(bits));
+}
+
+// The keys of one shard, before they are visited.
+void SettleAndAdvance(Shard& shard, Run keys) {
+  if (!shard.had_upkeep()) return;
+  shard.AdvanceUpkeep(keys.count * Shard::rows_in_piece / kKeysForPiece + 1);
+  for (const Probe& probe : keys) shard.Settle(probe.key);
 }
 
 }  // namespace
@@ -85,8 +96,12 @@ void Rows::ForRunsOf(const void* keys, size_t count, size_t stride, const Visit&
     });
   }
   const FlushSubnormals as_in_a_parallel_loop;
-  ForEachBit(locked,
-             [&](size_t i) { Visiting(shards[i], [&](Shard&) { visit(sorted.In({i, i + 1})); }); });
+  ForEachBit(locked, [&](size_t i) {
+    Visiting(shards[i], [&](Shard& shard) {
+      SettleAndAdvance(shard, sorted.In({i, i + 1}));
+      visit(sorted.In({i, i + 1}));
+    });
+  });
 }
 
 uint64_t Rows::VisitFreeShards(const Sorted& keys, ShardRange range, uint64_t among,
@@ -111,7 +126,8 @@ uint64_t Rows::VisitFreeShards(const Sorted& keys, ShardRange range, uint64_t am
     if (!shards[i].try_lock()) return void(locked |= bit);
     held.set |= bit;
     shards[i].PrefetchPageLists();
-    if (HoldsReplayedChange(shards[i])) skipped |= bit;
+    if (HoldsReplayedChange(shards[i])) return void(skipped |= bit);
+    SettleAndAdvance(shards[i], keys.In({i, i + 1}));
   });
   auto visit_up_to = [&](size_t end) {
     if (const Run run = keys.In({range.first, end}); run.count) visit(run);
@@ -120,6 +136,19 @@ uint64_t Rows::VisitFreeShards(const Sorted& keys, ShardRange range, uint64_t am
   ForEachBit(locked | skipped, visit_up_to);
   if (range.first < range.end) visit_up_to(range.end);
   return locked;
+}
+
+void Rows::FinishUpkeep(ShardRange range) {
+  range.Check();
+  uint64_t due = 0;
+  for (size_t i = range.first; i < range.end; ++i) due |= uint64_t{shards[i].had_upkeep()} << i;
+  ForEachBit(due, [&](size_t i) {
+    auto advance = [&] {
+      std::lock_guard lock(shards[i]);
+      return shards[i].AdvanceUpkeep(Shard::rows_in_piece);
+    };
+    while (advance()) shards[i].LetOthersIn();
+  });
 }
 
 size_t Rows::bytes() const {

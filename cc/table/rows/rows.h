@@ -60,6 +60,10 @@ struct Config {
 // The shards from `first` to before `end`.
 struct ShardRange {
   size_t first = 0, end = kShards;
+
+  void Check() const {
+    Require(first <= end && end <= kShards, "a table has ", kShards, " shards");
+  }
 };
 
 // One round of eviction for memory: the rows whose worth in `round` is up to `cutoff` go.
@@ -84,20 +88,23 @@ class Rows {
     if (!HoldsReplayedChange(shard)) visit(shard);
   }
 
-  // Calls `visit` for runs that together have every key. A shard's keys are in one run, in the
-  // order given. Large requests use several threads. `keys` are `stride` bytes apart.
+  // Calls `visit` for runs that together have every key, settled. A shard's keys are in one run, in
+  // the order given. Large requests use several threads. `keys` are `stride` bytes apart.
   void ForRunsOf(const void* keys, size_t count, size_t stride, const Visit& visit);
 
   // Calls `visit` with each shard locked, one at a time.
   template <class VisitShard>
   void ForEachShard(ShardRange range, VisitShard visit) {
-    Require(range.first <= range.end && range.end <= kShards, "a table has ", kShards, " shards");
+    range.Check();
     for (size_t i = range.first; i < range.end; ++i) Visiting(shards[i], visit);
   }
   template <class VisitShard>
   void ForEachShard(VisitShard visit) {
     ForEachShard({}, visit);
   }
+
+  // Of those shards that have any just now, a piece at a time. Hold no shard's lock.
+  void FinishUpkeep(ShardRange range = {});
 
   // Of all rows, as they are in memory, and of those that are there. These take no lock, so they
   // leave out the changes that are under way.

@@ -23,16 +23,22 @@ Row* Shard::Resize(uint64_t hash, uint64_t key, bool full) {
   uint32_t* entry = Entry(hash, key);
   const uint32_t moved = Allocate(full);
   std::memcpy(full_.StartOf(*Get(moved)), full_.StartOf(*Get(*entry)), short_.row_bytes());
+  if (rebuild_) rebuild_->Erase(hash, *entry), rebuild_->Insert(hash, moved);
   Free(std::exchange(*entry, moved));
   return Get(moved);
+}
+
+void Shard::Remove(uint64_t hash, uint32_t* entry) {
+  if (rebuild_) rebuild_->Erase(hash, *entry);
+  Free(*entry);
+  index_.Erase(entry);
 }
 
 bool Shard::Erase(uint64_t key) {
   uint32_t* entry = Entry(Mix(key), key);
   if (!entry) return false;
   NoteDeletion(key, Get(*entry)->marks);
-  Free(*entry);
-  index_.Erase(entry);
+  Remove(Mix(key), entry);
   return true;
 }
 
@@ -41,11 +47,7 @@ void Shard::Adopt(Row& row) {
   std::memcpy(full_.StartOf(*place), full_.StartOf(row), BytesOf(row));
 }
 
-void Shard::Forget(uint64_t key) {
-  uint32_t* entry = Entry(Mix(key), key);
-  Free(*entry);
-  index_.Erase(entry);
-}
+void Shard::Forget(uint64_t key) { Remove(Mix(key), Entry(Mix(key), key)); }
 
 std::vector<Row*> Shard::LeastUsed(size_t bytes) {
   std::vector<Row*> rows;
@@ -55,18 +57,15 @@ std::vector<Row*> Shard::LeastUsed(size_t bytes) {
   return rows;
 }
 
-void Shard::Trim(double share) {
-  if (short_.spare() + full_.spare() > share * size()) Sweep([](const Row&) { return true; });
-}
-
 void Shard::AddStamps(size_t bytes) {
   if (stamp_bytes()) return;
+  FinishSweeps();
   PreserveAll();
   RowArena others[] = {short_.WithStamps(bytes), full_.WithStamps(bytes)};
   std::swap(short_, others[0]);
   std::swap(full_, others[1]);
-  for (RowArena& old : others) old.Compact([](const Row&) { return false; });
-  Reindex();
+  for (RowArena& old : others) old.FreeAllPages();
+  RebuildIndex(CapacityToKeep());
 }
 
 void Shard::Fill(std::string_view short_rows, std::string_view full_rows, std::string_view stamps) {
@@ -82,46 +81,32 @@ void Shard::Fill(std::string_view short_rows, std::string_view full_rows, std::s
   }
 }
 
-std::vector<Row*> Shard::RowsBetween(uint32_t first, uint32_t last) const {
+std::vector<Row*> Shard::Settled(const std::vector<uint32_t>& refs) {
   std::vector<Row*> rows;
-  index_.Scan(first, last, [&](uint32_t ref) { rows.push_back(Get(ref)); });
-  size_t kept = 0;
-  for (size_t i = 0; i < rows.size(); ++i) {
-    if (i + 16 < rows.size()) PrefetchLine(rows[i + 16]);
-    const uint32_t position = index_.PositionOf(Mix(rows[i]->key));
-    if (first <= position && position <= last) rows[kept++] = rows[i];
+  rows.reserve(refs.size());
+  for (size_t i = 0; i < refs.size(); ++i) {
+    if (i + 16 < refs.size()) PrefetchLine(Get(refs[i + 16]));
+    if (SettlePlace(refs[i])) rows.push_back(Get(refs[i]));
   }
-  rows.resize(kept);
   return rows;
 }
 
-// Takes the largest size of this shard's series that `capacity` rows would fill.
-//
-// Sizes double, and each shard's series starts a 64th of an octave above the last one's. Shards
-// fill at the same pace, so with one series they would all grow in the same step; this way they
-// take turns, and the table's bytes per key stay level.
-void Shard::RebuildIndex(size_t capacity) {
-  if (capacity == 0) return index_.Reset(0);
-  double buckets = std::exp2(static_cast<double>(number_) / kShards);
-  auto room = [&] { return static_cast<size_t>(buckets) * KeyIndex::kEntriesPerBucket; };
-  auto next_room = [&] { return static_cast<size_t>(2 * buckets) * KeyIndex::kEntriesPerBucket; };
-  while (next_room() <= capacity || room() < size() + (capacity > size())) buckets *= 2;
-  index_.Reset(static_cast<size_t>(buckets));
-
-  constexpr size_t kPrefetchDistance = 16;
-  std::pair<uint64_t, uint32_t> waiting[kPrefetchDistance];
-  size_t count = 0;
-  auto insert = [&](size_t i) {
-    index_.Insert(waiting[i % kPrefetchDistance].first, waiting[i % kPrefetchDistance].second);
+std::vector<Row*> Shard::RowsBetween(uint32_t first, uint32_t last) {
+  std::vector<uint32_t> refs;
+  index_.Scan(first, last, [&](uint32_t ref) { refs.push_back(ref); });
+  std::vector<Row*> rows = Settled(refs);
+  auto is_outside = [&](const Row* row) {
+    const uint32_t position = index_.PositionOf(Mix(row->key));
+    return position < first || last < position;
   };
-  for (const uint32_t bit : {0u, kFullBit}) {
-    (bit ? full_ : short_).ForEach([&](const Row& row, uint32_t ref) {
-      if (count >= kPrefetchDistance) insert(count);
-      waiting[count++ % kPrefetchDistance] = {Mix(row.key), ref | bit};
-      PrefetchLine(index_.BucketOf(Mix(row.key)));
-    });
-  }
-  for (size_t i = count - std::min(count, kPrefetchDistance); i < count; ++i) insert(i);
+  rows.erase(std::remove_if(rows.begin(), rows.end(), is_outside), rows.end());
+  return rows;
+}
+
+std::vector<Row*> Shard::RowsWithTag(uint8_t tag) {
+  std::vector<uint32_t> refs;
+  index_.ForEachWithTag(tag, [&](uint32_t ref) { refs.push_back(ref); });
+  return Settled(refs);
 }
 
 }  // namespace tf_ps

@@ -36,6 +36,7 @@ bool Writing(Tier& tier, Write write) {
 }
 
 void Demote(Rows& rows, Shard& shard, const std::vector<Row*>& chosen) {
+  for (const Row* row : chosen) shard.Settle(row->key);
   for (const bool full : {false, true}) {
     std::vector<Row*> alike;
     auto flush = [&] {
@@ -133,6 +134,7 @@ class Keeper {
         if (!rows) continue;
         try {
           has_worked |= Spill(*rows, kSegmentBytes) | Reclaim(*rows, kDeadShare);
+          rows->FinishUpkeep();
           Tidy(*rows, false);
         } catch (const std::exception&) {
           // Memory has run out, which the next request reports.

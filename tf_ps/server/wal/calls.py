@@ -11,7 +11,7 @@ class Calls:
 
     def __init__(self) -> None:
         self.answers: dict[str, bytes] = {}  # by call id
-        self.passes: dict[int, jb.Pass] = {}  # by table, those that have shards left
+        self.passes: dict[int, jb.Pass] = {}  # by table, those that have entries left
         self.jobs: dict[str, jb.Job] = {}  # by name
         self.locks: dict[int, pb.LockRequest] = {}  # by table, those of the holders
 
@@ -25,7 +25,7 @@ class Calls:
             if entry.method == "DropTable" or ref.holder == self.holder_of(ref.id):
                 self.locks.pop(ref.id, None)
         if entry.HasField("shards"):
-            if entry.shards.end < _native.SHARDS:
+            if entry.shards.end < _native.SHARDS or entry.uncounted:
                 self.passes[entry.table_id] = jb.Pass(entry=entry, request=request)
                 return
             self.passes.pop(entry.table_id, None)

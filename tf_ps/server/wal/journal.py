@@ -6,6 +6,7 @@ cc/server/wal/journal.h has the appending, and the waiting for backups.
 import os
 import threading
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -13,7 +14,8 @@ from tf_ps import _native
 from tf_ps.errors import AllocationError, PostponedError
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos.tf_ps_pb2 import NOT_PRIMARY
-from tf_ps.server.service import Service
+from tf_ps.server import passes
+from tf_ps.server.service import FREEING_CALLS, Service
 from tf_ps.server.wal.calls import Calls
 from tf_ps.server.wal.replay import SHARD_BY_SHARD, replay
 from tf_ps.server.wal.snapshot import Snapshot, SnapshotReader
@@ -21,6 +23,8 @@ from tf_ps.server.wal.snapshot import Snapshot, SnapshotReader
 _OUTCOME_BYTES = 16 << 10  # room for a frame's own bytes, and for what an entry gains meanwhile
 # On a thread that makes a client's call: the journal's `terms` when the call arrived.
 term_of_call: ContextVar[int] = ContextVar("term_of_call")
+# A primary waits for its backups, so they answer before they go over the rows.
+_upkeep_of_backups = ThreadPoolExecutor(1, "tf_ps_upkeep")
 
 
 class Journal:
@@ -72,6 +76,9 @@ class Journal:
                 self.native.halt(str(error))
             self.native.write(parts)
             self.calls.note(entry, parts[1])
+        table = self._service.hosted.tables.get(entry.table_id)
+        if table and entry.method in passes.METHODS | FREEING_CALLS:
+            _upkeep_of_backups.submit(table.native.finish_upkeep)
 
     @contextmanager
     def snapshotting(self, at_start: Callable[[], None]) -> Iterator[Snapshot]:

@@ -3,7 +3,8 @@
 from tf_ps import _native
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.server.service import PASSES, Service, parse_request
+from tf_ps.server import passes
+from tf_ps.server.service import Service, parse_request
 
 _NO_CALLS = ("Push", "Piece", "Job", "Lock", "Unlock")
 # What these do to a shard depends on no other shard or table, so they may happen between the shards
@@ -27,9 +28,10 @@ def replay(service: Service, position: int, parts: list[bytes]) -> None:
         scan = pb.ReadRowsRequest.FromString(request)
         while scan.cursor < scan.end:
             scan.cursor = service.ReadRows(scan).cursor
-    elif entry.method in PASSES:
+    elif entry.method in passes.METHODS:
         shards = range(entry.shards.first, entry.shards.end or _native.SHARDS)
-        getattr(service, entry.method)(parse_request(entry.method, request), shards)
+        call = parse_request(entry.method, request)
+        passes.begin(service.hosted[call.table], entry.method, call, shards)
     elif entry.method not in _NO_CALLS:
         getattr(service, entry.method)(parse_request(entry.method, request))
 

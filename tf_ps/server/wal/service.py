@@ -10,17 +10,16 @@ from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
+from tf_ps.server import passes
 from tf_ps.server.hosted import HostedTable
 from tf_ps.server.maintenance import MaintenanceLock
-from tf_ps.server.service import INDIRECT_CALLS, PASSES, Service, parse_request, table_of
+from tf_ps.server.service import INDIRECT_CALLS, Service, parse_request, table_of
 from tf_ps.server.wal.directory import Directory
 from tf_ps.server.wal.disk_journal import DiskJournal
 from tf_ps.server.wal.journal import Journal
 from tf_ps.server.wal.replay import end_replay
 
 COMPACT_AFTER = 64 << 20
-# Of a table, that a pass takes under the write lock at a time; but at least one shard.
-PASS_BYTES = 16 << 20
 
 
 class JournaledService(Service):
@@ -118,8 +117,9 @@ class JournaledService(Service):
                 return response
         if method == "TakeRows" and request.source.id in self.journal.calls.passes:
             raise TableError(f"Table '{request.source.name}' is being shrunk or exported.")
-        if method in PASSES:
-            return self._pass(self.hosted[request.table], method, request, jb.Answer(call=call_id))
+        if method in passes.METHODS:
+            nothing_yet = jb.Entry(method=method, answer=jb.Answer(call=call_id))
+            return self._pass(self.hosted[request.table], request, nothing_yet)
         ref = getattr(request, "table", pb.TableRef())
         entry, payloads = jb.Entry(method=method, table_id=ref.id), [request.SerializeToString()]
         with self.journal.recording(entry, payloads):
@@ -135,30 +135,33 @@ class JournaledService(Service):
     def _finish_pass(self, table: HostedTable) -> Any:
         unfinished = self.journal.calls.passes[table.id]
         last = unfinished.entry
-        request = parse_request(last.method, unfinished.request)
-        return self._pass(table, last.method, request, last.answer, last.shards.end)
+        return self._pass(table, parse_request(last.method, unfinished.request), last)
 
-    def _pass(
-        self, table: HostedTable, method: str, request: Any, so_far: jb.Answer, start: int = 0
-    ) -> Any:
-        """Lets pushes in between its entries. Once begun it is finished, even after a restart."""
-        at_once = max(_native.SHARDS * PASS_BYTES // (table.native.allocated_bytes + 1), 1)
+    def _pass(self, table: HostedTable, request: Any, last: jb.Entry) -> Any:
+        """Goes on after the entry `last`. Once begun, a pass is finished, even after a restart."""
+        method, is_shrink = last.method, last.method == "Shrink"
+        evicted = earlier = pb.Count.FromString(last.answer.response).count
+        if last.uncounted:
+            evicted += passes.finish(table, method, range(last.shards.first, last.shards.end))
         extra = len(table.native.pending_deletions()) if method == "BeginExport" else 0
-        for first in range(start, _native.SHARDS, at_once):
-            shards = range(first, min(first + at_once, _native.SHARDS))
-            entry = jb.Entry(method=method, table_id=table.id, answer=so_far)
-            entry.shards.first, entry.shards.end = shards.start, shards.stop
+        for_the_count = [range(_native.SHARDS, _native.SHARDS)] if is_shrink else []
+        for shards in passes.pieces(table, last.shards.end) + for_the_count:
+            response = pb.Count(count=evicted) if is_shrink else pb.Empty()
+            entry = jb.Entry(
+                method=method,
+                table_id=table.id,
+                answer=jb.Answer(call=last.answer.call, response=response.SerializeToString()),
+                shards=jb.Shards(first=shards.start, end=shards.stop),
+                uncounted=is_shrink and bool(shards),
+            )
             payloads = [request.SerializeToString()]
-            if method == "Shrink":
-                table.prepare_shrink(request, shards)
+            passes.prepare(table, method, request, shards)
             with self.journal.recording(entry, payloads, extra):
-                response = getattr(self, method)(request, shards)
-                if method == "Shrink":
-                    response.count += pb.Count.FromString(so_far.response).count
+                passes.begin(table, method, request, shards)
                 if method == "BeginExport":
                     payloads.append(table.deletions[-1])
-                entry.answer.response = response.SerializeToString()
-            so_far = entry.answer
+            evicted += passes.finish(table, method, shards)
+        table.evicted_by_shrink += evicted - earlier
         return response
 
     def Purge(self, request: pb.Empty) -> pb.Empty:

@@ -39,7 +39,7 @@ class Snapshot:
             rows = _native.Replayable(table.native)
             self._tables.append((table.id, weakref.ref(table), rows.salt))
             state.tables.add(
-                info=table.info().SerializeToString(),
+                info=table.info_at_once().SerializeToString(),
                 readiness=rows.state,
                 export_under_way=table.export_under_way,
                 salt=rows.salt,
@@ -56,6 +56,7 @@ class Snapshot:
         for table_id, original, salt in self._tables:
             for shard in range(_native.SHARDS):
                 with self._shard_lock:
+                    self._finish_upkeep(table_id, shard)
                     with self._journal.write_lock:
                         position, table = self._journal.position, self._hosted.tables.get(table_id)
                         # Dropped, or with other rows since a Reset: a replay will do the same.
@@ -74,11 +75,15 @@ class Snapshot:
                 yield position, parts
         yield self._journal.position, [b""]
 
+    def _finish_upkeep(self, table_id: int, shard: int) -> None:
+        if table := self._hosted.tables.get(table_id):
+            table.native.finish_upkeep(shard, shard + 1)
+
     def _piece(self, copy: _native.ShardSnapshot, table_id: int, shard: int) -> list[bytes]:
         self._journal.check_not_stopping()
         name = jb.Image(table_id=table_id, shard=shard, names_segments=copy.names_segments)
         piece = copy.next_piece(PIECE_BYTES)
-        name.more = not copy.done
+        name.more, name.evicted_by_last_shrink = not copy.done, copy.evicted_by_last_shrink
         return [name.SerializeToString(), piece]
 
 
@@ -133,7 +138,8 @@ class SnapshotReader:
             if name.names_segments:
                 rows.restore_segments(name.shard, payloads[0], self.pins)
             else:
-                rows.restore_shard(name.shard, payloads[0], position, name.more)
+                evicted = name.evicted_by_last_shrink
+                rows.restore_shard(name.shard, payloads[0], position, name.more, evicted)
         return not name.table_id
 
 

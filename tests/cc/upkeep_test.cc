@@ -1,0 +1,178 @@
+#include <algorithm>
+#include <filesystem>
+#include <numeric>
+#include <random>
+
+#include "cc/embedding/owned_update.h"
+#include "cc/table/publishing.h"
+#include "cc/table/records.h"
+#include "tests/cc/pieces.h"
+
+namespace tf_ps {
+namespace {
+
+using Keys = std::vector<uint64_t>;
+constexpr size_t kAtOnce = 1 << 30;
+
+Keys Sorted(Keys keys) {
+  std::sort(keys.begin(), keys.end());
+  return keys;
+}
+
+// Of two shards, which are then large while the table is small.
+Keys Crowded(size_t count) {
+  Keys keys;
+  for (uint64_t key = 0; keys.size() < count; ++key) {
+    if (ShardOf(Mix(key)) % 32 == 5) keys.push_back(key);
+  }
+  return keys;
+}
+
+void Show(Table& table, const Keys& keys, uint64_t step, Halvings halvings = {}) {
+  OwnedUpdate update;
+  update.header = {0, step, 0.5, 0.5, halvings};
+  update.keys.assign(keys.begin(), keys.end());
+  for (const uint64_t key : keys) {
+    update.counts.push_back(2 * Unit(Mix(key + step)));
+    update.counts.push_back(0);
+    update.gradients.insert(update.gradients.end(), table.width(), Unit(Mix(key)));
+  }
+  table.Push(update.view());
+}
+
+std::string Read(const Table& table, const Keys& keys) {
+  return ReadRecords(table, keys.data(), keys.size(), {true, true});
+}
+
+std::string BytesOf(const Keys& keys) {
+  return {reinterpret_cast<const char*>(keys.data()), 8 * keys.size()};
+}
+
+size_t ShardsWithUpkeep(const Table& table) {
+  const auto& shards = table.view().rows->shards;
+  return std::count_if(shards.begin(), shards.end(), [](auto& each) { return each.had_upkeep(); });
+}
+
+// One random call, and all that its caller sees.
+std::string Call(Table& table, const Keys& all, uint64_t step, bool may_decay) {
+  std::mt19937_64 random(step);
+  Keys keys;
+  const size_t count = random() % 50 ? 1 + random() % 60 : all.size() / 4;
+  for (size_t i = 0; i < count; ++i) keys.push_back(all[random() % all.size()]);
+  const uint64_t kind = random() % 100;
+  if (kind < 55) return Show(table, keys, step, {0, may_decay * 0.01}), "";
+  if (kind < 65) return Read(table, keys);
+  if (kind < 73) {
+    std::vector<float> rows(keys.size() * (2 + table.width()));
+    table.Pull(keys.data(), keys.size(), {false, true}, rows.data());
+    return {reinterpret_cast<const char*>(rows.data()), 4 * rows.size()};
+  }
+  if (kind < 77) return std::to_string(EraseKeys(table, keys.data(), keys.size()));
+  if (kind < 86) {
+    const Table::View now = table.view();
+    const uint64_t first = (uint64_t{5} << 32) + random() % (1u << 31);
+    Keys taken, withdrawn;
+    Scan(*now.rows, first, first + (1 << 30), 1 << 20, [&](Row& row) {
+      const Selection delta{Selection::Kind::kDelta, 0.05};
+      if (Selects(delta, now.config->settings, row, withdrawn)) taken.push_back(uint64_t{row.key});
+    });
+    return BytesOf(Sorted(taken)) + BytesOf(Sorted(withdrawn));
+  }
+  if (kind < 90) return CommitExport(table), "";
+  if (kind < 92) return BytesOf(Sorted(BeginExport(table)));
+  if (kind < 95) return BeginShrink(table, {}, true, false), "";
+  if (kind < 97) {
+    // A budget would count the rows that an unfinished shrink has yet to evict.
+    if (table.settings().retention.max_bytes == Retention().max_bytes) {
+      return BeginShrink(table, {}, false, true), "";
+    }
+    return std::to_string(Shrink(table));
+  }
+  if (kind < 98) return std::to_string(FinishShrink(table, {}));
+  if (kind < 99) return BytesOf(PendingDeletions(table));
+  const Stats stats = Measure(table, true);
+  const uint64_t in_slots = stats.rows ? stats.rows_by_slot.at(-1) : 0;
+  return BytesOf({stats.rows, in_slots, stats.full_rows, stats.evicted_for_memory});
+}
+
+TEST_CASE("no call can tell whether upkeep is done at once or in pieces") {
+  const Keys all = Crowded(4000);
+  for (uint64_t seed = 0; seed < 8; ++seed) {
+    Settings settings;
+    settings.dim = 3, settings.wide = true;
+    settings.admission = {Admission::Kind::kCount, 2};
+    settings.retention.decay = 0.8, settings.retention.min_score = 0.05;
+    settings.retention.max_unseen_days = 6;
+    if (seed % 2) settings.retention.max_bytes = 60'000;
+    const auto whole = std::make_unique<Table>("t", settings, seed);
+    const auto pieces = std::make_unique<Table>("t", settings, seed);
+    if (seed >= 6) pieces->SetTiering({64 * 20'000 / 32, std::filesystem::temp_directory_path()});
+
+    size_t amid_upkeep = 0;
+    for (uint64_t step = 1000 * seed; step < 1000 * seed + 800; ++step) {
+      auto call = [&](Table& table, size_t rows) {
+        const RowsInPiece piece(rows);
+        return Call(table, all, step, step % 1000 > 600);
+      };
+      amid_upkeep += ShardsWithUpkeep(*pieces) > 0;
+      CAPTURE(step);
+      REQUIRE(call(*pieces, 4 << seed % 4) == call(*whole, kAtOnce));
+    }
+    CHECK(amid_upkeep > 200);
+    CHECK(Read(*pieces, all) == Read(*whole, all));
+    CHECK(MeasureSettled(*pieces).rows == Measure(*whole, false).rows);
+    CHECK((Measure(*whole, false).evicted_for_memory > 0) == seed % 2);
+  }
+}
+
+TEST_CASE("a shrink begins without reading rows, and gives all of their memory back in the end") {
+  Settings settings;
+  settings.dim = 8, settings.retention.min_score = 1;
+  const auto table = std::make_unique<Table>("t", settings);
+  const RowsInPiece piece(100);
+  const Keys keys = Crowded(60'000);
+  Show(*table, keys, 1);
+  BeginShrink(*table, {}, true, true);
+  CHECK(Measure(*table, false).rows == keys.size());
+  CHECK(Read(*table, {keys[0], keys[1]}).empty());
+  CHECK(FinishShrink(*table, {}) == keys.size());
+  CHECK(Measure(*table, false).allocated_bytes == 0);
+}
+
+TEST_CASE("an index that grows a few keys at a time, or very many at once, finds them all") {
+  Settings settings;
+  settings.dim = 1;
+  const auto table = std::make_unique<Table>("t", settings);
+  const RowsInPiece piece(256);
+  const Keys keys = Crowded(120'000);
+  size_t amid_upkeep = 0;
+  for (size_t at = 0, count; at < keys.size(); at += count) {
+    const bool outruns = ShardsWithUpkeep(*table) && ++amid_upkeep % 100 == 0;
+    count = std::min<size_t>(outruns ? 20'000 : 20, keys.size() - at);
+    Show(*table, Keys(&keys[at], &keys[at] + count), 1);
+  }
+  CHECK(amid_upkeep > 100);
+  const size_t bytes = RecordBytes(*table->view().config, {true, true});
+  CHECK(Read(*table, keys).size() == keys.size() * bytes);
+  CHECK(MeasureSettled(*table).rows == keys.size());
+}
+
+TEST_CASE("a sample by tag frees the share that is wanted, and the lowest scores") {
+  Settings settings;
+  settings.dim = 1;
+  const auto table = std::make_unique<Table>("t", settings);
+  const Keys keys = Crowded(1'100'000);
+  Show(*table, keys, 1);
+  settings.retention.max_bytes = Measure(*table, false).row_bytes / 2;
+  table->SetPolicy(settings);
+  EnforceBudget(table->view());
+  CHECK(Measure(*table, false).row_bytes <= settings.retention.max_bytes);
+  const Stats kept = Measure(*table, true);
+  // Shows were spread evenly from 0 to 2, and the top 45% are to stay.
+  CHECK(double(kept.rows) / keys.size() == doctest::Approx(0.45).epsilon(0.02));
+  CHECK(kept.show / kept.rows ==
+        doctest::Approx(2 - double(kept.rows) / keys.size()).epsilon(0.001));
+}
+
+}  // namespace
+}  // namespace tf_ps
