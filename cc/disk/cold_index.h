@@ -66,19 +66,11 @@ class ColdIndex {
     --size_;
   }
 
-  // In one pass, which is faster than Erase for many.
-  template <class IsDoomed>
-  void EraseIf(IsDoomed is_doomed) {
-    for (size_t from = 0, to = 0; from < entries_.size(); ++from) {
-      const Entry entry = std::exchange(entries_[from], kVacant);
-      if (entry == kVacant) continue;
-      if (is_doomed(entry, marks_[from])) {
-        --size_;
-        continue;
-      }
-      to = std::max(to, Home(entry >> 32));
-      entries_[to] = entry, marks_[to++] = marks_[from];
-    }
+  // Vacant places have marks too, which mean nothing. Without a branch for them, this is
+  // vectorised.
+  template <class Change>
+  void ChangeMarks(Change change) {
+    for (uint8_t& marks : marks_) marks = change(marks);
   }
 
   // Calls `visit(entry, marks)` for the positions from `first` to `last`, in order.

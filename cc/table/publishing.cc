@@ -6,14 +6,12 @@
 namespace tf_ps {
 namespace {
 
-// Returns whether the export has spent the row's delta score.
-bool Commit(uint8_t& marks) {
-  const bool is_untouched = marks & kUntouched;
-  if (is_untouched) marks &= ~(kChanged | kRewritten);
-  if (marks & kExported) marks |= kPublished;
-  if (marks & kWithdrawn) marks &= ~kPublished;
-  marks &= ~kExportMarks;
-  return is_untouched;
+// The marks after an export. It has spent the delta score of a row that was kUntouched.
+uint8_t Committed(uint8_t marks) {
+  const uint8_t gained = marks & kExported ? kPublished : 0;
+  const uint8_t lost =
+      (marks & kUntouched ? kChanged | kRewritten : 0) | (marks & kWithdrawn ? kPublished : 0);
+  return (marks | gained) & ~(lost | kExportMarks);
 }
 
 }  // namespace
@@ -36,7 +34,8 @@ std::vector<uint64_t> BeginExport(Table& table, ShardRange shards) {
     }
     shard.deletions_in_export = keys.size();
     shard.BeginSweep([](Row& row) { return row.marks &= ~kExportMarks, true; });
-    if (shard.cold()) shard.cold()->ChangeMarks([](uint8_t& marks) { marks &= ~kExportMarks; });
+    if (shard.cold())
+      shard.cold()->ChangeMarks([](uint8_t marks) { return marks & ~kExportMarks; });
   });
   return deletions;
 }
@@ -67,12 +66,13 @@ void CommitExport(Table& table, ShardRange shards) {
   const Table::View now = table.view();
   now.rows->ForEachShard(shards, [&](Shard& shard) {
     shard.BeginSweep([has_counts = now.config->settings.counts](Row& row) {
-      if (Commit(row.marks) && has_counts) CountsIn(row).delta_score = 0;
+      if (row.marks & kUntouched && has_counts) CountsIn(row).delta_score = 0;
+      row.marks = Committed(row.marks);
       return true;
     });
     if (shard.cold()) {
-      shard.cold()->ChangeMarks([](uint8_t& marks) {
-        if (Commit(marks)) marks |= ColdRows::kScoreSpent;
+      shard.cold()->ChangeMarks([](uint8_t marks) {
+        return Committed(marks) | (marks & kUntouched ? ColdRows::kScoreSpent : 0);
       });
     }
     const auto sent = shard.deletions.begin() + std::exchange(shard.deletions_in_export, 0);

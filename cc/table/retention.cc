@@ -26,9 +26,12 @@ bool RetainsAll(const Retention& retention) {
          retention.max_unseen_days == Retention().max_unseen_days;
 }
 
-size_t SweepCold(Shard& shard, const ColdRows::Keep& keep, ColdRows::Verdicts verdicts = {}) {
-  auto note = [&](uint64_t key, uint8_t marks) { shard.NoteDeletion(key, marks); };
-  return shard.cold() ? shard.cold()->Sweep(keep, std::move(verdicts), note) : 0;
+void BeginColdEviction(Shard& shard, uint64_t& evicted, const ColdRows::Keep& keep,
+                       ColdRows::Verdicts verdicts = {}) {
+  shard.cold()->BeginEviction(keep, std::move(verdicts), [&](uint64_t key, uint8_t marks) {
+    shard.NoteDeletion(key, marks);
+    ++evicted;
+  });
 }
 
 // Reads the cold rows that have no verdict yet, with the shard unlocked meanwhile.
@@ -63,18 +66,18 @@ void Prepare(const Table::View& table, Shard& shard, bool ages_first, std::strin
   cold.prepared = std::move(prepared);
 }
 
-size_t DecayAndEvictCold(const Table::View& table, Shard& shard) {
+void DecayAndEvictCold(const Table::View& table, Shard& shard) {
   const Settings& settings = table.config->settings;
   ColdRows& cold = *shard.cold();
   ColdRows::Prepared prepared = std::exchange(cold.prepared, {});
   if (prepared.config != table.config || prepared.passes != cold.passes().size()) prepared = {};
   if (settings.retention.decay != 1) {
     cold.AddPass({false, settings.retention.decay});
-    cold.ChangeMarks([](uint8_t& marks) { marks = (marks | kChanged) & ~kUntouched; });
+    cold.ChangeMarks([](uint8_t marks) { return (marks | kChanged) & ~kUntouched; });
   }
-  if (RetainsAll(settings.retention)) return 0;
+  if (RetainsAll(settings.retention)) return;
   auto keep = [&](const Row& row) { return IsRetained(settings, row); };
-  return SweepCold(shard, keep, std::move(prepared.verdicts));
+  BeginColdEviction(shard, shard.evicted_by_last_shrink, keep, std::move(prepared.verdicts));
 }
 
 // Rows go in this order: by score, then the longest unseen, then at random.
@@ -225,10 +228,11 @@ void BeginShrink(Table& table, ShardRange shards, bool ages, bool evicts) {
   now.rows->ForEachShard(shards, [&](Shard& shard) {
     uint64_t& evicted = shard.evicted_by_last_shrink;
     if (shard.IsSweeping(evicted)) shard.FinishSweeps();
+    if (shard.cold()) shard.cold()->FinishEviction();
     evicted = 0;
     shard.BeginSweep(keep, evicts ? &evicted : nullptr);
     if (shard.cold() && ages) shard.cold()->AddPass(kDay);
-    if (shard.cold() && evicts) evicted += DecayAndEvictCold(now, shard);
+    if (shard.cold() && evicts) DecayAndEvictCold(now, shard);
   });
 }
 
@@ -270,7 +274,9 @@ void Evict(const Table::View& table, Eviction eviction) {
   };
   table.rows->ForEachShard(eviction.shards, [&](Shard& shard) {
     shard.BeginSweep(keep, &shard.evicted_for_memory);
-    shard.evicted_for_memory += SweepCold(shard, keep);
+    if (!shard.cold()) return;
+    BeginColdEviction(shard, shard.evicted_for_memory, keep);
+    shard.cold()->FinishEviction();  // which takes less than reading them did
   });
 }
 

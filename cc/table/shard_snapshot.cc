@@ -53,10 +53,16 @@ ShardSnapshot::~ShardSnapshot() {
   if (done_) return;
   std::lock_guard lock(shard_);
   shard_.EndCopy();
+  if (cold_) cold_->Abandon();
 }
 
 std::string ShardSnapshot::NextPiece(size_t bytes) {
   Require(!done_, "this shard's snapshot has no more pieces");
+  auto copy_cold_index = [&] {
+    std::lock_guard lock(shard_);
+    return cold_->CopyIndex(Shard::rows_in_piece);
+  };
+  while (cold_ && copy_cold_index()) shard_.LetOthersIn();
   if (names_segments()) return cold_->NextPiece(bytes, *pins_);
   std::string short_rows, full_rows;
   if (cold_ && !cold_->done()) {

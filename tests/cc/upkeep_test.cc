@@ -2,10 +2,13 @@
 #include <filesystem>
 #include <numeric>
 #include <random>
+#include <thread>
 
 #include "cc/embedding/owned_update.h"
 #include "cc/table/publishing.h"
 #include "cc/table/records.h"
+#include "cc/table/shard_snapshot.h"
+#include "cc/table/tiering/spilling.h"
 #include "tests/cc/pieces.h"
 
 namespace tf_ps {
@@ -97,7 +100,7 @@ std::string Call(Table& table, const Keys& all, uint64_t step, bool may_decay) {
 
 TEST_CASE("no call can tell whether upkeep is done at once or in pieces") {
   const Keys all = Crowded(4000);
-  for (uint64_t seed = 0; seed < 8; ++seed) {
+  for (uint64_t seed = 0; seed < 10; ++seed) {
     Settings settings;
     settings.dim = 3, settings.wide = true;
     settings.admission = {Admission::Kind::kCount, 2};
@@ -123,6 +126,54 @@ TEST_CASE("no call can tell whether upkeep is done at once or in pieces") {
     CHECK(MeasureSettled(*pieces).rows == Measure(*whole, false).rows);
     CHECK((Measure(*whole, false).evicted_for_memory > 0) == seed % 2);
   }
+}
+
+std::unique_ptr<Table> MostlyOnDisk(const Keys& keys) {
+  Settings settings;
+  settings.dim = 3, settings.retention.min_score = 0.1;
+  auto table = std::make_unique<Table>("t", settings);
+  table->SetTiering({10'000, std::filesystem::temp_directory_path()});
+  for (auto at = keys.begin(); at != keys.end(); at += 1000) Show(*table, Keys(at, at + 1000), 1);
+  REQUIRE(Measure(*table, false).rows_on_disk > 0.9 * keys.size());
+  return table;
+}
+
+TEST_CASE("cold rows that a shrink has yet to evict do not come back, nor count as damaged") {
+  const Keys keys = Crowded(20'000);
+  const auto whole = MostlyOnDisk(keys), pieces = MostlyOnDisk(keys);
+  const uint64_t evicted = Shrink(*whole);
+  const RowsInPiece piece(1);
+  BeginShrink(*pieces, {}, false, true);
+  for (uint64_t step = 2; step < 12; ++step) {
+    const Keys some(&keys[1000 * step], &keys[1000 * step + 900]);
+    Show(*whole, some, step), Show(*pieces, some, step);
+    for (int i = 0; i < 3; ++i) Reclaim(*pieces->view().rows, 0);
+  }
+  CHECK(Read(*pieces, keys) == Read(*whole, keys));
+  CHECK(FinishShrink(*pieces, {}) == evicted);
+  CHECK(evicted > keys.size() / 3);
+  CHECK(Measure(*pieces, true).show == doctest::Approx(Measure(*whole, true).show));
+  CHECK_NOTHROW(EraseDeadRows(*pieces->view().rows));
+}
+
+TEST_CASE("a snapshot has the cold rows of its beginning, whatever pushes do to them since") {
+  const Keys keys = Crowded(20'000);
+  const auto table = MostlyOnDisk(keys), copy = std::make_unique<Table>("t", table->settings());
+  const std::string before = Read(*table, keys);
+  const RowsInPiece piece(1);
+  ShardSnapshot snapshots[] = {{table->view(), 5}, {table->view(), 37}};
+  Show(*table, Keys(&keys[0], &keys[5000]), 2);
+  std::thread pushes([&] {
+    for (size_t at = 5000; at < 15'000; at += 50) Show(*table, Keys(&keys[at], &keys[at + 50]), 3);
+  });
+  for (const size_t i : {0, 1}) {
+    while (!snapshots[i].done()) {
+      const std::string rows = snapshots[i].NextPiece(10'000);
+      ReadShardSnapshot(copy->view(), 5 + 32 * i, rows, 1, !snapshots[i].done());
+    }
+  }
+  pushes.join();
+  CHECK(Read(*copy, keys) == before);
 }
 
 TEST_CASE("a shrink begins without reading rows, and gives all of their memory back in the end") {

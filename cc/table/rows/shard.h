@@ -52,7 +52,7 @@ class alignas(64) Shard {
   void unlock() const {
     last_hot_bytes_.store(hot_bytes(), std::memory_order_relaxed);
     if (cold()) last_cold_bytes_.store(cold_bytes(), std::memory_order_relaxed);
-    had_upkeep_.store(rebuild_ || !sweeps_.empty() || is_compacting(), std::memory_order_release);
+    had_upkeep_.store(has_upkeep(), std::memory_order_release);
     mutex_.unlock();
   }
   // Call it, unlocked, between the pieces of a long job. Or that would have the lock again before
@@ -176,7 +176,7 @@ class alignas(64) Shard {
   // These go on for so many rows, and return false if there was nothing to do. Upkeep moves rows.
   bool AdvanceSweep(size_t places);
   bool AdvanceUpkeep(size_t places);
-  // At once. Rows::FinishUpkeep lets others in.
+  // At once, and an eviction of cold rows too. Rows::FinishUpkeep lets others in.
   void FinishSweeps();
 
   void NoteDeletion(uint64_t key, uint8_t marks) {
@@ -215,6 +215,9 @@ class alignas(64) Shard {
   // Returns whether the row is still there.
   bool SettlePlace(uint32_t ref);
   void Evict(uint32_t ref, Sweep& sweep);
+  bool has_upkeep() const {
+    return rebuild_ || !sweeps_.empty() || is_compacting() || (cold() && cold()->is_evicting());
+  }
   void FinishUpkeep();
 
   void BeginCompaction() { short_.BeginCompaction(), full_.BeginCompaction(); }

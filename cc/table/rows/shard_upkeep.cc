@@ -68,6 +68,7 @@ bool Shard::AdvanceSweep(size_t places) {
 
 void Shard::FinishSweeps() {
   while (AdvanceSweep(rows_in_piece)) continue;
+  if (cold()) cold()->FinishEviction();
 }
 
 void Shard::Trim(double share) {
@@ -183,7 +184,8 @@ bool Shard::AdvanceRebuild(size_t places) {
 }
 
 bool Shard::AdvanceUpkeep(size_t places) {
-  return AdvanceRebuild(places) || AdvanceSweep(places) || AdvanceCompaction(places);
+  return AdvanceRebuild(places) || AdvanceSweep(places) || AdvanceCompaction(places) ||
+         (cold() && cold()->AdvanceEviction(places));
 }
 
 void Shard::FinishUpkeep() {

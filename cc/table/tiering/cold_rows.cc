@@ -4,6 +4,7 @@
 
 #include "cc/base/error.h"
 #include "cc/table/rows/key_index.h"
+#include "cc/table/tiering/cold_snapshot.h"
 
 namespace tf_ps {
 namespace {
@@ -28,8 +29,9 @@ uint32_t ColdRows::PositionOf(uint64_t key) const { return KeyIndex::PositionOf(
 
 void ColdRows::Find(uint32_t first, uint32_t last, std::vector<ColdRef>& refs) {
   index_.ForEach(first, last, [&](ColdIndex::Entry entry, uint8_t) {
-    refs.push_back(
-        {segments_[entry >> 16 & 0xFFFF], uint32_t(entry >> 32), uint32_t(entry & 0xFFFF)});
+    const SegmentPtr& segment = segments_[entry >> 16 & 0xFFFF];
+    const uint32_t place = entry & 0xFFFF;
+    if (!segment->verdict.Takes(place)) refs.push_back({segment, uint32_t(entry >> 32), place});
   });
 }
 
@@ -41,7 +43,7 @@ Row* ColdRows::Current(ColdBatch& batch, size_t i) {
   if (i + kPrefetchDistance < batch.size())
     index_.Prefetch(batch.refs[i + kPrefetchDistance].position);
   const uint8_t* marks = MarksOf(batch.refs[i]);
-  if (!marks) return nullptr;
+  if (!marks || batch.refs[i].segment->verdict.Takes(batch.refs[i].place)) return nullptr;
   Row* row = batch.row(i);
   if (!row) batch.FailForDamage(i);
   CatchUp(*row, layout_.has_counts(), *batch.refs[i].segment, passes_, *marks);
@@ -49,11 +51,10 @@ Row* ColdRows::Current(ColdBatch& batch, size_t i) {
 }
 
 void ColdRows::Erase(const ColdRef& ref) {
-  index_.Erase(MarksOf(ref));
-  NoteDeath(*ref.segment);
-}
-
-void ColdRows::NoteDeath(Segment& segment) {
+  const uint8_t* marks = MarksOf(ref);
+  if (snapshot_) snapshot_->Preserve(EntryOf(ref), *marks);
+  index_.Erase(marks);
+  Segment& segment = *ref.segment;
   full_rows_ -= segment.is_full;
   dead_bytes_.store(dead_bytes_ + segment.stride, std::memory_order_relaxed);  // under the lock
   if (--segment.live_rows > 0) return;
@@ -156,6 +157,7 @@ void ColdRows::Merge(std::vector<ColdBatch>& segments, size_t stamp_bytes) {
   std::vector<Row*> rows;
   std::vector<const ColdRef*> refs;
   for (ColdBatch& batch : segments) {
+    Evict(batch.refs[0].segment, kMostRowsInSegment);
     // In a recovery, segments can have their stamps before the shard does.
     stamp_bytes = std::max<size_t>(stamp_bytes, batch.refs[0].segment->stamp_bytes);
     for (size_t i = 0; i < batch.size(); ++i) {
@@ -177,6 +179,7 @@ void ColdRows::Merge(std::vector<ColdBatch>& segments, size_t stamp_bytes) {
 }
 
 void ColdRows::AddPass(Pass pass) {
+  FinishEviction();
   passes_.push_back(pass);
   totals_.show *= pass.decay, totals_.click *= pass.decay;
 }
@@ -188,10 +191,9 @@ std::vector<SegmentPtr> ColdRows::segments() const {
   return present;
 }
 
-std::vector<ColdRows::Doomed> ColdRows::Judge(const SegmentPtr& segment,
-                                              const std::vector<Pass>& passes, const Keep& keep,
-                                              std::vector<uint32_t>& damaged) const {
-  std::vector<Doomed> doomed;
+Verdict ColdRows::Judge(const SegmentPtr& segment, const std::vector<Pass>& passes,
+                        const Keep& keep, std::vector<uint32_t>& damaged) const {
+  Verdict verdict{{}, std::vector<bool>(segment->rows)};
   ColdBatch batch = ReadWhole(segment);
   for (uint32_t place = 0; place < batch.size(); ++place) {
     Row* row = batch.row(place);
@@ -202,12 +204,14 @@ std::vector<ColdRows::Doomed> ColdRows::Judge(const SegmentPtr& segment,
     CatchUp(*row, layout_.has_counts(), *segment, passes, 0);
     if (keep(*row)) continue;
     const Counts counts = CountsOf(*row, layout_.has_counts());
-    doomed.push_back({row->key, counts.show, counts.click, row->slot, place});
+    verdict.rows.push_back({row->key, counts.show, counts.click, row->slot, place});
+    verdict.by_place[place] = true;
   }
-  return doomed;
+  return verdict;
 }
 
 void ColdRows::CheckDead(const SegmentPtr& segment, const std::vector<uint32_t>& places) {
+  Evict(segment, kMostRowsInSegment);
   if (places.empty() || segments_[segment->number] != segment) return;
   std::vector<ColdRef> live;
   index_.ForEach(0, ~0u, [&](ColdIndex::Entry entry, uint8_t) {
@@ -219,41 +223,46 @@ void ColdRows::CheckDead(const SegmentPtr& segment, const std::vector<uint32_t>&
   Visit(std::move(live), [](Row&) {});
 }
 
-size_t ColdRows::Sweep(const Keep& keep, Verdicts verdicts,
-                       const std::function<void(uint64_t, uint8_t)>& on_eviction) {
-  // For each place of a segment with doomed rows, by its number. An erased row's is its marks.
-  constexpr uint8_t kKept = 0xFF, kNotInIndex = 0xFE;
-  std::vector<std::vector<uint8_t>> fates(segments_.size());
-  std::vector<SegmentPtr> affected;
+void ColdRows::BeginEviction(const Keep& keep, Verdicts verdicts, OnEviction on_eviction) {
+  FinishEviction();
+  on_eviction_ = std::move(on_eviction);
   for (const SegmentPtr& segment : segments()) {
     auto [verdict, is_new] = verdicts.try_emplace(segment->serial);
     std::vector<uint32_t> damaged;
     if (is_new) verdict->second = Judge(segment, passes_, keep, damaged);
-    if (verdict->second.empty()) continue;
-    affected.push_back(segment);
-    fates[segment->number].assign(segment->rows, kKept);
-    for (const Doomed& row : verdict->second) fates[segment->number][row.place] = kNotInIndex;
+    if (verdict->second.rows.empty()) continue;
+    evicting_.push_back(segment);
+    segment->verdict = std::move(verdict->second);
   }
-  if (affected.empty()) return 0;
+}
 
-  const size_t before = size();
-  index_.EraseIf([&](ColdIndex::Entry entry, uint8_t marks) {
-    std::vector<uint8_t>& places = fates[entry >> 16 & 0xFFFF];
-    if (places.empty() || places[entry & 0xFFFF] == kKept) return false;
-    places[entry & 0xFFFF] = marks & ~kUses;
-    return true;
-  });
-  for (const SegmentPtr& segment : affected) {
-    for (const Doomed& row : verdicts[segment->serial]) {
-      const uint8_t marks = fates[segment->number][row.place];
-      if (marks == kNotInIndex) continue;
-      on_eviction(row.key, marks);
-      NoteDeath(*segment);
-      Subtract(row.show, row.click, row.slot);
+size_t ColdRows::Evict(const SegmentPtr& segment, size_t rows) {
+  std::vector<Verdict::Doomed>& doomed = segment->verdict.rows;
+  rows = std::min(rows, doomed.size());
+  for (size_t i = 0; i < rows; ++i, doomed.pop_back()) {
+    if (doomed.size() > kPrefetchDistance) {
+      index_.Prefetch(PositionOf(doomed[doomed.size() - 1 - kPrefetchDistance].key));
     }
+    const Verdict::Doomed& row = doomed.back();
+    const ColdRef ref{segment, PositionOf(row.key), row.place};
+    const uint8_t* marks = MarksOf(ref);
+    if (!marks) continue;  // it had left before the eviction began
+    on_eviction_(row.key, *marks);
+    Erase(ref);
+    Subtract(row.show, row.click, row.slot);
   }
-  index_.Trim();
-  return before - size();
+  if (doomed.empty()) segment->verdict = {};
+  return rows;
+}
+
+bool ColdRows::AdvanceEviction(size_t rows) {
+  if (!is_evicting()) return false;
+  while (rows > 0 && is_evicting()) {
+    rows -= Evict(evicting_.back(), rows);
+    if (evicting_.back()->verdict.rows.empty()) evicting_.pop_back();
+  }
+  if (!is_evicting()) index_.Trim();
+  return true;
 }
 
 }  // namespace tf_ps

@@ -29,6 +29,8 @@ struct Totals {
   std::unordered_map<int32_t, uint64_t> rows_by_slot;
 };
 
+class ColdSnapshot;
+
 // The rows of a shard that are on disk. A row is here or in memory, never both, and does not change
 // here but for its marks, which are in the index. Callers hold the shard's lock.
 class ColdRows {
@@ -36,14 +38,9 @@ class ColdRows {
   // Among the marks in the index: the row's delta score counts as zero.
   static constexpr uint8_t kScoreSpent = kOneUse;
 
-  // What a sweep has found out beforehand, without the lock.
-  struct Doomed {
-    uint64_t key;
-    double show, click;
-    int32_t slot;
-    uint32_t place;
-  };
-  using Verdicts = std::unordered_map<uint64_t, std::vector<Doomed>>;  // by serial number
+  // What an eviction has found out beforehand, without the lock. By serial number.
+  using Verdicts = std::unordered_map<uint64_t, Verdict>;
+  using OnEviction = std::function<void(uint64_t key, uint8_t marks)>;
   using Keep = std::function<bool(const Row&)>;
 
   ColdRows(std::pmr::memory_resource& memory, const RowLayout& layout, Tier& tier, uint64_t salt)
@@ -71,7 +68,8 @@ class ColdRows {
   void ForEachReadable(const std::function<void(const Row&)>& visit);
   template <class Change>
   void ChangeMarks(Change change) {
-    index_.ForEach(0, ~0u, [&](ColdIndex::Entry, uint8_t& marks) { change(marks); });
+    FinishEviction();
+    index_.ChangeMarks(change);
   }
 
   // Takes rows of one size that are not here, with `stamp_bytes` before each. Throws, and changes
@@ -88,14 +86,19 @@ class ColdRows {
 
   // The rows of a segment that `keep` refuses after `passes`. It needs no lock. The places of those
   // that cannot be read are added to `damaged`.
-  std::vector<Doomed> Judge(const SegmentPtr& segment, const std::vector<Pass>& passes,
-                            const Keep& keep, std::vector<uint32_t>& damaged) const;
+  Verdict Judge(const SegmentPtr& segment, const std::vector<Pass>& passes, const Keep& keep,
+                std::vector<uint32_t>& damaged) const;
   // Throws if one of these places has a live row.
   void CheckDead(const SegmentPtr& segment, const std::vector<uint32_t>& places);
-  // Evicts the rows that `keep` refuses, and returns their number. It reads the segments that have
-  // no verdict, and keeps the rows that it cannot read.
-  size_t Sweep(const Keep& keep, Verdicts verdicts,
-               const std::function<void(uint64_t key, uint8_t marks)>& on_eviction);
+  // The rows that `keep` refuses cannot be found from now on, but count until their turn. It reads
+  // the segments that have no verdict, and keeps the rows that it cannot read.
+  void BeginEviction(const Keep& keep, Verdicts verdicts, OnEviction on_eviction);
+  bool is_evicting() const { return !evicting_.empty(); }
+  // Goes on for so many rows. Returns false if there was nothing to do.
+  bool AdvanceEviction(size_t rows);
+  void FinishEviction() {
+    while (AdvanceEviction(~size_t{0})) continue;
+  }
 
   // What a shrink has prepared, which holds only under these settings and for this pass.
   struct Prepared {
@@ -112,7 +115,8 @@ class ColdRows {
   }
   uint8_t* MarksOf(const ColdRef& ref);
   void Erase(const ColdRef& ref);
-  void NoteDeath(Segment& segment);
+  // Returns how many of these `rows` of its verdict were left.
+  size_t Evict(const SegmentPtr& segment, size_t rows);
   void Subtract(double show, double click, int32_t slot);
   // Sorts the rows into the order that it gives them.
   SegmentPtr WriteSegment(std::vector<Row*>& rows, size_t stamp_bytes);
@@ -124,6 +128,9 @@ class ColdRows {
   const uint64_t salt_;
   ColdIndex index_;
   std::vector<SegmentPtr> segments_;  // by number, with gaps
+  std::vector<SegmentPtr> evicting_;  // those that have a verdict
+  OnEviction on_eviction_;
+  ColdSnapshot* snapshot_ = nullptr;  // one that has yet to copy some of the index
   std::vector<Pass> passes_;
   Totals totals_;
   size_t full_rows_ = 0;

@@ -51,17 +51,32 @@ uint64_t Pins::dead_bytes() {
 }
 
 ColdSnapshot::ColdSnapshot(ColdRows& cold)
-    : layout_(cold.layout_),
+    : cold_(cold),
+      layout_(cold.layout_),
       tier_(cold.tier_),
       segments_(cold.segments_),
       passes_(cold.passes_),
       totals_(cold.totals_),
       entries_(cold.size()),
       marks_(cold.size()) {
-  size_t count = 0;
-  cold.index_.ForEach(0, ~0u, [&](ColdIndex::Entry entry, uint8_t marks) {
-    entries_[count] = entry, marks_[count++] = marks;
-  });
+  if (!done()) cold.snapshot_ = this;
+}
+
+void ColdSnapshot::Preserve(ColdIndex::Entry entry, uint8_t marks) {
+  const size_t number = entry >> 16 & 0xFFFF;
+  const bool was_there = number < segments_.size() && segments_[number] == cold_.segments_[number];
+  if (was_there && entry >> 32 >= next_position_)
+    entries_[copied_] = entry, marks_[copied_++] = marks;
+}
+
+bool ColdSnapshot::CopyIndex(size_t entries) {
+  if (cold_.snapshot_ != this) return false;
+  const double share = std::min(1.0, double(entries) / entries_.size());
+  const uint32_t last = std::min<uint64_t>(next_position_ + share * UINT32_MAX, UINT32_MAX);
+  cold_.index_.ForEach(next_position_, last, [&](auto... found) { Preserve(found...); });
+  next_position_ = uint64_t{last} + 1;
+  if (last == UINT32_MAX) Abandon();
+  return last < UINT32_MAX;
 }
 
 std::string ColdSnapshot::NextPiece(size_t bytes, Pins& pins) {

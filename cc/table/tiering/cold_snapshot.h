@@ -39,10 +39,18 @@ class Pins {
   std::vector<std::shared_ptr<ExtentFile>> files_;
 };
 
-// The cold rows as they are when this is made, under their shard's lock. It then needs none.
+// The cold rows as they are when this is made, under their shard's lock. It copies their index in
+// pieces, under that lock too, and then needs it no more. Marks must not change until then.
 class ColdSnapshot {
  public:
   explicit ColdSnapshot(ColdRows& cold);
+  ColdSnapshot(const ColdSnapshot&) = delete;
+
+  // Call it until it returns false, or else Abandon. It copies about so many entries.
+  bool CopyIndex(size_t entries);
+  void Abandon() { cold_.snapshot_ = nullptr; }
+  // An entry that is about to be erased is copied ahead of its turn.
+  void Preserve(ColdIndex::Entry entry, uint8_t marks);
 
   bool done() const { return next_ == entries_.size(); }
   // Use one of these two to its end. Each gives about `bytes`.
@@ -53,6 +61,7 @@ class ColdSnapshot {
   static void Read(ColdRows& cold, std::string_view piece, Pins& pins);
 
  private:
+  ColdRows& cold_;
   const RowLayout layout_;
   Tier& tier_;
   const std::vector<SegmentPtr> segments_;
@@ -61,7 +70,8 @@ class ColdSnapshot {
   Buffer<ColdIndex::Entry> entries_;
   Buffer<uint8_t> marks_;
   std::vector<uint32_t> in_disk_order_;
-  size_t next_ = 0;
+  uint64_t next_position_ = 0;  // of the index, to copy
+  size_t copied_ = 0, next_ = 0;
 };
 
 }  // namespace tf_ps

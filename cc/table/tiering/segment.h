@@ -24,6 +24,21 @@ struct SegmentFacts {
   uint32_t rows, is_full, stamp_bytes;
 };
 
+// The rows of a segment that an eviction takes.
+struct Verdict {
+  struct Doomed {
+    uint64_t key;
+    double show, click;
+    int32_t slot;
+    uint32_t place;
+  };
+
+  bool Takes(uint32_t place) const { return place < by_place.size() && by_place[place]; }
+
+  std::vector<Doomed> rows;
+  std::vector<bool> by_place;
+};
+
 // Its extent is freed with it.
 struct Segment : SegmentFacts {
   Segment(const SegmentFacts& facts, std::shared_ptr<ExtentFile> file, const RowLayout& layout)
@@ -45,6 +60,7 @@ struct Segment : SegmentFacts {
   // Under its shard's lock.
   uint32_t live_rows = 0;
   bool is_damaged = false;
+  Verdict verdict;  // of the eviction under way
 };
 
 using SegmentPtr = std::shared_ptr<Segment>;

@@ -222,6 +222,7 @@ bool Reclaim(Rows& rows, double dead_share) {
 }
 
 void EraseDeadRows(Rows& rows) {
+  rows.FinishUpkeep();
   std::lock_guard one_at_a_time(rows.tier.reclaiming);
   SegmentPtr stuck;
   for (Shard& shard : rows.shards) {
