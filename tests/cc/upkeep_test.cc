@@ -147,7 +147,10 @@ TEST_CASE("cold rows that a shrink has yet to evict do not come back, nor count 
   for (uint64_t step = 2; step < 12; ++step) {
     const Keys some(&keys[1000 * step], &keys[1000 * step + 900]);
     Show(*whole, some, step), Show(*pieces, some, step);
-    for (int i = 0; i < 3; ++i) Reclaim(*pieces->view().rows, 0);
+    Reclaim(*pieces->view().rows, -1);
+    pieces->view().rows->ForEachShard({5, 6}, [](Shard& shard) {
+      for (const SegmentPtr& segment : shard.cold()->segments()) REQUIRE(!segment->is_damaged);
+    });
   }
   CHECK(Read(*pieces, keys) == Read(*whole, keys));
   CHECK(FinishShrink(*pieces, {}) == evicted);
@@ -174,6 +177,28 @@ TEST_CASE("a snapshot has the cold rows of its beginning, whatever pushes do to 
   }
   pushes.join();
   CHECK(Read(*copy, keys) == before);
+}
+
+TEST_CASE("the gaps of an eviction amid a snapshot are closed only after it") {
+  Settings settings;
+  settings.dim = 3;
+  const auto table = std::make_unique<Table>("t", settings),
+             copy = std::make_unique<Table>("t", settings);
+  Keys keys = Crowded(20'000);
+  keys.erase(
+      std::remove_if(keys.begin(), keys.end(), [](uint64_t key) { return ShardOf(Mix(key)) != 5; }),
+      keys.end());
+  Show(*table, keys, 1);
+  const std::string before = Read(*table, keys);
+  const uint64_t allocated = MeasureSettled(*table).allocated_bytes;
+  ShardSnapshot snapshot(table->view(), 5);
+  settings.retention.max_bytes = before.size() / 10;
+  table->SetPolicy(settings);
+  EnforceBudget(table->view());
+  CHECK(MeasureSettled(*table).allocated_bytes == allocated);
+  ReadShardSnapshot(copy->view(), 5, snapshot.NextPiece(~size_t{0}), 1, false);
+  CHECK(Read(*copy, keys) == before);
+  CHECK(MeasureSettled(*table).allocated_bytes < allocated / 2);
 }
 
 TEST_CASE("a shrink begins without reading rows, and gives all of their memory back in the end") {
