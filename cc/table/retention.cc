@@ -255,7 +255,8 @@ void EnforceBudget(const Table::View& table) {
   rows.last_evictions.clear();
   const KeepSubnormals as_in_a_sweep;
   while (rows.bytes() > budget) {
-    // So it decides just when, and what, it would if evictions took no time.
+    // So it decides just when, and what, it would if evictions took no time. It does not wait for a
+    // shrink, whose rows in one shard count as they would have just before.
     if (AdvanceEvictions(rows) || rows.bytes() <= budget) continue;
     // All that is left is on disk, and damaged.
     if (!rows.last_evictions.empty() && rows.last_evictions.back().cutoff == ~uint64_t{0}) break;

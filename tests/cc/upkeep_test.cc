@@ -179,7 +179,7 @@ TEST_CASE("a snapshot has the cold rows of its beginning, whatever pushes do to 
   CHECK(Read(*copy, keys) == before);
 }
 
-TEST_CASE("the gaps of an eviction amid a snapshot are closed only after it") {
+TEST_CASE("an eviction amid a snapshot gives its memory back, and does not show in it") {
   Settings settings;
   settings.dim = 3;
   const auto table = std::make_unique<Table>("t", settings),
@@ -195,10 +195,9 @@ TEST_CASE("the gaps of an eviction amid a snapshot are closed only after it") {
   settings.retention.max_bytes = before.size() / 10;
   table->SetPolicy(settings);
   EnforceBudget(table->view());
-  CHECK(MeasureSettled(*table).allocated_bytes == allocated);
+  CHECK(MeasureSettled(*table).allocated_bytes < allocated / 2);
   ReadShardSnapshot(copy->view(), 5, snapshot.NextPiece(~size_t{0}), 1, false);
   CHECK(Read(*copy, keys) == before);
-  CHECK(MeasureSettled(*table).allocated_bytes < allocated / 2);
 }
 
 TEST_CASE("a shrink begins without reading rows, and gives all of their memory back in the end") {
@@ -231,6 +230,19 @@ TEST_CASE("an index that grows a few keys at a time, or very many at once, finds
   const size_t bytes = RecordBytes(*table->view().config, {true, true});
   CHECK(Read(*table, keys).size() == keys.size() * bytes);
   CHECK(MeasureSettled(*table).rows == keys.size());
+}
+
+TEST_CASE("the memory limit does not charge for an index again while it is being built") {
+  Settings settings;
+  settings.dim = 1;
+  const auto table = std::make_unique<Table>("t", settings);
+  const RowsInPiece piece(16);
+  const Keys keys = Crowded(120'000);
+  Show(*table, Keys(&keys[0], &keys[50'000]), 1);
+  table->view().rows->FinishUpkeep();
+  Shard& shard = table->view().rows->shards[5];
+  for (size_t at = 50'000; !shard.had_upkeep(); ++at) Show(*table, {keys.at(at)}, 1);
+  CHECK(shard.BytesToAdd(1, 0, 0) == 0);
 }
 
 TEST_CASE("a sample by tag frees the share that is wanted, and the lowest scores") {

@@ -38,7 +38,7 @@ def run(table: HostedTable, method: str, request: Any) -> int:
 
 
 def prepare(table: HostedTable, method: str, request: Any, shards: range) -> None:
-    """Does what would make `begin` slow, so hold no lock."""
+    """Does what would make `begin` slow, so call it before pushes have to wait."""
     table.native.finish_upkeep(shards.start, shards.stop)
     if method == "Shrink":
         _judge_cold_rows(table, request, shards)

@@ -14,7 +14,7 @@ class ArenaCopy {
  public:
   explicit ArenaCopy(const RowArena& arena) : arena_(arena), copied_(arena.end()) {}
 
-  // Call this before a row is changed or freed, and before a free place is filled.
+  // Call this before a row is changed or freed, and before a place is filled or given up.
   void Preserve(uint32_t ref) {
     if (ref < next_ || ref >= copied_.size() || copied_[ref]) return;
     copied_[ref] = true;
@@ -24,6 +24,7 @@ class ArenaCopy {
   // Copies rows until `bytes` of them wait to be taken, or there are no more.
   void Advance(size_t bytes = ~size_t{0}) {
     for (; !done() && rows_.size() < bytes; next_ = arena_.Next(next_)) {
+      if (next_ >= arena_.end()) return void(next_ = copied_.size());  // the rest was given up
       if (!copied_[next_]) Append(next_);
     }
   }

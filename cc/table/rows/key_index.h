@@ -80,6 +80,7 @@ class KeyIndex {
     return !is_last;
   }
 
+  size_t inserted() const { return inserted_; }  // with the entries that were erased since
   size_t bucket_count() const { return bucket_count_; }
 
   const void* BucketOf(uint64_t hash) const { return &At(Home(PositionOf(hash))); }
@@ -128,7 +129,7 @@ class KeyIndex {
     }
   }
 
-  // An erased entry counts towards full() until the next Reset, which also clears overflow bits.
+  // An erased entry counts towards full() and leaves its overflow bits, until a rebuild.
   void Erase(uint32_t* entry) {
     auto* bucket = reinterpret_cast<Bucket*>(reinterpret_cast<uintptr_t>(entry) & ~uintptr_t{63});
     bucket->tags[entry - bucket->refs] = kVacant;

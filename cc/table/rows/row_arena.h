@@ -128,15 +128,18 @@ class RowArena {
   void BeginCompaction() { compacted_ = 0, first_free_ = kNone; }
   bool is_compacting() const { return compacted_ != kNone; }
 
-  // Goes on for so many places. It fills each gap with the last row, calls `moved(row, from, to)`,
-  // and gives spare pages back.
-  template <class Moved>
-  void Compact(size_t places, Moved moved) {
+  // Goes on for so many places. It fills each gap with the last row, and gives spare pages back. It
+  // calls `preserve(ref)` before it fills or gives up a place, and `moved(row, from, to)` after.
+  template <class Preserve, class Moved>
+  void Compact(size_t places, Preserve preserve, Moved moved) {
     for (; places > 0 && compacted_ < end_; --places) {
       Row& row = *Get(compacted_);
       if (row.stage != Stage::kFree) {
         compacted_ = Next(compacted_);
-      } else if (Row& last = *Get(end_ = Previous(end_)); last.stage != Stage::kFree) {
+        continue;
+      }
+      preserve(compacted_), preserve(Previous(end_));
+      if (Row& last = *Get(end_ = Previous(end_)); last.stage != Stage::kFree) {
         std::memcpy(StartOf(row), StartOf(last), row_bytes_);
         moved(row, end_, compacted_);
       }

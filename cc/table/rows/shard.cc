@@ -14,7 +14,7 @@ Shard::Shard(PagePool& pool, const RowLayout& layout, size_t number, uint64_t sa
       has_counts_(layout.has_counts()) {}
 
 size_t Shard::BytesToAdd(size_t keys, size_t short_rows, size_t full_rows) const {
-  const size_t index = keys > index_.spare() ? (size() + keys) * kIndexBytesPerRow : 0;
+  const size_t index = keys > index_.spare() && !rebuild_ ? (size() + keys) * kIndexBytesPerRow : 0;
   return short_.BytesToAdd(short_rows) + full_.BytesToAdd(full_rows) + index -
          std::min(index, index_.bytes());
 }

@@ -164,13 +164,13 @@ class alignas(64) Shard {
 
   // It follows the sweeps that are under way. A small shard has no upkeep left afterwards.
   template <class Keep>
-  void BeginSweep(Keep keep, uint64_t* evicted = nullptr) {
+  void BeginSweep(Keep keep, uint64_t* tally = nullptr) {
     if (!std::is_invocable_v<Keep, const Row&>) PreserveAll();  // it can change the rows
-    sweeps_.emplace_back(std::move(keep), evicted, short_, full_);
+    sweeps_.emplace_back(std::move(keep), tally, short_, full_);
     if (size() <= rows_in_piece) FinishUpkeep();
   }
   // Whether one that counts its evictions there is under way.
-  bool IsSweeping(const uint64_t& evicted) const;
+  bool IsSweeping(const uint64_t& tally) const;
   // Gives the key's row its turn in each sweep, which may evict it.
   void Settle(uint64_t key);
   // These go on for so many rows, and return false if there was nothing to do. Upkeep moves rows.
@@ -193,7 +193,7 @@ class alignas(64) Shard {
   uint32_t Allocate(bool full) {
     const uint32_t ref = full ? full_.Allocate() | kFullBit : short_.Allocate();
     PreservePlace(ref);
-    for (Sweep& sweep : sweeps_) sweep.TakeTurn(ref);
+    for (Sweep& sweep : sweeps_) sweep.Skip(ref);
     return ref;
   }
   void Free(uint32_t ref) {
@@ -214,7 +214,7 @@ class alignas(64) Shard {
 
   // Returns whether the row is still there.
   bool SettlePlace(uint32_t ref);
-  void Evict(uint32_t ref, Sweep& sweep);
+  void EvictDoomed(Sweep& sweep);
   bool has_upkeep() const {
     return rebuild_ || !sweeps_.empty() || is_compacting() || (cold() && cold()->is_evicting());
   }
@@ -224,7 +224,7 @@ class alignas(64) Shard {
   bool is_compacting() const { return short_.is_compacting() || full_.is_compacting(); }
   bool AdvanceCompaction(size_t places);
 
-  // No more than the index has, so that a rebuild in place needs no memory.
+  // No more than the index has, so that a rebuild in place seldom needs memory.
   size_t CapacityToKeep() const {
     return std::min(2 * size(), index_.bucket_count() * KeyIndex::kEntriesPerBucket);
   }

@@ -22,9 +22,9 @@ void Shard::LetOthersIn() const {
   for (const uint32_t turn = turns_; waiting_ > 0 && turns_ == turn;) std::this_thread::yield();
 }
 
-bool Shard::IsSweeping(const uint64_t& evicted) const {
+bool Shard::IsSweeping(const uint64_t& tally) const {
   return std::any_of(sweeps_.begin(), sweeps_.end(),
-                     [&](const Sweep& sweep) { return sweep.evicted == &evicted; });
+                     [&](const Sweep& sweep) { return sweep.tally == &tally; });
 }
 
 void Shard::Settle(uint64_t key) {
@@ -36,32 +36,33 @@ bool Shard::SettlePlace(uint32_t ref) {
   if (sweeps_.empty()) return true;
   const KeepSubnormals on_any_thread;
   for (Sweep& sweep : sweeps_) {
-    if (sweep.TakeTurn(ref) && !sweep.keep(*Get(ref))) return Evict(ref, sweep), false;
+    sweep.GiveTurn(*Get(ref), ref);
+    EvictDoomed(sweep);
+    if (Get(ref)->stage == Stage::kFree) return false;
   }
   return true;
 }
 
-void Shard::Evict(uint32_t ref, Sweep& sweep) {
-  const Row& row = *Get(ref);
-  const uint64_t hash = Mix(row.key);
-  NoteDeletion(row.key, row.marks);
-  Remove(hash, index_.EntryOf(hash, ref));
-  ++*sweep.evicted;
+void Shard::EvictDoomed(Sweep& sweep) {
+  for (std::vector<uint32_t>& doomed = sweep.doomed; !doomed.empty(); doomed.pop_back()) {
+    const uint32_t soon = doomed[doomed.size() - std::min(kPrefetchDistance, doomed.size())];
+    PrefetchLine(index_.BucketOf(Mix(Get(soon)->key)));
+    const Row& row = *Get(doomed.back());
+    const uint64_t hash = Mix(row.key);
+    NoteDeletion(row.key, row.marks);
+    Remove(hash, index_.EntryOf(hash, doomed.back()));
+    ++*sweep.tally;
+  }
 }
 
 bool Shard::AdvanceSweep(size_t places) {
   if (sweeps_.empty()) return false;
   const KeepSubnormals on_any_thread;
   Sweep& sweep = sweeps_.front();
-  std::vector<uint32_t> doomed;
-  for (size_t passed = 0; passed < places && !sweep.done();) passed += sweep.TakeNextPage(doomed);
-  for (size_t i = 0; i < doomed.size(); ++i) {
-    const uint32_t soon = doomed[std::min(i + kPrefetchDistance, doomed.size() - 1)];
-    PrefetchLine(index_.BucketOf(Mix(Get(soon)->key)));
-    Evict(doomed[i], sweep);
-  }
+  for (size_t passed = 0; passed < places && !sweep.done();) passed += sweep.PassPage();
+  EvictDoomed(sweep);
   if (!sweep.done()) return true;
-  if (sweep.evicted) BeginCompaction();
+  if (sweep.tally != nullptr) BeginCompaction();
   sweeps_.erase(sweeps_.begin());
   return true;
 }
@@ -77,24 +78,36 @@ void Shard::Trim(double share) {
   if (size() <= rows_in_piece) FinishUpkeep();
 }
 
-// Rows must stay where they are for a sweep, a rebuild of the index and a snapshot's copy.
+// Not amid a sweep or a rebuild of the index, for which rows must stay where they are.
 bool Shard::AdvanceCompaction(size_t places) {
-  if (!is_compacting() || copy_) return false;
+  if (!is_compacting()) return false;
   struct Move {
     uint64_t hash;
     uint32_t from, to;
   };
   std::vector<Move> moves;
   const uint32_t bit = short_.is_compacting() ? 0 : kFullBit;
-  moves.reserve(std::min(places, size()));  // so that nothing throws once a row has moved
-  (bit ? full_ : short_).Compact(places, [&](const Row& row, uint32_t from, uint32_t to) {
+  moves.reserve(std::min(places, size()));
+  auto preserve = [&](uint32_t place) { PreservePlace(place | bit); };
+  auto moved = [&](const Row& row, uint32_t from, uint32_t to) {
     moves.push_back({Mix(row.key), from | bit, to | bit});
-  });
-  for (size_t i = 0; i < moves.size(); ++i) {
-    PrefetchLine(index_.BucketOf(moves[std::min(i + kPrefetchDistance, moves.size() - 1)].hash));
-    *index_.EntryOf(moves[i].hash, moves[i].from) = moves[i].to;
+  };
+  auto relink = [&] {
+    for (size_t i = 0; i < moves.size(); ++i) {
+      PrefetchLine(index_.BucketOf(moves[std::min(i + kPrefetchDistance, moves.size() - 1)].hash));
+      *index_.EntryOf(moves[i].hash, moves[i].from) = moves[i].to;
+    }
+  };
+  try {
+    (bit ? full_ : short_).Compact(places, preserve, moved);
+  } catch (const std::bad_alloc&) {
+    relink();
+    throw;
   }
-  if (!is_compacting()) BeginRebuild(CapacityToKeep());
+  relink();
+  const bool is_as_new =
+      index_.inserted() == size() && index_.bucket_count() == BucketsFor(CapacityToKeep());
+  if (!is_compacting() && !is_as_new) BeginRebuild(CapacityToKeep());
   return true;
 }
 

@@ -20,10 +20,10 @@ class Sweep {
   // It may change the row. If it returns false, the row is evicted.
   using Keep = std::function<bool(Row&)>;
 
-  // Evictions are added to `evicted`, which is null if there can be none.
-  Sweep(Keep keep, uint64_t* evicted, const RowArena& short_rows, const RowArena& full_rows)
-      : keep(std::move(keep)),
-        evicted(evicted),
+  // Evictions are added to `tally`, which is null if there can be none.
+  Sweep(Keep keep, uint64_t* tally, const RowArena& short_rows, const RowArena& full_rows)
+      : tally(tally),
+        keep_(std::move(keep)),
         arenas_{&short_rows, &full_rows},
         had_turn_{std::vector<bool>(short_rows.end()), std::vector<bool>(full_rows.end())},
         short_pages_(short_rows.page_count()),
@@ -33,31 +33,34 @@ class Sweep {
     while (std::gcd(stride_, pages_) > 1) ++stride_;
   }
 
-  // Whether the row at this place still waits for its turn. From now on it does not. Call it also
-  // for a place that gets a new row.
-  bool TakeTurn(uint32_t ref) {
+  // Unless it has had it. A row that must go is added to `doomed`.
+  void GiveTurn(Row& row, uint32_t ref) {
+    if (Skip(ref) && !keep_(row)) doomed.push_back(ref);
+  }
+  // For a place that gets a new row. Returns whether its turn was still to come.
+  bool Skip(uint32_t ref) {
     std::vector<bool>& had_turn = had_turn_[ref >> 31];
     const uint32_t place = ref & ~kFullBit;
     if (place >= had_turn.size() || had_turn[place]) return false;
     return had_turn[place] = true;
   }
 
-  // Gives the rows of the next page their turns, adds those that must go to `doomed`, and returns
-  // the page's number of places.
-  size_t TakeNextPage(std::vector<uint32_t>& doomed) {
+  // Gives the rows of the next page their turns, and returns its number of places.
+  size_t PassPage() {
     const size_t page = --pages_left_ * stride_ % pages_;
     const bool full = page >= short_pages_;
     return arenas_[full]->ForEachInPage(page - full * short_pages_, [&](Row& row, uint32_t place) {
-      const uint32_t ref = place | full * kFullBit;
-      if (TakeTurn(ref) && !keep(row)) doomed.push_back(ref);
+      GiveTurn(row, place | full * kFullBit);
     });
   }
   bool done() const { return pages_left_ == 0; }
 
-  Keep keep;
-  uint64_t* evicted;
+  uint64_t* tally;
+  // Kept here, so that an eviction that fails for lack of memory is tried again.
+  std::vector<uint32_t> doomed;
 
  private:
+  Keep keep_;
   // Of short and of full rows.
   const RowArena* arenas_[2];
   std::vector<bool> had_turn_[2];

@@ -44,7 +44,8 @@ class DiskJournal(Journal):
             for frame in log.read(directory, start, whole_at):
                 self.native.check_not_stopping()
                 (fields, *payloads), position = frame.parts, frame.position
-                replay(self._service, position, frame.parts)
+                if swept := replay(self._service, position, frame.parts):
+                    swept.finish_upkeep()  # later changes may need the memory that it frees
                 self.native.note(position, fields, payloads)
                 self.calls.note(jb.Entry.FromString(fields), payloads[0])
         except ServerUnavailableError:

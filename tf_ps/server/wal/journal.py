@@ -14,8 +14,7 @@ from tf_ps import _native
 from tf_ps.errors import AllocationError, PostponedError
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos.tf_ps_pb2 import NOT_PRIMARY
-from tf_ps.server import passes
-from tf_ps.server.service import FREEING_CALLS, Service
+from tf_ps.server.service import Service
 from tf_ps.server.wal.calls import Calls
 from tf_ps.server.wal.replay import SHARD_BY_SHARD, replay
 from tf_ps.server.wal.snapshot import Snapshot, SnapshotReader
@@ -71,14 +70,13 @@ class Journal:
         with self._in_order(entry):
             self.native.reserve_room(sum(map(len, parts)) + _OUTCOME_BYTES)
             try:
-                replay(self._service, position, parts)
+                swept = replay(self._service, position, parts)
             except Exception as error:
                 self.native.halt(str(error))
             self.native.write(parts)
             self.calls.note(entry, parts[1])
-        table = self._service.hosted.tables.get(entry.table_id)
-        if table and entry.method in passes.METHODS | FREEING_CALLS:
-            _upkeep_of_backups.submit(table.native.finish_upkeep)
+        if swept:
+            _upkeep_of_backups.submit(swept.finish_upkeep)
 
     @contextmanager
     def snapshotting(self, at_start: Callable[[], None]) -> Iterator[Snapshot]:

@@ -4,7 +4,7 @@ from tf_ps import _native
 from tf_ps.protos import journal_pb2 as jb
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server import passes
-from tf_ps.server.service import Service, parse_request
+from tf_ps.server.service import FREEING_CALLS, Service, parse_request
 
 _NO_CALLS = ("Push", "Piece", "Job", "Lock", "Unlock")
 # What these do to a shard depends on no other shard or table, so they may happen between the shards
@@ -16,7 +16,8 @@ SHARD_BY_SHARD = {
 }
 
 
-def replay(service: Service, position: int, parts: list[bytes]) -> None:
+def replay(service: Service, position: int, parts: list[bytes]) -> _native.Table | None:
+    """Returns the table that it leaves with upkeep to finish, if any."""
     entry, request = jb.Entry.FromString(parts[0]), parts[1]
     table = service.hosted.tables.get(entry.table_id)
     if entry.method not in SHARD_BY_SHARD:
@@ -38,6 +39,7 @@ def replay(service: Service, position: int, parts: list[bytes]) -> None:
     if table and entry.method == "BeginExport":
         table.deletions[-1] = parts[2]
     service.hosted.native.redo(position, parts[0], request)
+    return table.native if table and entry.method in passes.METHODS | FREEING_CALLS else None
 
 
 def end_replay(service: Service) -> None:

@@ -140,13 +140,14 @@ class JournaledService(Service):
     def _pass(self, table: HostedTable, request: Any, last: jb.Entry) -> Any:
         """Goes on after the entry `last`. Once begun, a pass is finished, even after a restart."""
         method, is_shrink = last.method, last.method == "Shrink"
-        evicted = earlier = pb.Count.FromString(last.answer.response).count
+        counted, uncounted = pb.Count.FromString(last.answer.response).count, 0
         if last.uncounted:
-            evicted += passes.finish(table, method, range(last.shards.first, last.shards.end))
+            uncounted = passes.finish(table, method, range(last.shards.first, last.shards.end))
         extra = len(table.native.pending_deletions()) if method == "BeginExport" else 0
         for_the_count = [range(_native.SHARDS, _native.SHARDS)] if is_shrink else []
         for shards in passes.pieces(table, last.shards.end) + for_the_count:
-            response = pb.Count(count=evicted) if is_shrink else pb.Empty()
+            counted += uncounted
+            response = pb.Count(count=counted) if is_shrink else pb.Empty()
             entry = jb.Entry(
                 method=method,
                 table_id=table.id,
@@ -160,8 +161,8 @@ class JournaledService(Service):
                 passes.begin(table, method, request, shards)
                 if method == "BeginExport":
                     payloads.append(table.deletions[-1])
-            evicted += passes.finish(table, method, shards)
-        table.evicted_by_shrink += evicted - earlier
+            table.evicted_by_shrink += uncounted
+            uncounted = passes.finish(table, method, shards)
         return response
 
     def Purge(self, request: pb.Empty) -> pb.Empty:
