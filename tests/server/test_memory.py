@@ -27,9 +27,9 @@ def fill_up(table, step=20_000, first=1):
             push(table, np.arange(start, start + step), show=2)
 
 
-def resident(server):
+def resident(server, measure="RssAnon"):
     status = Path(f"/proc/{server.process.pid}/status").read_text()
-    return int(re.search(r"RssAnon:\s+(\d+)", status)[1]) << 10
+    return int(re.search(rf"{measure}:\s+(\d+)", status)[1]) << 10
 
 
 @contextmanager
@@ -57,6 +57,17 @@ def test_the_memory_of_evicted_rows_goes_back_to_the_machine(survivors):
             assert stats["allocated_bytes"] <= 1.5 * stats["row_bytes"]
         held = sum(table.stats()["allocated_bytes"] for table in tables)
         wait_until(lambda: resident(server) < idle + held + 24 * MIB)
+
+
+def test_a_recovery_needs_no_more_memory_than_the_changes_that_it_repeats(tmp_path):
+    flags = f"--data-dir={tmp_path}", "--compact-after=1T", "--max-memory=96M"
+    with Server(*flags) as server, tf_ps.connect(server.address):
+        for name in "abc":
+            fill_up(table := tf_ps.Table(name, 16, retention=tf_ps.Retention(min_score=1)))
+            table.shrink()
+        peak = resident(server, "VmHWM")
+        server.restart()
+        assert resident(server, "VmHWM") < peak + 24 * MIB
 
 
 def test_many_small_tables_take_little_more_than_their_rows_and_are_all_counted():
