@@ -94,6 +94,15 @@ inline void PrefetchLine(const void* address) {
   asm volatile("");  // or GCC takes a function that only prefetches for pure, and drops its calls
 }
 
+// Fetched for reading, a line that another core has written would take a second exchange with it.
+inline void PrefetchLineToWrite(const void* address) {
+#ifdef __x86_64__
+  asm volatile("prefetchw (%0)" : : "r"(address));  // the builtin needs -mprfchw
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 inline void PrefetchBytes(const void* start, size_t bytes) {
   const char* first = static_cast<const char*>(start);
   for (size_t offset = 0; offset < bytes; offset += 64) PrefetchLine(first + offset);

@@ -114,13 +114,14 @@ uint64_t Rows::VisitFreeShards(const Sorted& keys, ShardRange range, uint64_t am
     uint64_t set = 0;
   } held{shards.data()};
 
-  uint64_t wanted = 0, locked = 0, skipped = 0;
+  uint64_t with_keys = 0;
   for (size_t i = range.first; i < range.end; ++i) {
-    if (keys.In({i, i + 1}).count == 0) continue;
-    (among >> i & 1 ? wanted : skipped) |= uint64_t{1} << i;
+    with_keys |= uint64_t{keys.In({i, i + 1}).count > 0} << i;
   }
+  const uint64_t wanted = with_keys & among;
+  uint64_t locked = 0, skipped = with_keys & ~among;
   if (!wanted) return 0;
-  ForEachBit(wanted, [&](size_t i) { PrefetchBytes(&shards[i], sizeof(Shard)); });
+  ForEachBit(wanted, [&](size_t i) { shards[i].Prefetch(); });
   ForEachBit(wanted, [&](size_t i) {
     const uint64_t bit = uint64_t{1} << i;
     if (!shards[i].try_lock()) return void(locked |= bit);

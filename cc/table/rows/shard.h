@@ -52,7 +52,8 @@ class alignas(64) Shard {
   void unlock() const {
     last_hot_bytes_.store(hot_bytes(), std::memory_order_relaxed);
     if (cold()) last_cold_bytes_.store(cold_bytes(), std::memory_order_relaxed);
-    had_upkeep_.store(has_upkeep(), std::memory_order_release);
+    // It is not in the lock's cache line, and a store would take its own from the other cores.
+    if (has_upkeep() != had_upkeep()) had_upkeep_.store(has_upkeep(), std::memory_order_release);
     mutex_.unlock();
   }
   // Call it, unlocked, between the pieces of a long job. Or that would have the lock again before
@@ -93,6 +94,7 @@ class alignas(64) Shard {
   }
 
   // For prefetches, in the order in which a lookup needs them.
+  void Prefetch() const { PrefetchLineToWrite(&mutex_), PrefetchBytes(this, sizeof *this); }
   void PrefetchPageLists() const { index_.PrefetchPageList(), full_.PrefetchPageList(); }
   const void* BucketOf(uint64_t hash) const { return index_.BucketOf(hash); }
   bool Guess(uint64_t hash, uint32_t& ref) const { return index_.Guess(hash, ref); }
