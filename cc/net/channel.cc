@@ -62,6 +62,16 @@ void Channel::Enqueue(std::shared_ptr<Rpc> rpc) {
   queued_.notify_one();
 }
 
+bool Channel::Window::is_open() const {
+  return requests < kWindow && (in_flight.empty() || in_flight.begin()->first > read);
+}
+
+void Channel::NoteUncommittedRead(const Envelope& pull) {
+  std::lock_guard lock(mutex_);
+  Window& window = windows_[pull.server];
+  window.read = std::max(window.read, pull.sequence);
+}
+
 void Channel::Number(Window& window, Rpc& rpc, uint64_t request) {
   Envelope& envelope = rpc.envelope;
   if (rpc.is_push()) {
@@ -85,9 +95,8 @@ void Channel::Send(std::vector<std::shared_ptr<Rpc>> rpcs, uint64_t seen) {
 
   std::unique_lock lock(mutex_);
   Window& window = windows_[request->envelope.server];
-  settled_.wait(lock, [&] {
-    return !pushes || closed_ || window.requests < kWindow || interruptions_ != seen;
-  });
+  settled_.wait(lock,
+                [&] { return !pushes || closed_ || window.is_open() || interruptions_ != seen; });
   CheckOpen();
   window.requests += pushes;
   const uint64_t first = window.sent + 1;

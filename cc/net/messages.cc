@@ -11,7 +11,7 @@ namespace {
 
 namespace request {
 enum : uint32_t { kTableId = 1, kTableName, kServer, kSession, kSequence, kSettled, kKeys };
-enum : uint32_t { kTraining = 8, kWithCounts };
+enum : uint32_t { kTraining = 8, kWithCounts, kUncommitted };
 enum : uint32_t { kGradients = 8, kCounts, kSlots, kGeneration, kStep, kRate, kWideRate };
 enum : uint32_t { kReplica = 16, kHalvings, kWideHalvings };
 }  // namespace request
@@ -114,6 +114,7 @@ size_t WritePullRequest(const Envelope& envelope, PullOptions options, const uin
   WriteEnvelope(writer, envelope);
   writer.Varint(request::kTraining, options.training);
   writer.Varint(request::kWithCounts, options.with_counts);
+  writer.Varint(request::kUncommitted, options.uncommitted);
   WriteColumn(writer, request::kKeys, keys, 1, piece);
   return writer.size();
 }
@@ -171,6 +172,7 @@ ReceivedPull::ReceivedPull(std::string_view message) : received_(Nanoseconds()) 
     ReadEnvelopeField(reader, envelope, keys_);
     if (reader.field() == request::kTraining) options_.training = reader.Varint();
     if (reader.field() == request::kWithCounts) options_.with_counts = reader.Varint();
+    if (reader.field() == request::kUncommitted) options_.uncommitted = reader.Varint();
   }
 }
 

@@ -57,6 +57,7 @@ class ReceivedRequest {
 class ReceivedPull : public ReceivedRequest {
  public:
   explicit ReceivedPull(std::string_view message);
+  bool reads_uncommitted() const { return options_.uncommitted; }
   size_t ResponseSize(const RowSource& table) const;
   // `out` is 8-byte aligned.
   void Respond(const RowSource& table, uint32_t servers, char* out) const;

@@ -44,6 +44,7 @@ void Split(const uint64_t* keys, size_t count, size_t servers, size_t width, Sen
 
 // What the requests of one pull share. They may outlive the caller's buffers, so they check.
 struct Gathering {
+  std::shared_ptr<Channel> channel;
   Buffer<uint64_t> keys;
   PullOptions options;
   size_t width;
@@ -69,6 +70,7 @@ class PullRpc : public Rpc {
   }
 
   void Succeed(std::string_view response) override {
+    if (all_->options.uncommitted) all_->channel->NoteUncommittedRead(envelope);
     std::unique_lock lock(all_->mutex);
     float* const rows = all_->rows;
     if (!rows) return;
@@ -116,17 +118,16 @@ struct RemotePull : PendingPull {
       }
     }
     std::unique_lock lock(all->mutex);
-    const uint64_t seen = channel->interruptions();
+    const uint64_t seen = all->channel->interruptions();
     auto ended = [&] { return all->outstanding == 0 || all->failure; };
     // By the system's clock, whose timed wait ThreadSanitizer understands in every libstdc++.
     while (!all->changed.wait_until(lock, std::chrono::system_clock::now() + kGlance, ended)) {
-      channel->CheckInterruptions(seen);
+      all->channel->CheckInterruptions(seen);
     }
     if (all->failure) std::rethrow_exception(all->failure);
     return all->generation;
   }
 
-  std::shared_ptr<Channel> channel;
   std::weak_ptr<Rpc> last;
   const std::shared_ptr<Gathering> all = std::make_shared<Gathering>();
 };
@@ -139,8 +140,8 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
   std::unique_ptr<PendingPull> StartPull(const uint64_t* keys, size_t count, PullOptions options,
                                          float* rows) override {
     auto pull = std::make_unique<RemotePull>();
-    pull->channel = channel_;
     Gathering& all = *pull->all;
+    all.channel = channel_;
     all.keys.resize(count);
     std::copy_n(keys, count, all.keys.data());
     all.options = options;

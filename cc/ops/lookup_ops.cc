@@ -36,6 +36,7 @@ struct Feature {
     Require(bool(std::getline(fields, table)), "this is not a line of `features`: ", line);
     filling.SetCombiner(combiner);
     options.with_counts = layout.has_counts = layout.cvm;
+    options.uncommitted = options.training;  // the step's push then waits instead
   }
 
   std::string name, table;

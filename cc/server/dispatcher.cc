@@ -99,7 +99,7 @@ bool Dispatcher::AwaitPushes(const RequestPtr& request) {
   if (request->right != Right::kWrite || request->is_postponed()) return true;
   for (const ReceivedPull& pull : request->pulls) {
     const bool has_table = tables_->Get(pull.envelope.table_id) != nullptr;
-    if (has_table && !sessions_.IsReady(pull.envelope, request)) return false;
+    if (has_table && !sessions_.IsReady(pull, request)) return false;
   }
   return true;
 }
@@ -120,7 +120,7 @@ Buffer<char> Dispatcher::RespondToBundle(const Request& request) {
   for (const ReceivedPull& pull : request.pulls) {
     std::shared_ptr<const RowSource> table;
     Status status = Attempt([&] { table = tables_->FindToPull(pull.envelope); });
-    if (status.ok() && request.is_postponed() && !sessions_.IsReady(pull.envelope, nullptr)) {
+    if (status.ok() && request.is_postponed() && !sessions_.IsReady(pull, nullptr)) {
       status = request.outcomes.back();
     }
     status.ok() ? response.Add(pull, std::move(table)) : response.Add(status);

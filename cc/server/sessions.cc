@@ -64,6 +64,17 @@ void Sessions::Finish(const Envelope& push, const Status& outcome) {
   }
 }
 
+void Sessions::WakeUncommittedReads(uint64_t id) {
+  std::lock_guard lock(mutex_);
+  Session& session = sessions_[id];
+  for (auto at = session.parked.begin(); at != session.parked.end() && at->first <= session.done;) {
+    const Request& request = *at->second;
+    const auto waiting = at++;
+    if (request.NextPush() || !request.pulls[0].reads_uncommitted()) continue;
+    resume_(std::move(session.parked.extract(waiting).mapped()));
+  }
+}
+
 void Sessions::Release(uint64_t id) {
   std::lock_guard lock(mutex_);
   Session& session = sessions_[id];
@@ -71,12 +82,13 @@ void Sessions::Release(uint64_t id) {
   Wake(session);
 }
 
-bool Sessions::IsReady(const Envelope& pull, const RequestPtr& parked) {
-  if (pull.sequence == 0) return true;
+bool Sessions::IsReady(const ReceivedPull& pull, const RequestPtr& parked) {
+  const uint64_t push = pull.envelope.sequence;
+  if (push == 0) return true;
   std::lock_guard lock(mutex_);
-  Session& session = Get(pull);
-  if (session.IsPast(pull.sequence)) return true;
-  if (parked) Park(pull.session, session, pull.sequence, parked);
+  Session& session = Get(pull.envelope);
+  if (pull.reads_uncommitted() ? push <= session.done : session.IsPast(push)) return true;
+  if (parked) Park(pull.envelope.session, session, push, parked);
   return false;
 }
 

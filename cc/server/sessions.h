@@ -13,7 +13,8 @@ namespace tf_ps {
 // Thread-safe.
 //
 // A request whose push is next claims its session, finishes that push and any that follow, and
-// releases the session once they are safe. Only then do other requests see them as past.
+// releases the session once they are safe. Only then do other requests see them as past, but for
+// pulls that read uncommitted: to those a push is past once it is finished.
 class Sessions {
  public:
   // Forgetting a session is safe: its next request says how far it had come.
@@ -28,10 +29,12 @@ class Sessions {
   // For the request's next push. If that is past, it gets its first outcome again.
   ClaimResult Claim(const RequestPtr& request);
   void Finish(const Envelope& push, const Status& outcome);
+  // Resumes the pulls that need not wait for the release.
+  void WakeUncommittedReads(uint64_t session);
   void Release(uint64_t session);
 
   // Whether the pushes that the pull must see are past. If not, `parked` waits for them, if given.
-  bool IsReady(const Envelope& pull, const RequestPtr& parked);
+  bool IsReady(const ReceivedPull& pull, const RequestPtr& parked);
   // Whether all pushes before this one are past.
   bool IsNext(const Envelope& push);
 

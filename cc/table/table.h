@@ -15,6 +15,8 @@ namespace tf_ps {
 struct PullOptions {
   bool training = false;     // what has no row yet reads as its initial value, not as zeros
   bool with_counts = false;  // show and click come before the weights
+  // A server may answer once the earlier pushes are applied, while it is still journaling them.
+  bool uncommitted = false;
 };
 
 struct UpdateHeader {

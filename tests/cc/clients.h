@@ -43,7 +43,9 @@ inline void CheckThatWritesAreRead(std::shared_ptr<Transport> transport) {
       for (int step = 1; step <= 8; ++step) {
         PrefetchAll({{shared, keys.data(), keys.size()}}, 0);  // abandoned while under way
         AddOne(client, keys);
-        client.Lookup(keys.data(), keys.size(), {}, rows.data());
+        PullOptions options;
+        options.uncommitted = step % 2;
+        client.Lookup(keys.data(), keys.size(), options, rows.data());
         wrong += rows != std::vector<float>(keys.size(), step);
       }
     });

@@ -1,8 +1,11 @@
 #include <netinet/in.h>
+#include <poll.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include <cstdio>
 #include <future>
+#include <numeric>
 #include <random>
 
 #include "cc/net/remote_transport.h"
@@ -165,6 +168,52 @@ TEST_CASE("what a data connection holds when it ends goes the other way, and is 
   dropping.join();
   CHECK(client.given_back > 0);
   CHECK(server.journal->position() == 24);
+}
+
+TEST_CASE("while a push is being journaled, a step's pull sees it, and all else waits") {
+  Server server;
+  Client client(server);
+  TableClient table("t", OneWeight(), MakeRemoteTransport(client.channel, 1, "t", 1));
+  table.SetPolicy(OneWeight(), {1, 0}, {1, 0});
+  std::vector<uint64_t> keys(20'000);  // their push does not fit in a pipe
+  std::iota(keys.begin(), keys.end(), 1);
+  auto read = [&](bool uncommitted) {
+    float row;
+    PullOptions options;
+    options.uncommitted = uncommitted;
+    table.Lookup(keys.data(), 1, options, &row);
+    return row;
+  };
+  auto waits = [](const auto& future) {
+    const auto soon = std::chrono::system_clock::now() + std::chrono::milliseconds(100);
+    return future.wait_until(soon) == std::future_status::timeout;
+  };
+  int ends[2];
+  server.journal->Reserve(4 << 20);
+  REQUIRE(pipe(ends) == 0);
+  const Descriptor from_journal(ends[0]);
+  dup2(Descriptor(ends[1]), fileno(server.file.get()));
+
+  std::unique_lock before_it_is_applied(server.journal->write_lock);
+  AddOne(table, keys);
+  auto of_step = std::async(std::launch::async, read, true);
+  CHECK(waits(of_step));
+  auto of_lookup = std::async(std::launch::async, read, false);
+  CHECK(waits(of_lookup));
+  before_it_is_applied.unlock();
+  CHECK(of_step.get() == 1);
+  CHECK(read(true) == 1);
+  auto next_push = std::async(std::launch::async, [&] { AddOne(table, {2}); });
+  CHECK(waits(next_push));
+  CHECK(waits(of_lookup));
+  CHECK(server.journal->position() == 0);
+
+  for (char bytes[4096]; server.journal->position() < 2;) {
+    pollfd readable{from_journal, POLLIN, 0};
+    if (poll(&readable, 1, 1) > 0) REQUIRE(::read(from_journal, bytes, sizeof bytes) > 0);
+  }
+  CHECK(of_lookup.get() == 1);
+  table.transport().Drain();
 }
 
 TEST_CASE("a backup has the pushes of two clients, and without it none is acknowledged") {

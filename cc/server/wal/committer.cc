@@ -163,7 +163,12 @@ bool Committer::Commit(const Requests& requests, std::vector<Change> changes) {
       }
     }
   }
-  if (!entries.empty()) journal_->Append(std::move(entries));
+  if (!entries.empty()) {
+    for (const RequestPtr& request : requests) {
+      sessions_.WakeUncommittedReads(request->pushes[0].envelope.session);
+    }
+    journal_->Append(std::move(entries));
+  }
   return !IsPostponement(changes.back().status);
 }
 
