@@ -23,6 +23,7 @@ class ArenaCopy {
 
   // Copies rows until `bytes` of them wait to be taken, or there are no more.
   void Advance(size_t bytes = ~size_t{0}) {
+    if (!done()) rows_.reserve(std::min(bytes, rows_.size() + arena_.bytes()) + arena_.row_bytes());
     for (; !done() && rows_.size() < bytes; next_ = arena_.Next(next_)) {
       if (next_ >= arena_.end()) return void(next_ = copied_.size());  // the rest was given up
       if (!copied_[next_]) Append(next_);
