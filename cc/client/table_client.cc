@@ -107,6 +107,12 @@ void TableClient::PushAll(const std::vector<PushTask>& tasks) {
     updates[i] = std::make_shared<MeteredUpdate>();
     if (!tasks[i].table->Prepare(tasks[i], *updates[i])) is_finite = false;
   });
+  // By its end a step has the acknowledgements that its lookup did not wait for, and it pushes no
+  // gradients of rows whose last update was lost.
+  for (const PushTask& task : tasks) {
+    task.table->transport_->AwaitReadPushes();
+    task.table->transport_->RaiseFailedPush();
+  }
   Bundle bundle;
   for (size_t i = 0; i < tasks.size(); ++i) {
     tasks[i].table->Queue(std::move(updates[i]), tasks[i].options.replica, is_finite);

@@ -62,16 +62,6 @@ void Channel::Enqueue(std::shared_ptr<Rpc> rpc) {
   queued_.notify_one();
 }
 
-bool Channel::Window::is_open() const {
-  return requests < kWindow && (in_flight.empty() || in_flight.begin()->first > read);
-}
-
-void Channel::NoteUncommittedRead(const Envelope& pull) {
-  std::lock_guard lock(mutex_);
-  Window& window = windows_[pull.server];
-  window.read = std::max(window.read, pull.sequence);
-}
-
 void Channel::Number(Window& window, Rpc& rpc, uint64_t request) {
   Envelope& envelope = rpc.envelope;
   if (rpc.is_push()) {
@@ -95,8 +85,9 @@ void Channel::Send(std::vector<std::shared_ptr<Rpc>> rpcs, uint64_t seen) {
 
   std::unique_lock lock(mutex_);
   Window& window = windows_[request->envelope.server];
-  settled_.wait(lock,
-                [&] { return !pushes || closed_ || window.is_open() || interruptions_ != seen; });
+  settled_.wait(lock, [&] {
+    return !pushes || closed_ || window.requests < kWindow || interruptions_ != seen;
+  });
   CheckOpen();
   window.requests += pushes;
   const uint64_t first = window.sent + 1;
@@ -118,6 +109,24 @@ void Channel::Settle(const Envelope& envelope) {
     if (other == window.in_flight.end() || other->second.request != request) --window.requests;
   }
   settled_.notify_all();
+}
+
+void Channel::NoteUncommittedRead(const Envelope& pull) {
+  std::lock_guard lock(mutex_);
+  Window& window = windows_[pull.server];
+  window.read = std::max(window.read, pull.sequence);
+}
+
+void Channel::AwaitReadPushes() {
+  CheckProcess();
+  std::unique_lock lock(mutex_);
+  const uint64_t seen = interruptions_;
+  for (const Window& window : windows_) {
+    settled_.wait(lock, [&, last = window.read] {
+      return window.in_flight.empty() || window.in_flight.begin()->first > last || closed_ ||
+             interruptions_ != seen;
+    });
+  }
 }
 
 void Channel::Drain(uint64_t table_id) {

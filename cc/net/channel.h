@@ -26,12 +26,13 @@ class Channel {
   void SetTakesBundles(size_t server, bool takes) { windows_.at(server).takes_bundles = takes; }
 
   // Sends pulls and pushes for one server as one request. If there is a push, it blocks while the
-  // server's window is closed and `interruptions()` is `seen`. A push calls Settle when it ends.
+  // server's window is full and `interruptions()` is `seen`. A push calls Settle when it ends.
   void Send(std::vector<std::shared_ptr<Rpc>> rpcs, uint64_t seen);
   void Settle(const Envelope& envelope);
-  // For a pull that was answered uncommitted. The window is closed until the pushes that it saw are
-  // settled, so by its end a step has the acknowledgements that its lookup did not wait for.
+  // For a pull that was answered uncommitted.
   void NoteUncommittedRead(const Envelope& pull);
+  // Waits until the pushes that such pulls saw are settled, or for an interruption.
+  void AwaitReadPushes();
   // Waits for the table's pushes that have been sent so far.
   void Drain(uint64_t table_id);
 
@@ -58,8 +59,6 @@ class Channel {
     uint64_t request;  // the number of the first push that it was sent with
   };
   struct Window {
-    bool is_open() const;
-
     uint64_t sent = 0;
     uint64_t read = 0;                   // the last push that a pull has seen uncommitted
     std::map<uint64_t, Push> in_flight;  // by number

@@ -167,6 +167,7 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     if (!Bundle::Current()) channel_->CheckInterruptions(seen);
   }
 
+  void AwaitReadPushes() override { channel_->AwaitReadPushes(); }
   void Drain() override { channel_->Drain(id_); }
 
  private:

@@ -36,6 +36,8 @@ class Transport {
                                                  PullOptions options, float* rows) = 0;
   // Queues the update. Blocks only while the queue is full.
   virtual void Push(std::shared_ptr<const OwnedUpdate> update) = 0;
+  // Waits until the pushes that pulls have seen uncommitted are acknowledged or have failed.
+  virtual void AwaitReadPushes() {}
   // Waits until every queued push is applied or has failed.
   virtual void Drain() = 0;
 

@@ -1,5 +1,6 @@
 #include <doctest/doctest.h>
 
+#include <future>
 #include <map>
 #include <random>
 #include <thread>
@@ -143,6 +144,29 @@ TEST_CASE_FIXTURE(TwoTables, "a bundle takes one place in the window, and its ke
   CHECK(aligned == 800);
   AddOne(clients[0], keys);
   CHECK(channel->Take()->envelope.settled == 800);
+}
+
+TEST_CASE_FIXTURE(TwoTables, "a step pushes nothing if the push that its pull saw is lost") {
+  AddOne(clients[0], keys);
+  const auto push = channel->Take();
+  PullOptions options;
+  options.uncommitted = true;
+  const auto pull = clients[0].transport().StartPull(keys.data(), keys.size(), options, rows[0]);
+  const auto rpc = channel->Take();
+  const std::string message = Encode(*rpc);
+  const ReceivedPull received(message);
+  std::string response(received.ResponseSize(tables[0]), '\0');
+  received.Respond(tables[0], 1, response.data());
+  rpc->Succeed(response);
+  clients[0].Await(*pull);
+
+  auto step = std::async(std::launch::async, [&] { AddOne(clients[0], keys); });
+  const auto soon = std::chrono::system_clock::now() + std::chrono::milliseconds(100);
+  CHECK(step.wait_until(soon) == std::future_status::timeout);
+  push->Fail(Error(Code::kFailedPrecondition, "the disk is full"));
+  CHECK_THROWS_WITH(step.get(), doctest::Contains("the disk is full"));
+  AddOne(clients[0], keys);
+  CHECK(channel->Take()->envelope.sequence == 2);
 }
 
 TEST_CASE_FIXTURE(TwoTables, "a bundle that is not sent uses up no number") {
