@@ -28,7 +28,7 @@ def logit(probability):
 
 
 @pytest.mark.parametrize("cvm", [False, True])
-def test_deepfm_adds_each_pairs_dot_product_to_wide_and_deep(cvm):
+def test_deepfm_adds_the_pairs_dot_products_over_the_slots_less_one(cvm):
     tables = [trained("t", 4), trained("narrow", 2), None]
     tables[2] = tables[0]
     options = {"tower": [5], "cvm": cvm, "slot_tables": {1: tables[1]}}
@@ -41,7 +41,18 @@ def test_deepfm_adds_each_pairs_dot_product_to_wide_and_deep(cvm):
     pairs = sum((a * b).sum(1) for a, b in itertools.combinations(vectors, 2))
     without, together = (logit(m((IDS, DENSE), training=False).numpy()[:, 0]) for m in models)
     assert np.abs(pairs).max() > 0.01
-    np.testing.assert_allclose(together - without, pairs, atol=2e-4)
+    np.testing.assert_allclose(together - without, pairs / 2, atol=1e-4)
+
+
+def test_deepfm_learns_from_hundreds_of_slots_with_the_default_optimiser():
+    keras.utils.set_random_seed(0)
+    random = np.random.default_rng(0)
+    ids = random.zipf(1.5, (8192, 300)) * 300 + np.arange(300)
+    clicks = random.random(8192) < np.where(ids[:, 0] == 300, 0.8, 0.1)
+    model = DeepFM(tf_ps.Table("t", 8, wide=True), tower=[8])
+    model.compile("adam", "binary_crossentropy")
+    losses = model.fit(ids, clicks, batch_size=128, epochs=2, verbose=0).history["loss"]
+    assert losses[-1] < np.log(2)
 
 
 @pytest.mark.parametrize("rank", [None, 2])

@@ -13,15 +13,19 @@ class _FactorisationTower(Tower):
     def _first_order(self, activations: Mapping[str, tf.Tensor]) -> tf.Tensor:
         vectors = tf.cast(activations["vectors"], tf.float32)
         twice = tf.square(tf.reduce_sum(vectors, 1)) - tf.reduce_sum(tf.square(vectors), 1)
-        return activations["wide"] + tf.reduce_sum(twice, 1, keepdims=True) / 2
+        # A step moves each vector along the sum of the others. Undivided, that feedback grows with
+        # the slots, and a few dozen of them diverge at learning rates that suit the other models.
+        others = max(vectors.shape[1] - 1, 1)
+        return activations["wide"] + tf.reduce_sum(twice, 1, keepdims=True) / (2 * others)
 
 
 @keras.saving.register_keras_serializable("tf_ps")
 class DeepFM(RankingModel):
     """Wide&deep whose wide part also sums the dot product of each pair of slots' vectors.
 
-    It takes the inputs and arguments of `WideDeep`. Vectors of different widths are multiplied over
-    the narrower one's width.
+    It takes the inputs and arguments of `WideDeep`. Unlike in the paper, the sum is divided by the
+    number of slots less one, so that one learning rate suits any number of slots. Vectors of
+    different widths are multiplied over the narrower one's width.
 
     Returns:
         `[batch, 1]`, or as for `WideDeep`.
