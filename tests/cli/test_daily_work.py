@@ -18,7 +18,7 @@ from tests import jobs as launched
 from tests.online import jobs
 from tests.support import SOAK, everything, opens_a_saved_dense_layer
 from tf_ps.cli.main import commands
-from tf_ps.config.recipe import Recipe
+from tf_ps.config.recipe import DECAY, MODEL_NAMES, Recipe
 from tf_ps.data.passes import Passes
 from tf_ps.models.runs import building, small_log
 from tf_ps.models.runs.annealing import fit_annealed
@@ -129,7 +129,7 @@ def test_resuming_gives_the_bits_of_two_days_in_one_process(first_day, days, tmp
     folder = ModelFolder(tmp_path / "model")
     recipe = Recipe(dim=4, column_dim={"item": 3}, tower=[16, 8], dropout=0.1, learning_rate=0.01)
     whole = None
-    for day, epochs, decay in ((days[0], 3, 3), (days[1], 1, 0)):
+    for day, epochs, decay in ((days[0], 3, DECAY), (days[1], 1, 0)):
         examples, _ = small_log.read_head(passes := Passes(day, folder.layout()), 1000)
         whole = whole or building.build(recipe, folder.layout(), tf_ps.embedded(), examples)
         log = small_log.SmallLog(examples, passes, 50, 0)
@@ -251,6 +251,50 @@ def test_the_epochs_are_chosen_by_what_the_file_has_to_teach(tmp_path, caplog):
         assert f"Chose {chosen[-1]} epoch" in done.stderr
     assert chosen[0] >= 8 and chosen[1] <= 3
     assert "retracing" not in caplog.text
+
+
+def log_of_long_lists(path):
+    """A user's parity decides most clicks, beside a history of 200 items."""
+    random = np.random.default_rng(0)
+    users, histories = random.integers(1, 50, 6000), random.integers(1, 400, (6000, 200))
+    clicks = users % 2 ^ (random.random(6000) < 0.2)
+    rows = zip(clicks, users, ("|".join(map(str, each)) for each in histories), strict=True)
+    path.write_text("".join(["click,user,history\n", *(f"{y},u{u},{h}\n" for y, u, h in rows)]))
+    return path
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Training seems to have diverged")
+@pytest.mark.parametrize("model", MODEL_NAMES)
+@pytest.mark.parametrize("streamed", [False, True])
+def test_every_model_learns_beside_a_long_list(tmp_path, monkeypatch, model, streamed):
+    if streamed:
+        monkeypatch.setattr(small_log, "MOST_EXAMPLES", 100)
+    log = log_of_long_lists(tmp_path / "log.csv")
+    flags = [f"--model={model}", "--epochs=2", "--batch-size=64", "--validation", log]
+    assert figures("train", log, *flags)["log_loss"] < 0.55  # the user alone gives 0.50
+
+
+@pytest.mark.slow
+def test_the_combiner_is_sqrtn_unless_ids_have_weights_or_a_flag_names_one(tmp_path):
+    def combiner(name, text, *flags):
+        (tmp_path / name).write_text(text)
+        figures("train", tmp_path / name, "--tower=", "--out", tmp_path / "model", *flags)
+        return ModelFolder(tmp_path / "model").load().model.get_config()["combiner"]
+
+    lists = "click,tags\n1,a|b\n0,c\n"
+    assert combiner("log.csv", lists) == "sqrtn"
+    assert combiner("log.csv", lists, "--combiner=mean") == "mean"
+    assert combiner("log.libsvm", "1 3:0.5 4:2\n0 3:7\n") == "sum"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("task", ["binary", "regression"])
+def test_training_that_diverges_without_a_nan_is_reported(tmp_path, task):
+    log = log_of_long_lists(tmp_path / "log.csv")
+    flags = ["--tower=", "--epochs=1", "--combiner=sum", "--table-learning-rate=30"]
+    with pytest.warns(UserWarning, match="diverged.*'click'.*Lower --table-learning-rate"):
+        figures("train", log, f"--task={task}", *flags)
 
 
 def counted_log(path):

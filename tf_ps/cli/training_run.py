@@ -24,7 +24,7 @@ from tf_ps.config.recipe import DECAY
 from tf_ps.data import Progress
 from tf_ps.data.examples import Examples
 from tf_ps.data.passes import Passes
-from tf_ps.models.runs import building, small_log
+from tf_ps.models.runs import building, divergence, small_log
 from tf_ps.models.runs.annealing import fit_annealed
 from tf_ps.models.runs.click_model import ClickModel
 from tf_ps.models.runs.model_folder import ModelFolder
@@ -83,6 +83,7 @@ class TrainingRun:
             log = small_log.SmallLog(head, passes, self._options["batch_size"], self._recipe.seed)
         with self._scope:
             model = self._model(head)
+        seen = divergence.sample_of(head, passes) if head else []
         del head
         if job.role == "heter":
             model.model.fit()
@@ -91,6 +92,7 @@ class TrainingRun:
         if job.is_chief:
             if self._out:
                 self._out.save(model, self._flags)
+            divergence.warn_if_diverged(model, seen)
             result |= model.evaluate(self._held_out()).result()
             stats = [table.stats() for table in model.tables]
             result |= {key: sum(each[key] for each in stats) for key in ("rows", "row_bytes")}

@@ -8,7 +8,7 @@ ModelName = Literal["wide-deep", "deepfm", "dcn"]
 MODEL_NAMES = get_args(ModelName)
 
 # Chosen on validation splits of four logs; docs/training.md has the method.
-DECAY, MIN_COUNT = 3.0, 4
+DECAY, MIN_COUNT = 4.0, 4
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,7 @@ class Recipe:
     dim: int = 16
     column_dim: Mapping[str, int] | None = None
     precision: str = "float32"
+    combiner: str | None = None
     tower: Sequence[int] = (256, 128, 64)
     dropout: float = 0.0
     batch_norm: bool = False

@@ -33,6 +33,10 @@ _FLAGS: dict[str, dict[str, Any]] = {
         "type": click.Choice(["float32", "float16", "bfloat16", "int8"]),
         "help": "Of the stored vectors.",
     },
+    "combiner": {
+        "type": click.Choice(["sum", "mean", "sqrtn"]),
+        "help": "Pools a list's rows. By default sqrtn, or sum in a format whose ids have weights.",
+    },
     "tower": {
         "default": ",".join(map(str, Recipe.tower)),
         "callback": _sizes,
@@ -48,7 +52,8 @@ _FLAGS: dict[str, dict[str, Any]] = {
     "learning_rate": {"type": click.FloatRange(0), "help": "The tower's."},
     "table_learning_rate": {
         "type": click.FloatRange(0),
-        "help": "The rows'. By default 0.3 for vectors and 0.1 for wide weights.",
+        "help": "The rows'. By default 0.1 for wide weights, and 0.3 for vectors, whose rate "
+        "starts three times as high under --decay.",
     },
     "seed": {"type": click.IntRange(0, 2**32 - 1)},
 }

@@ -15,6 +15,8 @@ from tf_ps.table.table import change_policy, handle_of, settings_of
 # Of the vectors' decay. Without one of its own, the tower would grow to make up for theirs.
 _WIDE_SHARE, _TOWER_SHARE = 1 / 10, 1 / 30
 _MOST_IN_A_STEP = 0.2
+# Vectors that decay must learn faster to hold their size. Without decay, this would overfit.
+_VECTOR_RATE_UNDER_DECAY = 3
 
 
 def fit_annealed(
@@ -46,6 +48,7 @@ class _Annealing(keras.callbacks.Callback):
         self._trained, self._steps, self._total = trained, steps, steps * epochs
         self._per_step = -math.expm1(-min(decay / steps, _MOST_IN_A_STEP))
         self._rate = trained.learning_rate
+        self._vector_factor = _VECTOR_RATE_UNDER_DECAY if decay else 1
         self._before = [(table, table.optimizer, table.wide_optimizer) for table in trained.tables]
         self._decay_the_tower(self._per_step * _TOWER_SHARE / self._rate if self._rate else 0)
 
@@ -62,8 +65,8 @@ class _Annealing(keras.callbacks.Callback):
         for table, vector, wide in self._before:
             now = replace(
                 settings_of(table),
-                optimizer=_at(vector, share, self._per_step),
-                wide_optimizer=wide and _at(wide, share, self._per_step * _WIDE_SHARE),
+                optimizer=_at(vector, self._vector_factor, share, self._per_step),
+                wide_optimizer=wide and _at(wide, 1, share, self._per_step * _WIDE_SHARE),
             )
             # Not the servers' policy, which would outlast a run that is killed.
             handle_of(table).use(now)
@@ -76,10 +79,11 @@ class _Annealing(keras.callbacks.Callback):
             change_policy(table, optimizer=vector, wide_optimizer=wide)
 
 
-def _at(optimizer: Optimizer, share: float, decay: float) -> Optimizer:
-    rate = optimizer.learning_rate
-    if callable(rate) or not rate:
+def _at(optimizer: Optimizer, factor: float, share: float, decay: float) -> Optimizer:
+    """With `share` of its first rate, `factor` times its own, at which a step takes off `decay`."""
+    if callable(optimizer.learning_rate) or not optimizer.learning_rate:
         return optimizer
+    rate = optimizer.learning_rate * factor
     return replace(
         optimizer, learning_rate=rate * share, dense_decay=decay / rate or optimizer.dense_decay
     )

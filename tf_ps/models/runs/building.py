@@ -49,6 +49,7 @@ def build(
         _table(recipe, recipe.table, recipe.dim, cluster),
         tower=recipe.tower,
         cvm=recipe.cvm,
+        combiner=recipe.combiner or _combiner_for(layout),
         features=features,
         dropout=recipe.dropout,
         batch_norm=recipe.batch_norm,
@@ -74,6 +75,14 @@ def ready_to_train(layout: Layout, model: RankingModel, learning_rate: float) ->
     model.compile(optimizer, loss_for(model.tasks), steps_per_execution=STEPS_PER_CALL)
     build_by_tracing(lambda x: model(x, training=False), layout.feature_spec())
     return ClickModel(layout, model)
+
+
+def _combiner_for(layout: Layout) -> str:
+    """All keys of a list take the same step, so the sum of a long one moves too far and diverges.
+
+    But "sqrtn" divides by the norm of the ids' weights, which would lose the value of a lone id.
+    """
+    return "sum" if "id_weights" in layout.feature_spec() else "sqrtn"
 
 
 def show_source(layout: Layout, negative_rate: float) -> str | None:
