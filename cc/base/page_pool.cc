@@ -53,7 +53,12 @@ void* PagePool::do_allocate(size_t bytes, size_t alignment) {
     return block;
   }
   if (posix_memalign(&block, std::max(alignment, sizeof block), bytes) != 0) FailForMemory();
-  heap_blocks_.insert(block);
+  try {
+    heap_blocks_.insert(block);
+  } catch (const std::bad_alloc&) {
+    std::free(block);
+    FailForMemory();
+  }
   Account(bytes + kHeapOverhead);
   return block;
 }

@@ -9,6 +9,7 @@
 #include "cc/table/records.h"
 #include "cc/table/shard_snapshot.h"
 #include "cc/table/tiering/spilling.h"
+#include "tests/cc/failing_allocation.h"
 #include "tests/cc/pieces.h"
 
 namespace tf_ps {
@@ -28,6 +29,12 @@ Keys Crowded(size_t count) {
   for (uint64_t key = 0; keys.size() < count; ++key) {
     if (ShardOf(Mix(key)) % 32 == 5) keys.push_back(key);
   }
+  return keys;
+}
+
+Keys OfShardFive(Keys keys) {
+  auto is_elsewhere = [](uint64_t key) { return ShardOf(Mix(key)) != 5; };
+  keys.erase(std::remove_if(keys.begin(), keys.end(), is_elsewhere), keys.end());
   return keys;
 }
 
@@ -184,10 +191,7 @@ TEST_CASE("an eviction amid a snapshot gives its memory back, and does not show 
   settings.dim = 3;
   const auto table = std::make_unique<Table>("t", settings),
              copy = std::make_unique<Table>("t", settings);
-  Keys keys = Crowded(20'000);
-  keys.erase(
-      std::remove_if(keys.begin(), keys.end(), [](uint64_t key) { return ShardOf(Mix(key)) != 5; }),
-      keys.end());
+  const Keys keys = OfShardFive(Crowded(20'000));
   Show(*table, keys, 1);
   const std::string before = Read(*table, keys);
   const uint64_t allocated = MeasureSettled(*table).allocated_bytes;
@@ -198,6 +202,49 @@ TEST_CASE("an eviction amid a snapshot gives its memory back, and does not show 
   CHECK(MeasureSettled(*table).allocated_bytes < allocated / 2);
   ReadShardSnapshot(copy->view(), 5, snapshot.NextPiece(~size_t{0}), 1, false);
   CHECK(Read(*copy, keys) == before);
+}
+
+TEST_CASE("a sweep that runs out of memory anywhere goes on to the same end, and snapshot") {
+  Settings settings;
+  settings.dim = 3, settings.retention.decay = 0.5, settings.retention.min_score = 0.5;
+  const RowsInPiece piece(64);
+  const Keys keys = OfShardFive(Crowded(1200));
+  bool changes_rows = false, failed = false;
+  SUBCASE("an eviction") {}
+  SUBCASE("a shrink") { changes_rows = true; }
+
+  auto outcome = [&](size_t allocations) {
+    const auto table = std::make_unique<Table>("t", settings),
+               copy = std::make_unique<Table>("t", settings);
+    Show(*table, keys, 1);
+    const Table::View now = table->view();
+    Shard& shard = now.rows->shards[5];
+    shard.ForEach([](Row& row) { row.marks |= kPublished; });
+    ShardSnapshot snapshot(now, 5);
+    if (changes_rows) {
+      BeginShrink(*table, {}, false, true);
+    } else {
+      std::lock_guard lock(shard);
+      shard.BeginSweep([](const Row& row) { return row.key % 2; }, &shard.evicted_by_last_shrink);
+    }
+    failed = FailsAfter(allocations, [&] {
+      std::lock_guard lock(shard);
+      for (size_t i = 0; i < 40; ++i) shard.Settle(keys[7 * i]);
+      while (shard.AdvanceUpkeep(64)) continue;
+    });
+    const uint64_t evicted = FinishShrink(*table, {});
+    REQUIRE(evicted > keys.size() / 3);
+    ReadShardSnapshot(copy->view(), 5, snapshot.NextPiece(~size_t{0}), 1, false);
+    return BytesOf({evicted}) + BytesOf(Sorted(PendingDeletions(*table))) + Read(*table, keys) +
+           Read(*copy, keys);
+  };
+  const std::string undisturbed = outcome(~size_t{0});
+  size_t allocations = 0;
+  do {
+    CAPTURE(allocations);
+    REQUIRE((outcome(allocations++) == undisturbed));
+  } while (failed);
+  CHECK(allocations > 5);
 }
 
 TEST_CASE("a shrink begins without reading rows, and gives all of their memory back in the end") {

@@ -17,8 +17,8 @@ class ArenaCopy {
   // Call this before a row is changed or freed, and before a place is filled or given up.
   void Preserve(uint32_t ref) {
     if (ref < next_ || ref >= copied_.size() || copied_[ref]) return;
+    Append(ref);  // first, since it can run out of memory
     copied_[ref] = true;
-    Append(ref);
   }
 
   // Copies rows until `bytes` of them wait to be taken, or there are no more.

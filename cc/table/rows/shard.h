@@ -195,7 +195,7 @@ class alignas(64) Shard {
   uint32_t Allocate(bool full) {
     const uint32_t ref = full ? full_.Allocate() | kFullBit : short_.Allocate();
     PreservePlace(ref);
-    for (Sweep& sweep : sweeps_) sweep.Skip(ref);
+    for (Sweep& sweep : sweeps_) sweep.SpendTurn(ref);
     return ref;
   }
   void Free(uint32_t ref) {

@@ -49,6 +49,7 @@ void Shard::EvictDoomed(Sweep& sweep) {
     PrefetchLine(index_.BucketOf(Mix(Get(soon)->key)));
     const Row& row = *Get(doomed.back());
     const uint64_t hash = Mix(row.key);
+    PreservePlace(doomed.back());  // which can fail, and then nothing has been done twice
     NoteDeletion(row.key, row.marks);
     Remove(hash, index_.EntryOf(hash, doomed.back()));
     ++*sweep.tally;

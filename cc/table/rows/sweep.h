@@ -35,10 +35,12 @@ class Sweep {
 
   // Unless it has had it. A row that must go is added to `doomed`.
   void GiveTurn(Row& row, uint32_t ref) {
-    if (Skip(ref) && !keep_(row)) doomed.push_back(ref);
+    // A turn cannot be taken back, so it must not fail for lack of memory.
+    if (doomed.size() == doomed.capacity()) doomed.reserve(2 * doomed.size() + 16);
+    if (SpendTurn(ref) && !keep_(row)) doomed.push_back(ref);
   }
-  // For a place that gets a new row. Returns whether its turn was still to come.
-  bool Skip(uint32_t ref) {
+  // Returns whether the place's turn was still to come. A place that gets a new row needs none.
+  bool SpendTurn(uint32_t ref) {
     std::vector<bool>& had_turn = had_turn_[ref >> 31];
     const uint32_t place = ref & ~kFullBit;
     if (place >= had_turn.size() || had_turn[place]) return false;
@@ -47,11 +49,12 @@ class Sweep {
 
   // Gives the rows of the next page their turns, and returns its number of places.
   size_t PassPage() {
-    const size_t page = --pages_left_ * stride_ % pages_;
+    const size_t page = (pages_left_ - 1) * stride_ % pages_;
     const bool full = page >= short_pages_;
-    return arenas_[full]->ForEachInPage(page - full * short_pages_, [&](Row& row, uint32_t place) {
-      GiveTurn(row, place | full * kFullBit);
-    });
+    auto give_turn = [&](Row& row, uint32_t place) { GiveTurn(row, place | full * kFullBit); };
+    const size_t places = arenas_[full]->ForEachInPage(page - full * short_pages_, give_turn);
+    --pages_left_;
+    return places;
   }
   bool done() const { return pages_left_ == 0; }
 
