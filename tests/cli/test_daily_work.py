@@ -297,6 +297,32 @@ def test_training_that_diverges_without_a_nan_is_reported(tmp_path, task):
         figures("train", log, f"--task={task}", *flags)
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("error:Training seems to have diverged")
+def test_a_later_days_larger_amounts_are_not_taken_for_divergence(tmp_path):
+    for unit, flags in ((1, ["--task=regression", "--tower=", "--out"]), (20, ["--resume"])):
+        lines = [f"{unit * (i % 7)},u{i % 3}\n" for i in range(2000)]
+        (tmp_path / "log.csv").write_text("".join(["y,user\n", *lines]))
+        scoring = ["--epochs=1", "--batch-size=16", "--validation", tmp_path / "log.csv"]
+        found = figures("train", tmp_path / "log.csv", *scoring, *flags, tmp_path / "model")
+    assert found["rmse"] > 10 * ModelFolder(tmp_path / "model").layout().column("y").scale
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("sampling", [[], ["--negative-rate=0.5"]])
+def test_the_unit_of_the_weights_does_not_matter_on_any_day(tmp_path, sampling):
+    random, log, losses = np.random.default_rng(0), tmp_path / "log.csv", []
+    users, weights = random.integers(1, 50, 3000), random.integers(1, 9, 3000)
+    clicks = users % 2 ^ (random.random(3000) < 0.2)
+    for unit in (2.0**-10, 2.0**7):
+        lines = [f"{y},u{u},{unit * w}\n" for y, u, w in zip(clicks, users, weights, strict=True)]
+        log.write_text("".join(["click,user,w\n", *lines]))
+        flags = ["--weight=w", "--tower=8", "--epochs=2", "--batch-size=32", "--validation", log]
+        for day in ("--out", "--resume"):
+            losses.append(figures("train", log, *flags, *sampling, day, tmp_path / "m")["log_loss"])
+    assert losses[:2] == pytest.approx(losses[2:], abs=1e-6) and max(losses) < 0.55
+
+
 def counted_log(path):
     """Users who occur 1 to 6 times, of whom half always click."""
     lines = [f"{user % 2},u{user}\n" for user in range(12) for _ in range(user // 2 + 1)]

@@ -1,5 +1,6 @@
 """What the commands report: finer than metrics.ClickMetrics, whose buckets are Paddle's."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -84,20 +85,25 @@ class BinaryScores:
 
 class RegressionScores:
     def __init__(self) -> None:
-        self._sums = np.zeros(5)
+        self._sums = np.zeros(6)
 
     def add(
         self, labels: ArrayLike, predictions: ArrayLike, weights: ArrayLike | None = None
     ) -> None:
         y, p, w = _checked(labels, predictions, weights)
-        self._sums += np.stack([np.ones_like(y), (p - y) ** 2, np.abs(p - y), y, p]) @ w
+        self._sums += np.stack([np.ones_like(y), (p - y) ** 2, np.abs(p - y), y, p, y**2]) @ w
 
     def result(self) -> dict[str, float | None]:
         names, total = ("rmse", "mae", "actual_mean", "predicted_mean"), self._sums[0]
         if not total:
             return dict.fromkeys(names)
-        squared, *others = (self._sums[1:] / total).tolist()
+        squared, *others = (self._sums[1:5] / total).tolist()
         return dict(zip(names, [squared**0.5, *others], strict=True))
+
+    def deviation(self) -> float:
+        """The labels' standard deviation, which is the RMSE of the best constant."""
+        total, _, _, labels, _, squares = self._sums.tolist()
+        return math.sqrt(max(squares / total - (labels / total) ** 2, 0))
 
 
 def by_label(results: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

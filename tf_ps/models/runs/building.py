@@ -39,7 +39,7 @@ _LEAST_SCALE = 0.1  # of a log-scaled number, which in the sample may hardly var
 def build(
     recipe: Recipe, layout: Layout, cluster: Cluster, sample: Examples | None, **options: Any
 ) -> ClickModel:
-    """`sample` shows the scale of the numbers and the labels. `options` are for the model."""
+    """`sample` shows the scale of the numbers, labels and weights. `options` are for the model."""
     keras.utils.set_random_seed(recipe.seed)
     layout = _with_label_units(layout, sample) if sample else layout
     numbers = layout.dense + layout.floats
@@ -60,19 +60,25 @@ def build(
         name=recipe.model.replace("-", "_"),
         **options,
     )
-    built = ready_to_train(layout, model, recipe.learning_rate)
+    # Or the unit of the weights would act as a learning rate.
+    mean = float(sample.parts["weight"].mean(dtype=float)) if sample and layout.weight else 0
+    loss_weight = 1 / mean if mean else None
+    built = ready_to_train(layout, model, recipe.learning_rate, loss_weight)
     if sample:
         _start_at_the_base_rates(model, layout, sample)
     return built
 
 
-def ready_to_train(layout: Layout, model: RankingModel, learning_rate: float) -> ClickModel:
+def ready_to_train(
+    layout: Layout, model: RankingModel, learning_rate: float, loss_weight: float | None
+) -> ClickModel:
     optimizer = adam = keras.optimizers.Adam(learning_rate)
     if not tf.distribute.has_strategy():  # named after the table, which the user can choose
         optimizer = shared_if_needed(model, adam, f"{model.embed.deep.table.name}.tower")
     if optimizer is adam:
         adam.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
-    model.compile(optimizer, loss_for(model.tasks), steps_per_execution=STEPS_PER_CALL)
+    loss = loss_for(model.tasks)
+    model.compile(optimizer, loss, loss_weights=loss_weight, steps_per_execution=STEPS_PER_CALL)
     build_by_tracing(lambda x: model(x, training=False), layout.feature_spec())
     return ClickModel(layout, model)
 

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -12,11 +12,12 @@ from tf_ps.data.batches import to_dataset
 from tf_ps.data.examples import Examples
 from tf_ps.data.layout import Column
 from tf_ps.data.passes import Passes
+from tf_ps.metrics.validation_scores import BinaryScores, RegressionScores
 from tf_ps.models.runs.click_model import ClickModel
 
 _SAMPLE = 4096
 # Wide margins, since a log's first examples may be unlike its last, and positives few.
-_TIMES_A_CONSTANT, _LEAST_LOG_LOSS = 2, 0.05
+_TIMES_A_CONSTANT, _LEAST_LOG_LOSS = 1.5, 0.05
 
 
 def sample_of(examples: Examples, passes: Passes) -> tf.data.Dataset:
@@ -27,7 +28,7 @@ def sample_of(examples: Examples, passes: Passes) -> tf.data.Dataset:
 def warn_if_diverged(trained: ClickModel, seen: Iterable[Any]) -> None:
     """`seen` are batches that it was trained on."""
     for label, scores in trained.evaluate(seen).of_label.items():
-        errors = _own_and_a_constants(scores.result(), trained.layout.column(label))
+        errors = _own_and_a_constants(scores, trained.layout.column(label))
         if errors and errors[0] > _TIMES_A_CONSTANT * errors[1]:
             warnings.warn(
                 f"Training seems to have diverged: on its own examples, the model predicts "
@@ -38,10 +39,14 @@ def warn_if_diverged(trained: ClickModel, seen: Iterable[Any]) -> None:
             )
 
 
-def _own_and_a_constants(scores: Mapping[str, Any], label: Column) -> tuple[float, float] | None:
-    if scores.get("rmse") is not None:
-        return scores["rmse"], label.scale
-    if scores.get("auc") is None:
+def _own_and_a_constants(
+    scores: BinaryScores | RegressionScores, label: Column
+) -> tuple[float, float] | None:
+    found: dict[str, Any] = scores.result()
+    if isinstance(scores, RegressionScores):
+        # The sample may lack the rare amounts that set the label's unit.
+        return (found["rmse"], max(scores.deviation(), label.scale)) if found["rmse"] else None
+    if found["auc"] is None:
         return None
-    rates = scores["actual_ctr"], 1 - scores["actual_ctr"]
-    return scores["log_loss"], max(-sum(p * math.log(p) for p in rates if p > 0), _LEAST_LOG_LOSS)
+    rates = found["actual_ctr"], 1 - found["actual_ctr"]
+    return found["log_loss"], max(-sum(p * math.log(p) for p in rates if p > 0), _LEAST_LOG_LOSS)

@@ -128,7 +128,7 @@ class ModelFolder:
         with warnings.catch_warnings(), self._loading_into(job.cluster):
             warnings.filterwarnings("ignore", "Skipping variable loading for optimizer")
             model = kind.from_config(saved["config"] | options)
-            resumed = ready_to_train(layout, model, before)
+            resumed = ready_to_train(layout, model, before, saved["compile_config"]["loss_weights"])
             with model.distribute_strategy.scope():
                 model.optimizer.build(model.trainable_variables)
             with rewinding(job.is_chief and not is_live):
