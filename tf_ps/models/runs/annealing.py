@@ -15,7 +15,7 @@ from tf_ps.table.table import change_policy, handle_of, settings_of
 # Of the vectors' decay. Without one of its own, the tower would grow to make up for theirs.
 _WIDE_SHARE, _TOWER_SHARE = 1 / 10, 1 / 30
 _MOST_IN_A_STEP = 0.2
-# Vectors that decay must learn faster to hold their size. Without decay, this would overfit.
+# Vectors that decay must learn faster to hold their size.
 _VECTOR_RATE_UNDER_DECAY = 3
 
 

@@ -21,7 +21,7 @@ _TIMES_A_CONSTANT, _LEAST_LOG_LOSS = 1.5, 0.05
 
 
 def sample_of(examples: Examples, passes: Passes) -> tf.data.Dataset:
-    sample = examples[np.arange(0, len(examples), math.ceil(len(examples) / _SAMPLE))]
+    sample = examples[np.random.default_rng(0).permutation(len(examples))[:_SAMPLE]]
     return to_dataset(lambda: [sample], passes.spec(), _SAMPLE)
 
 
