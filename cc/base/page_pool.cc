@@ -13,7 +13,7 @@ namespace tf_ps {
 namespace {
 
 constexpr size_t kHugePage = 2 << 20, kLeastMappedBytes = 1 << 20;
-constexpr size_t kHeapOverhead = 64;  // malloc's header, and the block's entry in the pool's set
+constexpr size_t kHeapOverhead = 64;  // malloc's header, and the block's entry in the pool's map
 // Returning a page splits a huge one, which is costly to join again. This share of a table covers
 // what the eviction of one shard, or its new index, frees and soon takes again.
 constexpr size_t kHeldForEachSpareByte = 256;
@@ -25,6 +25,30 @@ std::atomic<uint64_t> held_by_all_pools{0};
   Fail(Code::kResourceExhausted, "no memory is left for new rows; set Retention(max_bytes=...)");
 }
 
+bool IsMapped(size_t bytes) { return bytes >= kLeastMappedBytes; }
+
+size_t BytesOfBlock(size_t bytes) { return IsMapped(bytes) ? bytes : bytes + kHeapOverhead; }
+
+void* NewBlock(size_t bytes, size_t alignment) {
+  void* block;
+  if (IsMapped(bytes)) {
+    block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (block == MAP_FAILED) FailForMemory();
+    madvise(block, bytes, MADV_HUGEPAGE);
+  } else if (posix_memalign(&block, std::max(alignment, sizeof block), bytes) != 0) {
+    FailForMemory();
+  }
+  return block;
+}
+
+void DeleteBlock(void* block, size_t bytes) {
+  if (IsMapped(bytes)) {
+    munmap(block, bytes);
+  } else {
+    std::free(block);
+  }
+}
+
 }  // namespace
 
 PagePool::PagePool(size_t row_bytes) {
@@ -34,8 +58,7 @@ PagePool::PagePool(size_t row_bytes) {
 
 PagePool::~PagePool() {
   for (const auto& [start, slab] : slabs_) munmap(start, kSlabBytes);
-  for (void* block : heap_blocks_) std::free(block);
-  for (const auto& [block, bytes] : mapped_blocks_) munmap(block, bytes);
+  for (const auto& [block, bytes] : blocks_) DeleteBlock(block, bytes);
   held_by_all_pools -= held_;
 }
 
@@ -44,40 +67,27 @@ uint64_t PagePool::held_by_all() { return held_by_all_pools; }
 void* PagePool::do_allocate(size_t bytes, size_t alignment) {
   std::lock_guard lock(mutex_);
   if (bytes == page_bytes_) return TakePage();
-  void* block;
-  if (bytes >= kLeastMappedBytes) {
-    block = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (block == MAP_FAILED) FailForMemory();
-    madvise(block, bytes, MADV_HUGEPAGE);
-    Account(mapped_blocks_[block] = bytes);
-    return block;
-  }
-  if (posix_memalign(&block, std::max(alignment, sizeof block), bytes) != 0) FailForMemory();
+  void* const block = NewBlock(bytes, alignment);
   try {
-    heap_blocks_.insert(block);
+    blocks_.emplace(block, bytes);
   } catch (const std::bad_alloc&) {
-    std::free(block);
+    DeleteBlock(block, bytes);
     FailForMemory();
   }
-  Account(bytes + kHeapOverhead);
+  Account(BytesOfBlock(bytes));
   return block;
 }
 
 void PagePool::do_deallocate(void* block, size_t bytes, size_t) {
   std::lock_guard lock(mutex_);
   if (bytes == page_bytes_) return FreePage(static_cast<char*>(block));
-  if (mapped_blocks_.erase(block)) return munmap(block, bytes), Account(-bytes);
-  heap_blocks_.erase(block);
-  std::free(block);
-  Account(-(bytes + kHeapOverhead));
+  blocks_.erase(block);
+  DeleteBlock(block, bytes);
+  Account(-BytesOfBlock(bytes));
 }
 
 char* PagePool::TakePage() {
-  if (!spare_pages_.empty()) {
-    char* const page = spare_pages_.back();
-    spare_pages_.pop_back();
-    return page;
-  }
+  if (first_spare_ != nullptr) return TakeSparePage();
   if (slabs_with_room_.empty()) AddSlab();
   // Mappings grow downwards, so this is the oldest: the slabs that a shrink empties stay empty.
   char* const start = *slabs_with_room_.rbegin();
@@ -88,7 +98,7 @@ char* PagePool::TakePage() {
   slab.used.set(number);
   Account(BytesOf(slab) - before);
   if (slab.used.count() * page_bytes_ == kSlabBytes) {
-    slabs_with_room_.erase(start);
+    slab.while_full = slabs_with_room_.extract(start);
     if (!std::exchange(slab.huge, true)) {
       madvise(start, kSlabBytes, MADV_HUGEPAGE);
       for (size_t at = 0; at < kSlabBytes; at += kHugePage) to_collapse_.insert(start + at);
@@ -101,12 +111,15 @@ char* PagePool::TakePage() {
   return start + number * page_bytes_;
 }
 
+char* PagePool::TakeSparePage() {
+  --spare_pages_;
+  return reinterpret_cast<char*>(std::exchange(first_spare_, first_spare_->next));
+}
+
 void PagePool::FreePage(char* page) {
-  spare_pages_.push_back(page);
-  while (spare_pages_.size() * page_bytes_ > held_ / kHeldForEachSpareByte) {
-    ReturnPage(spare_pages_.back());
-    spare_pages_.pop_back();
-  }
+  first_spare_ = new (page) SparePage{first_spare_};
+  ++spare_pages_;
+  while (spare_pages_ * page_bytes_ > held_ / kHeldForEachSpareByte) ReturnPage(TakeSparePage());
 }
 
 void PagePool::ReturnPage(char* page) {
@@ -122,7 +135,7 @@ void PagePool::ReturnPage(char* page) {
   Account(BytesOf(slab) - before);
   if (slab.used.any()) {
     madvise(page, page_bytes_, MADV_DONTNEED);
-    slabs_with_room_.insert(start);
+    slabs_with_room_.insert(std::move(slab.while_full));
     return;
   }
   char* const empty = start;

@@ -8,8 +8,7 @@
 #include <memory_resource>
 #include <mutex>
 #include <set>
-#include <unordered_set>
-#include <vector>
+#include <unordered_map>
 
 namespace tf_ps {
 
@@ -40,6 +39,11 @@ class PagePool : public std::pmr::memory_resource {
   struct Slab {
     std::bitset<kSlabBytes / kLeastPageBytes> used;
     bool huge = true;
+    std::set<char*>::node_type while_full;  // its entry of `slabs_with_room_`
+  };
+  // Freed, but still in use as far as its slab knows. They list themselves, so freeing cannot fail.
+  struct SparePage {
+    SparePage* next;
   };
 
   void* do_allocate(size_t bytes, size_t alignment) override;
@@ -47,6 +51,7 @@ class PagePool : public std::pmr::memory_resource {
   bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
 
   char* TakePage();
+  char* TakeSparePage();
   void FreePage(char* page);
   void ReturnPage(char* page);
   void AddSlab();
@@ -58,10 +63,10 @@ class PagePool : public std::pmr::memory_resource {
   std::mutex mutex_;
   std::map<char*, Slab> slabs_;
   std::set<char*> slabs_with_room_;
-  std::set<char*> to_collapse_;     // the huge pages of slabs that are full again
-  std::vector<char*> spare_pages_;  // freed, but still in use as far as their slabs know
-  std::unordered_set<void*> heap_blocks_;
-  std::map<void*, size_t> mapped_blocks_;
+  std::set<char*> to_collapse_;  // the huge pages of slabs that are full again
+  SparePage* first_spare_ = nullptr;
+  size_t spare_pages_ = 0;
+  std::unordered_map<void*, size_t> blocks_;  // other than pages, with their bytes
 };
 
 }  // namespace tf_ps

@@ -247,6 +247,53 @@ TEST_CASE("a sweep that runs out of memory anywhere goes on to the same end, and
   CHECK(allocations > 5);
 }
 
+TEST_CASE("calls that run out of memory anywhere harm no row, no deletion and no snapshot") {
+  Settings settings;
+  settings.dim = 3, settings.admission = {Admission::Kind::kScore, 0.1};
+  const RowsInPiece piece(16);
+  const Keys keys = OfShardFive(Crowded(3000));
+  const Keys erased(keys.begin(), keys.begin() + 50), known(keys.begin(), keys.begin() + 100);
+  const Keys pushed(keys.begin() + 50, keys.end());
+  auto filled = [&] {
+    auto table = std::make_unique<Table>("t", settings);
+    Show(*table, known, 1);
+    table->view().rows->shards[5].ForEach([](Row& row) { row.marks |= kPublished; });
+    return table;
+  };
+  const auto before = filled(), after = filled();
+  Show(*after, pushed, 2);
+  REQUIRE(Measure(*before, false).full_rows < known.size());
+
+  size_t allocations = 0;
+  for (bool failed = true; failed; ++allocations) {
+    CAPTURE(allocations);
+    const auto table = filled(), copy = std::make_unique<Table>("t", settings);
+    ShardSnapshot snapshot(table->view(), 5);
+    failed = FailsAfter(allocations, [&] {
+      EraseKeys(*table, erased.data(), erased.size());
+      Show(*table, pushed, 2);
+    });
+    EraseKeys(*table, erased.data(), erased.size());
+    REQUIRE(Sorted(PendingDeletions(*table)) == erased);
+
+    Keys left;
+    size_t rows = 0;
+    for (const uint64_t key : pushed) {
+      const std::string row = Read(*table, {key});
+      rows += !row.empty();
+      if (row == Read(*after, {key})) continue;
+      REQUIRE((row == Read(*before, {key})));
+      left.push_back(key);
+    }
+    REQUIRE(Measure(*table, false).rows == rows);
+    Show(*table, left, 2);
+    REQUIRE((Read(*table, pushed) == Read(*after, pushed)));
+    ReadShardSnapshot(copy->view(), 5, snapshot.NextPiece(~size_t{0}), 1, false);
+    REQUIRE((Read(*copy, keys) == Read(*before, keys)));
+  }
+  CHECK(allocations > 50);
+}
+
 TEST_CASE("a shrink begins without reading rows, and gives all of their memory back in the end") {
   Settings settings;
   settings.dim = 8, settings.retention.min_score = 1;

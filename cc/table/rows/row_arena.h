@@ -189,6 +189,7 @@ class RowArena {
   __attribute__((noinline)) void AddPage() {
     if (end_ >> 31) Fail(Code::kResourceExhausted, "the table is full; use more servers");
     const uint32_t rows = RowsOfNextPage();
+    if (rows < rows_per_page_) small_pages_.reserve(small_pages_.size() + 1);  // both or neither
     pages_.push_back(static_cast<char*>(pool_->allocate(BytesOfPage(rows))) + stamp_bytes_);
     if (rows < rows_per_page_) small_pages_.push_back(rows);
     capacity_ += rows;

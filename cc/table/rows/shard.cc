@@ -21,6 +21,7 @@ size_t Shard::BytesToAdd(size_t keys, size_t short_rows, size_t full_rows) const
 
 Row* Shard::Resize(uint64_t hash, uint64_t key, bool full) {
   uint32_t* entry = Entry(hash, key);
+  PreservePlace(*entry);
   const uint32_t moved = Allocate(full);
   std::memcpy(full_.StartOf(*Get(moved)), full_.StartOf(*Get(*entry)), short_.row_bytes());
   if (rebuild_) rebuild_->Erase(hash, *entry), rebuild_->Insert(hash, moved);
@@ -29,17 +30,21 @@ Row* Shard::Resize(uint64_t hash, uint64_t key, bool full) {
 }
 
 void Shard::Remove(uint64_t hash, uint32_t* entry) {
-  if (rebuild_) rebuild_->Erase(hash, *entry);
   Free(*entry);
+  if (rebuild_) rebuild_->Erase(hash, *entry);
   index_.Erase(entry);
+}
+
+void Shard::Delete(uint64_t hash, uint32_t* entry) {
+  PreservePlace(*entry);  // which can fail, and then nothing has been done
+  NoteDeletion(Get(*entry)->key, Get(*entry)->marks);
+  Remove(hash, entry);
 }
 
 bool Shard::Erase(uint64_t key) {
   uint32_t* entry = Entry(Mix(key), key);
-  if (!entry) return false;
-  NoteDeletion(key, Get(*entry)->marks);
-  Remove(Mix(key), entry);
-  return true;
+  if (entry) Delete(Mix(key), entry);
+  return entry != nullptr;
 }
 
 void Shard::Adopt(Row& row) {

@@ -203,6 +203,7 @@ class alignas(64) Shard {
     (ref & kFullBit ? full_ : short_).Free(ref & ~kFullBit);
   }
   void Remove(uint64_t hash, uint32_t* entry);
+  void Delete(uint64_t hash, uint32_t* entry);  // of which serving hears
   void PreservePlace(uint32_t ref) {
     if (copy_) (ref & kFullBit ? copy_->full_rows : copy_->short_rows).Preserve(ref & ~kFullBit);
   }

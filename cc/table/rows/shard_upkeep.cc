@@ -47,11 +47,8 @@ void Shard::EvictDoomed(Sweep& sweep) {
   for (std::vector<uint32_t>& doomed = sweep.doomed; !doomed.empty(); doomed.pop_back()) {
     const uint32_t soon = doomed[doomed.size() - std::min(kPrefetchDistance, doomed.size())];
     PrefetchLine(index_.BucketOf(Mix(Get(soon)->key)));
-    const Row& row = *Get(doomed.back());
-    const uint64_t hash = Mix(row.key);
-    PreservePlace(doomed.back());  // which can fail, and then nothing has been done twice
-    NoteDeletion(row.key, row.marks);
-    Remove(hash, index_.EntryOf(hash, doomed.back()));
+    const uint64_t hash = Mix(Get(doomed.back())->key);
+    Delete(hash, index_.EntryOf(hash, doomed.back()));
     ++*sweep.tally;
   }
 }

@@ -18,6 +18,9 @@ class Batch {
         precision_(config.settings.precision),
         decoded_(precision_ == Precision::kFloat32 ? 0 : kRows * dim_) {}
 
+  // Also when memory runs out for another row, since these have had their counts.
+  ~Batch() { Apply(); }
+
   // Steps the wide weight, if there is one, and the vector if `with_vector`.
   void Add(Row& row, size_t dim, const float* gradient, float show, bool with_vector) {
     const bool wide = config_.settings.wide;
@@ -145,7 +148,6 @@ void UpdateRun(const Config& config, const Update& update, Halvings now, Run run
   Vectorised(settings.dim, [&](size_t dim) {
     Walk(run, config.layout.full_bytes, soon, [&](auto&&... found) { visit(dim, found...); });
   });
-  batch.Apply();
 }
 
 }  // namespace tf_ps
