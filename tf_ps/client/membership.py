@@ -17,7 +17,9 @@ class Membership:
         self._connection = connection
         self._member = pb.Member(job=job, index=index, count=count, instance=new_id())
         request = pb.JoinRequest(member=self._member, unique=unique)
-        self.rejoined: bool = connection.each("Join", lambda _: request)[0].rejoined
+        # One server first, or two processes with one index could each get in at some of them.
+        self.rejoined: bool = connection.call(0, "Join", request).rejoined
+        connection.each("Join", lambda _: request)
         # For each server, to post again should it restart before the others have read them.
         self._posted: list[dict[str, bytes]] = [{} for _ in range(connection.servers)]
         self._left = threading.Event()

@@ -27,6 +27,7 @@ class _MemberState:
     stays: int = 0
     left_as: "pb.Presence.State | None" = None
     since: float = field(default_factory=time.monotonic)
+    has_stayed: bool = False
 
     def presence(self) -> pb.Presence:
         state = self.left_as or (pb.Presence.PRESENT if self.is_present else pb.Presence.LOST)
@@ -37,6 +38,11 @@ class _MemberState:
         return self.left_as is None and (
             self.stays > 0 or time.monotonic() - self.since < LOST_AFTER
         )
+
+    @property
+    def is_arriving(self) -> bool:
+        """Between its Join and its first Stay, when nothing tells it from a dead process."""
+        return self.is_present and not self.has_stayed
 
 
 @dataclass
@@ -119,6 +125,8 @@ class Coordinator:
 
     async def Join(self, request: pb.JoinRequest) -> pb.JoinResponse:
         member = request.member
+        while self._would_displace_an_arrival(request):
+            await asyncio.sleep(0.01)
         job = self._jobs.get(member.job)
         before = job.members.get(member.index) if job else None
         if before and before.instance == member.instance:
@@ -142,6 +150,7 @@ class Coordinator:
     async def Stay(self, member: pb.Member) -> pb.Done:
         job, state = self._state_of(member)
         state.stays += 1
+        state.has_stayed = True
         try:
             while state.left_as is None and not self._closing:
                 await job.changed.wait()
@@ -209,6 +218,17 @@ class Coordinator:
             clocks[me] = request.clock
         job.notify()
         return pb.TickResponse(clock=clocks.get(me, 0), lapsed=lapsed)
+
+    def _would_displace_an_arrival(self, request: pb.JoinRequest) -> bool:
+        member = request.member
+        if (job := self._jobs.get(member.job)) is None:
+            return False
+        before = job.members.get(member.index)
+        if before and before.instance == member.instance:
+            return False
+        if not request.unique and (before or job.count != member.count):
+            return any(state.is_arriving for state in job.members.values())
+        return before is not None and before.is_arriving
 
     def _job_of(self, member: pb.Member) -> _Job:
         if not (member.instance and member.index < member.count <= MAX_MEMBERS):
