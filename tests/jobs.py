@@ -2,15 +2,17 @@
 
 import functools
 import os
-import socket
 import subprocess
 import sys
 import textwrap
 import time
 from pathlib import Path
 
+from tf_ps.rpc.listening import reserve_port
+
 ROOT = Path(__file__).parents[1]
 TF_PS = [sys.executable, "-m", "tf_ps"]
+_reserved = []
 
 
 @functools.cache
@@ -71,11 +73,9 @@ def launch(folder, code, *flags, **options):
 
 
 def free_addresses(count):
-    sockets = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    addresses = [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]
-    for each in sockets:
-        each.close()
-    return addresses
+    """They stay reserved until this process ends."""
+    _reserved.extend(reserve_port("127.0.0.1") for _ in range(count))
+    return [f"127.0.0.1:{each.getsockname()[1]}" for each in _reserved[-count:]]
 
 
 def wait_until(condition, seconds=120, pause=0.02):

@@ -6,7 +6,6 @@ Import the fixture `object_store` into a test module, and mark its tests `slow`.
 import contextlib
 import json
 import shutil
-import socket
 import subprocess
 import time
 from typing import Any, NamedTuple
@@ -14,20 +13,14 @@ from typing import Any, NamedTuple
 import pytest
 from pyarrow import fs
 
+from tests.jobs import free_addresses
+
 _START_SECONDS = 90
 
 
 class ObjectStore(NamedTuple):
     url: str
     options: dict[str, Any]
-
-
-def _free_ports(count):
-    with contextlib.ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [each.getsockname()[1] for each in sockets]
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +39,7 @@ def object_store(tmp_path_factory):
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
     services = ("s3", "master", "volume", "filer")
     flags = [f"-{service}.port{kind}" for service in services for kind in ("", ".grpc")]
-    ports = _free_ports(len(flags))
+    ports = [address.rpartition(":")[2] for address in free_addresses(len(flags))]
     command = [
         *(weed, "server", "-s3", f"-dir={folder}", f"-s3.config={folder}/s3.json"),
         *("-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.ip.bind=127.0.0.1", "-s3.port.iceberg=0"),

@@ -30,12 +30,30 @@ def test_under_our_launcher(flags):
     check(jobs.run([*LAUNCH, "--", *SCRIPT, *flags]).stdout)
 
 
-def test_under_mpirun():
+def mpirun(ranks):
     assert shutil.which("mpirun"), "this needs Open MPI (Debian: apt install openmpi-bin)"
     on_loopback = ["--mca", "btl", "self,tcp", "--mca", "btl_tcp_if_include", "lo"]
     on_loopback += ["--mca", "oob_tcp_if_include", "lo"]
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", *on_loopback, "-n", "4"]
-    check(jobs.run([*mpirun, *SCRIPT]).stdout)
+    return ["mpirun", "--allow-run-as-root", "--oversubscribe", *on_loopback, "-n", ranks]
+
+
+def test_under_mpirun():
+    check(jobs.run([*mpirun(4), *SCRIPT]).stdout)
+
+
+def become_what_binds_the_servers_port():
+    from tf_ps.distribute import roles
+
+    role = roles.from_environment(os.environ)
+    if role.kind == "server":
+        address = "127.0.0.1", int(role.servers[0].rpartition(":")[2])
+        code = f"import socket; print(socket.socket().bind({address}))"
+        os.execv(sys.executable, [sys.executable, "-c", code])
+
+
+def test_a_rank_keeps_its_port_from_other_sockets_until_its_server_listens():
+    done = jobs.run([*mpirun(2), *jobs.command_for(become_what_binds_the_servers_port)], False)
+    assert "Address already in use" in done.stderr
 
 
 def kill_own_actor_once():

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from tf_ps.config.checks import integer
 from tf_ps.distribute import slurm
+from tf_ps.rpc.listening import reserve_port
 from tf_ps.storage.json_text import parse_json
 
 logger = logging.getLogger("tf_ps")
@@ -252,16 +253,16 @@ def _paired(rank: int, everyone: tuple[str, ...]) -> Role:
 
 
 def _ask_mpi(size: int) -> tuple[str, ...]:
-    """A free address on each rank."""
+    """A reserved address on each rank."""
     try:
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise ValueError(
             f"MPI's ranks need mpi4py to find their servers ({error}): pip install 'tf-ps[mpi]'."
         ) from None
-    # Held until all have theirs, so that no two ranks of a machine get the same.
-    with socket.create_server(("127.0.0.1", 0)) as held:
-        ranks = MPI.COMM_WORLD.allgather((socket.gethostname(), held.getsockname()[1]))
+    held = reserve_port("0.0.0.0")
+    ranks = MPI.COMM_WORLD.allgather((socket.gethostname(), held.getsockname()[1]))
+    os.set_inheritable(held.detach(), True)  # for the server that replaces this process
     if len(ranks) != size:
         raise ValueError(
             f"mpi4py sees {len(ranks)} ranks, not {size}: it was built for another MPI than the "

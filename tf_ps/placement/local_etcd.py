@@ -3,7 +3,6 @@
 import os
 import secrets
 import shutil
-import socket
 import subprocess
 import tempfile
 import time
@@ -14,6 +13,7 @@ from tf_ps.errors import ServerUnavailableError, TableError
 from tf_ps.placement import admin
 from tf_ps.placement.etcd import PASSWORD, USER, Etcd, EtcdAddress
 from tf_ps.placement.store import Store
+from tf_ps.rpc.listening import reserve_port
 
 _START_SECONDS, _REPLACE_AFTER = 60, 10
 # It ends when its standard input does, so also when this process is killed. Its scratch goes too.
@@ -43,7 +43,8 @@ class LocalEtcd:
             if not (password := folder / "password").exists():
                 password.write_text(secrets.token_hex(16))
             self.environment = {USER: "root", PASSWORD: password.read_text()}
-            client, peer = _free_addresses(2)
+            held = [ending.enter_context(reserve_port("127.0.0.1")) for _ in range(2)]
+            client, peer = (f"127.0.0.1:{each.getsockname()[1]}" for each in held)
             self.address = f"etcd://{client}"
             self.store = Store(self.address, self.environment)
             with (folder / "log").open("w") as log:
@@ -134,11 +135,3 @@ def _flags(folder: Path, client: str, peer: str) -> list[str]:
         # A lone member has nobody to wait for, and the password is too long to be guessed.
         *("--heartbeat-interval=20", "--election-timeout=100", "--bcrypt-cost=4"),
     ]
-
-
-def _free_addresses(count: int) -> list[str]:
-    with ExitStack() as stack:
-        sockets = [
-            stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)
-        ]
-        return [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]

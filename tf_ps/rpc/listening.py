@@ -1,9 +1,25 @@
-"""The socket on which a process takes data connections."""
+"""Sockets that take data connections, or hold a port for a server that is about to start."""
 
 import os
 import socket
 
 SECRET_BYTES = 16  # of a greeting, and of a key
+
+
+def reserve_port(host: str, port: int = 0) -> socket.socket:
+    """While the socket is open, a server can listen on its port, but only by naming it.
+
+    Linux gives a port that is merely known to be free to the next socket that asks for any.
+    """
+    ip = host.strip("[]")
+    held = socket.socket(socket.AF_INET6 if ":" in ip else socket.AF_INET)
+    try:
+        held.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        held.bind((ip, port))
+    except OSError:
+        held.close()
+        raise
+    return held
 
 
 def listening_socket(host: str, port: int) -> socket.socket:

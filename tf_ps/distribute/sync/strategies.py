@@ -1,7 +1,6 @@
 """TensorFlow's own cluster runtime, set up from a job."""
 
 import os
-import socket
 import time
 
 import tensorflow as tf
@@ -12,6 +11,7 @@ from tf_ps.client.job import Job, current_job
 from tf_ps.client.membership import look_in
 from tf_ps.errors import ServerUnavailableError
 from tf_ps.protos.meeting_pb2 import Presence
+from tf_ps.rpc.listening import reserve_port
 
 
 def synchronous_strategy(job: Job | None = None) -> tf.distribute.Strategy:
@@ -43,14 +43,20 @@ def synchronous_strategy(job: Job | None = None) -> tf.distribute.Strategy:
         return tf.distribute.MirroredStrategy()
     job.restart_together()
     listed = _tf_config_workers()
-    if len(listed) != job.workers or "TF_PS_ROLE" in os.environ:
-        with socket.create_server((job.host.strip("[]"), 0), family=_family(job.host)) as held:
-            own = f"{job.host}:{held.getsockname()[1]}"
-            listed = [address.decode() for address in job.gather("addresses", own.encode())]
+    if len(listed) == job.workers and "TF_PS_ROLE" not in os.environ:
+        return _mirrored_over(listed, job.index)
+    # TensorFlow listens on every address.
+    with reserve_port("::" if job.host.startswith("[") else "0.0.0.0") as held:
+        own = f"{job.host}:{held.getsockname()[1]}"
+        listed = [address.decode() for address in job.gather("addresses", own.encode())]
+        return _mirrored_over(listed, job.index)
+
+
+def _mirrored_over(workers: list[str], index: int) -> tf.distribute.Strategy:
     resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
-        tf.train.ClusterSpec({"worker": listed}),
+        tf.train.ClusterSpec({"worker": workers}),
         task_type="worker",
-        task_id=job.index,
+        task_id=index,
         num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
         rpc_layer="grpc",
     )
@@ -62,10 +68,6 @@ def synchronous_strategy(job: Job | None = None) -> tf.distribute.Strategy:
         raise RuntimeError(
             "Call synchronous_strategy() before TensorFlow runs anything or lists its devices."
         ) from None
-
-
-def _family(host: str) -> socket.AddressFamily:
-    return socket.AF_INET6 if host.startswith("[") else socket.AF_INET
 
 
 def _tf_config_workers() -> list[str]:
