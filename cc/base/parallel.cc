@@ -2,6 +2,7 @@
 
 #include <pthread.h>
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <atomic>
@@ -35,13 +36,18 @@ class Helpers {
 
   // False if no helper will ever take it.
   bool Offer(std::function<void()> task, bool never_waits) {
-    {
-      std::lock_guard lock(mutex_);
-      if (running_ + tasks_.size() >= started_ && started_ + 1 < ThreadCount()) TryToStart();
-      if (started_ == 0) return false;
-      tasks_.push_back({std::move(task), never_waits});
+    std::unique_lock lock(mutex_);
+    if (!first_asleep_ && started_ + 1 < ThreadCount()) TryToStart();
+    if (started_ == 0) return false;
+    tasks_.push_back({std::move(task), never_waits});
+    Helper* const helper = first_asleep_;
+    if (helper) {
+      first_asleep_ = helper->next_asleep;
+      helper->KeepOffThisCore();
+      helper->is_called = true;
     }
-    offered_.notify_one();
+    lock.unlock();
+    if (helper) helper->called.notify_one();
     if (never_waits) loop_or_release_.notify_one();
     return true;
   }
@@ -70,6 +76,26 @@ class Helpers {
     bool never_waits;
   };
 
+  struct Helper {
+    // When no core is idle, Linux may queue a woken thread behind the one that woke it, and leave
+    // it there for milliseconds after another core has become free.
+    void KeepOffThisCore() {
+      const int core = sched_getcpu();
+      if (core == std::exchange(avoided_core, core)) return;
+      cpu_set_t cores;
+      if (sched_getaffinity(getpid(), sizeof cores, &cores) != 0) return;
+      if (size_t(CPU_COUNT(&cores)) < ThreadCount()) return;  // as OpenMP may leave the main thread
+      CPU_CLR(core, &cores);
+      pthread_setaffinity_np(thread, sizeof cores, &cores);
+    }
+
+    const pthread_t thread = pthread_self();
+    int avoided_core = -1;
+    bool is_called = false;
+    std::condition_variable called;
+    Helper* next_asleep = nullptr;
+  };
+
   void TryToStart() {
     try {
       std::thread(&Helpers::Work, this).detach();
@@ -92,9 +118,10 @@ class Helpers {
   void Work() {
     pthread_setname_np(pthread_self(), "tf_ps_helper");
     std::unique_lock lock(mutex_);
-    for (;;) {
-      offered_.wait(lock, [&] { return !tasks_.empty(); });
-      Run(tasks_.begin(), lock);
+    for (Helper self;; self.is_called = false) {
+      while (!tasks_.empty()) Run(tasks_.begin(), lock);
+      self.next_asleep = std::exchange(first_asleep_, &self);
+      self.called.wait(lock, [&] { return self.is_called; });
     }
   }
 
@@ -105,8 +132,9 @@ class Helpers {
   }
 
   std::mutex mutex_;
-  std::condition_variable offered_, loop_or_release_, idle_;
+  std::condition_variable loop_or_release_, idle_;
   std::deque<Task> tasks_;
+  Helper* first_asleep_ = nullptr;
   size_t started_ = 0, running_ = 0;
 };
 

@@ -142,3 +142,38 @@ def test_a_process_that_can_start_no_thread_does_the_work_itself():
             print(table.lookup(keys).mean(), table.shrink())
     """
     assert run_python(code, env={**os.environ, "TF_PS_THREADS": "4"}).stdout == "3.0 0\n"
+
+
+@pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="a helper needs a second core")
+@pytest.mark.parametrize("threads", [2, 3])
+def test_a_helper_keeps_off_its_callers_core_if_there_is_one_for_each(threads):
+    code = """
+        import os, threading, time
+        from pathlib import Path
+
+        cores = set(sorted(os.sched_getaffinity(0))[:2])
+        os.sched_setaffinity(0, cores)
+        import numpy as np, tf_ps
+
+        table, keys = tf_ps.Table("t", 1), np.arange(1, 50_001)
+        for _ in range(3):
+            table.lookup(keys)  # starts the helpers
+            time.sleep(0.1)
+
+        def call_from(core):
+            os.sched_setaffinity(0, {core})
+            for _ in range(5):  # only a sleeping helper is moved
+                time.sleep(0.05)
+                table.lookup(keys)
+
+        for core in cores:
+            caller = threading.Thread(target=call_from, args=[core])
+            caller.start()
+            caller.join()
+            for task in Path("/proc/self/task").iterdir():
+                if int(task.name) != caller.native_id and "helper" in (task / "comm").read_text():
+                    allowed = os.sched_getaffinity(int(task.name))
+                    print(len(allowed), core in allowed)
+    """
+    found = run_python(code, env={**os.environ, "TF_PS_THREADS": str(threads)}).stdout
+    assert set(found.splitlines()) == {"1 False" if threads == 2 else "2 True"}
