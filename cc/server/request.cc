@@ -3,11 +3,13 @@
 namespace tf_ps {
 
 void Request::Parse() {
-  const Error denied(Code::kPermissionDenied,
-                     "This token is read-only, and Push needs one that may write.");
+  auto denied = [] {
+    return Error(Code::kPermissionDenied,
+                 "This token is read-only, and Push needs one that may write.");
+  };
   if (kind == FrameHeader::kPull) return void(pulls.emplace_back(ViewOf(message)));
   if (kind == FrameHeader::kPush) {
-    if (right != Right::kWrite) throw denied;
+    if (right != Right::kWrite) throw denied();
     Require(pushes.emplace_back(ViewOf(message)).envelope.sequence > 0,
             "Pushes are numbered from 1.");
     return;
@@ -16,8 +18,8 @@ void Request::Parse() {
   pushes = std::vector<ReceivedPush>(bundle.pushes.begin(), bundle.pushes.end());
   pulls = std::vector<ReceivedPull>(bundle.pulls.begin(), bundle.pulls.end());
   if (right != Right::kWrite) {
-    if (pulls.empty()) throw denied;
-    return outcomes.assign(pushes.size(), StatusOf(denied));
+    if (pulls.empty()) throw denied();
+    return outcomes.assign(pushes.size(), StatusOf(denied()));
   }
   uint64_t last = 0;
   for (const ReceivedPush& push : pushes) {

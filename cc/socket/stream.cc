@@ -66,7 +66,9 @@ bool Stream::ReadRest(char* out, size_t size, size_t& done) {
 
 void Stream::Write(std::string_view bytes) {
   if (bytes.empty()) return;
-  if (unsent_.empty() || unsent_.back().size() >= kSmallBytes) unsent_.emplace_back();
+  if (unsent_.empty() || unsent_.back().size() >= kSmallBytes) {
+    unsent_.emplace_back().reserve(2 * kSmallBytes);
+  }
   Append(unsent_.back(), bytes);
 }
 

@@ -1,5 +1,7 @@
 #include "cc/table/rows/rows.h"
 
+#include <thread>
+
 #include "cc/base/buffer.h"
 #include "cc/base/meters.h"
 #include "cc/base/parallel.h"
@@ -9,10 +11,12 @@ namespace {
 
 // Below this, waking a helper costs more than it saves.
 constexpr size_t kKeysWorthSharing = 4096;
-// Prefetches overlap only within a run, so a small request locks many shards at a time.
-constexpr size_t kKeysInRun = 512, kMostShardsInRun = 32;
-// Another small request lets go of its shards sooner than this thread could sleep and wake.
-constexpr size_t kPasses = 8;
+// Prefetches overlap only within a run, so a small request locks many shards at a time. With
+// more than a quarter of them, requests would keep getting in each other's way.
+constexpr size_t kKeysInRun = 512, kMostShardsInRun = 16;
+// Another small request lets go of its shards sooner than this thread could sleep and wake. If it
+// has not after the first passes, it is probably waiting for a core.
+constexpr size_t kPasses = 8, kPassesThatSpin = 4;
 
 // So many keys of a request pay for a piece of their shard's upkeep. An index is then rebuilt long
 // before new keys have used up its last places.
@@ -87,7 +91,7 @@ void Rows::ForRunsOf(const void* keys, size_t count, size_t stride, const Visit&
   const size_t length = std::clamp<size_t>(kKeysInRun * kShards / count, 1, kMostShardsInRun);
   std::atomic<uint64_t> locked = ~uint64_t{0};
   for (size_t pass = 0; pass < kPasses && locked; ++pass) {
-    if (pass > 0) SpinBriefly();
+    if (pass > 0) pass < kPassesThatSpin ? SpinBriefly() : std::this_thread::yield();
     const uint64_t left = locked.exchange(0);
     const bool shares = pass == 0 && count >= kKeysWorthSharing;
     ParallelFor((kShards + length - 1) / length, shares, [&](size_t i) {
