@@ -10,7 +10,7 @@ namespace {
 // Less than this is copied together, to share a system call.
 constexpr size_t kSmallBytes = 32 << 10, kReadAhead = 2 * kSmallBytes;
 // It stays in the cache until it is sent, and the peer decrypts it while the next is encrypted.
-constexpr size_t kEncryptedAtOnce = 128 << 10;
+constexpr size_t kEncryptedAtOnce = 384 << 10;
 
 [[noreturn]] void FailForEnd() { Fail(Code::kUnavailable, "the connection has ended"); }
 
