@@ -92,9 +92,11 @@ void Channel::Send(std::vector<std::shared_ptr<Rpc>> rpcs, uint64_t seen) {
   window.requests += pushes;
   const uint64_t first = window.sent + 1;
   for (const auto& rpc : rpcs) Number(window, *rpc, first);
-  const bool is_queued = connections_.Queue(request);
+  // With the lock still held, so that requests leave in the order of their numbers.
+  const bool is_for_grpc = !connections_.Queue(request);
+  if (is_for_grpc) queue_.push_back(request);
   lock.unlock();
-  if (!is_queued) return Enqueue(std::move(request));
+  if (is_for_grpc) return queued_.notify_one();
   auto can_wait = [](const auto& rpc) { return rpc->can_wait(); };
   connections_.Send(request->envelope.server, std::all_of(rpcs.begin(), rpcs.end(), can_wait));
 }

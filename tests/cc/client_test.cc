@@ -65,6 +65,26 @@ TEST_CASE("through a channel, pushes are numbered without gaps and rows find the
   CHECK(applied[1] == 24);
 }
 
+TEST_CASE("the pushes of many threads leave a channel in the order of their numbers") {
+  const auto channel = Channel::Make(1);
+  TableClient client("t", OneWeight(), MakeRemoteTransport(channel, 1, "t", 1));
+  constexpr uint64_t kThreads = 8, kPushes = 2000;
+  std::vector<std::thread> threads;
+  for (uint64_t thread = 0; thread < kThreads; ++thread) {
+    threads.emplace_back([&] {
+      for (uint64_t i = 0; i < kPushes; ++i) AddOne(client, {1});
+    });
+  }
+  uint64_t misplaced = 0;
+  for (uint64_t next = 1; next <= kThreads * kPushes; ++next) {
+    const std::shared_ptr<Rpc> rpc = channel->Take();
+    misplaced += rpc->envelope.sequence != next;
+    rpc->Succeed("");
+  }
+  for (std::thread& thread : threads) thread.join();
+  CHECK(misplaced == 0);
+}
+
 TEST_CASE("a mangled request is applied or refused, and never read out of bounds") {
   const uint64_t keys[] = {1, 2, 3};
   const float values[6] = {};
