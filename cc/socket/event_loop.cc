@@ -5,9 +5,6 @@
 #include <sys/eventfd.h>
 #include <sys/timerfd.h>
 
-#include <system_error>
-#include <thread>
-
 namespace tf_ps {
 namespace {
 
@@ -40,6 +37,10 @@ EventLoop::EventLoop(size_t most_threads)
       stopped_(eventfd(0, EFD_CLOEXEC)) {
   Control(epoll_, EPOLL_CTL_ADD, posted_, EPOLLONESHOT);
   Control(epoll_, EPOLL_CTL_ADD, stopped_, EPOLLIN);
+}
+
+EventLoop::~EventLoop() {
+  if (last_ended_) pthread_detach(*last_ended_);
 }
 
 void EventLoop::Post(Task task) {
@@ -77,16 +78,26 @@ void EventLoop::Stop() {
   thread_ended_.wait(lock, [&] { return threads_ <= size_t{current == this}; });
   const auto destroyed_without_the_lock =
       std::pair{std::exchange(tasks_, {}), std::exchange(watched_, {})};
-  lock.unlock();
+  JoinLastEnded(lock, std::nullopt);
 }
 
+// Lets go of the lock first.
+void EventLoop::JoinLastEnded(std::unique_lock<std::mutex>& lock, std::optional<pthread_t> next) {
+  const std::optional<pthread_t> ended = std::exchange(last_ended_, next);
+  lock.unlock();
+  if (ended) pthread_join(*ended, nullptr);
+}
+
+// A process that is at its limit of threads or memory goes on with those that it has.
 void EventLoop::StartThread() {
-  try {
-    std::thread(&EventLoop::Work, shared_from_this()).detach();
-    ++threads_, ++idle_;
-  } catch (const std::system_error&) {
-    // The process is at its limit of threads or memory, and goes on with those that it has.
-  }
+  using Owner = std::shared_ptr<EventLoop>;
+  auto work = [](void* owner) -> void* {
+    return (*std::unique_ptr<Owner>(static_cast<Owner*>(owner)))->Work(), nullptr;
+  };
+  auto owner = std::make_unique<Owner>(shared_from_this());
+  if (pthread_t thread; pthread_create(&thread, nullptr, work, owner.get()) != 0) return;
+  owner.release();
+  ++threads_, ++idle_;
 }
 
 void EventLoop::Work() {
@@ -108,6 +119,7 @@ void EventLoop::Work() {
   }
   --threads_, --idle_;
   thread_ended_.notify_all();
+  JoinLastEnded(lock, pthread_self());
 }
 
 EventLoop::Task EventLoop::TakeTask(int descriptor) {

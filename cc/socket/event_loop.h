@@ -1,11 +1,14 @@
 #ifndef CC_SOCKET_EVENT_LOOP_H_
 #define CC_SOCKET_EVENT_LOOP_H_
 
+#include <pthread.h>
+
 #include <condition_variable>
 #include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 
 #include "cc/socket/descriptor.h"
@@ -22,6 +25,8 @@ class EventLoop : public std::enable_shared_from_this<EventLoop> {
 
   static std::shared_ptr<EventLoop> Make(size_t most_threads);
 
+  ~EventLoop();
+
   void Post(Task task);
 
   // Each Arm, with epoll's `events`, leads to at most one call of `on_ready`. That must bear being
@@ -30,13 +35,15 @@ class EventLoop : public std::enable_shared_from_this<EventLoop> {
   void Arm(int descriptor, uint32_t events);
   void Unwatch(int descriptor);
 
-  // Waits for the tasks that are running, and drops all others, also later ones.
+  // Waits for the tasks that are running, and drops all others, also later ones. The threads have
+  // then gone: one that was still freeing its OpenSSL state would race with the process's exit.
   void Stop();
 
  private:
   explicit EventLoop(size_t most_threads);
   void StartThread();
   void Work();
+  void JoinLastEnded(std::unique_lock<std::mutex>& lock, std::optional<pthread_t> next);
   Task TakeTask(int descriptor);
 
   const size_t most_threads_;
@@ -46,6 +53,7 @@ class EventLoop : public std::enable_shared_from_this<EventLoop> {
   std::deque<Task> tasks_;
   std::unordered_map<int, Task> watched_;
   size_t threads_ = 0, idle_ = 0;
+  std::optional<pthread_t> last_ended_;  // which joins the one that ended before it
   bool stopping_ = false;
 };
 
