@@ -57,6 +57,11 @@ class _Job:
         members = (self.members.get(index) for index in range(self.count))
         return [state.presence() if state else pb.Presence() for state in members]
 
+    def may_give_way_to(self, request: pb.JoinRequest) -> bool:
+        """Whether that could be of a new job with this one's name."""
+        member = request.member
+        return not request.unique and (member.index in self.members or member.count != self.count)
+
     def notify(self) -> None:
         self.changed.set()
         self.changed = asyncio.Event()
@@ -136,7 +141,7 @@ class Coordinator:
                 f"Another process is worker {member.index} of this job already. Give each worker "
                 "its own index, and each job on these servers its own name."
             )
-        if job and not request.unique and (before or job.count != member.count):
+        if job and job.may_give_way_to(request):
             others = (state for index, state in job.members.items() if index != member.index)
             if not any(state.stays and state.left_as is None for state in others):
                 self._forget(member.job)
@@ -226,7 +231,7 @@ class Coordinator:
         before = job.members.get(member.index)
         if before and before.instance == member.instance:
             return False
-        if not request.unique and (before or job.count != member.count):
+        if job.may_give_way_to(request):
             return any(state.is_arriving for state in job.members.values())
         return before is not None and before.is_arriving
 
