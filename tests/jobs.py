@@ -2,6 +2,7 @@
 
 import functools
 import os
+import socket
 import subprocess
 import sys
 import textwrap
@@ -35,6 +36,13 @@ def own_network():
     except FileNotFoundError:
         works = False
     return prefix if works else []
+
+
+def rig_next_port():
+    """Returns the one that Linux will pick for the next socket. Call it only in `own_network`."""
+    Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40001")
+    with socket.create_server(("127.0.0.1", 0)) as picked:
+        return picked.getsockname()[1]
 
 
 def script(folder, code, name="job.py"):

@@ -1,6 +1,7 @@
 """Who may ask `tf-ps serve`, how much, and how it ends."""
 
 import json
+import os
 import socket
 import ssl
 
@@ -11,6 +12,7 @@ import pytest
 from click.testing import CliRunner
 
 import tf_ps
+from tests import jobs
 from tests.jobs import wait_until
 from tests.servers import certify
 from tests.serving.served import PREDICT, Served
@@ -88,3 +90,15 @@ def test_tokens_and_tls_guard_it_overload_is_refused_and_sigterm_finishes_reques
 def test_bad_flags_are_refused_before_anything_listens(tmp_path, flag, message):
     done = CliRunner().invoke(commands, ["serve", str(tmp_path), flag])
     assert done.exit_code != 0 and message in f"{done.output}{done.exception}"
+
+
+def serve_with_a_named_grpc_port():
+    port = jobs.rig_next_port()
+    with Served(os.environ["FOLDER"], f"--grpc-port={port}") as served:
+        assert served.grpc_address == f"127.0.0.1:{port}"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not jobs.own_network(), reason="needs a network namespace")
+def test_http_picks_another_port_than_the_one_named_for_grpc(trained):
+    jobs.run(jobs.command_for(serve_with_a_named_grpc_port), env={"FOLDER": str(trained.folder)})

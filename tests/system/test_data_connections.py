@@ -11,14 +11,12 @@ import threading
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
 
 import tf_ps
-from tests import jobs
 from tests.jobs import wait_until
 from tests.server.raw import ask, push_request
 from tests.servers import KEYS, ONES, Server, certify, counting_table, cutting_proxy
@@ -302,20 +300,6 @@ def test_a_bad_data_port_is_explained():
             (["--line-port=no"], "neither a port nor `off`"),
         ):
             assert message in run_cli("server", "--listen=127.0.0.1:0", *flags, check=False).stderr
-
-
-def start_on_the_port_that_linux_would_pick():
-    Path("/proc/sys/net/ipv4/ip_local_port_range").write_text("40000 40001")
-    with socket.create_server(("127.0.0.1", 0)) as picked:
-        address = f"127.0.0.1:{picked.getsockname()[1]}"
-    with Server(address=address) as server:
-        assert server.address == address
-
-
-def test_the_data_port_is_never_the_one_that_grpc_is_about_to_take():
-    if not jobs.own_network():
-        pytest.skip("narrowing the range of ports needs a network namespace")
-    jobs.run(jobs.command_for(start_on_the_port_that_linux_would_pick))
 
 
 @pytest.fixture(scope="module")

@@ -2,6 +2,8 @@
 
 import os
 import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 
 SECRET_BYTES = 16  # of a greeting, and of a key
 
@@ -20,6 +22,20 @@ def reserve_port(host: str, port: int = 0) -> socket.socket:
         held.close()
         raise
     return held
+
+
+@contextmanager
+def reserving(*addresses: tuple[str, int | None]) -> Iterator[None]:
+    """Keeps the named ports of a process's servers from those of its sockets that pick any.
+
+    A port that is taken already is left for its server to report.
+    """
+    with ExitStack() as held:
+        for host, port in addresses:
+            if port:
+                with suppress(OSError):
+                    held.enter_context(reserve_port(host, port))
+        yield
 
 
 def listening_socket(host: str, port: int) -> socket.socket:

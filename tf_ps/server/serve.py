@@ -14,9 +14,9 @@ from grpc_reflection.v1alpha import reflection
 
 from tf_ps import _native
 from tf_ps.errors import ServerUnavailableError
-from tf_ps.rpc.binding import bind, bindable, cannot_listen, raise_descriptor_limit
+from tf_ps.rpc.binding import bind, bindable, raise_descriptor_limit
 from tf_ps.rpc.credentials import Certificate, Tokens
-from tf_ps.rpc.listening import reserve_port
+from tf_ps.rpc.listening import reserving
 from tf_ps.rpc.protocol import COORDINATOR, MESSAGE_OPTIONS, REPLICATION, SERVICE
 from tf_ps.server.calls.data_connections import DataConnections
 from tf_ps.server.calls.gate import Gate
@@ -67,20 +67,16 @@ def serve(
     tokens = tokens or Tokens()
     may_be_public = insecure or bool(tokens and tls)
     ip, port = bindable(address, may_be_public)
-    with ExitStack() as stack:
+    for_metrics = bindable(metrics_address, may_be_public) if metrics_address else None
+    with reserving((ip, port), for_metrics or (ip, None)), ExitStack() as stack:
         raise_descriptor_limit()
-        try:  # gRPC binds last, when the other sockets have picked their ports
-            if port:
-                stack.enter_context(reserve_port(ip, port))
-        except OSError:
-            raise cannot_listen(ip, port, "--listen") from None
         data_connections = DataConnections(ip, data_port, tls)
         stack.callback(data_connections.close)
-        if metrics_address:
+        if for_metrics:
             from tf_ps.server.metrics import Endpoint, Metrics
 
             metrics = Metrics(host, data_connections)
-            endpoint = Endpoint(*bindable(metrics_address, may_be_public), metrics, tokens, tls)
+            endpoint = Endpoint(*for_metrics, metrics, tokens, tls)
             stack.callback(endpoint.shutdown)
             fields = {"event": "metrics", "url": endpoint.url}
             logger.info("Metrics are at %s", endpoint.url, extra=fields)

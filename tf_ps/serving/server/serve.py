@@ -13,6 +13,7 @@ from aiohttp import http, web
 
 from tf_ps.rpc.binding import bind, cannot_listen, raise_descriptor_limit
 from tf_ps.rpc.credentials import Certificate
+from tf_ps.rpc.listening import reserving
 from tf_ps.serving.server.protocols.grpc_routes import GrpcRoutes
 from tf_ps.serving.server.protocols.http_routes import HttpRoutes
 from tf_ps.serving.server.service import Service
@@ -40,7 +41,8 @@ def serve(
     raise_descriptor_limit()
     # A malformed request gets its 400, and is no news.
     logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
-    asyncio.run(_serve(service, wanted, tls, on_ready))
+    with reserving((wanted.host, wanted.grpc_port)):
+        asyncio.run(_serve(service, wanted, tls, on_ready))
     logger.info("Stopped.")
 
 
