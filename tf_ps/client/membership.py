@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-from tf_ps.client.connection import Connection, new_id
+from tf_ps.client.connection import Connection, in_parallel, new_id
 from tf_ps.errors import TableError
 from tf_ps.protos import meeting_pb2 as pb
 
@@ -19,7 +19,7 @@ class Membership:
         request = pb.JoinRequest(member=self._member, unique=unique)
         # One server first, or two processes with one index could each get in at some of them.
         self.rejoined: bool = connection.call(0, "Join", request).rejoined
-        connection.each("Join", lambda _: request)
+        in_parallel(lambda i: connection.call(i, "Join", request), range(1, connection.servers))
         # For each server, to post again should it restart before the others have read them.
         self._posted: list[dict[str, bytes]] = [{} for _ in range(connection.servers)]
         self._left = threading.Event()
