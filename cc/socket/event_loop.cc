@@ -26,7 +26,7 @@ std::shared_ptr<EventLoop> EventLoop::Make(size_t most_threads) {
   const std::shared_ptr<EventLoop> loop(new EventLoop(most_threads));
   std::lock_guard lock(loop->mutex_);
   loop->StartThread();
-  if (loop->threads_ == 0) Fail(Code::kFailedPrecondition, "cannot start a thread");
+  if (loop->threads_.empty()) Fail(Code::kFailedPrecondition, "cannot start a thread");
   return loop;
 }
 
@@ -40,7 +40,7 @@ EventLoop::EventLoop(size_t most_threads)
 }
 
 EventLoop::~EventLoop() {
-  if (last_ended_) pthread_detach(*last_ended_);
+  if (last_ended_.joinable()) last_ended_.detach();
 }
 
 void EventLoop::Post(Task task) {
@@ -75,32 +75,31 @@ void EventLoop::Stop() {
   std::unique_lock lock(mutex_);
   stopping_ = true;
   eventfd_write(stopped_, 1);
-  thread_ended_.wait(lock, [&] { return threads_ <= size_t{current == this}; });
+  thread_ended_.wait(lock, [&] { return threads_.size() <= size_t{current == this}; });
   const auto destroyed_without_the_lock =
       std::pair{std::exchange(tasks_, {}), std::exchange(watched_, {})};
-  JoinLastEnded(lock, std::nullopt);
+  JoinLastEnded(lock, {});
 }
 
 // Lets go of the lock first.
-void EventLoop::JoinLastEnded(std::unique_lock<std::mutex>& lock, std::optional<pthread_t> next) {
-  const std::optional<pthread_t> ended = std::exchange(last_ended_, next);
+void EventLoop::JoinLastEnded(std::unique_lock<std::mutex>& lock, std::thread next) {
+  std::thread ended = std::exchange(last_ended_, std::move(next));
   lock.unlock();
-  if (ended) pthread_join(*ended, nullptr);
+  if (ended.joinable()) ended.join();
 }
 
 // A process that is at its limit of threads or memory goes on with those that it has.
 void EventLoop::StartThread() {
-  using Owner = std::shared_ptr<EventLoop>;
-  auto work = [](void* owner) -> void* {
-    return (*std::unique_ptr<Owner>(static_cast<Owner*>(owner)))->Work(), nullptr;
-  };
-  auto owner = std::make_unique<Owner>(shared_from_this());
-  if (pthread_t thread; pthread_create(&thread, nullptr, work, owner.get()) != 0) return;
-  owner.release();
-  ++threads_, ++idle_;
+  try {
+    Threads started(1);
+    started.front() = std::thread(&EventLoop::Work, shared_from_this(), started.begin());
+    threads_.splice(threads_.end(), started);
+    ++idle_;
+  } catch (const std::exception&) {
+  }
 }
 
-void EventLoop::Work() {
+void EventLoop::Work(Threads::iterator self) {
   pthread_setname_np(pthread_self(), "tf_ps_loop");
   current = this;
   std::unique_lock lock(mutex_, std::defer_lock);
@@ -111,15 +110,17 @@ void EventLoop::Work() {
     if (stopping_ || (events == 0 && idle_ > kThreadsKept)) break;
     Task task = events > 0 ? TakeTask(event.data.fd) : nullptr;
     if (!task) continue;
-    if (--idle_ == 0 && threads_ < most_threads_) StartThread();
+    if (--idle_ == 0 && threads_.size() < most_threads_) StartThread();
     lock.unlock();
     std::exchange(task, nullptr)();
     lock.lock();
     ++idle_;
   }
-  --threads_, --idle_;
+  std::thread own = std::move(*self);
+  threads_.erase(self);
+  --idle_;
   thread_ended_.notify_all();
-  JoinLastEnded(lock, pthread_self());
+  JoinLastEnded(lock, std::move(own));
 }
 
 EventLoop::Task EventLoop::TakeTask(int descriptor) {

@@ -1,14 +1,13 @@
 #ifndef CC_SOCKET_EVENT_LOOP_H_
 #define CC_SOCKET_EVENT_LOOP_H_
 
-#include <pthread.h>
-
 #include <condition_variable>
 #include <deque>
 #include <functional>
+#include <list>
 #include <memory>
 #include <mutex>
-#include <optional>
+#include <thread>
 #include <unordered_map>
 
 #include "cc/socket/descriptor.h"
@@ -40,10 +39,12 @@ class EventLoop : public std::enable_shared_from_this<EventLoop> {
   void Stop();
 
  private:
+  using Threads = std::list<std::thread>;
+
   explicit EventLoop(size_t most_threads);
   void StartThread();
-  void Work();
-  void JoinLastEnded(std::unique_lock<std::mutex>& lock, std::optional<pthread_t> next);
+  void Work(Threads::iterator self);
+  void JoinLastEnded(std::unique_lock<std::mutex>& lock, std::thread next);
   Task TakeTask(int descriptor);
 
   const size_t most_threads_;
@@ -52,8 +53,9 @@ class EventLoop : public std::enable_shared_from_this<EventLoop> {
   std::condition_variable thread_ended_;
   std::deque<Task> tasks_;
   std::unordered_map<int, Task> watched_;
-  size_t threads_ = 0, idle_ = 0;
-  std::optional<pthread_t> last_ended_;  // which joins the one that ended before it
+  Threads threads_;
+  size_t idle_ = 0;
+  std::thread last_ended_;  // which joins the one that ended before it
   bool stopping_ = false;
 };
 

@@ -339,6 +339,24 @@ TEST_CASE("nonsense before and after the handshake holds no other client up") {
   }
 }
 
+TEST_CASE("a loop that has stopped has no thread left that is still ending") {
+  static std::atomic<int> started, ended;
+  struct SlowToEnd {
+    SlowToEnd() { ++started; }
+    ~SlowToEnd() { usleep(50'000), ++ended; }
+  };
+  const auto loop = EventLoop::Make(3);
+  for (int i = 0; i < 3; ++i) {
+    loop->Post([] {
+      thread_local SlowToEnd state;
+      while (started < 3) usleep(100);
+    });
+  }
+  while (started < 3) usleep(100);
+  loop->Stop();
+  CHECK(ended == 3);
+}
+
 TEST_CASE("a pipe keeps the order of large and small messages, and needs the key") {
   Port port;
   const TlsContext tls = TlsContext::SelfSigned();
