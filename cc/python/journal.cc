@@ -4,8 +4,6 @@
 
 #include <nanobind/stl/vector.h>
 
-#include <system_error>
-
 #include "cc/base/crc32c.h"
 #include "cc/python/bindings.h"
 #include "cc/table/retention.h"
@@ -15,19 +13,6 @@ namespace tf_ps::python {
 namespace {
 
 using BytesList = std::vector<nb::bytes>;
-
-size_t WriteFrame(int descriptor, uint64_t position, const BytesList& list, uint64_t safe) {
-  const Parts parts = ViewsOf(list);
-  try {
-    nb::gil_scoped_release released;
-    WriteFrames(descriptor, position, {parts}, safe);
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrno(PyExc_OSError);
-    throw nb::python_error();
-  }
-  return FrameBytes(parts);
-}
 
 // Looked up each time, so that no native object holds one of Python's.
 void Report(const char* event, const std::string& message) {
@@ -123,7 +108,11 @@ struct Replayable {
 
 void BindJournal(nb::module_& module) {
   module.attr("SHARDS") = kShards;
-  module.def("write_frame", WriteFrame);
+  module.def("frame_head", [](uint64_t position, const BytesList& list, uint64_t safe) {
+    const Parts parts = ViewsOf(list);
+    return BytesOf(
+        WithoutGilIfLarge(FrameBytes(parts), [&] { return FrameHead(parts, position, safe); }));
+  });
   module.def("crc32c", [](const nb::bytes& given, uint32_t earlier) {
     const std::string_view bytes = ViewOf(given);
     return WithoutGilIfLarge(bytes.size(), [&] { return Crc32c(bytes, earlier); });

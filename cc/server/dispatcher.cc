@@ -6,7 +6,7 @@ namespace {
 // A request that waits for the write lock or the disk holds a thread, so there must be about one
 // for each worker.
 constexpr size_t kMostThreads = 512;
-constexpr double kLongestTick = 0.25, kWriteBehindSeconds = 0.1;
+constexpr double kLongestTick = 0.25;
 
 }  // namespace
 
@@ -21,10 +21,8 @@ Dispatcher::Dispatcher(std::shared_ptr<const HostedTables> tables, std::shared_p
       sync_steps_(limits.hold_seconds),
       committer_(*tables_, sessions_, journal_.get()),
       loop_(EventLoop::Make(kMostThreads)),
-      timer_(*loop_, [this] { Tidy(); }),
-      write_behind_(*loop_, [this] { journal_->WriteBehind(); }) {
+      timer_(*loop_, [this] { Tidy(); }) {
   if (journal_) {
-    write_behind_.Every(kWriteBehindSeconds);
     journal_->WithSessionState([&](const SessionState& state) {
       for (const std::string_view record : state.sessions()) sessions_.Restore(record);
       // One that is refused is left over from a step that was given up.

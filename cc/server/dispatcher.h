@@ -57,7 +57,7 @@ class Dispatcher {
   SyncSteps sync_steps_;
   Committer committer_;
   const std::shared_ptr<EventLoop> loop_;
-  Timer timer_, write_behind_;
+  Timer timer_;
 };
 
 }  // namespace tf_ps

@@ -60,7 +60,6 @@ std::optional<std::pair<Shipment::Kind, Shipment>> Follower::Next(Journal& journ
       ApplyPushes(journal, is_whole);
     } else {
       Acknowledge(journal, is_whole);
-      journal.WriteBehind();
     }
     KeepInTail(journal);
   }

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import shutil
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import numpy as np
 import pytest
 
 import tf_ps
+from tests import jobs
+from tests.jobs import wait_until
 from tests.server.history import IDENTITY, History, contents, perform, recovered
 from tests.servers import newest
 from tests.support import SOAK
@@ -115,6 +118,7 @@ def test_a_death_at_any_step_of_a_compaction_loses_nothing(tmp_path, monkeypatch
 
         return copying
 
+    pair.service.journal._write_behind.close()  # whose flushes are no steps of a compaction
     pair.change(40)
     pair.service.journal.compact()
     pair.change(20)
@@ -216,8 +220,9 @@ def test_after_a_power_loss_a_hole_among_changes_not_yet_flushed_is_a_torn_tail(
     for last_flushed, torn in ((1, True), (2, False)):
         with (path := tmp_path / "journal").open("wb") as file:
             for position, safe in ((1, 0), (2, 1), (3, last_flushed)):
-                size = _native.write_frame(file.fileno(), position, [b"change"], safe)
-            os.pwrite(file.fileno(), bytes(size), size)
+                size = file.write(_native.frame_head(position, [b"change"], safe) + b"change")
+            file.seek(size)
+            file.write(bytes(size))
         with pytest.raises(frames.Damage) as caught:
             list(frames.read(path))
         assert frames.is_torn_tail(caught.value, 2) == torn
@@ -229,6 +234,37 @@ def test_only_sync_flushes_each_change_before_its_answer(tmp_path, sync):
     service.call("Claim", IDENTITY)
     assert service.journal.native.flushes == sync
     service.journal.close()
+
+
+def test_the_newest_file_is_flushed_in_the_background(tmp_path, monkeypatch):
+    flushed, flush = [], os.fdatasync
+
+    def noting(file):
+        flushed.append(os.fstat(file.fileno()))
+        flush(file)
+
+    def is_flushed():
+        file = newest(tmp_path, "journal").stat()
+        return (file.st_ino, file.st_size) in [(each.st_ino, each.st_size) for each in flushed]
+
+    pair = filled(tmp_path, 10)
+    monkeypatch.setattr(os, "fdatasync", noting)
+    for step in (1, 2):
+        pair.service.journal.compact()
+        pair.both("Push", showing([1], step))
+        wait_until(is_flushed)
+    pair.service.journal.close()
+
+
+def claim_on_a_disk_that_cannot_flush():
+    os.fdatasync = lambda _: os.fsync(os.pipe()[1])
+    recovered(Path("data")).call("Claim", IDENTITY)
+    time.sleep(60)
+
+
+def test_a_failed_flush_in_the_background_stops_the_server(tmp_path):
+    done = jobs.run(jobs.command_for(claim_on_a_disk_that_cannot_flush), False, cwd=tmp_path)
+    assert done.returncode == os.EX_IOERR and "Invalid argument" in done.stderr
 
 
 def filled(path, rows, **settings):

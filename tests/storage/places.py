@@ -108,7 +108,7 @@ class Calls:
         finally:
             self._here.hook = None
 
-    def watching(self, kind):
+    def watching(self, kind, methods=_METHODS):
         def wrap(method):
             def call(*args, **kwargs):
                 if hook := getattr(self._here, "hook", None):
@@ -122,7 +122,7 @@ class Calls:
 
             return call
 
-        return type(kind.__name__, (kind,), {name: wrap(getattr(kind, name)) for name in _METHODS})
+        return type(kind.__name__, (kind,), {name: wrap(getattr(kind, name)) for name in methods})
 
 
 @pytest.fixture
@@ -131,6 +131,7 @@ def calls(monkeypatch):
     kinds = (fs, "LocalFileSystem"), (fs, "S3FileSystem"), (gcs, "Gcs"), (hdfs, "Hdfs")
     for module, name in kinds:
         monkeypatch.setattr(module, name, seen.watching(getattr(module, name)))
+    monkeypatch.setattr(files, "OSFile", seen.watching(files.OSFile, ["__new__"]))
     return seen
 
 

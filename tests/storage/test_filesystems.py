@@ -1,4 +1,5 @@
 import ctypes
+import hashlib
 import json
 from pathlib import Path
 
@@ -32,6 +33,16 @@ def test_a_failed_call_leaves_the_old_file_or_the_new(place, failure):
         found = files.read(f"{place.url}/file", place.options)
         assert found == b"new" or (found == b"old" and not is_written)
         assert "file" in place.names()
+
+
+def test_a_file_that_goes_out_in_pieces_is_whole(place):
+    pieces = [bytes([n]) * (7 << 20) for n in range(3)]
+    place.write("file", b"old")
+    with files.create(path := f"{place.url}/file", place.options) as file:
+        for piece in pieces:
+            file.write(piece)
+    assert file.sha256 == hashlib.sha256(b"".join(pieces)).hexdigest()
+    files.verify(path, file.size, file.sha256, place.options)
 
 
 def test_an_interrupt_or_a_check_leaves_the_file_as_it_is(place):

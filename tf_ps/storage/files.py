@@ -6,12 +6,14 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from pyarrow import NativeFile, fs
+from pyarrow import NativeFile, OSFile, fs
 
 from tf_ps.errors import TableError
 from tf_ps.storage.filesystem import resolve
 
 StorageOptions = Mapping[str, Any] | None
+
+_WRITE_BEHIND_BYTES = 16 << 20
 
 _scratch_folders: set[str] = set()
 
@@ -28,8 +30,13 @@ class DigestingWriter:
 
     def write(self, data: Any) -> int:
         self._digest.update(data)
-        self.size += memoryview(data).nbytes
-        return self._stream.write(data)
+        written = self._stream.write(data)
+        self.size += written
+        if isinstance(self._stream, OSFile) and self.size % _WRITE_BEHIND_BYTES < written:
+            # Or the last flush would take gigabytes, and hold up a journal on the same disk. Not
+            # fsync, at which a mounted bucket would upload the whole file each time.
+            os.posix_fadvise(self._stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        return written
 
     @property
     def sha256(self) -> str:
@@ -41,7 +48,11 @@ def create(path: str, options: StorageOptions) -> Iterator[DigestingWriter]:
     """When the block ends, the file is on the disk or in the store."""
     filesystem, inside = resolve(path, options)
     try:
-        with filesystem.open_output_stream(inside, compression=None) as stream:
+        with (
+            OSFile(inside, "wb")
+            if _is_for_a_disk(filesystem, inside)
+            else filesystem.open_output_stream(inside, compression=None)
+        ) as stream:
             yield DigestingWriter(stream)
         sync(filesystem, inside)
     except TableError:  # of the rows' source. One that is away is an OSError too.
@@ -60,9 +71,13 @@ def scratch(folder: str) -> Iterator[None]:
         _scratch_folders.remove(folder)
 
 
-def sync(filesystem: fs.FileSystem, path: str) -> None:
+def _is_for_a_disk(filesystem: fs.FileSystem, path: str) -> bool:
     is_scratch = path in _scratch_folders or os.path.dirname(path) in _scratch_folders
-    if isinstance(filesystem, fs.LocalFileSystem) and not is_scratch:
+    return isinstance(filesystem, fs.LocalFileSystem) and not is_scratch
+
+
+def sync(filesystem: fs.FileSystem, path: str) -> None:
+    if _is_for_a_disk(filesystem, path):
         descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)

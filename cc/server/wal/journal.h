@@ -77,7 +77,6 @@ class Journal {
 
   // As LogFile's.
   LogFile::Closed SwitchTo(int descriptor, uint64_t position);
-  void WriteBehind() { file_.WriteBehind(); }
   uint64_t position() const { return file_.position(); }
   uint64_t flushes() const { return file_.flushes(); }
 

@@ -8,7 +8,6 @@
 
 #include <algorithm>
 #include <climits>
-#include <string>
 #include <system_error>
 #include <utility>
 
@@ -21,7 +20,6 @@ namespace {
 constexpr std::string_view kMagic = "TFP2";
 constexpr size_t kHeaderBytes = kMagic.size() + 5 * 8;
 constexpr size_t kReservedAtOnce = 16 << 20;
-constexpr off_t kBehindBytes = 4 << 20;
 
 [[noreturn]] void FailWith(int error) { throw std::system_error(error, std::generic_category()); }
 
@@ -32,21 +30,6 @@ struct UnderWay {
 };
 
 void Put(std::string& out, uint64_t number) { out.append(reinterpret_cast<char*>(&number), 8); }
-
-// All that comes before the parts themselves.
-std::string HeadOf(const Parts& parts, uint64_t position, uint64_t safe) {
-  std::string lengths, head(kMagic);
-  Put(lengths, parts.size());
-  for (const std::string_view part : parts) Put(lengths, part.size());
-  uint32_t checksum = Crc32c(lengths);
-  for (const std::string_view part : parts) checksum = Crc32c(part, checksum);
-  for (const uint64_t field :
-       {position, safe, FrameBytes(parts) - kHeaderBytes, uint64_t{checksum}}) {
-    Put(head, field);
-  }
-  Put(head, Crc32c(head));
-  return head + lengths;
-}
 
 // Returns errno, or 0. The file keeps its length, which marks its end.
 int Allocate(int descriptor, size_t offset, size_t bytes) {
@@ -60,14 +43,7 @@ int Allocate(int descriptor, size_t offset, size_t bytes) {
   return 0;
 }
 
-}  // namespace
-
-size_t FrameBytes(const Parts& parts) {
-  size_t bytes = kHeaderBytes + 8;
-  for (const std::string_view part : parts) bytes += 8 + part.size();
-  return bytes;
-}
-
+// The frames get the positions from `position` on.
 void WriteFrames(int descriptor, uint64_t position, const std::vector<Parts>& frames,
                  uint64_t safe) {
   std::vector<std::string> heads;
@@ -77,7 +53,7 @@ void WriteFrames(int descriptor, uint64_t position, const std::vector<Parts>& fr
     if (!bytes.empty()) pieces.push_back({const_cast<char*>(bytes.data()), bytes.size()});
   };
   for (const Parts& parts : frames) {
-    add(heads.emplace_back(HeadOf(parts, position++, safe)));
+    add(heads.emplace_back(FrameHead(parts, position++, safe)));
     for (const std::string_view part : parts) add(part);
   }
   for (size_t next = 0; next < pieces.size();) {
@@ -92,6 +68,28 @@ void WriteFrames(int descriptor, uint64_t position, const std::vector<Parts>& fr
       next += piece.iov_len == 0;
     }
   }
+}
+
+}  // namespace
+
+size_t FrameBytes(const Parts& parts) {
+  size_t bytes = kHeaderBytes + 8;
+  for (const std::string_view part : parts) bytes += 8 + part.size();
+  return bytes;
+}
+
+std::string FrameHead(const Parts& parts, uint64_t position, uint64_t safe) {
+  std::string lengths, head(kMagic);
+  Put(lengths, parts.size());
+  for (const std::string_view part : parts) Put(lengths, part.size());
+  uint32_t checksum = Crc32c(lengths);
+  for (const std::string_view part : parts) checksum = Crc32c(part, checksum);
+  for (const uint64_t field :
+       {position, safe, FrameBytes(parts) - kHeaderBytes, uint64_t{checksum}}) {
+    Put(head, field);
+  }
+  Put(head, Crc32c(head));
+  return head + lengths;
 }
 
 LogFile::Closed LogFile::SwitchTo(int descriptor, uint64_t position) {
@@ -136,24 +134,14 @@ double LogFile::seconds_in_write() const {
   return 1e-9 * longest;
 }
 
-void LogFile::WriteBehind() {
-  std::unique_lock lock(syncing_);
-  const int copy = fcntl(descriptor_, F_DUPFD_CLOEXEC, 0);
-  lock.unlock();
-  if (copy < 0) return;
-  // Not the end, which the next append would have to read back.
-  if (const off_t settled = lseek(copy, 0, SEEK_END) / kBehindBytes * kBehindBytes; settled > 0) {
-    posix_fadvise(copy, 0, settled, POSIX_FADV_DONTNEED);
-  }
-  close(copy);
-}
-
 void LogFile::Sync(uint64_t position) {
   std::lock_guard lock(syncing_);
   if (position <= synced_ || descriptor_ < 0) return;
   const uint64_t written = position_;
   const UnderWay call(syncing_since_);
-  if (fdatasync(descriptor_) != 0) FailWith(errno);
+  // The kernel reports a failure once, and the next caller must not take its change for safe.
+  if (fdatasync(descriptor_) != 0) sync_failure_ = errno;
+  if (sync_failure_) FailWith(sync_failure_);
   synced_ = written;
   ++flushes_;
 }

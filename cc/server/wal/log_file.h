@@ -1,10 +1,11 @@
-// Writes the checksummed frames of journals and snapshots. tf_ps/server/wal/frames.py has their
-// layout, and reads them.
+// The checksummed frames of journals and snapshots. tf_ps/server/wal/frames.py has their layout,
+// and reads them.
 #ifndef CC_SERVER_WAL_LOG_FILE_H_
 #define CC_SERVER_WAL_LOG_FILE_H_
 
 #include <atomic>
 #include <mutex>
+#include <string>
 #include <string_view>
 #include <vector>
 
@@ -14,13 +15,11 @@ using Parts = std::vector<std::string_view>;  // of one frame
 
 size_t FrameBytes(const Parts& parts);
 
-// The frames get the positions from `position` on. Those up to `safe` must be whole by now. Throws
-// std::system_error.
-void WriteFrames(int descriptor, uint64_t position, const std::vector<Parts>& frames,
-                 uint64_t safe);
+// All of a frame that comes before its parts. The frames up to position `safe` must be whole.
+std::string FrameHead(const Parts& parts, uint64_t position, uint64_t safe);
 
-// The file that a journal is appended to. Callers hold the write lock, except at Sync and
-// WriteBehind. Failures throw std::system_error.
+// The file that a journal is appended to. Callers hold the write lock, except at Sync. Failures
+// throw std::system_error.
 class LogFile {
  public:
   struct Closed {
@@ -39,10 +38,6 @@ class LogFile {
   // Those who wait here together share one flush of the disk.
   void Sync(uint64_t position);
 
-  // Has the kernel write the file out, and take back the pages that it has written. Appends then
-  // reuse those, which is cheaper than fresh ones, and never meet gigabytes of dirty pages.
-  void WriteBehind();
-
   uint64_t position() const { return position_; }
   uint64_t flushes() const { return flushes_; }
   // For how long a call that is under way has been waiting for the disk.
@@ -51,7 +46,7 @@ class LogFile {
  private:
   const bool synchronous_;
   std::mutex syncing_;
-  int descriptor_ = -1;
+  int descriptor_ = -1, sync_failure_ = 0;
   size_t end_ = 0, reserved_ = 0;
   std::atomic<uint64_t> position_{0}, synced_{0}, flushes_{0};
   std::atomic<int64_t> writing_since_{0}, syncing_since_{0};

@@ -160,6 +160,7 @@ def _delete(path: Path) -> None:
         path.unlink()
         status = os.fstat(file.fileno())
         if status.st_nlink == 0:  # or a backup has a hard link to it
-            for size in range(status.st_size - _FREED_AT_ONCE, 0, -_FREED_AT_ONCE):
+            # At whole blocks, since a cut within one has it read and written again.
+            for size in reversed(range(_FREED_AT_ONCE, status.st_size, _FREED_AT_ONCE)):
                 file.truncate(size)
                 time.sleep(_PAUSE)

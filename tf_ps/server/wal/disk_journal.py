@@ -17,7 +17,9 @@ from tf_ps.server.wal.compactor import Compactor
 from tf_ps.server.wal.directory import Directory
 from tf_ps.server.wal.journal import Journal
 from tf_ps.server.wal.replay import end_replay, replay
-from tf_ps.server.wal.snapshot import Snapshot, SnapshotFile, SnapshotReader
+from tf_ps.server.wal.snapshot import Snapshot, SnapshotReader
+from tf_ps.server.wal.snapshot_file import SnapshotFile
+from tf_ps.server.wal.write_behind import WriteBehind
 from tf_ps.storage import files
 from tf_ps.storage.filesystem import resolve
 
@@ -34,6 +36,7 @@ class DiskJournal(Journal):
         self._pins: list[_native.Pins] = []  # of each snapshot that a recovery might read
         self._disk_work_done: dict[tuple[int, int], int] = {}  # as of the last snapshot
         self.compactor = Compactor(self.compact, self._work, service.hosted.allocated_bytes, floor)
+        self._write_behind = WriteBehind(directory, self.native)
 
     def recover(self) -> None:
         began, directory, hosted = time.monotonic(), self.directory, self._service.hosted
@@ -69,6 +72,7 @@ class DiskJournal(Journal):
             seconds, changes = round(time.monotonic() - began, 3), position - start
             facts = {"event": "recovered", "rows": rows, "changes": changes, "seconds": seconds}
             logger.info("Recovered %d rows in %.1f s.", rows, seconds, extra=facts)
+        self._write_behind.start()
         self.compactor.start()
 
     def compact(self) -> None:
@@ -110,6 +114,7 @@ class DiskJournal(Journal):
                 self.compactor.snapshot_bytes = self._keep(file)
             return is_last
 
+        self._write_behind.start()
         with super().receiving() as take_in_memory, SnapshotFile(self.directory.draft) as file:
             yield take
         self.compactor.start()
@@ -123,6 +128,7 @@ class DiskJournal(Journal):
     def close(self) -> None:
         self.stop()
         self.compactor.close()
+        self._write_behind.close()
         for table in list(self._service.hosted.tables.values()):
             table.native.freeze_files()
         self._pins.clear()
@@ -176,7 +182,7 @@ class DiskJournal(Journal):
 
     def _keep(self, file: SnapshotFile) -> int:
         """Makes a whole draft the newest snapshot, and returns its size."""
-        file.sync()
+        file.finish()
         self.native.flush()  # the shards are whole only with these changes
         self.directory.sync()
         self.directory.draft.rename(self.directory.file("snapshot", file.position))

@@ -1,10 +1,8 @@
 """All of a server's state as frames, taken while changes go on: for a file, or for a backup."""
 
 import json
-import os
 import weakref
 from collections.abc import Generator
-from pathlib import Path
 
 from tf_ps import _native
 from tf_ps.config.table_settings import TableSettings
@@ -13,8 +11,6 @@ from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.server.hosted import Hosted, HostedTable
 from tf_ps.server.wal.calls import Calls
 
-# Left to itself the kernel would flush gigabytes at the end, and the journal would queue behind.
-_SYNC_BYTES = 16 << 20
 _FRAME_BYTES = 128  # at most, of an empty shard's snapshot
 PIECE_BYTES = 1 << 20
 
@@ -85,34 +81,6 @@ class Snapshot:
         piece = copy.next_piece(PIECE_BYTES)
         name.more, name.evicted_by_last_shrink = not copy.done, copy.evicted_by_last_shrink
         return [name.SerializeToString(), piece]
-
-
-class SnapshotFile:
-    """A draft, which is deleted at the end of its `with` block unless it has been renamed."""
-
-    def __init__(self, path: Path) -> None:
-        self.position = self.size = self._unsynced = 0
-        self._path = path
-        self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-
-    def write(self, position: int, parts: list[bytes]) -> None:
-        written = _native.write_frame(self._descriptor, position, parts, 0)
-        self.position = self.position if self.size else position
-        self.size, self._unsynced = self.size + written, self._unsynced + written
-        if self._unsynced > _SYNC_BYTES:
-            os.fdatasync(self._descriptor)
-            os.posix_fadvise(self._descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-            self._unsynced = 0
-
-    def sync(self) -> None:
-        os.fsync(self._descriptor)
-
-    def __enter__(self) -> "SnapshotFile":
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        os.close(self._descriptor)
-        self._path.unlink(missing_ok=True)
 
 
 class SnapshotReader:
