@@ -35,6 +35,7 @@ _OPTIONS = (
     # A worker whose machine has gone closes no connection, and its job should not wait for it.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 20_000),
+    ("grpc.http2.ping_timeout_ms", 20_000),
     ("grpc.server_handshake_timeout_ms", 10_000),
 )
 _GRACE_SECONDS = 5
