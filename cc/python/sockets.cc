@@ -1,9 +1,10 @@
-// The two ends of a data connection's handshake, and pipes.
+// The two ends of a data connection's handshake, pipes, and the all-reduce over those.
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/vector.h>
 
 #include "cc/python/bindings.h"
-#include "cc/socket/pipe.h"
+#include "cc/socket/all_reduce.h"
 
 namespace tf_ps::python {
 namespace {
@@ -79,6 +80,21 @@ void BindSockets(nb::module_& module) {
           },
           WithoutGil())
       .def("close", &PipeListener::Close, WithoutGil());
+
+  nb::class_<Shared<AllReduce>>(module, "AllReduce")
+      .def_static("partners_of", AllReduce::PartnersOf)
+      .def("__init__",
+           [](Shared<AllReduce>* self, size_t rank, size_t size,
+              const std::map<size_t, Shared<Pipe>>& given) {
+             AllReduce::Pipes pipes;
+             for (const auto& [partner, pipe] : given) pipes[partner] = pipe.pointer;
+             new (self) Shared<AllReduce>{std::make_shared<AllReduce>(rank, size, pipes)};
+           })
+      .def(
+          "close", [](Shared<AllReduce>& self, double seconds) { self->Close(seconds); },
+          WithoutGil());
+  module.def("set_all_reduce", [](Shared<AllReduce>& given) { SetAllReduce(given.pointer); });
+  module.def("has_all_reduce", [] { return TheAllReduce() != nullptr; });
 }
 
 }  // namespace tf_ps::python

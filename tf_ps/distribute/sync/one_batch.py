@@ -10,10 +10,11 @@ import tensorflow as tf
 
 from tf_ps.compat import private_api
 from tf_ps.compat.patching import Patch, patched
-from tf_ps.ops import replicas
+from tf_ps.ops import all_reduce, replicas
 from tf_ps.ops.step.optimizers import unwrapped
 
 _Gradients = list[tf.Tensor]
+_Pairs = list[tuple[tf.Tensor, tf.Variable]]
 
 
 def as_one_batch(model: keras.Model) -> AbstractContextManager[None]:
@@ -31,6 +32,8 @@ def _wrappers(model: keras.Model) -> Iterator[Patch]:
     if optimizer and (optimizer.clipnorm or optimizer.global_clipnorm or optimizer.clipvalue):
         yield optimizer, private_api.CLIP, _clipping_the_sum
         yield optimizer, private_api.SUM_OVER_REPLICAS, lambda _, summed: summed
+    elif optimizer and all_reduce.spans(model.distribute_strategy):
+        yield optimizer, private_api.SUM_OVER_REPLICAS, _summing
     for layer in private_api.all_layers(model):
         if isinstance(layer, keras.layers.BatchNormalization) and not layer.synchronized:
             yield layer, private_api.MOMENTS, partial(_moments_unless_empty, layer)
@@ -47,7 +50,15 @@ def _clipping_the_sum(
     clip: Callable[[_Gradients], _Gradients], gradients: _Gradients
 ) -> _Gradients:
     """Keras clips each replica's part, and adds them up afterwards."""
-    return clip(replicas.summed(list(gradients)))
+    total = all_reduce.summed_together if all_reduce.takes(gradients) else replicas.summed
+    return clip(total(list(gradients)))
+
+
+def _summing(usual: Callable[[_Pairs], _Pairs], pairs: _Pairs) -> _Pairs:
+    gradients, weights = zip(*pairs, strict=True)
+    if not all_reduce.takes(gradients):
+        return usual(pairs)
+    return list(zip(all_reduce.summed_together(gradients), weights, strict=True))
 
 
 def _moments_unless_empty(layer: Any, moments: Any, inputs: Any, *args: Any) -> Any:

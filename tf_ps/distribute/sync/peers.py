@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tf_ps.client.job import await_losses, current_job
 from tf_ps.errors import TableError
+from tf_ps.ops import all_reduce
 from tf_ps.ops.replicas import workers_of
 
 _LOST = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
@@ -20,7 +21,11 @@ class Peers:
     def __init__(self, strategy: tf.distribute.Strategy) -> None:
         _, self.rank, self.size = workers_of(strategy)
         self.local_replicas = strategy.num_replicas_in_sync // self.size
-        self._total = _summing_over(strategy, self.local_replicas)
+        self._total = (
+            all_reduce.summed
+            if all_reduce.spans(strategy)
+            else _summing_over(strategy, self.local_replicas)
+        )
 
     def gather(self, values: Sequence[int]) -> NDArray[np.int64]:
         """A row for each process. It waits for them all."""

@@ -9,6 +9,7 @@ import tf_ps.ops  # noqa: F401 (the graphs that a task is sent use these ops)
 from tf_ps.client.cluster import Cluster, connection_of
 from tf_ps.client.job import Job, current_job
 from tf_ps.client.membership import look_in
+from tf_ps.distribute.sync import partners
 from tf_ps.errors import ServerUnavailableError
 from tf_ps.protos.meeting_pb2 import Presence
 from tf_ps.rpc.listening import reserve_port
@@ -42,6 +43,12 @@ def synchronous_strategy(job: Job | None = None) -> tf.distribute.Strategy:
     if job.workers == 1:
         return tf.distribute.MirroredStrategy()
     job.restart_together()
+    strategy = _mirrored_over_job(job)
+    partners.connect(job)
+    return strategy
+
+
+def _mirrored_over_job(job: Job) -> tf.distribute.Strategy:
     listed = _tf_config_workers()
     if len(listed) == job.workers and "TF_PS_ROLE" not in os.environ:
         return _mirrored_over(listed, job.index)

@@ -18,6 +18,7 @@ from tf_ps.client.job import Job
 from tf_ps.compat import private_api
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.errors import TableError
+from tf_ps.rpc import pipes
 from tf_ps.training.activations import Activations
 from tf_ps.training.batch import Batch
 from tf_ps.training.executors import mailbox, stages, tower_state
@@ -50,16 +51,16 @@ class _Host:
         self.requests: queue.SimpleQueue[_Request | Exception] = queue.SimpleQueue()
         self.past: weakref.WeakSet[Mailbox] = weakref.WeakSet()  # of fits that are over
         self.fits = itertools.count()
-        self._listener = mailbox.Listener(job.host, connection_of(job.cluster).has_tls)
+        self._listener = pipes.Listener(job.host, connection_of(job.cluster).has_tls)
         self._receivers: dict[Mailbox, threading.Thread] = {}
         self._accepting = threading.Thread(target=self._accept, name="tf_ps_accept", daemon=True)
         self._accepting.start()
         atexit.register(self._end)
-        offer = self._listener.offer.SerializeToString()
-        job.announce(address_of(job.index), f"{job.host} ".encode() + offer)
+        job.announce(address_of(job.index), self._listener.offer)
 
     def _accept(self) -> None:
-        while box := self._listener.accept():
+        while pipe := self._listener.accept():
+            box = Mailbox(pipe)
             self._receivers = {
                 b: thread for b, thread in self._receivers.items() if thread.is_alive()
             }

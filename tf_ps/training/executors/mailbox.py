@@ -3,8 +3,6 @@
 import functools
 import itertools
 import json
-import secrets
-import socket
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -13,11 +11,7 @@ from tf_ps import _native
 from tf_ps.compat import private_api
 from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.tracing import tensors_in
-from tf_ps.protos.tf_ps_pb2 import LineOffer
-from tf_ps.rpc.listening import SECRET_BYTES, listening_socket
-
-_MOST_HANDSHAKES = 64
-_SECONDS_TO_CLOSE = 2.0
+from tf_ps.rpc.pipes import SECONDS_TO_CLOSE
 
 
 class Message(NamedTuple):
@@ -46,39 +40,7 @@ class Mailbox:
 
     def close(self) -> None:
         self.is_closed = True
-        self._pipe.close(_SECONDS_TO_CLOSE)
-
-
-class Listener:
-    """Admits those who show the key in its `offer`. With `tls`, it makes a certificate for that."""
-
-    def __init__(self, host: str, tls: bool) -> None:
-        greeting, key = (secrets.token_bytes(SECRET_BYTES) for _ in range(2))
-        certificate = _native.Tls.self_signed() if tls else None
-        listening = listening_socket(host, 0)
-        port = listening.getsockname()[1]
-        self.offer = LineOffer(greeting=greeting, key=key)
-        if certificate:
-            self.offer.tls_port, self.offer.fingerprint = port, certificate.fingerprint
-        else:
-            self.offer.port = port
-        settings = _native.ListenerSettings(greeting, [key], certificate, _MOST_HANDSHAKES)
-        self._native = _native.PipeListener(listening.detach(), settings)
-
-    def accept(self) -> Mailbox | None:
-        """None after `close`."""
-        pipe = self._native.accept()
-        return None if pipe is None else Mailbox(pipe)
-
-    def close(self) -> None:
-        self._native.close()
-
-
-def dial(host: str, offer: LineOffer, seconds: float) -> Mailbox:
-    """Raises OSError or TableError."""
-    connection = socket.create_connection((host.strip("[]"), offer.tls_port or offer.port), seconds)
-    secret = offer.greeting, offer.key, offer.fingerprint
-    return Mailbox(_native.Pipe(_native.dial(connection.detach(), *secret, seconds)))
+        self._pipe.close(SECONDS_TO_CLOSE)
 
 
 def unpack(packed: bytes) -> Message:

@@ -14,7 +14,7 @@ from tf_ps.compat import private_api
 from tf_ps.distribute.sync.feed import Shares
 from tf_ps.errors import TableError
 from tf_ps.ops.step import statistics
-from tf_ps.protos.tf_ps_pb2 import LineOffer
+from tf_ps.rpc import pipes
 from tf_ps.training.activations import Activations
 from tf_ps.training.executors import heter_worker, mailbox, stages, tower_state
 from tf_ps.training.executors.local import Executor, InFlight
@@ -40,14 +40,11 @@ class _Link:
     def __init__(self, job: Job, threads: StageThreads) -> None:
         index = job.index % job.heter_workers
         self._job, self._member = job, job.workers + index
-        announced = job.wait_for(heter_worker.address_of(index), sender=self._member)
-        host, _, encoded = announced.partition(b" ")
-        offer = LineOffer.FromString(encoded)
-        self.name = (
-            f"Heterogeneous worker {index} at {host.decode()}:{offer.tls_port or offer.port}"
-        )
+        offer = job.wait_for(heter_worker.address_of(index), sender=self._member)
+        host, line = pipes.read_offer(offer)
+        self.name = f"Heterogeneous worker {index} at {host}:{line.tls_port or line.port}"
         try:
-            self._box = mailbox.dial(host.decode(), offer, job.timeout)
+            self._box = mailbox.Mailbox(pipes.dial(offer, job.timeout))
         except (OSError, TableError) as error:
             raise self._out_of_reach(error) from None
         self._closed = threading.Event()
