@@ -27,8 +27,11 @@ class AllReduce::Round {
 
   void Run(T* values) const {
     const Part all{values, subject_.count};
-    const size_t rank = owner_.rank_, partner = rank ^ halving_;
-    if (rank >= halving_) return Send(partner, all), Take(partner, all);
+    const size_t rank = owner_.rank_, partner = rank ^ inner_;
+    if (rank >= inner_) {
+      Send(partner, all);
+      return Take(partner, all);
+    }
     if (partner < owner_.size_) Add(partner, all);
     Halve(all, 1);
     if (partner < owner_.size_) Send(partner, all);
@@ -42,13 +45,15 @@ class AllReduce::Round {
 
   // Sums `part` over the ranks that differ from this one only in `bit` and those above.
   void Halve(Part part, size_t bit) const {
-    if (bit == halving_) return;
+    if (bit == inner_) return;
     const size_t partner = owner_.rank_ ^ bit, half = part.count / 2;
     Part kept{part.values, half}, given{part.values + half, part.count - half};
     if (owner_.rank_ & bit) std::swap(kept, given);
-    Send(partner, given), Add(partner, kept);
+    Send(partner, given);
+    Add(partner, kept);
     Halve(kept, 2 * bit);
-    Send(partner, kept), Take(partner, given);
+    Send(partner, kept);
+    Take(partner, given);
   }
 
   void Send(size_t to, Part part) const {
@@ -86,14 +91,14 @@ class AllReduce::Round {
 
   const AllReduce& owner_;
   const Subject subject_;
-  const size_t halving_ = PowerOfTwoWithin(owner_.size_);  // the workers that take part in it
+  const size_t inner_ = PowerOfTwoWithin(owner_.size_);  // the ranks below it take part in Halve
 };
 
 std::vector<size_t> AllReduce::PartnersOf(size_t rank, size_t size) {
   Require(rank < size, "there is no rank ", rank, " among ", size, " workers");
-  const size_t halving = PowerOfTwoWithin(size);
+  const size_t inner = PowerOfTwoWithin(size);
   std::vector<size_t> partners;
-  for (size_t bit = rank < halving ? 1 : halving; bit <= halving; bit *= 2) {
+  for (size_t bit = rank < inner ? 1 : inner; bit <= inner; bit *= 2) {
     if ((rank ^ bit) < size) partners.push_back(rank ^ bit);
   }
   return partners;

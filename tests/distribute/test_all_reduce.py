@@ -1,9 +1,11 @@
 """The workers' own all-reduce, and TensorFlow's where they cannot have it."""
 
+import atexit
 import logging
 import os
 import signal
 import subprocess
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -14,6 +16,7 @@ import tf_ps
 from tests import jobs
 from tests.distribute import models
 from tests.servers import certify
+from tf_ps.distribute.sync import partners
 from tf_ps.rpc import pipes
 
 pytestmark = pytest.mark.slow
@@ -35,7 +38,16 @@ def train(job):
     job.barrier()
 
 
-def train_unhindered():
+def train_after_a_forked_child_has_exited():
+    def fork_and_exit(handler, *arguments):
+        if not (child := os.fork()):
+            signal.alarm(20)
+            handler(*arguments)
+            os._exit(0)
+        assert os.waitpid(child, 0)[1] == 0
+        atexit.register(handler, *arguments)
+
+    partners.atexit = mock.Mock(register=fork_and_exit)
     train(tf_ps.distribute.join())
 
 
@@ -59,7 +71,8 @@ def train_with_one_thread():
 def test_three_workers_with_tls_match_one_device_and_each_other_to_the_bit(one_device, tmp_path):
     pem = str(certify(tmp_path, "job"))
     secrets = {"TF_PS_TLS_CERT": pem, "TF_PS_TLS_CA": pem, "TF_PS_TLS_KEY": pem[:-3] + "key"}
-    done = jobs.launch(tmp_path, train_unhindered, "--servers=2", "--workers=3", env=secrets)
+    program = train_after_a_forked_child_has_exited
+    done = jobs.launch(tmp_path, program, "--servers=2", "--workers=3", env=secrets)
     assert done.stdout.count("own: True") == 3
     first, *others = (np.load(tmp_path / f"result{worker}.npy") for worker in range(3))
     np.testing.assert_allclose(first, one_device, atol=1e-5)
@@ -81,6 +94,7 @@ def test_if_one_worker_cannot_take_part_all_use_tensorflows(one_device, tmp_path
 
 
 def train_until_one_freezes():
+    partners._MOST_MISSES = 2
     job = tf_ps.distribute.join()
     with tf_ps.distribute.synchronous_strategy().scope():
         model = models.build()

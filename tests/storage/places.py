@@ -108,21 +108,22 @@ class Calls:
         finally:
             self._here.hook = None
 
-    def watching(self, kind, methods=_METHODS):
-        def wrap(method):
-            def call(*args, **kwargs):
-                if hook := getattr(self._here, "hook", None):
-                    hook()
-                self._count += 1
-                if self._count - 1 not in self._failing:
-                    return method(*args, **kwargs)
-                with suppress(OSError):
-                    _ = self._loses_reply and method(*args, **kwargs)
-                raise OSError(errno.EIO, "an injected failure")
+    def wrap(self, method):
+        def call(*args, **kwargs):
+            if hook := getattr(self._here, "hook", None):
+                hook()
+            self._count += 1
+            if self._count - 1 not in self._failing:
+                return method(*args, **kwargs)
+            with suppress(OSError):
+                _ = self._loses_reply and method(*args, **kwargs)
+            raise OSError(errno.EIO, "an injected failure")
 
-            return call
+        return call
 
-        return type(kind.__name__, (kind,), {name: wrap(getattr(kind, name)) for name in methods})
+    def watching(self, kind):
+        methods = {name: self.wrap(getattr(kind, name)) for name in _METHODS}
+        return type(kind.__name__, (kind,), methods)
 
 
 @pytest.fixture
@@ -131,7 +132,7 @@ def calls(monkeypatch):
     kinds = (fs, "LocalFileSystem"), (fs, "S3FileSystem"), (gcs, "Gcs"), (hdfs, "Hdfs")
     for module, name in kinds:
         monkeypatch.setattr(module, name, seen.watching(getattr(module, name)))
-    monkeypatch.setattr(files, "OSFile", seen.watching(files.OSFile, ["__new__"]))
+    monkeypatch.setattr(files, "open", seen.wrap(open), raising=False)
     return seen
 
 

@@ -1,12 +1,13 @@
 """Files that are written whole or not at all, and checked when they are read."""
 
 import hashlib
+import io
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from pyarrow import NativeFile, OSFile, fs
+from pyarrow import NativeFile, fs
 
 from tf_ps.errors import TableError
 from tf_ps.storage.filesystem import resolve
@@ -23,7 +24,7 @@ class DigestingWriter:
 
     closed = False
 
-    def __init__(self, stream: NativeFile) -> None:
+    def __init__(self, stream: io.BufferedWriter | NativeFile) -> None:
         self._stream = stream
         self._digest = hashlib.sha256()
         self.size = 0
@@ -32,7 +33,10 @@ class DigestingWriter:
         self._digest.update(data)
         written = self._stream.write(data)
         self.size += written
-        if isinstance(self._stream, OSFile) and self.size % _WRITE_BEHIND_BYTES < written:
+        if (
+            isinstance(self._stream, io.BufferedWriter)
+            and self.size % _WRITE_BEHIND_BYTES < written
+        ):
             # Or the last flush would take gigabytes, and hold up a journal on the same disk. Not
             # fsync, at which a mounted bucket would upload the whole file each time.
             os.posix_fadvise(self._stream.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
@@ -49,7 +53,7 @@ def create(path: str, options: StorageOptions) -> Iterator[DigestingWriter]:
     filesystem, inside = resolve(path, options)
     try:
         with (
-            OSFile(inside, "wb")
+            open(inside, "wb")
             if _is_for_a_disk(filesystem, inside)
             else filesystem.open_output_stream(inside, compression=None)
         ) as stream:

@@ -5,6 +5,7 @@ import logging
 import os
 import threading
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 
 import tensorflow as tf
@@ -17,15 +18,29 @@ from tf_ps.rpc import pipes
 
 logger = logging.getLogger("tf_ps")
 
-_SECONDS_TO_DIAL = 10.0
-_GLANCE, _MOST_MISSES = 2.0, 5
+_SECONDS_TO_DIAL, _GLANCE = 10.0, 2.0
+# By then a worker that was only cut off from the servers has given up on them, by default.
+_MOST_MISSES = 30
+
+_Pipes = dict[int, _native.Pipe]  # by the other end's rank
 
 
 def connect(job: Job) -> None:
     """Unless all can, they leave their sums to TensorFlow: a firewall may admit only its ports."""
-    partners, found = _native.AllReduce.partners_of(job.index, job.workers), {}
+    if (found := _meet(job)) is None:
+        return
+    all_reduce = _native.AllReduce(job.index, job.workers, found)
+    _native.set_all_reduce(all_reduce)
+    atexit.register(_close, all_reduce, os.getpid())
+    threading.Thread(target=_watch, args=[job, all_reduce], name="tf_ps_watch", daemon=True).start()
+
+
+def _meet(job: Job) -> _Pipes | None:
+    """Of two partners, the later one dials."""
+    partners = _native.AllReduce.partners_of(job.index, job.workers)
+    found: _Pipes = {}
+    offer = obstacle = b""
     with ExitStack() as stack:
-        offer = obstacle = b""
         try:
             _check_threads()
             listener = pipes.Listener(job.host, connection_of(job.cluster).has_tls)
@@ -34,22 +49,13 @@ def connect(job: Job) -> None:
             obstacle = f"worker {job.index} cannot take part: {error}".encode()
         if all(offers := job.gather("offers", offer)):
             try:
-                for rank in (rank for rank in partners if rank < job.index):
-                    found[rank] = pipes.dial(offers[rank], _SECONDS_TO_DIAL)
-                    found[rank].send([str(job.index).encode()])
-            except (OSError, TableError) as error:
-                obstacle = f"worker {job.index} cannot reach worker {rank}: {error}".encode()
-        if obstacle := max(job.gather("obstacles", obstacle)):
-            logger.info("The workers use TensorFlow's slower all-reduce: %s", obstacle.decode())
-            return
-        while len(found) < len(partners):
-            if not (pipe := listener.accept()) or not (caller := pipe.receive()):
-                raise TableError("Synchronous training cannot begin: another worker has died.")
-            found[int(caller)] = pipe
-    all_reduce = _native.AllReduce(job.index, job.workers, found)
-    _native.set_all_reduce(all_reduce)
-    atexit.register(all_reduce.close, pipes.SECONDS_TO_CLOSE)
-    threading.Thread(target=_watch, args=[job, all_reduce], name="tf_ps_watch", daemon=True).start()
+                found = {rank: _dial(job, rank, offers) for rank in partners if rank < job.index}
+            except TableError as error:
+                obstacle = str(error).encode()
+        if obstacles := [each.decode() for each in job.gather("obstacles", obstacle) if each]:
+            logger.info("The workers use TensorFlow's slower all-reduce: %s", obstacles[0])
+            return None
+        return found | dict(_accept(listener) for rank in partners if rank > job.index)
 
 
 def _check_threads() -> None:
@@ -59,11 +65,31 @@ def _check_threads() -> None:
         raise TableError("TensorFlow has only one thread there to run ops.")
 
 
+def _dial(job: Job, rank: int, offers: Sequence[bytes]) -> _native.Pipe:
+    try:
+        pipe = pipes.dial(offers[rank], _SECONDS_TO_DIAL)
+    except (OSError, TableError) as error:
+        raise TableError(f"worker {job.index} cannot reach worker {rank}: {error}") from None
+    pipe.send([str(job.index).encode()])
+    return pipe
+
+
+def _accept(listener: pipes.Listener) -> tuple[int, _native.Pipe]:
+    if not (pipe := listener.accept()) or not (caller := pipe.receive()):
+        raise TableError("Synchronous training cannot begin: another worker has died.")
+    return int(caller), pipe
+
+
+def _close(all_reduce: _native.AllReduce, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child shares the sockets
+        all_reduce.close(pipes.SECONDS_TO_CLOSE)
+
+
 def _watch(job: Job, all_reduce: _native.AllReduce) -> None:
-    """A frozen worker closes no connection. One that the servers lose briefly may come back."""
+    """A frozen worker closes no connection."""
     misses = 0
-    with suppress(TableError, ValueError):  # this worker has left the job
-        while misses < _MOST_MISSES:
-            time.sleep(_GLANCE)
+    while misses < _MOST_MISSES:
+        time.sleep(_GLANCE)
+        with suppress(TableError, ValueError):  # the tables report their servers' faults
             misses = misses + 1 if {"lost", "failed"} & set(job.roster()) else 0
-        all_reduce.close(0)
+    all_reduce.close(0)

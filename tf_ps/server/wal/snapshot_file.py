@@ -22,7 +22,7 @@ class SnapshotFile:
         self._path = path
         self._buffer = mmap.mmap(-1, _BUFFER_BYTES, mmap.MAP_PRIVATE)  # aligned, for O_DIRECT
         self._descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        with suppress(OSError):
+        with suppress(AttributeError, OSError):  # some builds of Python and of Linux lack it
             self._buffer.madvise(mmap.MADV_HUGEPAGE)
         with suppress(OSError):
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_DIRECT)
