@@ -20,7 +20,7 @@ logger = logging.getLogger("tf_ps")
 
 _SECONDS_TO_DIAL, _GLANCE = 10.0, 2.0
 # By then a worker that was only cut off from the servers has given up on them, by default.
-_MOST_MISSES = 30
+_MOST_MISSES = 15
 
 _Pipes = dict[int, _native.Pipe]  # by the other end's rank
 
