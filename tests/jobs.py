@@ -7,8 +7,10 @@ import subprocess
 import sys
 import textwrap
 import time
+from contextlib import contextmanager
 from pathlib import Path
 
+import tf_ps
 from tf_ps.rpc.listening import reserve_port
 
 ROOT = Path(__file__).parents[1]
@@ -78,6 +80,21 @@ def launch(folder, code, *flags, **options):
     """`code` is a script's text, or a test module's function."""
     command = command_for(code) if callable(code) else script(folder, code)
     return run([*TF_PS, "launch", *flags, "--", *command], cwd=folder, **options)
+
+
+@contextmanager
+def two_workers(function, servers):
+    """Without a launcher, which would stop the survivor before it could say anything."""
+    with tf_ps.local_cluster(servers) as cluster:
+        place = {"TF_PS_ROLE": "worker", "TF_PS_WORKERS": "2"}
+        given = os.environ | place | {"TF_PS_SERVERS": ",".join(cluster.addresses)}
+        command = command_for(function)
+        workers = [subprocess.Popen(command, env=given | {"TF_PS_INDEX": i}) for i in "01"]
+        try:
+            yield workers
+        finally:
+            for worker in workers:
+                worker.kill()
 
 
 def free_addresses(count):

@@ -4,7 +4,6 @@ import atexit
 import logging
 import os
 import signal
-import subprocess
 from unittest import mock
 
 import numpy as np
@@ -20,11 +19,6 @@ from tf_ps.distribute.sync import partners
 from tf_ps.rpc import pipes
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def one_device():
-    return models.fit_score_predict(models.build())
 
 
 def train(job):
@@ -108,16 +102,8 @@ def train_until_one_freezes():
 
 
 def start_two_of_which_one_freezes():
-    with tf_ps.local_cluster(1) as cluster:
-        place = {"TF_PS_ROLE": "worker", "TF_PS_WORKERS": "2"}
-        given = os.environ | place | {"TF_PS_SERVERS": cluster.addresses[0]}
-        command = jobs.command_for(train_until_one_freezes)
-        workers = [subprocess.Popen(command, env=given | {"TF_PS_INDEX": i}) for i in "01"]
-        try:
-            print("status", workers[0].wait(300))
-        finally:
-            for worker in workers:
-                worker.kill()
+    with jobs.two_workers(train_until_one_freezes, servers=1) as workers:
+        print("status", workers[0].wait(300))
 
 
 def test_nobody_waits_for_ever_for_a_frozen_worker(tmp_path):

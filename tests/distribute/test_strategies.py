@@ -17,11 +17,6 @@ from tests.distribute import models
 QUIET = {"verbose": 0, "shuffle": False}
 
 
-@pytest.fixture(scope="module")
-def one_device():
-    return models.fit_score_predict(models.build())
-
-
 def two_replicas():
     cpu = tf.config.list_physical_devices("CPU")[0]
     tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
@@ -206,17 +201,8 @@ def train_and_die_once():
 
 
 def start_two_without_a_launcher():
-    """A launcher would stop the survivor before it could say anything."""
-    with tf_ps.local_cluster(2) as cluster:
-        place = {"TF_PS_ROLE": "worker", "TF_PS_WORKERS": "2"}
-        given = os.environ | place | {"TF_PS_SERVERS": ",".join(cluster.addresses)}
-        command = jobs.command_for(train_and_die_once)
-        workers = [subprocess.Popen(command, env=given | {"TF_PS_INDEX": i}) for i in "01"]
-        try:
-            print("statuses", [worker.wait(300) for worker in workers])
-        finally:
-            for worker in workers:
-                worker.kill()
+    with jobs.two_workers(train_and_die_once, servers=2) as workers:
+        print("statuses", [worker.wait(300) for worker in workers])
 
 
 @pytest.mark.slow
