@@ -36,8 +36,8 @@ class Peers:
     def total(self, values: Sequence[int]) -> list[int]:
         """The sums over all processes, which it waits for.
 
-        Up to eight numbers are one chunk to TensorFlow's ring. Each process then sends two
-        messages, and not two for every other process.
+        Where TensorFlow's ring adds them, up to eight numbers are one chunk. Each process then
+        sends two messages, and not two for every other process.
         """
         mine = np.array(values, np.int64)
         return (mine if self.size == 1 else self._total(tf.constant(mine)).numpy()).tolist()
