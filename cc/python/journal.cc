@@ -139,7 +139,13 @@ void BindJournal(nb::module_& module) {
       .def(
           "close", [](Shared<ShardSnapshot>& self) { self.pointer.reset(); }, WithoutGil())
       .def("next_piece", [](Shared<ShardSnapshot>& self, size_t bytes) {
-        return BytesOf(WithoutGilIfLarge(bytes, [&] { return self->NextPiece(bytes); }));
+        nb::bytes piece;
+        auto allocate = [&](size_t size) {
+          nb::gil_scoped_acquire gil;
+          return PyBytes_AsString((piece = UnwrittenBytes(size)).ptr());
+        };
+        WithoutGilIfLarge(bytes, [&] { self->NextPiece(bytes, allocate); });
+        return piece;
       });
   nb::class_<Replayable>(module, "Replayable")
       .def("__init__",

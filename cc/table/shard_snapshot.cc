@@ -18,6 +18,10 @@ size_t StoredBytes(const RowLayout& layout, bool full) {
   return sizeof(StoredHeader) + layout.BytesOf(full) - layout.header_bytes;
 }
 
+void Put(char*& out, const void* bytes, size_t size) {
+  out = std::copy_n(static_cast<const char*>(bytes), size, out);
+}
+
 std::string_view Take(std::string_view& snapshot, uint64_t count, size_t stride) {
   Require(count <= snapshot.size() / stride, "a shard's snapshot is cut short");
   const std::string_view taken = snapshot.substr(0, count * stride);
@@ -56,14 +60,17 @@ ShardSnapshot::~ShardSnapshot() {
   if (cold_) cold_->Abandon();
 }
 
-std::string ShardSnapshot::NextPiece(size_t bytes) {
+void ShardSnapshot::NextPiece(size_t bytes, const Allocate& allocate) {
   Require(!done_, "this shard's snapshot has no more pieces");
   auto copy_cold_index = [&] {
     std::lock_guard lock(shard_);
     return cold_->CopyIndex(Shard::rows_in_piece);
   };
   while (cold_ && copy_cold_index()) shard_.LetOthersIn();
-  if (names_segments()) return cold_->NextPiece(bytes, *pins_);
+  if (names_segments()) {
+    const std::string piece = cold_->NextPiece(bytes, *pins_);
+    return void(piece.copy(allocate(piece.size()), piece.size()));
+  }
   std::string short_rows, full_rows;
   if (cold_ && !cold_->done()) {
     cold_->NextRows(bytes, [&](Row& row) {
@@ -79,34 +86,36 @@ std::string ShardSnapshot::NextPiece(size_t bytes) {
     done_ = copy.short_rows.done() && copy.full_rows.done();
     if (done_) shard_.EndCopy();
   }
-  return Encode(short_rows, full_rows);
+  Encode(short_rows, full_rows, allocate);
 }
 
-std::string ShardSnapshot::Encode(std::string& short_rows, std::string& full_rows) {
+void ShardSnapshot::Encode(std::string& short_rows, std::string& full_rows,
+                           const Allocate& allocate) {
   const RowLayout& layout = table_.config->layout;
   const Sizes sizes{short_rows.size() / (stamp_bytes_ + layout.short_bytes),
                     full_rows.size() / (stamp_bytes_ + layout.full_bytes), deletions_.size(),
                     std::exchange(deletions_in_export_, 0), std::exchange(evicted_for_memory_, 0)};
-  std::string piece, stamps;
-  piece.reserve(sizeof sizes + 8 * deletions_.size() + short_rows.size() + full_rows.size());
-  piece.append(reinterpret_cast<const char*>(&sizes), sizeof sizes);
-  piece.append(reinterpret_cast<const char*>(deletions_.data()), 8 * deletions_.size());
+  const size_t stamps_at = sizeof sizes + 8 * sizes.deletions +
+                           sizes.short_rows * StoredBytes(layout, false) +
+                           sizes.full_rows * StoredBytes(layout, true);
+  char* out = allocate(stamps_at + (sizes.short_rows + sizes.full_rows) * stamp_bytes_);
+  char* stamps = out + stamps_at;
+  Put(out, &sizes, sizeof sizes);
+  Put(out, deletions_.data(), 8 * deletions_.size());
   deletions_ = {};
   for (auto [rows, row_bytes] :
        {std::pair{&short_rows, layout.short_bytes}, {&full_rows, layout.full_bytes}}) {
+    const size_t rest = row_bytes - layout.header_bytes;
     for (size_t at = 0; at < rows->size(); at += stamp_bytes_ + row_bytes) {
       Row& row = *reinterpret_cast<Row*>(rows->data() + at + stamp_bytes_);
-      const StoredHeader header = HeaderOf(row, layout.has_counts());
-      piece.append(reinterpret_cast<const char*>(&header), sizeof header);
       // A row that is only counted has not written this room, which may hold a removed row's bytes.
-      const size_t rest = row_bytes - layout.header_bytes;
-      row.stage == Stage::kCounted ? piece.append(rest, 0)
-                                   : piece.append(row.At<char>(layout.header_bytes), rest);
-      if (stamp_bytes_) stamps.append(row.At<char>(0) - stamp_bytes_, stamp_bytes_);
+      if (row.stage == Stage::kCounted) std::memset(row.At<char>(layout.header_bytes), 0, rest);
+      new (out) StoredHeader(HeaderOf(row, layout.has_counts()));
+      out += sizeof(StoredHeader);
+      Put(out, row.At<char>(layout.header_bytes), rest);
+      Put(stamps, rows->data() + at, stamp_bytes_);
     }
   }
-  piece += stamps;
-  return piece;
 }
 
 void ReadShardSnapshot(const Table::View& table, size_t number, std::string_view snapshot,

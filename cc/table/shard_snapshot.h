@@ -15,6 +15,7 @@
 #ifndef CC_TABLE_SHARD_SNAPSHOT_H_
 #define CC_TABLE_SHARD_SNAPSHOT_H_
 
+#include <functional>
 #include <string_view>
 
 #include "cc/table/table.h"
@@ -31,8 +32,10 @@ class ShardSnapshot {
   ShardSnapshot(const ShardSnapshot&) = delete;
   ~ShardSnapshot();
 
+  // Gives room for a piece of this size. It is called once, with no lock held.
+  using Allocate = std::function<char*(size_t)>;
   // About `bytes` of rows, and any that pushes have changed since the last piece.
-  std::string NextPiece(size_t bytes);
+  void NextPiece(size_t bytes, const Allocate& allocate);
   bool done() const { return done_; }
   // The pieces do not hold this.
   uint64_t evicted_by_last_shrink() const { return evicted_by_last_shrink_; }
@@ -41,7 +44,7 @@ class ShardSnapshot {
 
  private:
   // Each row follows its stamps.
-  std::string Encode(std::string& short_rows, std::string& full_rows);
+  void Encode(std::string& short_rows, std::string& full_rows, const Allocate& allocate);
 
   const Table::View table_;
   Shard& shard_;

@@ -1,11 +1,16 @@
 #include <doctest/doctest.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <numeric>
 #include <random>
+#include <system_error>
 #include <thread>
 
 #include "cc/net/messages.h"
+#include "cc/server/wal/log_file.h"
+#include "cc/socket/descriptor.h"
 #include "cc/table/memory_limit.h"
 #include "cc/table/records.h"
 #include "cc/table/retention.h"
@@ -45,7 +50,8 @@ OwnedUpdate RandomUpdate(uint64_t seed, size_t count = 500) {
 }
 
 std::string SnapshotOf(const Table& table, size_t shard) {
-  return ShardSnapshot(table.view(), shard).NextPiece(~size_t{0});
+  ShardSnapshot snapshot(table.view(), shard);
+  return NextPiece(snapshot);
 }
 
 std::string Contents(const Table& table) {
@@ -102,7 +108,7 @@ TEST_CASE(
     const uint64_t position = journal.size();
     lock.unlock();
     while (!snapshot.done()) {
-      const std::string piece = snapshot.NextPiece(1000);
+      const std::string piece = NextPiece(snapshot, 1000);
       ReadShardSnapshot(copy.view(), shard, piece, position, !snapshot.done());
       change_once();
     }
@@ -193,6 +199,19 @@ TEST_CASE("100,000 mangled requests are read within their bounds, and a refusal 
   }
   CHECK(refused > 50'000);
   CHECK(changed == 0);
+}
+
+TEST_CASE("after a flush has failed, no later one calls a change safe") {
+  int ends[2];  // a pipe takes writes, and cannot be flushed
+  REQUIRE(pipe(ends) == 0);
+  const Descriptor reading(ends[0]), writing(ends[1]), file(memfd_create("journal", 0));
+  LogFile log(/*synchronous=*/true);
+  log.SwitchTo(writing, 0);
+  log.Append({{"change"}});
+  CHECK_THROWS_AS(log.Sync(1), std::system_error);
+  REQUIRE(dup2(file, writing) == ends[1]);
+  REQUIRE(fdatasync(writing) == 0);
+  CHECK_THROWS_AS(log.Sync(1), std::system_error);
 }
 
 }  // namespace

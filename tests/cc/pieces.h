@@ -4,6 +4,7 @@
 #include <doctest/doctest.h>
 
 #include "cc/table/retention.h"
+#include "cc/table/shard_snapshot.h"
 
 namespace tf_ps {
 
@@ -23,6 +24,12 @@ inline RowsInPiece EachSizeOfPiece() {
   SUBCASE("at once") {}
   SUBCASE("in pieces") { rows = 2; }
   return RowsInPiece(rows);
+}
+
+inline std::string NextPiece(ShardSnapshot& snapshot, size_t bytes = ~size_t{0}) {
+  std::string piece;
+  snapshot.NextPiece(bytes, [&](size_t size) { return piece.assign(size, '?').data(); });
+  return piece;
 }
 
 inline uint64_t Shrink(Table& table, bool ages = false) {

@@ -178,7 +178,7 @@ TEST_CASE("a snapshot has the cold rows of its beginning, whatever pushes do to 
   });
   for (const size_t i : {0, 1}) {
     while (!snapshots[i].done()) {
-      const std::string rows = snapshots[i].NextPiece(10'000);
+      const std::string rows = NextPiece(snapshots[i], 10'000);
       ReadShardSnapshot(copy->view(), 5 + 32 * i, rows, 1, !snapshots[i].done());
     }
   }
@@ -200,7 +200,7 @@ TEST_CASE("an eviction amid a snapshot gives its memory back, and does not show 
   table->SetPolicy(settings);
   EnforceBudget(table->view());
   CHECK(MeasureSettled(*table).allocated_bytes < allocated / 2);
-  ReadShardSnapshot(copy->view(), 5, snapshot.NextPiece(~size_t{0}), 1, false);
+  ReadShardSnapshot(copy->view(), 5, NextPiece(snapshot), 1, false);
   CHECK(Read(*copy, keys) == before);
 }
 
@@ -234,7 +234,7 @@ TEST_CASE("a sweep that runs out of memory anywhere goes on to the same end, and
     });
     const uint64_t evicted = FinishShrink(*table, {});
     REQUIRE(evicted > keys.size() / 3);
-    ReadShardSnapshot(copy->view(), 5, snapshot.NextPiece(~size_t{0}), 1, false);
+    ReadShardSnapshot(copy->view(), 5, NextPiece(snapshot), 1, false);
     return BytesOf({evicted}) + BytesOf(Sorted(PendingDeletions(*table))) + Read(*table, keys) +
            Read(*copy, keys);
   };
@@ -288,7 +288,7 @@ TEST_CASE("calls that run out of memory anywhere harm no row, no deletion and no
     REQUIRE(Measure(*table, false).rows == rows);
     Show(*table, left, 2);
     REQUIRE((Read(*table, pushed) == Read(*after, pushed)));
-    ReadShardSnapshot(copy->view(), 5, snapshot.NextPiece(~size_t{0}), 1, false);
+    ReadShardSnapshot(copy->view(), 5, NextPiece(snapshot), 1, false);
     REQUIRE((Read(*copy, keys) == Read(*before, keys)));
   }
   CHECK(allocations > 50);

@@ -10,7 +10,7 @@ import pytest
 
 from tests import jobs
 from tf_ps.server.wal import frames
-from tf_ps.server.wal.snapshot_file import SnapshotFile
+from tf_ps.server.wal.snapshot_file import BUFFER_BYTES, SnapshotFile
 
 MIB, HEAD = 1 << 20, frames.HEADER_BYTES + 24
 
@@ -18,8 +18,8 @@ MIB, HEAD = 1 << 20, frames.HEADER_BYTES + 24
 @pytest.mark.parametrize("under", [None, "/dev/shm"], ids=["on a disk", "in memory"])
 @pytest.mark.parametrize(
     "sizes",
-    [[HEAD], [4096], [2 * MIB], [2 * MIB - 1, HEAD], [5 * MIB + 1, 4095, 12 * MIB, 100]],
-    ids=["no bytes", "one block", "one buffer", "a head across two", "past a flush"],
+    [[HEAD], [4096], [BUFFER_BYTES], [BUFFER_BYTES - 1, HEAD], [MIB + 1, 3 * BUFFER_BYTES, 100]],
+    ids=["no bytes", "one block", "one buffer", "a head across two", "both buffers again"],
 )
 def test_frames_come_back(under, sizes):
     random = np.random.default_rng(0)
@@ -37,9 +37,11 @@ def test_frames_come_back(under, sizes):
 
 def write_past_a_limit_within_a_block():
     resource.setrlimit(resource.RLIMIT_FSIZE, (MIB + 1, MIB + 1))
-    with pytest.raises(OSError) as caught, SnapshotFile(Path("draft")) as file:
-        file.write(1, [bytes(3 * MIB)])
-    assert caught.value.errno == errno.EFBIG
+    for size in (3 * MIB, BUFFER_BYTES + MIB, 3 * BUFFER_BYTES):
+        with pytest.raises(OSError) as caught, SnapshotFile(Path("draft")) as file:
+            file.write(1, [bytes(size)])
+            file.finish()
+        assert caught.value.errno == errno.EFBIG
 
 
 def test_a_write_that_is_cut_short_names_its_cause_and_leaves_no_draft(tmp_path):
