@@ -239,9 +239,9 @@ def test_only_sync_flushes_each_change_before_its_answer(tmp_path, sync):
 def test_the_newest_file_is_flushed_in_the_background(tmp_path, monkeypatch):
     flushed, flush = [], os.fdatasync
 
-    def noting(file):
-        flushed.append(os.fstat(file.fileno()))
-        flush(file)
+    def noting(descriptor):
+        flushed.append(os.fstat(descriptor))
+        flush(descriptor)
 
     def is_flushed():
         file = newest(tmp_path, "journal").stat()

@@ -2,13 +2,13 @@
 
 import logging
 import signal
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tf_ps import _native
+from tf_ps._periodic import Periodic
 from tf_ps.client.data_connection import DataConnection
 
 logger = logging.getLogger("tf_ps")
@@ -112,30 +112,24 @@ class Waits:
                 )
 
 
-class Watch:
+class Watch(Periodic):
     """A thread, because those who wait are inside gRPC or a TensorFlow kernel."""
 
     def __init__(self, servers: Sequence[Waits], interrupt: Callable[[], None]) -> None:
+        super().__init__("tf_ps_watch", _GLANCE, self._glance)
         self._servers, self._interrupt = servers, interrupt
         self._interrupts = _native.watch_interrupts()[0] if _ctrl_c_raises() else None
-        self._closed = threading.Event()
-        self._thread = threading.Thread(target=self._run, name="tf_ps_watch", daemon=True)
-        self._thread.start()
+        self.start()
 
-    def close(self) -> None:
-        self._closed.set()
-        self._thread.join()
-
-    def _run(self) -> None:
-        while not self._closed.wait(_GLANCE):
-            pressed = self._ctrl_c_was_pressed()
-            for server in self._servers:
-                server.report()
-                if pressed:
-                    server.note_interrupt()
-                server.drop_silent_connection()
-                if server.impatient and server.stalled():
-                    self._interrupt()
+    def _glance(self) -> None:
+        pressed = self._ctrl_c_was_pressed()
+        for server in self._servers:
+            server.report()
+            if pressed:
+                server.note_interrupt()
+            server.drop_silent_connection()
+            if server.impatient and server.stalled():
+                self._interrupt()
 
     def _ctrl_c_was_pressed(self) -> bool:
         if not _ctrl_c_raises():

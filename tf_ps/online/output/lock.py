@@ -7,11 +7,11 @@ import math
 import os
 import secrets
 import socket
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
+from tf_ps._periodic import Periodic
 from tf_ps.client.job import Job
 from tf_ps.errors import TableError
 from tf_ps.releases.donefiles import FILES, LOCK_FILE, Donefiles
@@ -132,8 +132,8 @@ class _Lease:
 
     def __init__(self, store: Store, claim: _Claim) -> None:
         self._store, self._claim, self._held = store, claim, store.guarded(claim.check)
-        self._beat, self._ended = LEASE_SECONDS / _RENEWALS, threading.Event()
-        self._renewer = threading.Thread(target=self._renew, name="tf_ps lease", daemon=True)
+        self._beat = LEASE_SECONDS / _RENEWALS
+        self._renewer = Periodic("tf_ps lease", self._beat, self._renew)
 
     def __enter__(self) -> None:
         found = self._store.read(LOCK_FILE, _MAX_BYTES)
@@ -155,12 +155,10 @@ class _Lease:
         self._renewer.start()
 
     def __exit__(self, *_: object) -> None:
-        self._ended.set()
-        self._renewer.join()
+        self._renewer.close()
         with suppress(OSError, TableError):
             self._held.delete(LOCK_FILE)
 
     def _renew(self) -> None:
-        while not self._ended.wait(self._beat):
-            with suppress(OSError, TableError):  # the claim's check tells the trainer
-                self._held.write(LOCK_FILE, self._claim.text())
+        with suppress(OSError, TableError):  # the claim's check tells the trainer
+            self._held.write(LOCK_FILE, self._claim.text())

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Callable
 
+from tf_ps._periodic import Periodic
 from tf_ps.errors import ServerUnavailableError
 
 logger = logging.getLogger("tf_ps")
@@ -13,7 +14,7 @@ _GLANCE, _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 1.0, 60.0
 JOURNAL_TO_ROWS = 2
 
 
-class Compactor:
+class Compactor(Periodic):
     """It compacts when the journal has outgrown a multiple of the rows, or when most have gone.
 
     So a byte of journal costs a bounded share of a snapshot, and the directory follows the rows.
@@ -27,15 +28,12 @@ class Compactor:
         floor: int,
     ) -> None:
         """`work` gives that of a replay of the journal, in bytes or their worth."""
+        super().__init__("tf_ps_compactor", _GLANCE, self._compact_if_due)
         self.state_bytes = 0  # of the snapshot: what is not rows, and so did not go with them
         self.snapshot_bytes = self.done = self.failed = 0
         self._compact, self._live_bytes, self._floor = compact, live_bytes, floor
-        self._work, self._stop = work, threading.Event()
+        self._work, self._pause = work, 0.0
         self._compacting = threading.Lock()
-        self._thread = threading.Thread(target=self._run, name="tf_ps_compactor", daemon=True)
-
-    def start(self) -> None:
-        self._thread.start()
 
     def compact_now(self) -> None:
         """Not content with one that is under way, which may have copied rows that have now gone."""
@@ -44,9 +42,7 @@ class Compactor:
             self.done += 1
 
     def close(self) -> None:
-        self._stop.set()
-        if self._thread.is_alive():
-            self._thread.join()
+        super().close()
         with self._compacting:  # waits for a client's purge
             pass
 
@@ -55,24 +51,22 @@ class Compactor:
         shrunk = self.snapshot_bytes - self.state_bytes > 2 * live + self._floor
         return work > max(self._floor, JOURNAL_TO_ROWS * live) or (shrunk and work > 0)
 
-    def _run(self) -> None:
-        pause = _FIRST_PAUSE
-        while not self._stop.wait(_GLANCE):
-            if not self._is_due():
-                continue
-            try:
-                self.compact_now()
-            except ServerUnavailableError:  # the server is stopping
-                return
-            except Exception as error:
-                self.failed += 1
-                logger.warning(
-                    "No snapshot could be written, so the journal keeps growing: %s",
-                    error,
-                    exc_info=not isinstance(error, OSError),
-                    extra={"event": "snapshot_failed"},
-                )
-                self._stop.wait(pause)
-                pause = min(2 * pause, _LONGEST_PAUSE)
-            else:
-                pause = _FIRST_PAUSE
+    def _compact_if_due(self) -> float | None:
+        """Returns a longer pause after each failure."""
+        if not self._is_due():
+            return None
+        try:
+            self.compact_now()
+            self._pause = 0
+        except ServerUnavailableError:  # the server is stopping
+            self.stop()
+        except Exception as error:
+            self.failed += 1
+            logger.warning(
+                "No snapshot could be written, so the journal keeps growing: %s",
+                error,
+                exc_info=not isinstance(error, OSError),
+                extra={"event": "snapshot_failed"},
+            )
+            self._pause = min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE)
+        return self._pause

@@ -36,7 +36,7 @@ class DiskJournal(Journal):
         self._pins: list[_native.Pins] = []  # of each snapshot that a recovery might read
         self._disk_work_done: dict[tuple[int, int], int] = {}  # as of the last snapshot
         self.compactor = Compactor(self.compact, self._work, service.hosted.allocated_bytes, floor)
-        self._write_behind = WriteBehind(directory, self.native)
+        self._write_behind = WriteBehind(self.native, sync)
 
     def recover(self) -> None:
         began, directory, hosted = time.monotonic(), self.directory, self._service.hosted
@@ -61,7 +61,7 @@ class DiskJournal(Journal):
         end_replay(self._service)
         directory.upgrade()
         last = max(directory.positions("journal"), default=position + 1)
-        self.native.switch_to(log.open_file(directory, last, self._sync), position)
+        self._append_to(last, position)
         self.native.commit()  # those who ask again are about to be told that it is safe
         if directory.positions("journal")[0] <= start:  # the last run died before it had tidied
             directory.sync()
@@ -196,5 +196,9 @@ class DiskJournal(Journal):
         """Later changes go to a new file, unless the present one is empty. Gives the old one."""
         if self.directory.file("journal", position + 1).exists():
             return -1, 0
-        file = log.open_file(self.directory, position + 1, self._sync)
+        return self._append_to(position + 1, position)
+
+    def _append_to(self, start: int, position: int) -> tuple[int, int]:
+        file = log.open_file(self.directory, start, self._sync)
+        self._write_behind.path = self.directory.file("journal", start)
         return self.native.switch_to(file, position)
