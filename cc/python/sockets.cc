@@ -90,9 +90,7 @@ void BindSockets(nb::module_& module) {
              for (const auto& [partner, pipe] : given) pipes[partner] = pipe.pointer;
              new (self) Shared<AllReduce>{std::make_shared<AllReduce>(rank, size, pipes)};
            })
-      .def(
-          "close", [](Shared<AllReduce>& self, double seconds) { self->Close(seconds); },
-          WithoutGil());
+      .def("close", [](Shared<AllReduce>& self) { self->Close(); }, WithoutGil());
   module.def("set_all_reduce", [](Shared<AllReduce>& given) { SetAllReduce(given.pointer); });
   module.def("has_all_reduce", [] { return TheAllReduce() != nullptr; });
 }

@@ -113,11 +113,15 @@ AllReduce::AllReduce(size_t rank, size_t size, Pipes pipes)
 
 template <class T>
 void AllReduce::Sum(T* values, size_t count) {
-  std::lock_guard lock(summing_);
+  const std::unique_lock alone(summing_, std::try_to_lock);
   try {
+    Require(alone.owns_lock(),
+            "two threads of this worker add up at once, so the workers could mix up their sums. "
+            "Train or evaluate one model at a time under a synchronous strategy");
     Round<T>(*this, count).Run(values);
+    for (const auto& [partner, pipe] : pipes_) pipe->AwaitSent();
   } catch (const std::exception&) {
-    Close(0);
+    Close();
     throw;
   }
 }
@@ -125,8 +129,8 @@ template void AllReduce::Sum(float*, size_t);
 template void AllReduce::Sum(double*, size_t);
 template void AllReduce::Sum(int64_t*, size_t);
 
-void AllReduce::Close(double seconds) {
-  for (const auto& [partner, pipe] : pipes_) pipe->Close(seconds);
+void AllReduce::Close() {
+  for (const auto& [partner, pipe] : pipes_) pipe->Close(0);
 }
 
 void SetAllReduce(std::shared_ptr<AllReduce> all_reduce) {

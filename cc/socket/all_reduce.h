@@ -21,13 +21,14 @@ class AllReduce {
   // `pipes` has one for each partner.
   AllReduce(size_t rank, size_t size, Pipes pipes);
 
-  // All workers make the same calls in the same order, and get the same bits. After a failure it is
-  // closed, so that the others fail too. `T` is float, double or int64_t.
+  // All workers make the same calls in the same order, one at a time, and get the same bits. When
+  // it returns the process may end, since the others' sums need nothing more of it. After a failure
+  // it is closed, so that the others fail too. `T` is float, double or int64_t.
   template <class T>
   void Sum(T* values, size_t count);
 
-  // Gives what is queued up to `seconds` to leave. A Sum that waits then throws.
-  void Close(double seconds);
+  // A Sum that waits then throws.
+  void Close();
 
  private:
   template <class T>

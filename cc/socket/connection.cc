@@ -30,29 +30,37 @@ void Connection::Send(uint64_t id, uint32_t kind, Buffer<char> body, bool more) 
     stream_->Write({reinterpret_cast<const char*>(&header), sizeof header});
     stream_->Write(std::move(body));
   } catch (const std::bad_alloc&) {
-    return stream_->Shut();
+    return Shut();
   }
   if (more || reader_ == std::this_thread::get_id()) return;
   Flush();
   if (stream_->has_unsent() && reader_ == std::thread::id()) Arm();
 }
 
-bool Connection::has_unsent() {
-  std::lock_guard lock(mutex_);
-  return stream_ && stream_->has_unsent();
+bool Connection::AwaitSent(double seconds) {
+  std::unique_lock lock(mutex_);
+  auto is_sent = [&] { return !stream_ || !stream_->has_unsent(); };
+  const auto deadline = std::chrono::system_clock::now() + std::chrono::duration<double>(seconds);
+  return seconds > 0 ? sent_.wait_until(lock, deadline, is_sent) : is_sent();
 }
 
 void Connection::Close() {
   std::lock_guard lock(mutex_);
-  if (stream_) stream_->Shut();
+  if (stream_) Shut();
+}
+
+void Connection::Shut() {
+  stream_->Shut();
+  sent_.notify_all();
 }
 
 void Connection::Flush() {
   try {
     stream_->Flush();
   } catch (const std::exception&) {
-    stream_->Shut();
+    return Shut();
   }
+  if (!stream_->has_unsent()) sent_.notify_all();
 }
 
 // A socket that has room is ready at once, which brings a thread back for what was read ahead.
@@ -107,6 +115,7 @@ void Connection::OnReady() {
   if (goes_on) return Arm();
   loop_->Unwatch(stream_->socket());
   stream_.reset();
+  sent_.notify_all();
   incoming_ = {};
   lock.unlock();
   on_end_();

@@ -2,6 +2,7 @@
 #define CC_SOCKET_CONNECTION_H_
 
 #include <atomic>
+#include <condition_variable>
 #include <thread>
 
 #include "cc/socket/event_loop.h"
@@ -44,7 +45,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Never blocks, and does nothing after the end. With `more`, it waits for the next Send.
   void Send(uint64_t id, uint32_t kind, Buffer<char> body, bool more = false);
-  bool has_unsent();
+  // Whether, within `seconds`, nothing is left to send.
+  bool AwaitSent(double seconds);
+  bool has_unsent() { return !AwaitSent(0); }
 
   // Drops what is unsent. The end follows, on the loop.
   void Close();
@@ -54,6 +57,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Returns whether the connection goes on.
   bool ReadFrames(std::vector<Frame>& frames, size_t& bytes);
   void Flush();
+  void Shut();
   void Arm();
 
   const std::shared_ptr<EventLoop> loop_;
@@ -62,6 +66,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   std::function<void()> on_end_;
 
   std::mutex mutex_;
+  std::condition_variable sent_;
   std::unique_ptr<Stream> stream_;  // null after the end
   std::thread::id reader_;          // the thread that is to arm the socket again, if any
   Frame incoming_{};

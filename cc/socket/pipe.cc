@@ -1,7 +1,5 @@
 #include "cc/socket/pipe.h"
 
-#include "cc/base/meters.h"
-
 namespace tf_ps {
 
 Pipe::Pipe(std::unique_ptr<Stream> stream)
@@ -17,11 +15,12 @@ void Pipe::Send(Buffer<char> message) {
   connection_->Send(0, 0, std::move(message));
 }
 
+void Pipe::AwaitSent() {
+  while (!connection_->AwaitSent(60)) continue;
+}
+
 void Pipe::Close(double seconds) {
-  const int64_t deadline = Nanoseconds() + seconds * 1e9;
-  while (Nanoseconds() < deadline && connection_->has_unsent()) {
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  }
+  connection_->AwaitSent(seconds);
   connection_->Close();
   loop_->Stop();
   received_.Close();

@@ -50,6 +50,8 @@ class Pipe {
   void Send(Buffer<char> message);
   // None after the end.
   std::optional<Buffer<char>> Receive() { return received_.Take(); }
+  // Returns once the system has all that was queued, or after the end.
+  void AwaitSent();
   // Gives what is queued up to `seconds` to leave.
   void Close(double seconds);
 

@@ -5,6 +5,7 @@
 
 #include <future>
 #include <random>
+#include <set>
 
 namespace tf_ps {
 namespace {
@@ -53,6 +54,16 @@ std::vector<T> Drawn(size_t rank, size_t count) {
   return values;
 }
 
+template <class Work>
+Code CodeOf(Work work) {
+  try {
+    work();
+    return Code();
+  } catch (const Error& error) {
+    return error.code();
+  }
+}
+
 TEST_CASE_TEMPLATE("any number of workers get their sum, all with the same bits", T, float, double,
                    int64_t) {
   for (const size_t size : {1, 2, 3, 4, 5, 7, 8, 13}) {
@@ -82,21 +93,44 @@ TEST_CASE("if one worker ends, or adds up something else, none gets a sum or wai
       const auto codes = Workers(6).Each([&](size_t rank, AllReduce& all_reduce) {
         double reals[9] = {};
         int64_t integers[8] = {};
-        try {
-          if (rank == odd && fault == kEnds) all_reduce.Close(0);
-          rank == odd&& fault == kOtherType
-              ? all_reduce.Sum(integers, 8)
-              : all_reduce.Sum(reals, 8 + (rank == odd && fault == kOneValueMore));
-        } catch (const Error& error) {
-          return error.code();
-        }
-        return Code();
+        return CodeOf([&] {
+          if (rank == odd && fault == kEnds) all_reduce.Close();
+          if (rank == odd && fault == kOtherType) {
+            all_reduce.Sum(integers, 8);
+          } else {
+            all_reduce.Sum(reals, 8 + (rank == odd && fault == kOneValueMore));
+          }
+        });
       });
       const auto told = std::count(codes.begin(), codes.end(), Code::kInvalidArgument);
       CHECK(told + std::count(codes.begin(), codes.end(), Code::kAborted) == 6);
       CHECK((told > 0) == (fault != kEnds));
     }
   }
+}
+
+TEST_CASE("a worker may end as soon as it has its sum") {
+  constexpr size_t kCount = 2 << 20;  // far more than a socket holds
+  const auto sums = Workers(3).Each([](size_t, AllReduce& all_reduce) {
+    std::vector<float> values(kCount, 1);
+    all_reduce.Sum(values.data(), kCount);
+    all_reduce.Close();
+    return values;
+  });
+  for (const auto& sum : sums) CHECK(sum == std::vector<float>(kCount, 3));
+}
+
+TEST_CASE("two threads of a worker that add up at once are refused") {
+  Workers(2).Each([](size_t rank, AllReduce& all_reduce) {
+    if (rank == 1) return 0;  // so that the first sum waits
+    auto sum = [&] {
+      float value = 1;
+      return CodeOf([&] { all_reduce.Sum(&value, 1); });
+    };
+    auto other = std::async(std::launch::async, sum);
+    CHECK(std::set{sum(), other.get()} == std::set{Code::kInvalidArgument, Code::kAborted});
+    return 0;
+  });
 }
 
 }  // namespace

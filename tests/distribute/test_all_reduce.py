@@ -88,7 +88,7 @@ def test_if_one_worker_cannot_take_part_all_use_tensorflows(one_device, tmp_path
 
 
 def train_until_one_freezes():
-    partners._MOST_MISSES = 2
+    os.environ["TF_PS_TIMEOUT"] = "8"
     job = tf_ps.distribute.join()
     with tf_ps.distribute.synchronous_strategy().scope():
         model = models.build()

@@ -1,6 +1,7 @@
 """The way to a cluster's servers, and to one table on them."""
 
 import json
+import math
 import secrets
 import threading
 from abc import ABC, abstractmethod
@@ -60,6 +61,7 @@ class Connection(ABC):
     cluster_id = 0
     servers = 1
     has_tls = False
+    timeout = math.inf  # the seconds after which a silent server counts as down
     routes: "Routes | None" = None
 
     @abstractmethod

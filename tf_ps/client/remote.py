@@ -55,7 +55,7 @@ class RemoteConnection(Connection):
     ) -> None:
         self.addresses, self.routes = tuple(addresses), routes
         self.servers = len(routes.map.cluster.plan if routes else addresses)
-        self.has_tls = credentials.authorities is not None
+        self.has_tls, self.timeout = credentials.authorities is not None, timeout
         self._rpc_threads = RpcThreads(self.homes(), timeout, credentials, routes)
         self._peers = self._rpc_threads.peers
         self._placed: dict[int, PlacedTable] = {}

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_ps import _native
+from tf_ps.ops import replicas
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.placement import on_cpu
-from tf_ps.ops.replicas import workers_of
 
 _OPS = {
     tf.float32: native_ops.tf_ps_all_reduce_float,
@@ -17,7 +17,7 @@ _OPS = {
 
 
 def spans(strategy: tf.distribute.Strategy) -> bool:
-    return workers_of(strategy).size > 1 and _native.has_all_reduce()
+    return replicas.workers_of(strategy).size > 1 and _native.has_all_reduce()
 
 
 def summed(own: tf.Tensor) -> tf.Tensor:
@@ -25,18 +25,20 @@ def summed(own: tf.Tensor) -> tf.Tensor:
         return _OPS[own.dtype](own)
 
 
-def takes(gradients: Sequence[object]) -> bool:
-    """In a replica. Those on GPUs are better left to NCCL."""
+def summed_gradients(gradients: Sequence[tf.Tensor]) -> list[tf.Tensor]:
+    """Over all replicas of any synchronous strategy. Those on GPUs are better left to NCCL."""
     strategy = tf.distribute.get_strategy()
-    return (
-        spans(strategy)
-        and [tf.DeviceSpec.from_string(d).device_type for d in strategy.extended.worker_devices]
-        == ["CPU"]
-        and all(isinstance(one, tf.Tensor) and one.dtype == tf.float32 for one in gradients)
-    )
+    if not (spans(strategy) and _has_one_cpu(strategy) and all(map(_is_dense_float, gradients))):
+        return replicas.summed(list(gradients))
+    flat = summed(tf.concat([tf.reshape(one, [-1]) for one in gradients], 0))
+    pieces = tf.split(flat, [tf.size(one) for one in gradients])
+    return [tf.reshape(piece, tf.shape(one)) for piece, one in zip(pieces, gradients, strict=True)]
 
 
-def summed_together(tensors: Sequence[tf.Tensor]) -> list[tf.Tensor]:
-    flat = summed(tf.concat([tf.reshape(one, [-1]) for one in tensors], 0))
-    pieces = tf.split(flat, [tf.size(one) for one in tensors])
-    return [tf.reshape(piece, tf.shape(one)) for piece, one in zip(pieces, tensors, strict=True)]
+def _has_one_cpu(strategy: tf.distribute.Strategy) -> bool:
+    devices = map(tf.DeviceSpec.from_string, strategy.extended.worker_devices)
+    return [device.device_type for device in devices] == ["CPU"]
+
+
+def _is_dense_float(gradient: object) -> bool:
+    return isinstance(gradient, tf.Tensor) and gradient.dtype == tf.float32

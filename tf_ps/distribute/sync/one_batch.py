@@ -50,15 +50,12 @@ def _clipping_the_sum(
     clip: Callable[[_Gradients], _Gradients], gradients: _Gradients
 ) -> _Gradients:
     """Keras clips each replica's part, and adds them up afterwards."""
-    total = all_reduce.summed_together if all_reduce.takes(gradients) else replicas.summed
-    return clip(total(list(gradients)))
+    return clip(all_reduce.summed_gradients(gradients))
 
 
-def _summing(usual: Callable[[_Pairs], _Pairs], pairs: _Pairs) -> _Pairs:
+def _summing(_: Callable[[_Pairs], _Pairs], pairs: _Pairs) -> _Pairs:
     gradients, weights = zip(*pairs, strict=True)
-    if not all_reduce.takes(gradients):
-        return usual(pairs)
-    return list(zip(all_reduce.summed_together(gradients), weights, strict=True))
+    return list(zip(all_reduce.summed_gradients(gradients), weights, strict=True))
 
 
 def _moments_unless_empty(layer: Any, moments: Any, inputs: Any, *args: Any) -> Any:

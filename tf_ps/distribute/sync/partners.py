@@ -3,24 +3,21 @@
 import atexit
 import logging
 import os
-import threading
-import time
 from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 
 import tensorflow as tf
 
 from tf_ps import _native
 from tf_ps.client.cluster import connection_of
 from tf_ps.client.job import Job
+from tf_ps.client.roster_watch import watch_roster
 from tf_ps.errors import TableError
 from tf_ps.rpc import pipes
 
 logger = logging.getLogger("tf_ps")
 
-_SECONDS_TO_DIAL, _GLANCE = 10.0, 2.0
-# By then a worker that was only cut off from the servers has given up on them, by default.
-_MOST_MISSES = 15
+_SECONDS_TO_DIAL = 10.0
 
 _Pipes = dict[int, _native.Pipe]  # by the other end's rank
 
@@ -32,7 +29,8 @@ def connect(job: Job) -> None:
     all_reduce = _native.AllReduce(job.index, job.workers, found)
     _native.set_all_reduce(all_reduce)
     atexit.register(_close, all_reduce, os.getpid())
-    threading.Thread(target=_watch, args=[job, all_reduce], name="tf_ps_watch", daemon=True).start()
+    # By then a worker that was only cut off from the servers has given up on them.
+    watch_roster(job, _loss_in, connection_of(job.cluster).timeout, lambda _: all_reduce.close())
 
 
 def _meet(job: Job) -> _Pipes | None:
@@ -81,15 +79,10 @@ def _accept(listener: pipes.Listener) -> tuple[int, _native.Pipe]:
 
 
 def _close(all_reduce: _native.AllReduce, owner: int) -> None:
+    """Its threads must not be reading while OpenSSL cleans up."""
     if os.getpid() == owner:  # a forked child shares the sockets
-        all_reduce.close(pipes.SECONDS_TO_CLOSE)
+        all_reduce.close()
 
 
-def _watch(job: Job, all_reduce: _native.AllReduce) -> None:
-    """A frozen worker closes no connection."""
-    misses = 0
-    while misses < _MOST_MISSES:
-        time.sleep(_GLANCE)
-        with suppress(TableError, ValueError):  # the tables report their servers' faults
-            misses = misses + 1 if {"lost", "failed"} & set(job.roster()) else 0
-    all_reduce.close(0)
+def _loss_in(roster: Sequence[str]) -> str | None:
+    return next((state for state in roster if state in ("lost", "failed")), None)

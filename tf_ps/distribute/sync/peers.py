@@ -55,7 +55,6 @@ class Peers:
         if len(sizes := set(self.gather([len(flat)])[:, 0].tolist())) > 1:
             raise ValueError(f"The workers' models differ: they have {sorted(sizes)} values.")
         chiefs = self._total(tf.constant(flat if self.rank == 0 else np.zeros_like(flat))).numpy()
-        self.total([0])  # so that none exits while another still receives from it
         pieces = np.split(chiefs, np.cumsum([array.size for array in arrays]))
         for variable, own, piece in zip(variables, arrays, pieces, strict=False):
             if not np.array_equal(own.reshape(-1), piece):

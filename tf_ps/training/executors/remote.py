@@ -1,15 +1,15 @@
 """The executor of a CPU worker whose dense step runs in a heterogeneous worker."""
 
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import keras
 import numpy as np
 
 from tf_ps.client.job import Job
+from tf_ps.client.roster_watch import watch_roster
 from tf_ps.compat import private_api
 from tf_ps.distribute.sync.feed import Shares
 from tf_ps.errors import TableError
@@ -26,7 +26,7 @@ from tf_ps.training.split import Split
 from tf_ps.training.step import Feedback, Result, TrainingStep
 from tf_ps.training.xla import every_layer
 
-_WATCH_SECONDS = 0.5
+_LAST_WORDS_SECONDS = 0.5  # its own error, if that comes, says more than the roster does
 _ENDS = {
     "lost": "has died, or no longer answers",
     "failed": "has failed",
@@ -47,10 +47,10 @@ class _Link:
             self._box = mailbox.Mailbox(pipes.dial(offer, job.timeout))
         except (OSError, TableError) as error:
             raise self._out_of_reach(error) from None
-        self._closed = threading.Event()
-        threading.Thread(
-            target=self._watch, args=[threads], name="tf_ps_watch", daemon=True
-        ).start()
+        self._is_closed = False
+        self._watch = watch_roster(
+            job, self._end_in, _LAST_WORDS_SECONDS, lambda end: threads.fail(TableError(end))
+        )
 
     def send(self, message: Message) -> None:
         self._box.send(message._replace(header={**message.header, "worker": self._job.index}))
@@ -64,9 +64,10 @@ class _Link:
         return reply
 
     def close(self, abruptly: bool) -> None:
-        if self._closed.is_set():
+        if self._is_closed:
             return
-        self._closed.set()
+        self._is_closed = True
+        self._watch.stop()
         if abruptly:
             self.send(Message({"kind": "leave"}))
         self._box.close()
@@ -74,15 +75,9 @@ class _Link:
     def _out_of_reach(self, cause: object) -> TableError:
         return TableError(f"{self.name} cannot be reached, and may have died: {cause}")
 
-    def _watch(self, threads: StageThreads) -> None:
-        """A peer that is frozen or cut off ends no call."""
-        while not self._closed.wait(_WATCH_SECONDS):
-            with suppress(TableError, ValueError):  # the tables report their servers' faults
-                if (state := self._job.roster()[self._member]) in _ENDS:
-                    # A moment later, since its own last words say more.
-                    if not self._closed.wait(_WATCH_SECONDS):
-                        threads.fail(TableError(f"{self.name} {_ENDS[state]}."))
-                    return
+    def _end_in(self, roster: Sequence[str]) -> str | None:
+        end = None if self._is_closed else _ENDS.get(roster[self._member])
+        return end and f"{self.name} {end}."
 
 
 class RemoteExecutor(Executor):
