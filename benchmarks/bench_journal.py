@@ -37,7 +37,7 @@ def cost(args, folder):
         name: ServerProcesses(1, extra, None if name == "plain" else folder / name)
         for name, extra in flags.items()
     }
-    runs, seconds = {}, {name: [] for name in flags}
+    runs, seconds, idle = {}, {name: [] for name in flags}, dict.fromkeys(flags, 0.0)
     for name, processes in servers.items():
         keras.utils.set_random_seed(0)
         tf_ps.connect(processes.addresses)
@@ -55,9 +55,11 @@ def cost(args, folder):
             began = time.perf_counter()
             model.fit(dataset, shuffle=False, verbose=0)
             table.flush()
+            trained = time.perf_counter()
             while (folder / name / "server-0" / "draft").exists():  # it pays for its own snapshot
                 time.sleep(0.002)
             seconds[name].append(time.perf_counter() - began)
+            idle[name] += bool(turn) * (time.perf_counter() - trained)
         snapshots.update(folder.glob("journal/*/snapshot-*"))
     rows = len(table)
     for name, processes in servers.items():
@@ -71,6 +73,7 @@ def cost(args, folder):
         "snapshots": len(snapshots),
         "examples_per_s": {name: round(examples / total) for name, total in totals.items()},
         "time_against_plain": {n: round(total / totals["plain"], 3) for n, total in totals.items()},
+        "of_which_idle": {n: round(waited / totals["plain"], 3) for n, waited in idle.items()},
     }
 
 

@@ -66,6 +66,13 @@ SUITES = {
         },
         [(label, "fbgemm") for label in ("embedded", "layers", "server")],
     ),
+    "journal": (
+        {
+            "server": "tf_ps server --accumulators per_row --tower thin --steps 1000",
+            "journal": "tf_ps server --accumulators per_row --tower thin --steps 1000 --journal",
+        },
+        [("journal", "server")],
+    ),
     "stalls": ({"20M": "stalls"}, []),
     "delay": (
         {

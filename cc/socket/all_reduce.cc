@@ -117,7 +117,7 @@ void AllReduce::Sum(T* values, size_t count) {
   try {
     Require(alone.owns_lock(),
             "two threads of this worker add up at once, so the workers could mix up their sums. "
-            "Train or evaluate one model at a time under a synchronous strategy");
+            "Under a synchronous strategy, call fit, evaluate and predict from one thread");
     Round<T>(*this, count).Run(values);
     for (const auto& [partner, pipe] : pipes_) pipe->AwaitSent();
   } catch (const std::exception&) {

@@ -1,6 +1,5 @@
 """Notices that a member of a job has gone. One that is frozen or cut off closes no connection."""
 
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
@@ -18,19 +17,17 @@ def watch_roster(
     report: Callable[[str], object],
 ) -> Periodic:
     """Reports once, when `find` has found trouble in the roster for `patience` seconds on end."""
-    since: float | None = None
+    # Looks are counted, since a call may block for as long as a server takes to recover.
+    pause, sightings = min(patience, _LONGEST_PAUSE), 0
 
     def look() -> None:
-        nonlocal since
+        nonlocal sightings
         with suppress(TableError, ValueError):  # the tables report their servers' faults
-            if not (trouble := find(job.roster())):
-                since = None
-            elif since is None:
-                since = time.monotonic()
-            elif time.monotonic() - since >= patience:
+            sightings = sightings + 1 if (trouble := find(job.roster())) else 0
+            if trouble and (sightings - 1) * pause >= patience:
                 watch.stop()
                 report(trouble)
 
-    watch = Periodic("tf_ps_roster", min(patience, _LONGEST_PAUSE), look)
+    watch = Periodic("tf_ps_roster", pause, look)
     watch.start()
     return watch

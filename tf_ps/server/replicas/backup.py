@@ -42,7 +42,8 @@ class Backup:
             raise ValueError("A snapshot has come for a copy that is whole.")
         except ServerUnavailableError:
             pass
-        except (TableError, OSError, ValueError) as error:
+        # RuntimeError: the thread that writes the snapshot could not start.
+        except (TableError, OSError, ValueError, RuntimeError) as error:
             fields = {"event": "backup_failed", "partition": self._hello.partition}
             logger.error(
                 "Cannot back up partition %d: %s", self._hello.partition, error, extra=fields
