@@ -435,11 +435,16 @@ def is_leader(job: Job) -> bool:
     return job.index == 0 and job.role == ("heter" if job.heter_workers else "worker")
 
 
+def losses_in(roster: Sequence[str]) -> list[int]:
+    """The members that died or failed."""
+    return [member for member, state in enumerate(roster) if state in ("lost", "failed")]
+
+
 def await_losses(job: Job) -> list[int]:
-    """The members that died or failed. A death takes the servers a few seconds to tell."""
+    """A death takes the servers a few seconds to tell."""
     deadline = time.monotonic() + 2 * _LOSS_IS_KNOWN_AFTER
     while job._membership and time.monotonic() < deadline:
-        if gone := [i for i, state in enumerate(job.roster()) if state in ("lost", "failed")]:
+        if gone := losses_in(job.roster()):
             return gone
         time.sleep(0.2)
     return []

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from typing import TypeVar
 
 from tf_ps._periodic import Periodic
 from tf_ps.client.job import Job
 from tf_ps.errors import TableError
+
+Trouble = TypeVar("Trouble")
 
 _LONGEST_PAUSE = 2.0
 
 
 def watch_roster(
     job: Job,
-    find: Callable[[Sequence[str]], str | None],
+    find: Callable[[Sequence[str]], Trouble | None],
     patience: float,
-    report: Callable[[str], object],
+    report: Callable[[Trouble], object],
 ) -> Periodic:
     """Reports once, when `find` has found trouble in the roster for `patience` seconds on end."""
     # Looks are counted, since a call may block for as long as a server takes to recover.

@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from tf_ps import _native
 from tf_ps.client.cluster import connection_of
-from tf_ps.client.job import Job
+from tf_ps.client.job import Job, losses_in
 from tf_ps.client.roster_watch import watch_roster
 from tf_ps.errors import TableError
 from tf_ps.rpc import pipes
@@ -30,7 +30,7 @@ def connect(job: Job) -> None:
     _native.set_all_reduce(all_reduce)
     atexit.register(_close, all_reduce, os.getpid())
     # By then a worker that was only cut off from the servers has given up on them.
-    watch_roster(job, _loss_in, connection_of(job.cluster).timeout, lambda _: all_reduce.close())
+    watch_roster(job, losses_in, connection_of(job.cluster).timeout, lambda _: all_reduce.close())
 
 
 def _meet(job: Job) -> _Pipes | None:
@@ -82,7 +82,3 @@ def _close(all_reduce: _native.AllReduce, owner: int) -> None:
     """Its threads must not be reading while OpenSSL cleans up."""
     if os.getpid() == owner:  # a forked child shares the sockets
         all_reduce.close()
-
-
-def _loss_in(roster: Sequence[str]) -> str | None:
-    return next((state for state in roster if state in ("lost", "failed")), None)
