@@ -37,9 +37,9 @@ def test_one_worker_with_shared_weights_matches_the_plain_optimiser(on_servers, 
     assert np.array_equal(statistics.read()[0], shared.scale.total.numpy())
 
 
-def small_model(optimizer, kind=tf_ps.Model):
+def small_model(optimizer, kind=tf_ps.Model, table="small"):
     ids = keras.Input((2,), dtype="int64")
-    x = tf_ps.layers.SparseEmbedding(tf_ps.Table("small", 2), "sum")(ids)
+    x = tf_ps.layers.SparseEmbedding(tf_ps.Table(table, 2), "sum")(ids)
     model = kind(ids, keras.layers.Dense(1, "sigmoid", name="head")(x))
     model.compile(optimizer, "binary_crossentropy")
     return model
@@ -255,7 +255,8 @@ def train_unevenly():
         assert_one_tower(model)
 
         keras.mixed_precision.set_global_policy("mixed_float16")
-        model = small_model("sgd")
+        # On trained rows a random head can be so wrong that a step overflows, and is skipped.
+        model = small_model("sgd", table="fresh")
         model.fit(batches, **QUIET)
         assert_one_tower(model)
         assert set(
