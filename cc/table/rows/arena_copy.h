@@ -17,23 +17,17 @@ class ArenaCopy {
   // Call this before a row is changed or freed, and before a place is filled or given up.
   void Preserve(uint32_t ref) {
     if (ref < next_ || ref >= copied_.size() || copied_[ref]) return;
-    if (IsWanted(ref)) Append(ref, 1);  // first, since it can run out of memory
+    Append(ref);  // first, since it can run out of memory
     copied_[ref] = true;
   }
 
   // Copies rows until `bytes` of them wait to be taken, or there are no more.
   void Advance(size_t bytes = ~size_t{0}) {
     if (!done()) rows_.reserve(std::min(bytes, rows_.size() + arena_.bytes()) + arena_.row_bytes());
-    const uint32_t end = std::min<size_t>(arena_.end(), copied_.size());
-    while (next_ < end && rows_.size() < bytes) {
-      const size_t wanted = (bytes - rows_.size() - 1) / arena_.row_bytes() + 1;
-      const size_t most = std::min<size_t>({wanted, end - next_, arena_.LeftInPage(next_)});
-      size_t run = 0;
-      while (run < most && IsWanted(next_ + run)) ++run;
-      Append(next_, run);
-      next_ = arena_.Next(next_ + std::max<size_t>(run, 1) - 1);
+    for (; !done() && rows_.size() < bytes; next_ = arena_.Next(next_)) {
+      if (next_ >= arena_.end()) return void(next_ = copied_.size());  // the rest was given up
+      if (!copied_[next_]) Append(next_);
     }
-    if (next_ >= end) next_ = copied_.size();  // any rest was given up
   }
 
   // From then on the arena may change in any way.
@@ -43,12 +37,9 @@ class ArenaCopy {
   std::string Take() { return std::exchange(rows_, {}); }
 
  private:
-  bool IsWanted(uint32_t ref) const {
-    return !copied_[ref] && arena_.Get(ref)->stage != Stage::kFree;
-  }
-
-  void Append(uint32_t first, size_t count) {
-    rows_.append(arena_.StartOf(*arena_.Get(first)), count * arena_.row_bytes());
+  void Append(uint32_t ref) {
+    Row& row = *arena_.Get(ref);
+    if (row.stage != Stage::kFree) rows_.append(arena_.StartOf(row), arena_.row_bytes());
   }
 
   const RowArena& arena_;

@@ -56,11 +56,7 @@ class RowArena {
   uint32_t end() const { return end_; }
   uint32_t Next(uint32_t ref) const {
     const uint32_t mask = (1u << slot_bits_) - 1;
-    return LeftInPage(ref) == 1 ? (ref | mask) + 1 : ref + 1;
-  }
-  // The places that lie side by side from `ref` on.
-  uint32_t LeftInPage(uint32_t ref) const {
-    return RowsOfPage(ref >> slot_bits_) - (ref & ((1u << slot_bits_) - 1));
+    return (ref & mask) + 1 == RowsOfPage(ref >> slot_bits_) ? (ref | mask) + 1 : ref + 1;
   }
 
   void PrefetchPageList() const { PrefetchLine(pages_.data()); }
