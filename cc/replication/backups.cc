@@ -9,6 +9,8 @@ constexpr double kHeartbeatSeconds = 0.1;
 // A new copy that falls further behind is given up, or it would fill the primary's memory.
 constexpr size_t kMostTailBytes = size_t{1} << 30;
 
+[[noreturn]] void FailEnded() { Fail(Code::kUnavailable, "the stream to it has ended"); }
+
 void Send(Connection& connection, Shipment::Kind kind, Buffer<char> message) {
   connection.Send(Nanoseconds(), kind, std::move(message));
 }
@@ -28,9 +30,7 @@ Backups::Backups(std::shared_ptr<LogTail> tail, uint64_t position,
 
 const Backups::BackupPtr& Backups::Find(const std::string& name) const {
   const auto found = backups_.find(name);
-  if (has_ended_ || found == backups_.end() || found->second->is_broken) {
-    Fail(Code::kUnavailable, "the stream to it has ended");
-  }
+  if (has_ended_ || found == backups_.end() || found->second->is_broken) FailEnded();
   return found->second;
 }
 
@@ -79,12 +79,13 @@ void Backups::SendSnapshot(const std::string& name, uint64_t position,
                            const Shipment::Parts& parts) {
   Buffer<char> message = Shipment{position, 0, {parts}}.Encode();
   std::unique_lock lock(mutex_);
-  while (Find(name)->connection->has_unsent()) {
-    changed_.wait_until(lock, std::chrono::system_clock::now() + std::chrono::milliseconds(5));
-  }
-  Backup& backup = *Find(name);
-  SendUpTo(backup, position);
-  const std::shared_ptr<Connection> connection = backup.connection;
+  const BackupPtr backup = Find(name);
+  const std::shared_ptr<Connection> connection = backup->connection;
+  lock.unlock();
+  connection->AwaitSent();
+  lock.lock();
+  if (backup->is_broken) FailEnded();
+  SendUpTo(*backup, position);
   TrimTail();
   lock.unlock();
   Send(*connection, Shipment::kSnapshot, std::move(message));

@@ -37,11 +37,17 @@ void Connection::Send(uint64_t id, uint32_t kind, Buffer<char> body, bool more) 
   if (stream_->has_unsent() && reader_ == std::thread::id()) Arm();
 }
 
-bool Connection::AwaitSent(double seconds) {
+bool Connection::has_unsent() {
+  std::lock_guard lock(mutex_);
+  return stream_ && stream_->has_unsent();
+}
+
+void Connection::AwaitSent(std::optional<double> seconds) {
   std::unique_lock lock(mutex_);
   auto is_sent = [&] { return !stream_ || !stream_->has_unsent(); };
-  const auto deadline = std::chrono::system_clock::now() + std::chrono::duration<double>(seconds);
-  return seconds > 0 ? sent_.wait_until(lock, deadline, is_sent) : is_sent();
+  if (!seconds) return sent_.wait(lock, is_sent);
+  const auto deadline = std::chrono::system_clock::now() + std::chrono::duration<double>(*seconds);
+  sent_.wait_until(lock, deadline, is_sent);
 }
 
 void Connection::Close() {

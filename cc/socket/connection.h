@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <condition_variable>
+#include <optional>
 #include <thread>
 
 #include "cc/socket/event_loop.h"
@@ -45,9 +46,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
 
   // Never blocks, and does nothing after the end. With `more`, it waits for the next Send.
   void Send(uint64_t id, uint32_t kind, Buffer<char> body, bool more = false);
-  // Whether, within `seconds`, nothing is left to send.
-  bool AwaitSent(double seconds);
-  bool has_unsent() { return !AwaitSent(0); }
+  bool has_unsent();
+  // Until nothing is left to send, as after Close, or for `seconds` at most.
+  void AwaitSent(std::optional<double> seconds = {});
 
   // Drops what is unsent. The end follows, on the loop.
   void Close();

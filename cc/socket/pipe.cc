@@ -15,10 +15,6 @@ void Pipe::Send(Buffer<char> message) {
   connection_->Send(0, 0, std::move(message));
 }
 
-void Pipe::AwaitSent() {
-  while (!connection_->AwaitSent(60)) continue;
-}
-
 void Pipe::Close(double seconds) {
   connection_->AwaitSent(seconds);
   connection_->Close();

@@ -51,7 +51,7 @@ class Pipe {
   // None after the end.
   std::optional<Buffer<char>> Receive() { return received_.Take(); }
   // Returns once the system has all that was queued, or after the end.
-  void AwaitSent();
+  void AwaitSent() { connection_->AwaitSent(); }
   // Gives what is queued up to `seconds` to leave.
   void Close(double seconds);
 

@@ -26,7 +26,7 @@ T = TypeVar("T")
 DEFAULT_TIMEOUT = 600.0
 _EXCHANGED_AT_ONCE = 8 << 20  # by each worker
 RESTART_TOGETHER = "restart together"
-_SAY_SO_AFTER, _LOSS_IS_KNOWN_AFTER = 30.0, 3.0
+_SAY_SO_AFTER = 30.0
 _STATES = {
     pb.Presence.ABSENT: "has not joined",
     pb.Presence.PRESENT: "is running",
@@ -433,18 +433,3 @@ def leader_of(job: Job) -> int:
 
 def is_leader(job: Job) -> bool:
     return job.index == 0 and job.role == ("heter" if job.heter_workers else "worker")
-
-
-def losses_in(roster: Sequence[str]) -> list[int]:
-    """The members that died or failed."""
-    return [member for member, state in enumerate(roster) if state in ("lost", "failed")]
-
-
-def await_losses(job: Job) -> list[int]:
-    """A death takes the servers a few seconds to tell."""
-    deadline = time.monotonic() + 2 * _LOSS_IS_KNOWN_AFTER
-    while job._membership and time.monotonic() < deadline:
-        if gone := losses_in(job.roster()):
-            return gone
-        time.sleep(0.2)
-    return []

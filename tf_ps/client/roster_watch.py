@@ -1,16 +1,32 @@
 """Notices that a member of a job has gone. One that is frozen or cut off closes no connection."""
 
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
 from tf_ps._periodic import Periodic
-from tf_ps.client.job import Job
+from tf_ps.client.job import Job, membership_of
 from tf_ps.errors import TableError
 
 Trouble = TypeVar("Trouble")
 
-_LONGEST_PAUSE = 2.0
+_LONGEST_PAUSE, _LOSS_IS_KNOWN_AFTER = 2.0, 3.0
+
+
+def losses_in(roster: Sequence[str]) -> list[int]:
+    """The members that died or failed."""
+    return [member for member, state in enumerate(roster) if state in ("lost", "failed")]
+
+
+def await_losses(job: Job) -> list[int]:
+    """A death takes the servers a few seconds to tell."""
+    deadline = time.monotonic() + 2 * _LOSS_IS_KNOWN_AFTER
+    while membership_of(job) and time.monotonic() < deadline:
+        if gone := losses_in(job.roster()):
+            return gone
+        time.sleep(0.2)
+    return []
 
 
 def watch_roster(

@@ -11,6 +11,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
+from tf_ps._periodic import Periodic
 from tf_ps.client.cluster import Cluster, default_cluster, embedded
 from tf_ps.config.checks import number
 from tf_ps.data.layout import Layout
@@ -26,9 +27,7 @@ from tf_ps.table.table import Table
 logger = logging.getLogger("tf_ps")
 
 
-_refreshers: weakref.WeakKeyDictionary[threading.Thread, threading.Event] = (
-    weakref.WeakKeyDictionary()
-)
+_refreshers: weakref.WeakSet[Periodic] = weakref.WeakSet()
 
 
 class _Loaded(NamedTuple):
@@ -77,12 +76,7 @@ class ServingModel:
         self._networks, self._refreshing = self._table(networks_table.NAME), threading.Lock()
         self._current = self._load(None)
         if self._interval:
-            stop, own = threading.Event(), weakref.ref(self)
-            arguments = own, min(self._interval / 2, threading.TIMEOUT_MAX), stop
-            thread = threading.Thread(None, _keep_fresh, "tf_ps refresh", arguments, daemon=True)
-            thread.start()
-            weakref.finalize(self, stop.set)
-            _refreshers[thread] = stop
+            _Refresher(self, self._interval / 2).start()
 
     @property
     def release(self) -> str:
@@ -135,25 +129,32 @@ class ServingModel:
         return Table.attach(name, read_only=True, cluster=self._copy)
 
 
-def _keep_fresh(own: "weakref.ref[ServingModel]", seconds: float, stop: threading.Event) -> None:
-    last_news = ""
-    while not stop.wait(seconds) and (model := own()):
+class _Refresher(Periodic):
+    """It lives as long as its model, and does not keep that alive."""
+
+    def __init__(self, model: ServingModel, seconds: float) -> None:
+        super().__init__("tf_ps refresh", min(seconds, threading.TIMEOUT_MAX), self._refresh)
+        self._model, self._last_news = weakref.ref(model), ""
+        weakref.finalize(model, self.stop)
+        _refreshers.add(self)
+
+    def _refresh(self) -> None:
+        if not (model := self._model()):
+            return
         try:
             model.refresh()
-            last_news = ""
+            self._last_news = ""
         except Exception as error:  # a user's layers may raise anything
-            if str(error) != last_news:
+            if str(error) != self._last_news:
                 logger.warning("The release %s serves on: %s", model.release, error)
-            last_news = str(error)
-        del model
+            self._last_news = str(error)
 
 
 @atexit.register
-def _stop_refreshers() -> None:
+def _close_refreshers() -> None:
     """Or one could be ended within native code."""
-    for thread, stop in list(_refreshers.items()):
-        stop.set()
-        thread.join()
+    for refresher in list(_refreshers):
+        refresher.close()
 
 
 def newest_release(

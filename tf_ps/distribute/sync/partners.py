@@ -10,8 +10,8 @@ import tensorflow as tf
 
 from tf_ps import _native
 from tf_ps.client.cluster import connection_of
-from tf_ps.client.job import Job, losses_in
-from tf_ps.client.roster_watch import watch_roster
+from tf_ps.client.job import Job
+from tf_ps.client.roster_watch import losses_in, watch_roster
 from tf_ps.errors import TableError
 from tf_ps.rpc import pipes
 

@@ -9,7 +9,8 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_ps.client.job import await_losses, current_job
+from tf_ps.client.job import current_job
+from tf_ps.client.roster_watch import await_losses
 from tf_ps.errors import TableError
 from tf_ps.ops import all_reduce
 from tf_ps.ops.replicas import workers_of
