@@ -79,7 +79,7 @@ def test_a_worker_of_any_other_launcher_leaves_memory_for_the_rest(on_servers):
 def test_the_gpu_of_a_workers_index_is_its_only_one_if_it_was_given_one(monkeypatch, gpus, found):
     import tensorflow as tf
 
-    from tf_ps.ops.placement import find_device
+    from tf_ps.graph.placement import find_device
 
     devices = [tf.config.LogicalDevice(f"/device:GPU:{i}", "GPU") for i in range(gpus)]
     monkeypatch.setattr(tf.config, "list_logical_devices", lambda: devices)

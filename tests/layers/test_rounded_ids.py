@@ -5,8 +5,8 @@ import pytest
 import tensorflow as tf
 
 import tf_ps
+from tf_ps.graph.tracing import op_types_in
 from tf_ps.layers import FeatureKeys, SparseEmbedding
-from tf_ps.ops.tracing import op_types_in
 
 LARGE = 2**24 + np.arange(1, 17).reshape(8, 2)
 LABELS = np.ones((8, 1), "float32")

@@ -9,8 +9,8 @@ from keras import layers
 import tf_ps
 from tests.training.split_models import assert_same, clicks, outcome
 from tf_ps import Pipeline
+from tf_ps.graph.tracing import op_types_in
 from tf_ps.layers import FeatureKeys, SparseEmbedding
-from tf_ps.ops.tracing import op_types_in
 
 pytestmark = pytest.mark.filterwarnings("ignore:`shuffle=True`")
 

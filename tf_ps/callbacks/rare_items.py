@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tf_ps.callbacks.step_callback import StepCallback
 from tf_ps.config.checks import integer, number
-from tf_ps.ops.ids import as_ids, size_of_axis, splits_by, values_of
-from tf_ps.ops.placement import on_cpu
+from tf_ps.graph.ids import as_ids, size_of_axis, splits_by, values_of
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops.pulling import pull
 from tf_ps.table.table import Table
 

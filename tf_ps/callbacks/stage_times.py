@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.ops.placement import on_cpu, short_name
+from tf_ps.graph.placement import on_cpu, short_name
 
 MEASURED, DERIVED = "measured", "derived"
 _OTHER = "other CPU ops"

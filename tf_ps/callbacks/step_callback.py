@@ -7,7 +7,7 @@ from typing import Any
 import keras
 
 from tf_ps.compat import private_api
-from tf_ps.ops.replicas import is_coordinated
+from tf_ps.graph.replicas import is_coordinated
 from tf_ps.training.hooked_step import HookedFunction, at_the_loss
 from tf_ps.training.hooks import Hook, Hooks, remembered
 from tf_ps.training.train_function import has_hook

@@ -5,7 +5,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.ops.placement import on_cpu
+from tf_ps.graph.placement import on_cpu
 
 
 def send_to_python(

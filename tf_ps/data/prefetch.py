@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from tf_ps.config.checks import integer
+from tf_ps.graph.ids import as_ids, values_of
 from tf_ps.layers.embedding_collection import EmbeddingCollection
-from tf_ps.ops.ids import as_ids, values_of
 from tf_ps.ops.library import native_ops
 from tf_ps.table.table import Table, handle_of
 

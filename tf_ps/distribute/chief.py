@@ -8,7 +8,7 @@ import keras
 
 from tf_ps.client.job import current_job
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
-from tf_ps.ops.replicas import workers_of
+from tf_ps.graph.replicas import workers_of
 
 logger = logging.getLogger("tf_ps")
 

@@ -8,8 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ps.config.checks import integer, number
+from tf_ps.graph import replicas
 from tf_ps.layers.feature import Shape
-from tf_ps.ops import replicas
 from tf_ps.ops.library import check_backend
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.statistics import declare

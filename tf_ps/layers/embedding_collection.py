@@ -8,12 +8,12 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.graph.ids import check_weights_kind
 from tf_ps.layers import table_config
 from tf_ps.layers.feature import Feature, mask_of, outputs_of, shapes_of, specs_of
 from tf_ps.layers.table_layer import Groups, TableLayer, allow_flattening, check_declared_ids
 from tf_ps.layers.table_state import TableState
 from tf_ps.ops.filling import check_poolable
-from tf_ps.ops.ids import check_weights_kind
 from tf_ps.table.table import Table
 
 

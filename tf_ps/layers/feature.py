@@ -7,11 +7,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.graph.ids import Ids, arrange
+from tf_ps.graph.placement import on_cpu
 from tf_ps.layers.not_padding import NotPadding
 from tf_ps.ops.filling import check_combiner
-from tf_ps.ops.ids import Ids, arrange
 from tf_ps.ops.lookup import Lines
-from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.slots import check_labels
 from tf_ps.table.table import Table, settings_of
 

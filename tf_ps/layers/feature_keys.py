@@ -7,9 +7,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.ops.ids import unless_rounded, values_of, with_values, without_placeholder_floats
+from tf_ps.graph.ids import unless_rounded, values_of, with_values, without_placeholder_floats
+from tf_ps.graph.placement import on_cpu, refuse_xla
 from tf_ps.ops.library import check_backend
-from tf_ps.ops.placement import on_cpu, refuse_xla
 from tf_ps.ops.stock.feature_keys import column_salts, feature_keys
 
 

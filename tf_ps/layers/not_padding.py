@@ -6,7 +6,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.ops.ids import Ids, as_ids
+from tf_ps.graph.ids import Ids, as_ids
 
 
 @keras.saving.register_keras_serializable("tf_ps")

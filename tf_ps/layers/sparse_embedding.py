@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from tf_ps.graph.ids import Ids
 from tf_ps.layers import table_config
 from tf_ps.layers.feature import Feature, Shape, labels_of, mask_of, outputs_of, shapes_of, specs_of
 from tf_ps.layers.table_layer import Groups, SingleTableLayer, allow_flattening, check_declared_ids
-from tf_ps.ops.ids import Ids
 from tf_ps.table.table import Table
 
 

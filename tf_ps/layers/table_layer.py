@@ -10,16 +10,16 @@ import keras
 import tensorflow as tf
 
 from tf_ps.compat import private_api
+from tf_ps.graph.ids import Ids, as_ids
+from tf_ps.graph.placement import on_cpu
 from tf_ps.layers import rate_callbacks, table_config
 from tf_ps.layers.feature import Feature, labels_of
 from tf_ps.layers.table_state import TableState
 from tf_ps.ops import slots
 from tf_ps.ops.filling import fill_lines
-from tf_ps.ops.ids import Ids, as_ids
 from tf_ps.ops.library import check_backend
 from tf_ps.ops.lookup import Lines, Request, lookup, side_by_side
 from tf_ps.ops.pack import Pack
-from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.training_pull import Learner, Source, attach_gradient

@@ -10,8 +10,8 @@ import tensorflow as tf
 from tf_ps.client.job import Job, current_job
 from tf_ps.compat import private_api
 from tf_ps.config.checks import integer
+from tf_ps.graph.placement import on_cpu, refuse_xla
 from tf_ps.ops.library import check_backend, native_ops
-from tf_ps.ops.placement import on_cpu, refuse_xla
 
 _RESULTS = (
     "auc",

@@ -7,12 +7,12 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ps.config.checks import integer
+from tf_ps.graph.ids import Ids
+from tf_ps.graph.placement import on_cpu
 from tf_ps.layers.feature import Feature
 from tf_ps.layers.table_layer import Groups, SingleTableLayer
 from tf_ps.layers.table_state import TableState
 from tf_ps.models.slot_features import take_slots
-from tf_ps.ops.ids import Ids
-from tf_ps.ops.placement import on_cpu
 from tf_ps.table.table import Table
 
 

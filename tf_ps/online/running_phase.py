@@ -13,12 +13,12 @@ from tf_ps.client.job import Job
 from tf_ps.compat import private_api
 from tf_ps.data.layout import Layout
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
+from tf_ps.graph.tracing import build_by_tracing
 from tf_ps.layers.table_layer import features_of
 from tf_ps.metrics.summed_metrics import over_workers
 from tf_ps.online import heterogeneous
 from tf_ps.online.pass_scores import PassScores
 from tf_ps.online.phase import Phase
-from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.table.dense import blocks_of
 from tf_ps.table.handle import Handle
 from tf_ps.table.table import handle_of

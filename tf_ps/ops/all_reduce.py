@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from tf_ps import _native
-from tf_ps.ops import replicas
+from tf_ps.graph import replicas
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops.library import native_ops
-from tf_ps.ops.placement import on_cpu
 
 _OPS = {
     tf.float32: native_ops.tf_ps_all_reduce_float,

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import numpy as np
 import tensorflow as tf
 
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops.pack import Pack
-from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import pull
 from tf_ps.ops.pushing import Contribution, push_all
 from tf_ps.table.dense import BLOCK, DenseTable, all_keys, blocks_of, keys_by_array

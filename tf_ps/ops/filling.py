@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ps.ops.ids import Ids, arrange, no_splits, pooling_splits, values_of, weights_like
+from tf_ps.graph.ids import Ids, arrange, no_splits, pooling_splits, values_of, weights_like
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops.library import native_ops
-from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled
 from tf_ps.ops.stock import frozen
 

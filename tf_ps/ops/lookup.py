@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import tensorflow as tf
 
+from tf_ps.graph.ids import Ids, no_splits, pooling_splits, values_of, weights_like, with_values
+from tf_ps.graph.placement import check_reachable, on_cpu, orders_of
 from tf_ps.ops import unknown_keys
 from tf_ps.ops.filling import check_poolable, weights_gradient
-from tf_ps.ops.ids import Ids, no_splits, pooling_splits, values_of, weights_like, with_values
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.pack import Pack, rows_of
-from tf_ps.ops.placement import check_reachable, on_cpu, orders_of
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.training_pull import Learner, Source, attach_gradient
 from tf_ps.table.table import Table, handle_of

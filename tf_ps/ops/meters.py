@@ -9,10 +9,10 @@ import tensorflow as tf
 
 from tf_ps import _native
 from tf_ps.compat import private_api
-from tf_ps.ops.ids import values_of
+from tf_ps.graph.ids import values_of
+from tf_ps.graph.placement import on_cpu
+from tf_ps.graph.tracing import tensors_in
 from tf_ps.ops.library import native_ops
-from tf_ps.ops.placement import on_cpu
-from tf_ps.ops.tracing import tensors_in
 
 T = TypeVar("T")
 

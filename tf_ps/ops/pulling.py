@@ -5,9 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.ops.ids import Ids, as_ids, values_of, with_values
+from tf_ps.graph.ids import Ids, as_ids, values_of, with_values
+from tf_ps.graph.placement import check_reachable, on_cpu, order_of
 from tf_ps.ops.library import native_ops
-from tf_ps.ops.placement import check_reachable, on_cpu, order_of
 from tf_ps.table.table import Table, handle_of, settings_of
 
 

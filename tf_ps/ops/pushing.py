@@ -5,12 +5,12 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from tf_ps.ops.ids import Ids, no_splits, size_of_axis, splits_by, values_of
+from tf_ps.graph.ids import Ids, no_splits, size_of_axis, splits_by, values_of
+from tf_ps.graph.placement import on_cpu, order_of, orders_of
+from tf_ps.graph.replicas import Workers, is_coordinated
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.pack import Pack, lines_of
-from tf_ps.ops.placement import on_cpu, order_of, orders_of
 from tf_ps.ops.pulling import Pulled
-from tf_ps.ops.replicas import Workers, is_coordinated
 from tf_ps.table.table import Table, check_writable, handle_of, placed_of
 
 # A persistent tape asks for the gradient of every float that a branch or a nested function makes.

@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ps.config.checks import integer
-from tf_ps.ops.ids import Ids, no_splits, splits_by, values_of, with_values
+from tf_ps.graph.ids import Ids, no_splits, splits_by, values_of, with_values
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops.library import native_ops
 from tf_ps.ops.pack import Pack, lines_of
-from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pulling import Pulled, pull
 from tf_ps.table.table import Table
 

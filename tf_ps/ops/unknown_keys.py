@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import tensorflow as tf
 
-from tf_ps.ops.ids import Ids, splits_by
+from tf_ps.graph.ids import Ids, splits_by
 
 
 @dataclass

@@ -11,11 +11,11 @@ import tensorflow as tf
 from pyarrow import fs
 
 from tf_ps.distribute.chief import gets_ready_to_save
+from tf_ps.graph.tracing import op_types_in
 from tf_ps.layers.table_layer import features_of, tables_of
 from tf_ps.ops.stock import frozen
 from tf_ps.ops.stock.examples import parse
 from tf_ps.ops.stock.frozen_table import FrozenTable
-from tf_ps.ops.tracing import op_types_in
 from tf_ps.serving import signatures
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from tf_ps.data.layout import Layout
 from tf_ps.errors import TableError
+from tf_ps.graph.tracing import build_by_tracing
 from tf_ps.layers import table_config
 from tf_ps.layers.table_layer import dense_variables
-from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.storage.json_text import parse_json
 from tf_ps.table.table import Table
 

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from tf_ps.compat import private_api, taps
-from tf_ps.ops.tracing import tensors_in
+from tf_ps.graph.tracing import tensors_in
 
 
 class Activations(NamedTuple):

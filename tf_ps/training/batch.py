@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 from tf_ps.distribute.sync.batch_shares import examples_in
-from tf_ps.ops.placement import on_cpu
+from tf_ps.graph.placement import on_cpu
 from tf_ps.training.activations import Activations
 
 Gradients = list[tf.Tensor | tf.IndexedSlices | None]  # with None where none flows

@@ -8,8 +8,8 @@ import tensorflow as tf
 
 from tf_ps.compat import private_api, taps
 from tf_ps.compat.patching import patched
+from tf_ps.graph.tracing import build_by_tracing
 from tf_ps.ops import meters
-from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.training.batch import Batch
 from tf_ps.training.hooks import Hooks
 

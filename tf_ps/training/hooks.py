@@ -17,9 +17,9 @@ from tf_ps.compat import private_api, taps
 from tf_ps.compat.patching import Patch, patched
 from tf_ps.data.layout import listing
 from tf_ps.errors import TableError
+from tf_ps.graph import replicas
+from tf_ps.graph.ids import values_of
 from tf_ps.layers.table_layer import dense_variables, table_layers, tables_of
-from tf_ps.ops import replicas
-from tf_ps.ops.ids import values_of
 from tf_ps.table.table import Table
 from tf_ps.training.batch import Batch
 

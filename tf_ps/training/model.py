@@ -16,17 +16,17 @@ from tf_ps.compat.direct_calls import DirectCalls
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of, shared_state_of
 from tf_ps.distribute.chief import gets_ready_to_save, own_callbacks
 from tf_ps.distribute.sync.batch_shares import examples_in
+from tf_ps.graph.placement import on_cpu
+from tf_ps.graph.replicas import workers_of
+from tf_ps.graph.tracing import build_by_tracing
 from tf_ps.layers import copies
 from tf_ps.layers.table_layer import table_layers, tables_of
 from tf_ps.layers.table_state import rewinding
 from tf_ps.ops.library import check_backend
-from tf_ps.ops.placement import on_cpu
-from tf_ps.ops.replicas import workers_of
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.guessed_clicks import GuessedClicks
 from tf_ps.ops.step.optimizers import scales_loss
 from tf_ps.ops.step.training_pull import sums_its_loss
-from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.serving import signatures
 from tf_ps.serving.exporting import export
 from tf_ps.table.table import Table

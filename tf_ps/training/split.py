@@ -11,8 +11,8 @@ import tensorflow as tf
 
 from tf_ps.compat import keras_graph, private_api, taps
 from tf_ps.compat.keras_graph import Key, Node, Values
+from tf_ps.graph.placement import on_cpu
 from tf_ps.layers.table_layer import Call, call_together, can_share_a_lookup, table_layers
-from tf_ps.ops.placement import on_cpu
 from tf_ps.training.concatenation import find_runs
 
 _stopping: ContextVar[keras.Model | None] = ContextVar("stopping", default=None)

@@ -14,13 +14,13 @@ import tensorflow as tf
 
 from tf_ps.compat import private_api, taps
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
+from tf_ps.graph.placement import on, on_cpu
+from tf_ps.graph.tracing import tensors_in
 from tf_ps.layers.table_layer import dense_variables, table_layers
 from tf_ps.ops import meters
-from tf_ps.ops.placement import on, on_cpu
 from tf_ps.ops.pushing import is_finite
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.training_pull import forms_of
-from tf_ps.ops.tracing import tensors_in
 from tf_ps.training import micro_batches, xla
 from tf_ps.training.activations import Activations, copied
 from tf_ps.training.batch import Batch, DensePass, Gradients

@@ -16,10 +16,10 @@ from tf_ps.compat import private_api
 from tf_ps.distribute.chief import own_callbacks
 from tf_ps.distribute.sync.feed import Feed, is_dataset_function
 from tf_ps.distribute.sync.peers import Peers
+from tf_ps.graph.replicas import is_coordinated
+from tf_ps.graph.tracing import build_by_tracing
 from tf_ps.layers.table_state import is_stand_in
 from tf_ps.metrics.summed_metrics import plain_logs
-from tf_ps.ops.replicas import is_coordinated
-from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.table.table import placed_of
 from tf_ps.training.executors.coordinator import CoordinatedSteps, WorkerFeed
 from tf_ps.training.executors.replicas import joined

@@ -7,8 +7,8 @@ import keras
 import tensorflow as tf
 
 from tf_ps.compat import private_api, taps
+from tf_ps.graph.tracing import op_types_in
 from tf_ps.ops.step import statistics, step_context
-from tf_ps.ops.tracing import op_types_in
 from tf_ps.training.activations import Activations
 from tf_ps.training.split import Split
 

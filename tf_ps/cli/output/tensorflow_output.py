@@ -42,7 +42,7 @@ def message_of(error: Exception) -> str | None:
     tensorflow = sys.modules.get("tensorflow")
     if tensorflow and isinstance(error, tensorflow.errors.OpError):
         from tf_ps.data import error_message
-        from tf_ps.ops.errors import last_message
+        from tf_ps.graph.errors import last_message
 
         return error_message(error) or last_message(error)
     return (

@@ -17,13 +17,13 @@ from tf_ps.config.optimizers import DecayedSum, LearningRate, Optimizer
 from tf_ps.config.table_settings import check_name
 from tf_ps.distribute.asynchronous.bounded_staleness import BoundedStaleness
 from tf_ps.distribute.asynchronous.shared_variables import SharedVariables
+from tf_ps.graph.placement import on_cpu
+from tf_ps.graph.tracing import tensors_in
 from tf_ps.layers import copies
 from tf_ps.layers.table_state import load_rows
 from tf_ps.ops.library import check_backend
-from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.step import statistics
 from tf_ps.ops.step.optimizers import unwrapped
-from tf_ps.ops.tracing import tensors_in
 from tf_ps.table import snapshots
 from tf_ps.table.dense import DenseTable, blocks_of
 

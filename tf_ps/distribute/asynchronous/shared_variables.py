@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from tf_ps.client.cluster import Cluster
 from tf_ps.config.optimizers import Optimizer
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops.dense import pull_dense, push_dense
-from tf_ps.ops.placement import on_cpu
 from tf_ps.table.dense import DenseTable, blocks_of, require_values
 from tf_ps.table.table import placed_of
 

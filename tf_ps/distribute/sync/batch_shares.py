@@ -5,8 +5,8 @@ from typing import Any
 import tensorflow as tf
 
 from tf_ps.compat.private_api import NoneTensorSpec
-from tf_ps.ops.ids import size_of_axis
-from tf_ps.ops.tracing import tensors_in
+from tf_ps.graph.ids import size_of_axis
+from tf_ps.graph.tracing import tensors_in
 
 
 def _map(function: Any, batch: Any) -> Any:

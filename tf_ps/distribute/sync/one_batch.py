@@ -10,7 +10,8 @@ import tensorflow as tf
 
 from tf_ps.compat import private_api
 from tf_ps.compat.patching import Patch, patched
-from tf_ps.ops import all_reduce, replicas
+from tf_ps.graph import replicas
+from tf_ps.ops import all_reduce
 from tf_ps.ops.step.optimizers import unwrapped
 
 _Gradients = list[tf.Tensor]

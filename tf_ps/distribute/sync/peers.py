@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from tf_ps.client.job import current_job
 from tf_ps.client.roster_watch import await_losses
 from tf_ps.errors import TableError
+from tf_ps.graph.replicas import workers_of
 from tf_ps.ops import all_reduce
-from tf_ps.ops.replicas import workers_of
 
 _LOST = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
 

@@ -15,6 +15,7 @@ from tf_ps.config.recipe import MODEL_NAMES, Recipe
 from tf_ps.data import Layout
 from tf_ps.data.examples import Examples
 from tf_ps.data.formats.names import Header
+from tf_ps.graph.tracing import build_by_tracing
 from tf_ps.models.dcn import DCN
 from tf_ps.models.deep_fm import DeepFM
 from tf_ps.models.ranking_model import RankingModel
@@ -22,7 +23,6 @@ from tf_ps.models.runs.click_model import ClickModel
 from tf_ps.models.slot_features import SlotFeatures
 from tf_ps.models.tasks import loss_for, tasks_of
 from tf_ps.models.wide_deep import WideDeep
-from tf_ps.ops.tracing import build_by_tracing
 from tf_ps.table.table import Table
 from tf_ps.training.asynchronous import shared_if_needed
 

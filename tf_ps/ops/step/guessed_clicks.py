@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.ops.replicas import is_coordinated
+from tf_ps.graph.replicas import is_coordinated
 
 _ADVICE = "Say what a click is with the model's `click=`, or pass click=0 to count none."
 

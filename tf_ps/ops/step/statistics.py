@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 from tf_ps.client.job import current_job
-from tf_ps.ops import replicas
+from tf_ps.graph import replicas
 
 
 @dataclass

@@ -10,9 +10,9 @@ import keras
 import tensorflow as tf
 
 from tf_ps.compat import private_api
-from tf_ps.ops import replicas
+from tf_ps.graph import replicas
+from tf_ps.graph.placement import on_cpu, order_of
 from tf_ps.ops.library import native_ops
-from tf_ps.ops.placement import on_cpu, order_of
 from tf_ps.ops.pushing import Contribution, push_all
 from tf_ps.ops.step import statistics
 from tf_ps.ops.step.statistics import Increment

@@ -11,10 +11,10 @@ import tensorflow as tf
 
 from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
+from tf_ps.graph.ids import Ids
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops import slots
-from tf_ps.ops.ids import Ids
 from tf_ps.ops.pack import Pack
-from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.pushing import Contribution, Counted, count_keys, examples_in, is_finite, push_all
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.optimizers import scales_loss, unwrapped

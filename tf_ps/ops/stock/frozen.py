@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.ops.ids import Ids, as_ids, values_of, with_values
-from tf_ps.ops.placement import on_cpu
+from tf_ps.graph.ids import Ids, as_ids, values_of, with_values
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops.pulling import Pulled
 from tf_ps.ops.stock.frozen_table import FrozenTable
 from tf_ps.table.table import Table

@@ -7,7 +7,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import DTypeLike, NDArray
 
-from tf_ps.ops.placement import on_cpu
+from tf_ps.graph.placement import on_cpu
 
 
 class GrowingArray:

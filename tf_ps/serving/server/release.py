@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 from tf_ps import _native
 from tf_ps.compat.direct_calls import call_flat
 from tf_ps.data.layout import Layout
+from tf_ps.graph.errors import last_message
 from tf_ps.layers.table_layer import features_of
 from tf_ps.ops import unknown_keys
-from tf_ps.ops.errors import last_message
 from tf_ps.serving.network import Network, label_columns
 from tf_ps.serving.server.inputs.keras_inputs import KerasInputs
 from tf_ps.serving.server.inputs.layout_inputs import LayoutInputs

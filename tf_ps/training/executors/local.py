@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from tf_ps.distribute.sync.batch_shares import as_tensors
 from tf_ps.distribute.sync.feed import Shares
-from tf_ps.ops.placement import on_cpu
+from tf_ps.graph.placement import on_cpu
 from tf_ps.training.executors.stage_threads import Future, StageThreads
 from tf_ps.training.executors.stages import Front, Stages, Trained
 from tf_ps.training.step import TrainingStep

@@ -9,8 +9,8 @@ import tensorflow as tf
 
 from tf_ps import _native
 from tf_ps.compat import private_api
-from tf_ps.ops.placement import on_cpu
-from tf_ps.ops.tracing import tensors_in
+from tf_ps.graph.placement import on_cpu
+from tf_ps.graph.tracing import tensors_in
 from tf_ps.rpc.pipes import SECONDS_TO_CLOSE
 
 

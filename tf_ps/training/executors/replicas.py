@@ -11,7 +11,8 @@ from tf_ps.compat import private_api
 from tf_ps.distribute.sync import batch_shares
 from tf_ps.distribute.sync.feed import Feed, Shares
 from tf_ps.distribute.sync.one_batch import as_one_batch
-from tf_ps.ops import meters, replicas
+from tf_ps.graph import replicas
+from tf_ps.ops import meters
 from tf_ps.training.executors.local import Executor
 from tf_ps.training.step import TrainingStep
 

@@ -8,12 +8,12 @@ import tensorflow as tf
 
 from tf_ps.compat import private_api
 from tf_ps.distribute.sync.feed import Shares
+from tf_ps.graph.placement import on, on_cpu
+from tf_ps.graph.tracing import build_by_tracing, op_types_in
 from tf_ps.layers.table_layer import dense_variables
 from tf_ps.ops import meters
-from tf_ps.ops.placement import on, on_cpu
 from tf_ps.ops.step import step_context
 from tf_ps.ops.step.optimizers import scales_loss
-from tf_ps.ops.tracing import build_by_tracing, op_types_in
 from tf_ps.training.activations import copied
 from tf_ps.training.batch import Batch, Gradients
 from tf_ps.training.executors.tracing import Continuation, specs_of, trace

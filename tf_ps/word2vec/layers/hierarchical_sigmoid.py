@@ -9,8 +9,8 @@ from numpy.typing import ArrayLike
 
 from tf_ps import _native
 from tf_ps.config.checks import integer
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops.library import native_ops
-from tf_ps.ops.placement import on_cpu
 from tf_ps.table.table import Table
 from tf_ps.word2vec.layers import class_counts
 from tf_ps.word2vec.layers.output_layer import Decisions, OutputLayer, constant

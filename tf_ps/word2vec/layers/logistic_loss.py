@@ -4,8 +4,8 @@ import math
 
 import tensorflow as tf
 
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops.library import native_ops
-from tf_ps.ops.placement import on_cpu
 
 
 def logistic_loss(

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
+from tf_ps.graph.ids import as_ids, without_placeholder_floats
+from tf_ps.graph.placement import on_cpu
 from tf_ps.layers import table_config
 from tf_ps.layers.feature import Shape
 from tf_ps.layers.table_layer import SingleTableLayer
 from tf_ps.ops.filling import fill_cvm
-from tf_ps.ops.ids import as_ids, without_placeholder_floats
-from tf_ps.ops.placement import on_cpu
 from tf_ps.ops.stock import frozen
 from tf_ps.table.table import Table
 from tf_ps.word2vec.layers.logistic_loss import logistic_loss

@@ -10,9 +10,9 @@ from numpy.typing import ArrayLike
 
 from tf_ps import _native
 from tf_ps.config.checks import integer, number
-from tf_ps.ops.ids import as_ids
+from tf_ps.graph.ids import as_ids
+from tf_ps.graph.placement import on_cpu
 from tf_ps.ops.library import native_ops
-from tf_ps.ops.placement import on_cpu
 from tf_ps.table.table import Table
 from tf_ps.word2vec.layers import class_counts
 from tf_ps.word2vec.layers.output_layer import Decisions, OutputLayer, constant

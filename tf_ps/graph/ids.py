@@ -6,7 +6,7 @@ from typing import Any, TypeAlias
 import tensorflow as tf
 
 from tf_ps.compat import private_api
-from tf_ps.ops import rounded_ids
+from tf_ps.graph import rounded_ids
 
 Ids: TypeAlias = tf.Tensor | tf.RaggedTensor | tf.SparseTensor
 
