@@ -190,3 +190,13 @@ def test_a_serving_model_takes_up_releases_without_being_called(output):
     model = ServingModel(follower, refresh_seconds=0.02)
     name, _ = output.publish(), follower.step()
     wait_until(lambda: model.release == name)
+
+
+def test_a_serving_model_that_is_dropped_takes_its_thread_along(output):
+    follower = Follower(output.path, cluster=tf_ps.embedded())
+    output.publish(), follower.step()
+    before = set(threading.enumerate())
+    model = ServingModel(follower, refresh_seconds=0.02)
+    (thread,) = [one for one in set(threading.enumerate()) - before if one.name == "tf_ps refresh"]
+    del model
+    wait_until(lambda: not thread.is_alive())
