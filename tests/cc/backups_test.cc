@@ -8,7 +8,7 @@
 namespace tf_ps {
 namespace {
 
-TEST_CASE("a snapshot waits for a backup that reads nothing, until it reads or is given up") {
+TEST_CASE("a snapshot waits for a backup that reads nothing, until it reads or has gone") {
   int ends[2];
   REQUIRE(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) == 0);
   const Descriptor far_end(ends[1]);
@@ -28,9 +28,15 @@ TEST_CASE("a snapshot waits for a backup that reads nothing, until it reads or i
     for (std::string read(1 << 20, 0); waits(0);) recv(far_end, read.data(), read.size(), 0);
     CHECK_NOTHROW(second.get());
   }
+  SUBCASE("it dies") {  // the wait can end just before the loop reports that
+    shutdown(far_end, SHUT_RDWR);
+    auto send_on = [&] {
+      for (second.get();;) send();
+    };
+    CHECK_THROWS_WITH(send_on(), "the stream to it has ended");
+  }
   SUBCASE("it is given up") {
     SUBCASE("by name") { backups.Remove("b"); }
-    SUBCASE("because it died") { shutdown(far_end, SHUT_RDWR); }
     SUBCASE("with the term") { backups.End(0); }
     CHECK_THROWS_WITH(second.get(), "the stream to it has ended");
   }

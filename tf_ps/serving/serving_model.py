@@ -135,11 +135,11 @@ class _Refresher(Periodic):
     def __init__(self, model: ServingModel, seconds: float) -> None:
         super().__init__("tf_ps refresh", min(seconds, threading.TIMEOUT_MAX), self._refresh)
         self._model, self._last_news = weakref.ref(model), ""
-        weakref.finalize(model, self.stop)
         _refreshers.add(self)
 
     def _refresh(self) -> None:
         if not (model := self._model()):
+            self.stop()
             return
         try:
             model.refresh()
