@@ -34,6 +34,10 @@ class PrimaryChangedError(ServerUnavailableError):
     """A call that writes a file was cut short, and its old server may still be writing."""
 
 
+class NeedsTlsError(ServerUnavailableError):
+    """The server has TLS and the client has not, so waiting will not help."""
+
+
 class AllocationError(TableError):
     """Memory ran out in the middle of a change, so only part of it was made."""
 

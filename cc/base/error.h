@@ -17,8 +17,10 @@ enum class Code : int {
   kResourceExhausted = 8,
   kFailedPrecondition = 9,
   kAborted = 10,
+  kUnimplemented = 12,
   kInternal = 13,
   kUnavailable = 14,
+  kUnauthenticated = 16,
 };
 
 // Why a healthy server says kUnavailable. As in protos/tf_ps.proto.

@@ -34,6 +34,7 @@ void BundleRpc::Succeed(std::string_view response) {
     if (outcomes[i].status.code == 0) {
       items[i].rpc->Succeed(outcomes[i].response);
     } else {
+      items[i].rpc->NoteFailedAttempt(outcomes[i].status);
       items_.push_back({items[i].rpc, std::move(outcomes[i].status)});
     }
   }
@@ -41,6 +42,10 @@ void BundleRpc::Succeed(std::string_view response) {
 
 void BundleRpc::Fail(const Error& error) {
   for (const Item& item : std::exchange(items_, {})) item.rpc->Fail(error);
+}
+
+void BundleRpc::NoteFailedAttempt(const Status& status) {
+  for (const Item& item : items_) item.rpc->NoteFailedAttempt(status);
 }
 
 void BundleRpc::Remove(const Rpc& rpc) {

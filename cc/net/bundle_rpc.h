@@ -23,6 +23,7 @@ class BundleRpc : public Rpc {
   // Ends the items that succeeded, and keeps the others.
   void Succeed(std::string_view response) override;
   void Fail(const Error& error) override;
+  void NoteFailedAttempt(const Status& status) override;
   bool has_failed_items() const override { return !items_.empty(); }
 
   const std::vector<Item>& items() const { return items_; }

@@ -104,8 +104,12 @@ void DataConnections::End(Link& link) {
   // wait for.
   while (!link.under_way.empty()) {
     auto unanswered = std::exchange(link.under_way, {});
+    const uint64_t written = link.written;
     lock.unlock();
-    for (auto& [id, rpc] : unanswered) give_back_(std::move(rpc));
+    for (auto& [id, rpc] : unanswered) {
+      if (id <= written) rpc->NoteFailedAttempt({int(Code::kUnavailable)});
+      give_back_(std::move(rpc));
+    }
     lock.lock();
   }
   link.written = link.queued;

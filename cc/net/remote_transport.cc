@@ -237,11 +237,15 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     }
     std::string_view LsnIn(std::string_view response) const override { return response; }
     void Succeed(std::string_view) override { End(nullptr); }
-    void Fail(const Error& error) override { End(&error); }
+    void Fail(const Error& error) override {
+      NoteFailedAttempt({int(error.code())});
+      End(&error);
+    }
+    void NoteFailedAttempt(const Status& status) override { is_in_doubt_ |= !IsRefusal(status); }
 
    private:
     void End(const Error* error) {
-      if (const std::optional<Error> failure = outcome_->Note(decides_, error)) {
+      if (const std::optional<Error> failure = outcome_->Note(decides_, error, is_in_doubt_)) {
         sender_->NoteFailedPush(std::make_exception_ptr(*failure));
       }
       sender_->channel_->Settle(envelope);
@@ -253,6 +257,7 @@ class RemoteTransport : public Transport, public std::enable_shared_from_this<Re
     const Piece piece_;
     const ReplicaPart replica_;
     const size_t decides_;
+    bool is_in_doubt_ = false;
   };
 
   std::shared_ptr<Rpc> Address(std::shared_ptr<Rpc> rpc, uint32_t server) const {

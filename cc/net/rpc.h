@@ -25,6 +25,8 @@ class Rpc {
   virtual std::string_view LsnIn(std::string_view) const { return {}; }
   virtual void Succeed(std::string_view response) = 0;
   virtual void Fail(const Error& error) = 0;
+  // Tells it how an attempt went wrong, whether or not another follows.
+  virtual void NoteFailedAttempt(const Status&) {}
   // After Succeed: whether it is a bundle that has yet to be ended for some of its requests.
   virtual bool has_failed_items() const { return false; }
 

@@ -110,6 +110,10 @@ void BindChannel(nb::module_& module) {
              nb::gil_scoped_release released;
              self->Succeed(bytes);
            })
+      .def("note_failed_attempt",
+           [](Self& self, int code, int reason) {
+             self->NoteFailedAttempt({code, {}, Reason(reason)});
+           })
       .def(
           "fail",
           [](Self& self, int code, const std::string& message) {

@@ -3,6 +3,8 @@
 import os
 import pickle
 import ssl
+import subprocess
+import sys
 import urllib.error
 import urllib.request
 import zipfile
@@ -153,6 +155,8 @@ def test_clients_take_their_credentials_from_the_environment(table, server, home
     monkeypatch.setenv("TF_PS_TLS_CA", str(home / "server.pem"))
     with pytest.raises(tf_ps.TableError, match=f"{server.address}.*needs a valid token"):
         tf_ps.connect(server.address)
+    with pytest.raises(tf_ps.TableError, match="does not know this client's"):
+        tf_ps.connect(server.address, token="guess")
     for variable, value in (("TF_PS_TOKEN_FILE", home / "tokens"), ("TF_PS_TOKEN", NEXT)):
         monkeypatch.setenv(variable, str(value))
         with tf_ps.connect(server.address):
@@ -163,18 +167,37 @@ def test_clients_take_their_credentials_from_the_environment(table, server, home
 
 def test_a_client_trusts_only_its_authority_and_the_right_host(server, home, tmp_path):
     by_name = server.address.replace("127.0.0.1", "localhost")
-    with Server() as plain:
-        for address, authority in (
-            (server.address, certify(tmp_path, "other")),
-            (by_name, home / "server.pem"),
-            (plain.address, home / "server.pem"),
+    old, key = certify(tmp_path, "old"), tmp_path / "old.key"
+    expire = "openssl", "x509", "-in", old, "-signkey", key, "-days", "-1", "-out", old
+    subprocess.run(expire, check=True, capture_output=True)
+    with Server() as plain, Server(f"--tls-cert={old}", f"--tls-key={key}") as expired:
+        for address, authority, advice in (
+            (server.address, certify(tmp_path, "other"), "signed by an authority"),
+            (by_name, home / "server.pem", "subjectAltName"),
+            (plain.address, home / "server.pem", "The server has no TLS"),
+            (expired.address, old, "Renew it"),
         ):
-            with pytest.raises(tf_ps.TableError, match=f"TLS with {address} failed"):
+            with pytest.raises(tf_ps.TableError, match=f"TLS with {address} failed.*{advice}"):
                 tf_ps.connect(address, token=WRITE, tls_ca=authority, timeout=60)
-    with pytest.raises(tf_ps.ServerUnavailableError, match=server.address):
-        tf_ps.connect(server.address, token=WRITE, timeout=0.5)
+    with pytest.raises(tf_ps.ServerUnavailableError, match=f"{server.address} uses TLS"):
+        tf_ps.connect(server.address, token=WRITE, timeout=60)
     with pytest.raises(ValueError, match="holds no PEM certificate"):
         tf_ps.connect(server.address, tls_ca=home / "tokens")
+
+
+@pytest.mark.parametrize(
+    ("given", "said"),
+    [(("CERT", "KEY"), "uses TLS. Name the authority"), (("CA",), "The server has no TLS")],
+)
+def test_a_job_with_half_of_its_tls_settings_ends_with_what_is_missing(
+    home, monkeypatch, capfd, given, said
+):
+    for name in given:
+        file = "server.key" if name == "KEY" else "server.pem"
+        monkeypatch.setenv(f"TF_PS_TLS_{name}", str(home / file))
+    script = "import tf_ps; tf_ps.distribute.join(timeout=10**6)"
+    assert tf_ps.distribute.launch([sys.executable, "-c", script]) == 1
+    assert said in capfd.readouterr().err
 
 
 def test_no_token_is_in_a_graph_a_saved_file_or_the_data_directory(table, home, tmp_path):

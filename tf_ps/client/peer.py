@@ -16,8 +16,10 @@ from tf_ps import _native
 from tf_ps.client.connection import abandoned
 from tf_ps.client.data_connection import DIAL_SECONDS, DataConnection
 from tf_ps.client.routes import Routes
+from tf_ps.client.tls_failures import CA_SETTING, advice_on_handshake, hung_up_for_lack_of_tls
 from tf_ps.client.waiting import Wait, Waits
 from tf_ps.errors import (
+    NeedsTlsError,
     NotPermittedError,
     PrimaryChangedError,
     ServerUnavailableError,
@@ -26,7 +28,7 @@ from tf_ps.errors import (
 )
 from tf_ps.protos import meeting_pb2
 from tf_ps.protos import tf_ps_pb2 as pb
-from tf_ps.rpc.credentials import TLS_CA, Credentials
+from tf_ps.rpc.credentials import Credentials
 from tf_ps.rpc.grpc_channel import RenewableChannel, Stub
 from tf_ps.rpc.protocol import (
     BUNDLES_SINCE,
@@ -69,7 +71,6 @@ _REASONS_IN_WORDS = {
     "is busy": pb.BUSY,
     "lacks the part of worker": pb.MISSING_PART,
 }
-_BAD_TLS = ("certificate_verify_failed", "wrong_version_number", "verification check failed")
 
 
 T = TypeVar("T")
@@ -104,7 +105,8 @@ class Peer:
         routes: Routes | None = None,
     ) -> None:
         self.address, self._timeout, self._authorities = address, timeout, credentials.authorities
-        self._has_tls = credentials.authorities is not None
+        self._has_tls, self._has_token = self._authorities is not None, bool(credentials.token)
+        self._has_identified = False
         self._server, self._routes = server, routes
         self.data_connection = DataConnection(channel, server, address, self._has_tls)
         self.waits = Waits(self.data_connection, timeout, expects_refusals=routes is not None)
@@ -117,12 +119,11 @@ class Peer:
     def call(self, method: str, request: Message) -> Any:
         return _RESPONSES[method].FromString(self.send(method, request.SerializeToString()))
 
-    def send(self, method: str, request: bytes, waited: float = 0) -> bytes:
+    def send(self, method: str, request: bytes) -> bytes:
         """Sends it again and again, until it is answered or the timeout has passed."""
-        hurried = self.waits.impatient and method not in STEP_CALLS
-        timeout = min(self._timeout, _IMPATIENT_SECONDS) if hurried else self._timeout
+        timeout = min(self._timeout, _IMPATIENT_SECONDS) if self.waits.impatient else self._timeout
         expected = LONGEST_WAIT * (method in ("Await", "Tick"))
-        with self.waits.waiting(timeout, expected, waited) as wait:
+        with self.waits.waiting(timeout, expected, 0) as wait:
             if method in _SHORT_CALLS:
                 response = self._repeat(method, partial(self._attempt, method, request), wait)
             else:
@@ -130,11 +131,14 @@ class Peer:
         self.waits.note_answer()
         return response
 
-    def send_bundle(self, bundle: _native.Rpc) -> None:
-        """Ends its requests as they are answered. If it raises, the others are still in it."""
+    def carry(self, rpc: _native.Rpc) -> None:
+        """Ends a pull, a push or a bundle's requests as they are answered.
+
+        If it raises, the caller must end the rest.
+        """
         try:
-            with self.waits.waiting(self._timeout, 0, bundle.seconds_on_connection) as wait:
-                self._repeat("Bundle", partial(self._attempt_bundle, bundle), wait)
+            with self.waits.waiting(self._timeout, 0, rpc.seconds_on_connection) as wait:
+                self._repeat(rpc.method, partial(self._attempt_rpc, rpc), wait)
         except UnknownCallError:
             self._set_takes_bundles(False)
             raise
@@ -179,7 +183,16 @@ class Peer:
                 left = min(share * self._timeout, wait.deadline - time.monotonic())
                 return attempt(left, {})
             except grpc.RpcError as error:
+                if method == "Identify" and not (self._has_identified or self._has_tls):
+                    self._check_it_takes_plain_clients(error)
                 self._pause(error, wait, attempts := attempts + 1, moved)
+
+    def _check_it_takes_plain_clients(self, error: grpc.RpcError) -> None:
+        if hung_up_for_lack_of_tls(self.address, error.details() or ""):
+            raise NeedsTlsError(
+                f"The server at {self.address} uses TLS. Name the authority that signed its "
+                f"certificate in {CA_SETTING}. A self-signed certificate is its own authority."
+            ) from None
 
     def _repeat_long(self, method: str, request: bytes, wait: Wait, timeout: float) -> bytes:
         name = {} if method in _PLAIN_CALLS else {CALL_ID: secrets.token_hex(12)}
@@ -233,11 +246,20 @@ class Peer:
             response, call = invoke.with_call(request, seconds, metadata)
         self._note_lsn(dict(call.trailing_metadata() or ()).get(LSN, ""))
         if method == "Identify":
+            self._has_identified = True
             self._set_takes_bundles(pb.Identity.FromString(response).protocol >= BUNDLES_SINCE)
         return response
 
-    def _attempt_bundle(self, bundle: _native.Rpc, seconds: float, extra: dict[str, str]) -> None:
-        bundle.succeed(self._attempt("Bundle", bundle.request(), seconds, extra))
+    def _attempt_rpc(self, rpc: _native.Rpc, seconds: float, extra: dict[str, str]) -> None:
+        try:
+            rpc.succeed(self._attempt(rpc.method, rpc.request(), seconds, extra))
+        except grpc.RpcError as error:
+            rpc.note_failed_attempt(error.code().value[0], _reason_of(error))
+            raise
+        if rpc.method == "Bundle":
+            self._end_refused_items(rpc)
+
+    def _end_refused_items(self, bundle: _native.Rpc) -> None:
         for item, code, details, reason in bundle.items():
             if not _may_pass(failure := _Failure(code, details, reason)):
                 bundle.remove(item)
@@ -282,10 +304,12 @@ class Peer:
         code, details = error.code(), error.details() or ""
         if code == _Code.INVALID_ARGUMENT:
             return ValueError(details)
-        if code == _Code.UNAVAILABLE and _is_bad_tls(details):
+        if code == _Code.UNAVAILABLE and (advice := advice_on_handshake(details)):
+            return TableError(f"TLS with {self.address} failed ({details}). {advice}")
+        if code == _Code.UNAUTHENTICATED and self._has_token:
             return TableError(
-                f"TLS with {self.address} failed ({details}). The server needs --tls-cert, signed "
-                f"by the authority in `tls_ca` or {TLS_CA}, for the very host in this address."
+                f"Server {self.address} needs a valid token, and does not know this client's. A "
+                "server reads its tokens when it starts."
             )
         if _reason_of(error) == pb.LOADING:
             return ServerUnavailableError(
@@ -305,7 +329,7 @@ class Peer:
             return ServerUnavailableError(
                 f"The table server at {self.address} did not answer within {self._timeout:g} s "
                 f"({details}). Check that `tf-ps server` is running there, or raise `timeout`."
-                + f" If it uses TLS, give `tls_ca` or {TLS_CA}."
+                + f" If it uses TLS, give {CA_SETTING}."
                 * maybe_tls
             )
         if code == _Code.UNIMPLEMENTED:
@@ -345,14 +369,10 @@ def _is_answer(error: grpc.RpcError) -> bool:
     return _reason_of(error) != pb.NO_REASON
 
 
-def _is_bad_tls(details: str) -> bool:
-    return any(sign in details.lower() for sign in _BAD_TLS)
-
-
 def _may_pass(error: grpc.RpcError) -> bool:
     code, details = error.code(), error.details() or ""
     if code in (_Code.UNAVAILABLE, _Code.DEADLINE_EXCEEDED):
-        return not _is_bad_tls(details)
+        return not advice_on_handshake(details)
     # How gRPC reports a connection that ended in the middle of a call depends on the moment.
     if code == _Code.CANCELLED:
         return "Channel closed" not in details

@@ -82,27 +82,23 @@ def _make_call(peer: Peer, rpc: _native.Rpc) -> None:
         if rpc.method == "Bundle":
             _send_bundle(peer, rpc)
         else:
-            _send(peer, rpc)
+            peer.carry(rpc)
     except Exception as error:
         fail(rpc, error)
     else:
         peer.open_data_connection_if_due()
 
 
-def _send(peer: Peer, rpc: _native.Rpc) -> None:
-    rpc.succeed(peer.send(rpc.method, rpc.request(), rpc.seconds_on_connection))
-
-
 def _send_bundle(peer: Peer, bundle: _native.Rpc) -> None:
     try:
-        return peer.send_bundle(bundle)
+        return peer.carry(bundle)
     except UnknownCallError:
         pass
     # An older server has taken its place. In the queue these could be left without a thread, by
     # later requests that wait for them.
     for item, *_ in bundle.items():
         try:
-            _send(peer, item)
+            peer.carry(item)
         except ServerUnavailableError:  # the others need not time out too
             raise
         except Exception as error:

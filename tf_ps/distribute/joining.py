@@ -14,7 +14,7 @@ from tf_ps.client.membership import Membership
 from tf_ps.config.checks import number
 from tf_ps.distribute import gpus, roles
 from tf_ps.distribute.roles import Role
-from tf_ps.errors import ServerUnavailableError, TableError
+from tf_ps.errors import NeedsTlsError, ServerUnavailableError, TableError
 from tf_ps.rpc.addresses import is_loopback
 
 SERVER_OPTIONS = "TF_PS_SERVER_OPTIONS"
@@ -105,8 +105,8 @@ def _await_servers(addresses: Sequence[str], timeout: float) -> Cluster:
     while True:
         try:
             return connect(addresses)
-        except ServerUnavailableError:
-            if time.monotonic() > deadline:
+        except ServerUnavailableError as error:
+            if isinstance(error, NeedsTlsError) or time.monotonic() > deadline:
                 raise
 
 
