@@ -18,6 +18,14 @@ enum : uint32_t { kCode = 1, kMessage, kResponse, kReason };
 constexpr size_t kMostPulledBytes = 60 << 20;
 constexpr size_t kBytesWorthSharing = 256 << 10;
 
+void WriteFailure(protobuf::Writer& writer, const Status& status) {
+  writer.Varint(outcome::kCode, status.code);
+  writer.String(outcome::kMessage, status.message);
+  writer.Varint(outcome::kReason, int(status.reason));
+}
+
+}  // namespace
+
 Outcome ReadOutcome(std::string_view message) {
   Outcome read;
   for (protobuf::Reader reader(message); reader.Next();) {
@@ -29,7 +37,9 @@ Outcome ReadOutcome(std::string_view message) {
   return read;
 }
 
-}  // namespace
+Buffer<char> OutcomeOfFailure(const Status& status) {
+  return CopyOf(protobuf::Encode([&](protobuf::Writer& writer) { WriteFailure(writer, status); }));
+}
 
 char* AddToBundle(protobuf::Writer& writer, bool is_push, size_t size) {
   return writer.Payload(is_push ? request::kPushes : request::kPulls, size, kPaddingField);
@@ -82,9 +92,7 @@ size_t BundleResponse::LayOut(char* out) {
       protobuf::Writer inner(room);
       item.room = nullptr;
       if (!item.status.ok()) {
-        inner.Varint(outcome::kCode, item.status.code);
-        inner.String(outcome::kMessage, item.status.message);
-        inner.Varint(outcome::kReason, int(item.status.reason));
+        WriteFailure(inner, item.status);
       } else if (item.pull) {
         item.room = inner.Payload(outcome::kResponse, item.size, kPaddingField);
       }

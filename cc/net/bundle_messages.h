@@ -1,4 +1,4 @@
-// The BundleRequest and BundleResponse of protos/tf_ps.proto. What they hold is in messages.h.
+// The BundleRequest, BundleResponse and Outcome of protos/tf_ps.proto. They hold messages.h's.
 #ifndef CC_NET_BUNDLE_MESSAGES_H_
 #define CC_NET_BUNDLE_MESSAGES_H_
 
@@ -14,6 +14,10 @@ struct Outcome {
   Status status;
   std::string_view response;
 };
+
+// It points into `message`.
+Outcome ReadOutcome(std::string_view message);
+Buffer<char> OutcomeOfFailure(const Status& status);
 
 // Aligned room for a request of `size` bytes, or null when `writer` only measures.
 char* AddToBundle(protobuf::Writer& writer, bool is_push, size_t size);

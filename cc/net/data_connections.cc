@@ -90,6 +90,8 @@ void DataConnections::OnFrame(Link& link, Frame frame) {
   if (answered) {
     const std::string_view lsn = rpc->LsnIn(ViewOf(frame.body));
     if (!lsn.empty()) link.lsn = lsn;
+  } else if (!frame.body.empty()) {
+    rpc->NoteFailedAttempt(ReadOutcome(ViewOf(frame.body)).status);
   }
   link.under_way.erase(found);
   lock.unlock();

@@ -1,6 +1,8 @@
 #include "cc/server/data_service.h"
 
 #include "cc/base/meters.h"
+#include "cc/net/bundle_messages.h"
+#include "cc/net/push_outcome.h"
 
 namespace tf_ps {
 namespace {
@@ -37,6 +39,8 @@ void ServeFrame(const std::shared_ptr<Client>& client, Frame frame) {
     if (status.ok()) {
       client->dispatcher->stats().Count(method, 0, 1e-9 * (Nanoseconds() - began));
       if (header.kind == FrameHeader::kPush) response = CopyOf(client->dispatcher->lsn());
+    } else if (!IsRefusal(status)) {
+      response = OutcomeOfFailure(status);
     }
     if (const std::shared_ptr<Connection> connection = client->connection.lock()) {
       const auto kind = status.ok() ? FrameHeader::kAnswer : FrameHeader::kDeclined;

@@ -72,15 +72,20 @@ def test_a_refusal_proves_nothing_once_a_data_connection_has_lost_the_push(count
         check_each_says(tables, IN_DOUBT if was_sent else "No row was changed")
 
 
-def test_a_push_that_runs_out_of_memory_half_way_does_not_claim_to_have_changed_nothing():
-    with Server() as server, tf_ps.connect(server.address):
+@pytest.mark.parametrize(("token", "cause"), [(OLD, "no memory is left"), (NEW, "a valid token")])
+def test_a_push_that_runs_out_of_memory_half_way_is_in_doubt_however_its_retry_ends(token, cause):
+    with (
+        Server(environment={"TF_PS_TOKEN": OLD}) as server,
+        tf_ps.connect(server.address, token=OLD),
+    ):
         table = on_a_data_connection(counting_table())
         add_one([table], KEYS)
         table.flush()
+        peer_of(table)._metadata["authorization"] = f"Bearer {token}"
         pages = int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[0])
         limit = pages * resource.getpagesize() + 2**25
         resource.prlimit(server.process.pid, resource.RLIMIT_AS, (limit, limit))
-        with pytest.raises(tf_ps.TableError, match=f"no memory is left.*{IN_DOUBT}"):
+        with pytest.raises(tf_ps.TableError, match=f"{cause}.*{IN_DOUBT}"):
             for step in range(1, 10_000):
                 add_one([table], KEYS + step * len(KEYS))
                 table.flush()
