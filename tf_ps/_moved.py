@@ -10,7 +10,7 @@ from types import ModuleType
 _MOVED = {
     "cluster": "client",
     "cluster.cluster": "client.cluster",
-    "cluster.job": "client.job",
+    "cluster.job": "jobs.job",
     "data.skip_grams": "word2vec.skip_grams",
     "data.vocabulary": "word2vec.vocabulary",
     "distribute.shared_optimizer": "distribute.asynchronous.shared_optimizer",

@@ -8,8 +8,8 @@ import sys
 import pytest
 
 from tests import jobs
-from tf_ps.client.job import Job, make_current
 from tf_ps.distribute.gpus import GROWTH, VISIBLE
+from tf_ps.jobs.job import Job, make_current
 
 REPORT = ["sh", "-c", f'echo "${{{VISIBLE}-all}} ${{{GROWTH}-unset}}"']
 

@@ -167,7 +167,7 @@ def test_a_command_that_does_not_exist_is_named(tmp_path):
 
 def test_servers_host_one_job_after_another_and_refuse_two_workers_of_one_index(on_servers):
     import tf_ps
-    from tf_ps.client.membership import Membership
+    from tf_ps.jobs.membership import Membership
 
     cluster = on_servers(2)
     for run in (b"first", b"second"):

@@ -36,7 +36,7 @@ object_store = store_fixture.object_store
 
 HOOKS = """
 import hashlib, os, signal, tf_ps
-from tf_ps.client.job import current_job
+from tf_ps.jobs.job import current_job
 from tf_ps.layers.table_layer import dense_variables
 
 class Check(tf_ps.online.Hooks):

@@ -21,7 +21,7 @@ from tests.servers import KEYS, ONES, Server, certify, counting_table, newest
 from tests.support import everything, run_cli, train_randomly
 from tf_ps.client.cluster import connection_of
 from tf_ps.client.maintenance import locked
-from tf_ps.client.membership import look_in
+from tf_ps.jobs.membership import look_in
 from tf_ps.placement import admin
 from tf_ps.placement.etcd import Etcd, EtcdAddress
 from tf_ps.protos import replication_pb2 as rb

@@ -22,8 +22,8 @@ from tests.server.history import recovered
 from tests.server.raw import ask, push_request, start
 from tests.servers import KEYS, ONES, Server, counting_table, cutting_proxy, newest
 from tests.support import everything, run_cli, run_python, train_randomly
-from tf_ps.client.membership import Membership
 from tf_ps.client.peer import Peer
+from tf_ps.jobs.membership import Membership
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import streaming
 

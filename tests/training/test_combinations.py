@@ -17,7 +17,7 @@ import tf_ps
 from tests import jobs
 from tests.distribute.test_strategies import run_coordinated, two_replicas
 from tf_ps import callbacks
-from tf_ps.client.job import current_job
+from tf_ps.jobs.job import current_job
 
 CHOICES = ("depth", "shared", "xla", "micro", "callbacks", "report")
 # docs/heterogeneous.md gives the reasons.

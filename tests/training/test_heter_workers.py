@@ -15,7 +15,7 @@ START = f"""
 import contextlib, json, os, signal, sys, time, warnings
 sys.path.insert(0, {str(Path(__file__).parents[2])!r})
 import tf_ps
-from tf_ps.client.job import Job, make_current
+from tf_ps.jobs.job import Job, make_current
 job = tf_ps.distribute.join()
 import keras, numpy as np, tensorflow as tf
 from tests.training.split_models import *

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from tf_ps.callbacks.step_callback import StepCallback
 from tf_ps.callbacks.step_outputs import send_to_python
-from tf_ps.client.job import current_job
 from tf_ps.config.checks import integer
+from tf_ps.jobs.job import current_job
 from tf_ps.layers.table_layer import dense_variables, tables_of
 from tf_ps.table.dense import DenseTable
 from tf_ps.table.table import Table, placed_of

@@ -14,8 +14,8 @@ from pyarrow import fs
 
 from tf_ps.callbacks.step_callback import StepCallback, names_of
 from tf_ps.callbacks.step_outputs import send_to_python
-from tf_ps.client.job import current_job
 from tf_ps.config.checks import integer, number
+from tf_ps.jobs.job import current_job
 from tf_ps.storage.files import StorageOptions
 from tf_ps.storage.filesystem import resolve
 from tf_ps.training.executors.driver import settle

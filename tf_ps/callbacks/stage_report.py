@@ -12,9 +12,9 @@ from rich.table import Column, Table
 
 from tf_ps.callbacks.stage_times import summarise
 from tf_ps.callbacks.step_callback import StepCallback
-from tf_ps.client.job import current_job
 from tf_ps.config.checks import integer
 from tf_ps.graph.replicas import is_coordinated
+from tf_ps.jobs.job import current_job
 from tf_ps.ops import meters
 from tf_ps.training.executors.driver import Driver
 from tf_ps.training.model import has_strategy, split_of

@@ -19,11 +19,11 @@ from tf_ps.cli.options.model_options import check_unchanged, lasting_flags, reci
 from tf_ps.cli.options.tower_options import model_options, report_of
 from tf_ps.cli.options.training_options import check_log_dir
 from tf_ps.cli.output.training_output import ProgressBar
-from tf_ps.client.job import Job
 from tf_ps.config.recipe import DECAY
 from tf_ps.data import Progress
 from tf_ps.data.examples import Examples
 from tf_ps.data.passes import Passes
+from tf_ps.jobs.job import Job
 from tf_ps.models.runs import building, divergence, small_log
 from tf_ps.models.runs.annealing import fit_annealed
 from tf_ps.models.runs.click_model import ClickModel

@@ -18,8 +18,8 @@ from tf_ps.cli.options.workers import job_of, servers_option, workers_option
 from tf_ps.cli.output.tensorflow_output import import_tensorflow
 
 if TYPE_CHECKING:
-    from tf_ps.client.job import Job
     from tf_ps.data import SkipGrams, Vocabulary
+    from tf_ps.jobs.job import Job
     from tf_ps.models import SkipGram
     from tf_ps.word2vec.run import Word2VecRun
 

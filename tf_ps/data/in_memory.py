@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.client.job import Job, current_job
 from tf_ps.data import packing
 from tf_ps.data.batches import to_dataset
 from tf_ps.data.examples import Array, Examples, concatenate, in_order
 from tf_ps.data.io.tables import Data
 from tf_ps.data.layout import Layout
 from tf_ps.data.passes import Passes
+from tf_ps.jobs.job import Job, current_job
 
 
 class InMemoryDataset:

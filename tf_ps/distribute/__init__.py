@@ -3,9 +3,9 @@
 from typing import TYPE_CHECKING
 
 from tf_ps import _lazy
-from tf_ps.client.job import Job
 from tf_ps.distribute.joining import join
 from tf_ps.distribute.launcher.launching import launch
+from tf_ps.jobs.job import Job
 
 if TYPE_CHECKING:
     from tf_ps.distribute.asynchronous.shared_optimizer import SharedOptimizer

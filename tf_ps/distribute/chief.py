@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 import keras
 
-from tf_ps.client.job import current_job
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.graph.replicas import workers_of
+from tf_ps.jobs.job import current_job
 
 logger = logging.getLogger("tf_ps")
 

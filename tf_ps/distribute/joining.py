@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tf_ps.client.cluster import Cluster, connect, connection_of
-from tf_ps.client.job import DEFAULT_TIMEOUT, Job, current_job, make_current, membership_of
-from tf_ps.client.membership import Membership
 from tf_ps.config.checks import number
 from tf_ps.distribute import gpus, roles
 from tf_ps.distribute.roles import Role
 from tf_ps.errors import NeedsTlsError, ServerUnavailableError, TableError
+from tf_ps.jobs.job import DEFAULT_TIMEOUT, Job, current_job, make_current, membership_of
+from tf_ps.jobs.membership import Membership
 from tf_ps.rpc.addresses import is_loopback
 
 SERVER_OPTIONS = "TF_PS_SERVER_OPTIONS"

@@ -8,9 +8,9 @@ from typing import Any
 
 import tensorflow as tf
 
-from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
 from tf_ps.graph import replicas
+from tf_ps.jobs.job import current_job
 from tf_ps.table.table import Table, placed_of
 
 _orders: weakref.WeakKeyDictionary[Any, dict[Any, str]] = weakref.WeakKeyDictionary()

@@ -8,10 +8,10 @@ from contextlib import suppress
 import tensorflow as tf
 
 from tf_ps.client.cluster import Cluster
-from tf_ps.client.job import Job, current_job
 from tf_ps.compat import private_api
 from tf_ps.errors import TableError
 from tf_ps.graph.replicas import workers_of
+from tf_ps.jobs.job import Job, current_job
 from tf_ps.table.table import Table
 
 logger = logging.getLogger("tf_ps")

@@ -11,10 +11,10 @@ from typing import Any
 import keras
 
 from tf_ps.client.cluster import Cluster, connection_of, default_cluster
-from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
 from tf_ps.config.snapshots import Snapshots
 from tf_ps.config.table_settings import TableSettings
+from tf_ps.jobs.job import current_job
 from tf_ps.layers import copies
 from tf_ps.layers.table_state import TableState, version
 from tf_ps.table.table import (

@@ -11,9 +11,9 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_ps.client.job import current_job, joins_others
 from tf_ps.compat import private_api
 from tf_ps.errors import TableError
+from tf_ps.jobs.job import current_job, joins_others
 from tf_ps.table import snapshots
 from tf_ps.table.table import Table, handle_of, placed_of
 

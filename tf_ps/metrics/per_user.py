@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tf_ps.client.job import Job, current_job
+from tf_ps.jobs.job import Job, current_job
 from tf_ps.storage.records import servers_of
 from tf_ps.table.arrays import as_keys
 

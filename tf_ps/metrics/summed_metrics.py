@@ -7,10 +7,10 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from tf_ps.client.job import Job, current_job
 from tf_ps.compat import private_api
 from tf_ps.config.checks import integer
 from tf_ps.graph.placement import on_cpu, refuse_xla
+from tf_ps.jobs.job import Job, current_job
 from tf_ps.ops.library import check_backend, native_ops
 
 _RESULTS = (

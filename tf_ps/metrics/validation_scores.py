@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from tf_ps.client.job import Job
+from tf_ps.jobs.job import Job
 from tf_ps.metrics.per_user import user_auc
 
 # Even in the logit, so that rates near zero, where most of them are, stay apart.

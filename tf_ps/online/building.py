@@ -14,7 +14,6 @@ import keras
 import tensorflow as tf
 
 from tf_ps.callbacks import CopyTables, Dump, Freeze, StopOnNaN, WeighRareItems
-from tf_ps.client.job import Job, current_job
 from tf_ps.compat import private_api
 from tf_ps.config.table_settings import TableSettings
 from tf_ps.config.user_code import module_named
@@ -22,6 +21,7 @@ from tf_ps.data.detection.detect import detect
 from tf_ps.data.layout import Layout, listing
 from tf_ps.data.progress import NoExamples
 from tf_ps.distribute.sync.strategies import synchronous_strategy
+from tf_ps.jobs.job import Job, current_job
 from tf_ps.metrics.summed_metrics import ClickMetrics
 from tf_ps.models.runs.building import STEPS_PER_CALL, show_source
 from tf_ps.models.slot_embedding import SlotEmbedding

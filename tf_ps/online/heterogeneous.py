@@ -13,8 +13,8 @@ import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from tf_ps.client.job import Job, is_leader, leader_of
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
+from tf_ps.jobs.job import Job, is_leader, leader_of
 from tf_ps.online.phase import Phase
 from tf_ps.online.stopping import on_sigterm
 from tf_ps.releases.schedule import Pass

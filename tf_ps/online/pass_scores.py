@@ -7,7 +7,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.client.job import Job
+from tf_ps.jobs.job import Job
 from tf_ps.metrics.summed_metrics import ClickMetrics, over_workers
 from tf_ps.metrics.validation_scores import by_label
 from tf_ps.serving.network import label_columns

@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from tf_ps.callbacks.freeze import Freeze
 from tf_ps.client.cluster import connection_of
-from tf_ps.client.job import Job
 from tf_ps.compat import private_api
 from tf_ps.data.layout import Layout
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.graph.tracing import build_by_tracing
+from tf_ps.jobs.job import Job
 from tf_ps.layers.table_layer import features_of
 from tf_ps.metrics.summed_metrics import over_workers
 from tf_ps.online import heterogeneous

@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tf_ps.client.job import current_job
 from tf_ps.config.checks import integer, number
+from tf_ps.jobs.job import current_job
 from tf_ps.online import heterogeneous
 from tf_ps.online.config.overlap import check_apart
 from tf_ps.online.config.publishing_settings import Publishing

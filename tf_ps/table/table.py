@@ -14,7 +14,6 @@ from numpy.typing import ArrayLike, NDArray
 from tf_ps.client import maintenance
 from tf_ps.client.cluster import Cluster, connection_of, default_cluster
 from tf_ps.client.connection import PlacedTable
-from tf_ps.client.job import current_job
 from tf_ps.client.maintenance import locked
 from tf_ps.config import initializer as initializers
 from tf_ps.config import optimizer_config
@@ -28,6 +27,7 @@ from tf_ps.config.snapshots import Snapshots
 from tf_ps.config.table_settings import TableSettings, check_name
 from tf_ps.config.tiering import Tiering
 from tf_ps.errors import TableError
+from tf_ps.jobs.job import current_job
 from tf_ps.protos import tf_ps_pb2 as pb
 from tf_ps.storage import paddle, records
 from tf_ps.storage.files import StorageOptions

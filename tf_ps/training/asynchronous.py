@@ -6,7 +6,6 @@ from contextlib import contextmanager
 
 import keras
 
-from tf_ps.client.job import current_job, is_leader, joins_others, leader_of
 from tf_ps.compat import private_api
 from tf_ps.distribute.asynchronous.shared_optimizer import (
     SharedOptimizer,
@@ -14,6 +13,7 @@ from tf_ps.distribute.asynchronous.shared_optimizer import (
     shared_optimizer_of,
     shared_state_of,
 )
+from tf_ps.jobs.job import current_job, is_leader, joins_others, leader_of
 from tf_ps.ops.step.optimizers import unwrapped
 
 

@@ -10,7 +10,6 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
 from tf_ps.compat.direct_calls import DirectCalls
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of, shared_state_of
@@ -19,6 +18,7 @@ from tf_ps.distribute.sync.batch_shares import examples_in
 from tf_ps.graph.placement import on_cpu
 from tf_ps.graph.replicas import workers_of
 from tf_ps.graph.tracing import build_by_tracing
+from tf_ps.jobs.job import current_job
 from tf_ps.layers import copies
 from tf_ps.layers.table_layer import table_layers, tables_of
 from tf_ps.layers.table_state import rewinding

@@ -5,8 +5,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.client.job import current_job
 from tf_ps.graph.placement import find_device, on, on_cpu, short_name
+from tf_ps.jobs.job import current_job
 from tf_ps.layers.table_layer import table_layers
 from tf_ps.training.model import Model
 from tf_ps.training.split import Split, call_with_one_lookup, overrides, stops_at_the_split

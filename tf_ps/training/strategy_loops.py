@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 import keras
 import tensorflow as tf
 
-from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
 from tf_ps.distribute.chief import own_callbacks
 from tf_ps.distribute.sync.feed import Feed, is_dataset_function
 from tf_ps.distribute.sync.peers import Peers
 from tf_ps.graph.replicas import is_coordinated
 from tf_ps.graph.tracing import build_by_tracing
+from tf_ps.jobs.job import current_job
 from tf_ps.layers.table_state import is_stand_in
 from tf_ps.metrics.summed_metrics import plain_logs
 from tf_ps.table.table import placed_of

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import keras
 
-from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.graph.replicas import is_coordinated
+from tf_ps.jobs.job import current_job
 from tf_ps.layers.table_layer import dense_variables
 from tf_ps.training.executors import replicas
 from tf_ps.training.executors.coordinator import CoordinatedSteps

@@ -14,8 +14,8 @@ from typing import Any, NamedTuple, TypeVar
 
 import tensorflow as tf
 
-from tf_ps.client.job import Job
 from tf_ps.errors import TableError
+from tf_ps.jobs.job import Job
 from tf_ps.ops.step.step_context import step
 from tf_ps.word2vec.checkpoint import Checkpoint, Position
 from tf_ps.word2vec.layers.sampled_output import SampledOutput

@@ -9,7 +9,7 @@ import tf_ps
 from tf_ps.cli.options.training_options import step_range
 
 if TYPE_CHECKING:
-    from tf_ps.client.job import Job
+    from tf_ps.jobs.job import Job
 
 
 _FLAGS = (

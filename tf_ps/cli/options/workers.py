@@ -11,7 +11,7 @@ import click
 import tf_ps
 
 if TYPE_CHECKING:
-    from tf_ps.client.job import Job
+    from tf_ps.jobs.job import Job
 
 servers_option = click.option(
     "--servers",
@@ -40,7 +40,7 @@ def job_of(
     If several processes are asked for and this is not yet one of them, it becomes their launcher,
     runs its own command line in each, and exits with their status.
     """
-    from tf_ps.client.job import Job, has_own_cluster, make_current
+    from tf_ps.jobs.job import Job, has_own_cluster, make_current
 
     with tf_ps.distribute.join() as job:
         if has_own_cluster(job):

@@ -3,7 +3,7 @@
 import logging
 import time
 
-from tf_ps.client.job import Job, membership_of
+from tf_ps.jobs.job import Job, membership_of
 from tf_ps.protos.meeting_pb2 import TickRequest
 
 logger = logging.getLogger("tf_ps")

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from tf_ps.client.cluster import Cluster, default_cluster
-from tf_ps.client.job import current_job, is_leader, joins_others, leader_of, membership_of
 from tf_ps.compat import private_api
 from tf_ps.config import optimizer_config
 from tf_ps.config.checks import integer
@@ -19,6 +18,7 @@ from tf_ps.distribute.asynchronous.bounded_staleness import BoundedStaleness
 from tf_ps.distribute.asynchronous.shared_variables import SharedVariables
 from tf_ps.graph.placement import on_cpu
 from tf_ps.graph.tracing import tensors_in
+from tf_ps.jobs.job import current_job, is_leader, joins_others, leader_of, membership_of
 from tf_ps.layers import copies
 from tf_ps.layers.table_state import load_rows
 from tf_ps.ops.library import check_backend

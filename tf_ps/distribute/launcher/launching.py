@@ -12,14 +12,14 @@ from dataclasses import dataclass, field
 
 from tf_ps.client.cluster import cluster_at, connection_of
 from tf_ps.client.connection import new_id
-from tf_ps.client.job import RESTART_TOGETHER
-from tf_ps.client.membership import look_in
 from tf_ps.client.processes import FAILED_STARTS, data_dir_of
 from tf_ps.config.checks import integer, number
 from tf_ps.distribute import gpus, roles
 from tf_ps.distribute.launcher.machines import Machines, Place, Process, ThisMachine
 from tf_ps.distribute.launcher.process_group import PYTHON
 from tf_ps.errors import TableError
+from tf_ps.jobs.job import RESTART_TOGETHER
+from tf_ps.jobs.membership import look_in
 from tf_ps.placement import admin
 from tf_ps.placement.local_etcd import LocalEtcd
 from tf_ps.rpc.credentials import TOKEN, find_tokens

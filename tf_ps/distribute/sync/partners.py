@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from tf_ps import _native
 from tf_ps.client.cluster import connection_of
-from tf_ps.client.job import Job
-from tf_ps.client.roster_watch import losses_in, watch_roster
 from tf_ps.errors import TableError
+from tf_ps.jobs.job import Job
+from tf_ps.jobs.roster_watch import losses_in, watch_roster
 from tf_ps.rpc import pipes
 
 logger = logging.getLogger("tf_ps")

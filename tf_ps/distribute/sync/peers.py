@@ -9,10 +9,10 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_ps.client.job import current_job
-from tf_ps.client.roster_watch import await_losses
 from tf_ps.errors import TableError
 from tf_ps.graph.replicas import workers_of
+from tf_ps.jobs.job import current_job
+from tf_ps.jobs.roster_watch import await_losses
 from tf_ps.ops import all_reduce
 
 _LOST = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)

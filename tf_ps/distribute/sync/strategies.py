@@ -7,10 +7,10 @@ import tensorflow as tf
 
 import tf_ps.ops  # noqa: F401 (the graphs that a task is sent use these ops)
 from tf_ps.client.cluster import Cluster, connection_of
-from tf_ps.client.job import Job, current_job
-from tf_ps.client.membership import look_in
 from tf_ps.distribute.sync import partners
 from tf_ps.errors import ServerUnavailableError
+from tf_ps.jobs.job import Job, current_job
+from tf_ps.jobs.membership import look_in
 from tf_ps.protos.meeting_pb2 import Presence
 from tf_ps.rpc.listening import reserve_port
 

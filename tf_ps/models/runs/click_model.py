@@ -14,9 +14,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import NDArray
 
-from tf_ps.client.job import current_job
 from tf_ps.data import Layout
 from tf_ps.data.raw_inputs import features_of_lists, list_signature
+from tf_ps.jobs.job import current_job
 from tf_ps.layers.table_layer import tables_of
 from tf_ps.metrics.validation_scores import ValidationScores
 from tf_ps.ops.stock.feature_keys import column_salts, feature_keys

@@ -16,11 +16,11 @@ from typing import Any
 import keras
 
 from tf_ps.client.cluster import Cluster, embedded
-from tf_ps.client.job import Job
 from tf_ps.config.snapshots import Snapshots
 from tf_ps.data import Layout
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.errors import TableError
+from tf_ps.jobs.job import Job
 from tf_ps.layers import table_config
 from tf_ps.layers.table_state import rewinding
 from tf_ps.models.runs.building import ready_to_train

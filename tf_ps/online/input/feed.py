@@ -12,11 +12,11 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from tf_ps.client.job import Job
 from tf_ps.data.batches import to_dataset
 from tf_ps.data.examples import Examples
 from tf_ps.data.in_memory import InMemoryDataset, examples_of
 from tf_ps.data.passes import batch_spec
+from tf_ps.jobs.job import Job
 from tf_ps.online.input.sources import Arrival, Awaited, Source
 from tf_ps.releases.schedule import Late, Pass, Schedule
 

@@ -12,8 +12,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
 from tf_ps._periodic import Periodic
-from tf_ps.client.job import Job
 from tf_ps.errors import TableError
+from tf_ps.jobs.job import Job
 from tf_ps.releases.donefiles import FILES, LOCK_FILE, Donefiles
 from tf_ps.releases.store import Store
 from tf_ps.storage import locks

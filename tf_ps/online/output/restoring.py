@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tf_ps.client.cluster import connection_of
-from tf_ps.client.job import Job
 from tf_ps.config.initializer import ZEROS
+from tf_ps.jobs.job import Job
 from tf_ps.layers.table_layer import dense_variables
 from tf_ps.online.output.checkpoints import is_rate
 from tf_ps.online.phase import Phase

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_ps.client.job import current_job
 from tf_ps.graph import replicas
+from tf_ps.jobs.job import current_job
 
 
 @dataclass

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import keras
 import tensorflow as tf
 
-from tf_ps.client.job import current_job
 from tf_ps.compat import private_api
 from tf_ps.graph.ids import Ids
 from tf_ps.graph.placement import on_cpu
+from tf_ps.jobs.job import current_job
 from tf_ps.ops import slots
 from tf_ps.ops.pack import Pack
 from tf_ps.ops.pushing import Contribution, Counted, count_keys, examples_in, is_finite, push_all

@@ -14,10 +14,10 @@ from typing import Any, NamedTuple
 import keras
 
 from tf_ps.client.cluster import connection_of
-from tf_ps.client.job import Job
 from tf_ps.compat import private_api
 from tf_ps.distribute.asynchronous.shared_optimizer import shared_optimizer_of
 from tf_ps.errors import TableError
+from tf_ps.jobs.job import Job
 from tf_ps.rpc import pipes
 from tf_ps.training.activations import Activations
 from tf_ps.training.batch import Batch

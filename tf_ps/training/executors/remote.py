@@ -8,11 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from tf_ps.client.job import Job
-from tf_ps.client.roster_watch import watch_roster
 from tf_ps.compat import private_api
 from tf_ps.distribute.sync.feed import Shares
 from tf_ps.errors import TableError
+from tf_ps.jobs.job import Job
+from tf_ps.jobs.roster_watch import watch_roster
 from tf_ps.ops.step import statistics
 from tf_ps.rpc import pipes
 from tf_ps.training.activations import Activations

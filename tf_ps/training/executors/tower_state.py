@@ -6,8 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from tf_ps.client.job import Job
 from tf_ps.compat import private_api
+from tf_ps.jobs.job import Job
 from tf_ps.ops.step.optimizers import unwrapped
 from tf_ps.training.executors import stages
 from tf_ps.training.executors.mailbox import Message

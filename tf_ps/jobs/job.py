@@ -1,13 +1,9 @@
 """The processes that train together, as one of them sees it."""
 
+import functools
 import io
-import itertools
-import logging
 import socket
-import threading
-import time
 import zlib
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
@@ -15,26 +11,15 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from tf_ps.client.cluster import Cluster, default_cluster
-from tf_ps.client.membership import Membership
 from tf_ps.errors import TableError
+from tf_ps.jobs.meetings import Meetings, is_main_thread
+from tf_ps.jobs.membership import Membership
 from tf_ps.protos import meeting_pb2 as pb
-
-logger = logging.getLogger("tf_ps")
 
 T = TypeVar("T")
 
 DEFAULT_TIMEOUT = 600.0
-_EXCHANGED_AT_ONCE = 8 << 20  # by each worker
 RESTART_TOGETHER = "restart together"
-_SAY_SO_AFTER = 30.0
-_STATES = {
-    pb.Presence.ABSENT: "has not joined",
-    pb.Presence.PRESENT: "is running",
-    pb.Presence.LOST: "was lost",
-    pb.Presence.FINISHED: "has finished",
-    pb.Presence.FAILED: "has failed",
-}
-_GONE = (pb.Presence.LOST, pb.Presence.FINISHED, pb.Presence.FAILED)
 
 _current: list["Job"] = []
 
@@ -86,8 +71,7 @@ class Job:
         self.timeout = timeout
         self.rejoined = attendance is not None and attendance.rejoined
         self._cluster, self._membership = cluster, attendance
-        self._rounds: Counter[str] = Counter()
-        self._posted: dict[str, list[str]] = {}  # by the name of the thread
+        self._meetings = None if attendance is None else Meetings(attendance, index, workers)
         self._announced: dict[str, bytes] = {}
 
     @property
@@ -175,22 +159,11 @@ class Job:
         """
         if self.role != "worker":
             raise TableError(f"Only workers wait at '{name}', and this is a {self.role} process.")
-        if _is_main_thread():
+        if is_main_thread():
             self.cluster._connection.flush()
-        if self._membership is None or self.workers == 1:
+        if self._meetings is None or self.workers == 1:
             return [value]
-        self._rounds[name] += 1
-        keys = [f"meet/{name}/{self._rounds[name]}/{index}" for index in range(self.workers)]
-        mine = {keys[self.index]: value}
-        found = self._await(
-            name, dict(zip(keys, range(self.workers), strict=True)), mine, timeout, survivors
-        )
-        # All have come this far, so none still needs what was posted before.
-        thread = threading.current_thread().name
-        if thread in self._posted:
-            self._membership.post({}, withdrawn=self._posted[thread])
-        self._posted[thread] = list(mine)
-        return [found[key] for key in keys if key in found]
+        return self._meetings.gather(name, value, self._limit(timeout), survivors)
 
     def broadcast(self, name: str, value: bytes | None, *, timeout: float | None = None) -> bytes:
         """A barrier at which the chief gives a value to all.
@@ -256,33 +229,10 @@ class Job:
         """
         if len(values) != self.workers:
             raise ValueError(f"There are {self.workers} workers, but {len(values)} values.")
-        if self._membership is None or self.workers == 1:
+        if self._meetings is None or self.workers == 1:
             return list(values)
-        others = [index for index in range(self.workers) if index != self.index]
-        size, servers = _EXCHANGED_AT_ONCE // self.workers, self.cluster._connection.servers
-        received: dict[int, list[bytes]] = {index: [] for index in others}
-        for start in itertools.count(0, size):
-            box = f"mail/{name}/{self._rounds[name]}"
-            for to in others:
-                piece = values[to][start : start + size]
-                self._membership.post({f"{box}/{self.index}/{to}": piece}, server=to % servers)
-            has_more = any(len(values[to]) > start + size for to in others)
-            more = self.gather(name, b"more" * has_more, timeout=timeout)
-            self._membership.forget([f"{box}/{self.index}/{to}" for to in others])
-            keys = [f"{box}/{sender}/{self.index}" for sender in others]
-            seen = self._membership.look(keys, server=self.index % servers)
-            if seen.missing:
-                raise TableError(
-                    f"A server restarted during '{name}', and lost what was on its way."
-                )
-            self._membership.post({}, withdrawn=keys, server=self.index % servers)
-            for sender, key in zip(others, keys, strict=True):
-                received[sender].append(seen.values[key])
-            if not any(more):
-                break
-        return [
-            values[i] if i == self.index else b"".join(received.pop(i)) for i in range(self.workers)
-        ]
+        meet = functools.partial(self.gather, name, timeout=timeout)
+        return self._meetings.exchange(name, values, self.cluster._connection.servers, meet)
 
     def announce(self, name: str, value: bytes = b"") -> None:
         """Leaves a value for any process of the job to read, without waiting for them.
@@ -292,8 +242,8 @@ class Job:
             value: What that returns.
         """
         self._announced[name] = value
-        if self._membership is not None:
-            self._membership.post({f"said/{name}": value})
+        if self._meetings is not None:
+            self._meetings.announce(name, value)
 
     def wait_for(
         self, name: str, *, sender: int | None = None, timeout: float | None = None
@@ -313,9 +263,9 @@ class Job:
         """
         if name in self._announced:
             return self._announced[name]
-        if self._membership is None:
+        if self._meetings is None:
             raise TableError(f"Nothing was announced as '{name}', and this process is alone.")
-        return self._await(name, {f"said/{name}": sender}, {}, timeout, False)[f"said/{name}"]
+        return self._meetings.wait_for(name, sender, self._limit(timeout))
 
     def restart_together(self) -> None:
         """Tells the launcher that the workers cannot go on, or start again, one without another."""
@@ -355,48 +305,8 @@ class Job:
         count = self.heter_workers if self.role == "heter" else self.workers
         return f"<tf_ps.distribute.Job {self.role} {self.index} of {count}>"
 
-    def _await(
-        self,
-        name: str,
-        senders: dict[str, Any],
-        mine: dict[str, bytes],
-        timeout: float | None,
-        survivors: bool,
-    ) -> dict[str, bytes]:
-        """The values of the keys in `senders`, each of which names the member that will post it."""
-        assert self._membership
-        limit = self.timeout if timeout is None else timeout
-        start, said = time.monotonic(), False
-        while True:
-            if mine:  # each time, since a server that restarts forgets it
-                self._membership.post(mine)
-            seconds = min(1.0, max(start + limit - time.monotonic(), 0.001))
-            seen = self._membership.look(list(senders), seconds, survivors, rests=_is_main_thread())
-            if not (missing := [senders[key] for key in seen.missing]):
-                return dict(seen.values)
-            known = [index for index in missing if index is not None]
-            gone = [index for index in known if seen.roster[index].state in _GONE]
-            who = ", ".join(self._describe(index, seen.roster[index]) for index in known)
-            if survivors and len(gone) == len(missing):
-                logger.warning("Going on from '%s' without %s.", name, who)
-                return dict(seen.values)
-            waited = time.monotonic() - start
-            if (gone and not survivors) or waited >= limit:
-                cause = f"Missing: {who}." if who else "It was never announced."
-                raise TableError(f"Gave up waiting at '{name}' after {waited:.0f} s. {cause}")
-            if waited > _SAY_SO_AFTER and not said:
-                logger.warning("Waiting at '%s' for %s.", name, who or "its announcement")
-                said = True
-
-    def _describe(self, member: int, presence: pb.Presence) -> str:
-        heter = member - self.workers
-        who = f"worker {member}" if heter < 0 else f"heterogeneous worker {heter}"
-        return f"{who} (which {_STATES[presence.state]})"
-
-
-def _is_main_thread() -> bool:
-    """Another thread's barrier must not disturb the main one's training."""
-    return threading.current_thread() is threading.main_thread()
+    def _limit(self, timeout: float | None) -> float:
+        return self.timeout if timeout is None else timeout
 
 
 _alone = Job()

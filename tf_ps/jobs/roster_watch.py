@@ -6,8 +6,8 @@ from contextlib import suppress
 from typing import TypeVar
 
 from tf_ps._periodic import Periodic
-from tf_ps.client.job import Job, membership_of
 from tf_ps.errors import TableError
+from tf_ps.jobs.job import Job, membership_of
 
 Trouble = TypeVar("Trouble")
 
